@@ -1,0 +1,1 @@
+"""One module for each vendor; see hetccl.contracts.Backend."""

@@ -1,0 +1,30 @@
+"""A torch.distributed backend for clusters that mix vendors.
+
+The names in `__all__` are public; docs/reference.md lists the rest of the public surface.
+Importing this package does not import torch, because torch imports it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from . import autoload
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+__all__ = ["__version__", "stats"]
+__version__ = "0.1.0"
+
+
+def stats(group: ProcessGroup | None = None) -> dict[str, Any]:
+    """This rank's traffic, links and buffers in `group` (default: the world)."""
+    from .group import group_stats
+
+    return group_stats(group)
+
+
+if "torch" in sys.modules or os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+    autoload.register()

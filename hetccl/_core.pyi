@@ -1,0 +1,103 @@
+"""The C core. Times are seconds, memory is passed by address, and counters wrap at 2^32."""
+
+from collections.abc import Callable
+from socket import socket
+from typing import NewType
+
+Link = NewType("Link", object)
+Pump = NewType("Pump", object)
+Guard = NewType("Guard", object)
+Program = NewType("Program", object)
+Runner = NewType("Runner", object)
+
+RING_SLOTS: int
+MAX_SOCKETS: int
+TIMED_OUT: int
+PEER_CLOSED: int
+PEER_FAILED: int
+MISMATCH: int
+
+def page_init(page: int, /) -> None: ...
+def link_new(
+    page: int,
+    side: bool,
+    tx_slots: int,
+    rx_slots: int,
+    slot_bytes: int,
+    peer: int,
+    polled: bool,
+    lifeline: int,
+    point_to_point: bool,
+    owners: object,
+    /,
+) -> Link: ...
+def link_addresses(link: Link, /) -> tuple[int, int, int, int, int, int]:
+    """tx filled, tx drained, rx filled, rx drained, the tx descriptors, and their stride."""
+
+def link_announce(link: Link, sends: int, receives: int, /) -> tuple[int, int]:
+    """Books messages that a stream will send and take. Returns the numbers of the first."""
+
+def link_room(link: Link, /) -> int | None:
+    """The next slot to fill, if it is free."""
+
+def link_publish(
+    link: Link, length: int, kind: int, tag: int, total: int, transfer: int, /
+) -> None: ...
+def link_peek(link: Link, /) -> tuple[int, int, int, int, int, int] | None:
+    """The next filled slot, followed by what link_publish was given."""
+
+def link_release(link: Link, /) -> None: ...
+def link_closed(link: Link, /) -> bool: ...
+def link_flushed(link: Link, /) -> bool:
+    """Whether no mover still has something of ours to deliver."""
+
+def pump_start(link: Link, sockets: list[socket], /) -> Pump: ...
+def pump_stop(pump: Pump, /) -> None: ...
+def guard_new(timeout: float, /) -> Guard: ...
+def guard_add(guard: Guard, link: Link, /) -> None: ...
+def guard_watch_stream(guard: Guard, finished: int, owner: object, /) -> None:
+    """`finished` is the counter to which the group's stream writes each call's number."""
+
+def guard_enqueued(guard: Guard, number: int, /) -> None: ...
+def guard_fail(guard: Guard, /) -> None: ...
+def guard_failure(guard: Guard, /) -> tuple[int, int] | None:
+    """The cause, and the peer or -1."""
+
+def guard_close(guard: Guard, /) -> None: ...
+def guard_ring(guard: Guard, /) -> None: ...
+def guard_activity(guard: Guard, /) -> int: ...
+def guard_wait_activity(guard: Guard, seen: int, waited: float, limit: float, /) -> None: ...
+def guard_wait_link(guard: Guard, link: Link, counter: int, target: int, /) -> bool: ...
+def counter_wait(counter: int, target: int, limit: float, /) -> bool: ...
+def call_stamp(signature: int, number: int, /) -> int: ...
+def crew_resize(threads: int, /) -> None: ...
+def program_new(
+    steps: bytes,
+    operands: bytes,
+    links: tuple[Link, ...],
+    tensors: int,
+    first_tick: int,
+    end_tick: int,
+    dtype: str,
+    op: str | None,
+    itemsize: int,
+    signature: int,
+    ranks: int,
+    /,
+) -> Program: ...
+def runner_new(guard: Guard, /) -> Runner: ...
+def runner_launch(
+    runner: Runner,
+    program: Program,
+    number: int,
+    addresses: list[int],
+    blocking: bool,
+    vendor: Callable[[int, int, int], bool],
+    /,
+) -> bool | None:
+    """Runs a blocking call inline if nothing is queued, and says how it went; else queues it."""
+
+def runner_wait(runner: Runner, number: int, limit: float, /) -> bool: ...
+def runner_succeeded(runner: Runner, number: int, /) -> bool: ...
+def runner_serve(runner: Runner, vendor: Callable[[int, int, int], bool], /) -> None: ...
+def runner_stop(runner: Runner, /) -> None: ...

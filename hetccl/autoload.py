@@ -1,0 +1,23 @@
+"""Makes the name "hetccl" known to torch. Runs inside `import torch`, so it loads nothing else."""
+
+from __future__ import annotations
+
+from typing import Any
+
+NAME = "hetccl"
+
+
+def register() -> None:
+    import torch.distributed as dist
+
+    if not dist.is_available() or NAME in dist.Backend.backend_list:
+        return
+    # torch makes a backend the default for each listed device that has none. The CPU has one.
+    dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu"])
+    dist.Backend.backend_capability[NAME] = ["cpu", "cuda"]
+
+
+def _create_group(request: Any, _options: Any) -> Any:
+    from .group import create_group
+
+    return create_group(request)

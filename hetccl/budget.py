@@ -1,0 +1,63 @@
+"""Keeps a process's buffers within its limits, however many groups and peers it has.
+
+A group reserves when it is made, and allocates when a link is first used. Each reservation gets a
+share of what is left, so the first groups get large slots and the hundredth still gets some.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import NamedTuple
+
+from .contracts import Transport
+from .topology import RING_SLOTS
+
+_SMALLEST_SLOT = 1 << 10
+
+
+class Bytes(NamedTuple):
+    device: int = 0
+    host: int = 0
+
+    def plus(self, other: Bytes, times: int = 1) -> Bytes:
+        return Bytes(self.device + times * other.device, self.host + times * other.host)
+
+
+def slots_of_link(transport: Transport) -> Bytes:
+    slots = transport.rings * RING_SLOTS
+    return Bytes(device=slots) if transport.direct else Bytes(host=slots)
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.limit = Bytes()
+        self.reserved = Bytes()
+        self._lock = threading.Lock()
+
+    def slot_bytes(self, slots: Bytes, best: int, share: float) -> int:
+        """The slot size at which `slots` take `share` of the next reservation's allowance."""
+        size = best
+        for count, limit, used in zip(slots, self.limit, self.reserved, strict=True):
+            if count:
+                # Half of the limit at first; what is left then falls as 1/n, and not as 1/2^n.
+                allowance = (limit - used) ** 2 / (2 * max(limit, 1))
+                size = min(size, int(allowance * share / count))
+        return max(size - size % _SMALLEST_SLOT, _SMALLEST_SLOT)
+
+    def reserve(self, amount: Bytes) -> None:
+        with self._lock:
+            total = self.reserved.plus(amount)
+            for kind, needed, limit in zip(Bytes._fields, total, self.limit, strict=True):
+                if needed > limit:
+                    raise ValueError(
+                        f"hetccl needs {needed} bytes of {kind} memory for its buffers, but "
+                        f"HETCCL_{kind.upper()}_MEMORY={limit}; raise it, or destroy unused groups"
+                    )
+            self.reserved = total
+
+    def release(self, amount: Bytes) -> None:
+        with self._lock:
+            self.reserved = self.reserved.plus(amount, -1)
+
+
+budget = Budget()

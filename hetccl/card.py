@@ -1,0 +1,40 @@
+"""What a rank tells the others about itself when a job starts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Card:
+    rank: int  # in the world
+    version: str
+    host: str
+    machine: str  # the same for ranks under one running kernel
+    network: str  # the same for ranks that can also pass each other descriptors
+    address: str
+    port: int
+    local_name: str  # of its Unix socket
+    cores: int  # that it may run on
+    machine_cores: int
+
+    vendor: str
+    architecture: str
+    device: str  # unique to the card; empty for a CPU rank
+    reaches: list[str]  # the devices whose memory it can map
+    seat: str  # the vendor's library takes one rank a seat
+    library: str
+    library_version: str
+    library_lacks: list[str]
+
+    # Its settings, where they concern others.
+    domain: str
+    wants_library: str
+    wants_transport: str
+    wants_reduce: str
+    require_direct: bool
+    threads: int  # 0 until the job has met, unless set
+    sockets: int  # likewise
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.host}"

@@ -1,0 +1,313 @@
+"""One group: numbers its calls, keeps their compiled plans, and sees it through failure and exit."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _core
+from .budget import budget
+from .card import Card
+from .contracts import Backend, DeviceBackend
+from .control.rendezvous import Rendezvous
+from .control.switchboard import Switchboard
+from .control.wire import Message
+from .counters import Counters, Tally, tally_of_plan
+from .errors import BY_NAME, HetcclError, PeerError
+from .executor.base import Executor
+from .executor.binding import Binding
+from .executor.native import NativeExecutor
+from .executor.streamed import StreamExecutor
+from .executor.vendor import VendorCalls
+from .health import Health
+from .links import Links
+from .log import warn_once
+from .p2p import PointToPoint
+from .pending import Pending
+from .planner import plan
+from .planner.call import Call
+from .planner.steps import Fold, Plan
+from .staging import Staging
+from .survey import Survey
+
+_CACHED_PLANS = 512
+_RECENT_CALLS = 64
+
+# Memory that a stream which could not be released may still touch.
+_abandoned: list[object] = []
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a job lends its groups."""
+
+    backend: Backend
+    switchboard: Switchboard
+    store: dist.Store
+    announce: Callable[[Message], None]
+
+
+class _Routine(NamedTuple):
+    compiled: Any
+    tally: Tally
+    by_library: bool
+
+
+class Communicator:
+    def __init__(
+        self, name: str, cards: Sequence[Card], rank: int, timeout: float, services: Services
+    ) -> None:
+        """The group can hear notices from here on, and take calls once `assemble` returns."""
+        self.name, self.cards, self.rank, self.size = name, cards, rank, len(cards)
+        self._services, self._backend = services, services.backend
+        self.device = self._backend.device
+        self._on_device = isinstance(self._backend, DeviceBackend)
+        self.health = Health(cards, cards[rank], timeout, self._announce_failure)
+        self.health.last_call = self._last_call
+        self.assembled = threading.Event()
+        self._lock = threading.Lock()
+        self._routines: dict[tuple[Call, int, int], _Routine] = {}
+        self._counters = Counters()
+        self._calls = self._reported = 0
+        self._recent: deque[tuple[int, Call]] = deque(maxlen=_RECENT_CALLS)
+        # Calls past this number need a rank that has left, and `_leaver` is that rank.
+        self._last_possible: float = math.inf
+        self._leaver = cards[rank]
+        self._closed = False
+
+    def assemble(self) -> None:
+        """Agrees with the other members on the size of the slots."""
+        services, health, cards, rank = self._services, self.health, self.cards, self.rank
+        store = dist.PrefixStore(self.name, services.store)
+        ranks = [card.rank for card in cards]
+        surveys: list[Survey] = []
+
+        def offer() -> tuple[int, int]:
+            surveys.append(Survey(cards, rank))
+            return surveys[0].offer()
+
+        offers = Rendezvous(store, ranks, ranks[rank], health.timeout, health.check).exchange(offer)
+        self._topology, self._reserved = surveys[0].agree(offers)
+        budget.reserve(self._reserved)
+        self.links = Links(
+            self.name, cards, rank, self._topology, surveys[0],
+            self._backend, services.switchboard, health,
+        )  # fmt: skip
+        self._vendor = VendorCalls(self._backend, store, cards, rank, health)
+        self._executor: Executor = (
+            StreamExecutor(self._backend, self._topology, health, self._vendor)
+            if isinstance(self._backend, DeviceBackend)
+            else NativeExecutor(self._topology.scratch_bytes, health, self._vendor)
+        )
+        self._p2p = PointToPoint(self._backend, cards, self.links, health, self._counters)
+        self.assembled.set()
+
+    def collective(
+        self, call: Call, inputs: list[Tensor], outputs: list[Tensor], wait: bool
+    ) -> tuple[Pending, ...]:
+        """Starts a call. With no inputs, and some outputs, it may read those."""
+        tensors, staging, device = inputs + outputs, None, self.device
+        if self._on_device and self._capturing():
+            return self._capture(call, inputs, outputs)
+        for tensor in tensors:
+            if tensor.device != device or not tensor.is_contiguous():
+                staging = self._stage(call, inputs, outputs)
+                tensors = staging.plain
+                break
+        with self._lock:
+            number = self._calls + 1
+            if self._closed or _core.guard_failure(self.health.guard):
+                self._refuse()
+            key = call, len(inputs), len(outputs)
+            planned = None if key in self._routines else self._plan(call)
+            self._calls = number
+            self._recent.append((number, call))
+            try:
+                if number > self._last_possible:
+                    self._fail_for_leaver()
+                    raise self.health.error()
+                routine = self._compile(key, planned) if planned else self._routines[key]
+                pending = self._executor.launch(routine.compiled, tensors, staging, number, wait)
+            except BaseException as error:
+                # The peers are in this call, and would wait for the rest of it.
+                self._executor.fail_on(error)
+                if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
+                    raise self.health.error() from error
+                raise
+            self._counters.add(
+                routine.tally, self._on_device and not (staging and staging.has_foreign)
+            )
+        return pending
+
+    def transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
+        if self._on_device and self._capturing():
+            raise _uncapturable("send or receive")
+        self._refuse()
+        return self._p2p.post(tensor, sends, peer, tag)
+
+    def stats(self) -> dict[str, Any]:
+        def world(ranks: Sequence[int]) -> list[int]:
+            return [self.cards[rank].rank for rank in ranks]
+
+        peers = sorted({peer for peer, _ in self.links.existing()})
+        return {
+            **self._counters.total()._asdict(),
+            "links": {self.cards[peer].rank: self.links.transport_name(peer) for peer in peers},
+            "device": str(self.device),
+            "domain": self.health.me.domain,
+            "domains": {
+                domain.name: {
+                    "ranks": world(domain.ranks),
+                    "border_ranks": world(list(domain.border_index)),
+                    "library": domain.library.name if domain.library else "builtin",
+                }
+                for domain in self._topology.domains
+            },
+            "reserved_device_bytes": budget.reserved.device,
+            "reserved_host_bytes": budget.reserved.host,
+        }
+
+    def on_notice(self, notice: Message) -> None:
+        kind, health = notice["type"], self.health
+        if kind == "died" and notice["rank"] in health.cards.keys() - health.left:
+            cause = f"{health.cards[notice['rank']]} died; its own output may say why"
+            health.fail(PeerError, cause, tell_peers=False)
+        elif notice.get("group") != self.name:
+            return
+        elif kind == "failed":
+            health.fail(BY_NAME[notice["error"]], notice["cause"], tell_peers=False)
+        elif kind == "left" and notice["rank"] != health.me.rank:
+            health.left.add(notice["rank"])
+            _core.guard_ring(health.guard)
+            if notice["calls"] < self._last_possible:
+                self._leaver, self._last_possible = health.cards[notice["rank"]], notice["calls"]
+            if self._calls > self._last_possible:
+                self._fail_for_leaver()
+
+    def on_tick(self) -> Message | None:
+        """Housekeeping. Returns the calls made since the last time, for the ranks to compare."""
+        self.health.settle()
+        self._executor.reap()
+        if self.health.failed:
+            self._vendor.abort()
+        recent = [(number, call) for number, call in self._recent.copy() if number > self._reported]
+        if not recent:
+            return None
+        self._reported = recent[-1][0]
+        calls = [(number, call.signature(), self.health.me.rank) for number, call in recent]
+        return {"group": self.name, "calls": calls}
+
+    def leave(self) -> None:
+        """Tells the peers that this rank makes no more calls."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        self._p2p.stop_receiving()
+        rank = self.health.me.rank
+        notice = {"type": "left", "group": self.name, "rank": rank, "calls": self._calls}
+        self._services.announce(notice)
+
+    def close(self) -> None:
+        """Finishes the calls that were made, unless the group fails, and frees its resources."""
+        self.leave()
+        self._p2p.close()
+        if self._executor.close():
+            self.links.flush()
+            self._vendor.close()
+            self._routines.clear()
+            self.links.close()
+            budget.release(self._reserved)
+        else:
+            _abandoned.append(self)
+
+    def _plan(self, call: Call) -> Plan:
+        for domain in self._topology.domains:
+            mine = self.rank in domain.ranks
+            if mine and domain.library and not domain.library.serves(call.fold_op, call.dtype):
+                warn_once(
+                    f"{domain.library.name} has no {call.op} of {call.dtype}, so hetccl's own "
+                    f"channels carry that inside domain {domain.name!r}"
+                )
+        return plan(self._topology, call, self.rank)
+
+    def _compile(self, key: tuple[Call, int, int], planned: Plan) -> _Routine:
+        call, inputs, outputs = key
+        links = {}
+        for peer in sorted({*planned.traffic("sources"), *planned.traffic("targets")}):
+            try:
+                links[peer] = self.links.get(peer, planned.lane)
+            except OSError as error:
+                cause = f"{self.health.me} cannot reach {self.cards[peer]}: {error}"
+                raise self.health.fail_unless_explained(PeerError, cause) from None
+        binding = Binding(call, planned, links, self.rank, self.size, inputs, outputs)
+        tally = tally_of_plan(planned, links, self.health.me.domain, call.itemsize)
+        by_library = not any(isinstance(step, Fold) for step in planned.steps)
+        if len(self._routines) >= _CACHED_PLANS:
+            del self._routines[next(iter(self._routines))]
+        self._routines[key] = _Routine(self._executor.compile(binding), tally, by_library)
+        return self._routines[key]
+
+    def _stage(self, call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> Staging:
+        end = len(inputs) + len(outputs)
+        in_place = not call.input_blocks(self.rank, self.size)
+        only_gives = call.kind in ("broadcast", "reduce") and (
+            (call.root == self.rank) == (call.kind == "broadcast")
+        )
+        read = range(end if in_place else len(inputs))
+        return Staging(
+            inputs + outputs, self.device, read, range(end if only_gives else len(inputs), end)
+        )
+
+    def _capturing(self) -> bool:
+        return isinstance(self._backend, DeviceBackend) and self._backend.capturing()
+
+    def _capture(self, call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> tuple[()]:
+        """A replayed graph would wait for counter values long past, so only a library's call can."""
+        assert isinstance(self._executor, StreamExecutor)
+        self._refuse()
+        routine = self._routines.get((call, len(inputs), len(outputs)))
+        tensors = inputs + outputs
+        plain = all(t.device == self.device and t.is_contiguous() for t in tensors)
+        if not (routine and routine.by_library and plain and len(self._topology.domains) == 1):
+            raise _uncapturable(call.kind)
+        self._executor.capture(routine.compiled, tensors)
+        return ()
+
+    def _refuse(self) -> None:
+        """Raises if the group can take no more calls."""
+        self.health.check()
+        if self._closed:
+            raise self.health.local_error(HetcclError, "the group has been destroyed")
+
+    def _fail_for_leaver(self) -> None:
+        cause = (
+            f"{self._leaver} left the group after {self._last_possible} collectives, so it will "
+            "never make this one"
+        )
+        self.health.fail(PeerError, cause)
+
+    def _announce_failure(self, kind: type[HetcclError], cause: str) -> None:
+        notice = {"type": "failed", "group": self.name, "error": kind.__name__, "cause": cause}
+        self._services.announce(notice)
+
+    def _last_call(self) -> str:
+        if not self._recent:
+            return ""
+        number, call = self._recent[-1]
+        return f", whose last collective is number {number}, {call.signature()}"
+
+
+def _uncapturable(what: str) -> ValueError:
+    return ValueError(
+        f"hetccl cannot capture this {what} in a graph; make the call outside the capture. Only a "
+        "collective in a group of one vendor domain can be, on contiguous device tensors, and "
+        "after the same call has run once"
+    )

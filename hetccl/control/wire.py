@@ -1,0 +1,136 @@
+"""Length-prefixed JSON over a socket, after a challenge that proves the job's secret."""
+
+from __future__ import annotations
+
+import hmac
+import json
+import os
+import secrets
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+Message = dict[str, Any]
+
+MAX_MESSAGE_BYTES = 1 << 20
+_LENGTH = struct.Struct("!I")
+_NONCE_BYTES = _PROOF_BYTES = 32
+_SLICE_SECONDS = 0.1
+
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def own(connection: socket.socket) -> socket.socket:
+    """Closes the socket in forked children, which would otherwise hide this process's death."""
+    _open_sockets.add(connection)
+    return connection
+
+
+def _close_inherited() -> None:
+    for connection in list(_open_sockets):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+def encode(message: Message) -> bytes:
+    body = json.dumps(message).encode()
+    return _LENGTH.pack(len(body)) + body
+
+
+def take_message(buffer: bytearray) -> Message | None:
+    """Removes the first message from `buffer`, if all of it is there."""
+    if len(buffer) < _LENGTH.size:
+        return None
+    end = _LENGTH.size + _checked_length(buffer)
+    if len(buffer) < end:
+        return None
+    message: Message = json.loads(buffer[_LENGTH.size : end])
+    del buffer[:end]
+    return message
+
+
+def _checked_length(header: bytes | bytearray) -> int:
+    length: int = _LENGTH.unpack_from(header)[0]
+    if length > MAX_MESSAGE_BYTES:
+        raise ConnectionError(f"a control message claims {length} bytes")
+    return length
+
+
+class Wire:
+    """A connection whose reads give up after `timeout`, or as soon as `check` raises."""
+
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
+        self.socket = own(connection)
+        self.timeout = timeout
+        self.check: Callable[[], None] = lambda: None
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(_SLICE_SECONDS)
+
+    def __enter__(self) -> Wire:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+
+    def twin(self) -> socket.socket:
+        """A second handle, which keeps the connection open after this wire is closed."""
+        return own(self.socket.dup())
+
+    def authenticate(self, secret: bytes, dialed: bool) -> None:
+        mine = secrets.token_bytes(_NONCE_BYTES)
+        self.socket.sendall(mine)
+        theirs = self._read(_NONCE_BYTES)
+        nonces = mine + theirs if dialed else theirs + mine
+
+        def proof(as_dialer: bool) -> bytes:
+            return hmac.digest(secret, nonces + bytes([as_dialer]), "sha256")
+
+        # The listener proves nothing to a stranger.
+        if dialed:
+            self.socket.sendall(proof(True))
+        if not hmac.compare_digest(self._read(_PROOF_BYTES), proof(not dialed)):
+            raise ConnectionError("the other end does not know this job's secret")
+        if not dialed:
+            self.socket.sendall(proof(False))
+
+    def send(self, **message: Any) -> None:
+        self.socket.sendall(encode(message))
+
+    def receive(self) -> Message:
+        message: Message = json.loads(self._read(_checked_length(self._read(_LENGTH.size))))
+        return message
+
+    def send_descriptor(self, fd: int) -> None:
+        socket.send_fds(self.socket, [b"\0"], [fd])
+
+    def receive_descriptor(self) -> int:
+        _, fds, _, _ = self._patiently(lambda: socket.recv_fds(self.socket, 1, 1))
+        if not fds:
+            raise ConnectionError("no descriptor arrived; the peer left, or `ulimit -n` is too low")
+        os.set_inheritable(fds[0], False)
+        return int(fds[0])
+
+    def _read(self, count: int) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            more = self._patiently(lambda: self.socket.recv(count - len(data)))
+            if not more:
+                raise ConnectionError("the connection was closed")
+            data += more
+        return bytes(data)
+
+    def _patiently(self, read: Callable[[], Any]) -> Any:
+        deadline = time.monotonic() + self.timeout
+        while True:
+            try:
+                return read()
+            except TimeoutError:
+                self.check()
+                if time.monotonic() > deadline:
+                    raise

@@ -1,0 +1,76 @@
+/* A channel is a ring of slots and two counters. A link is one channel in each direction. */
+#pragma once
+#include <stdalign.h>
+
+#include "system.h"
+
+enum { RING_SLOTS = 4 };
+
+/* Counters start just short of their wrap, so that every job exercises it. */
+#define COUNTER_START UINT32_C(0xFFFFFFF0)
+
+typedef struct {
+    alignas(128) Word value;
+    Word sleeping; /* set by a waiter that wants a futex wake */
+} Counter;
+
+/* A device writes `length` and `stamp` with one 64-bit store. */
+typedef struct {
+    uint32_t length; /* bytes */
+    uint32_t stamp;  /* the call's number and signature; for send/receive, the kind of message */
+    int64_t tag;
+    uint64_t total;
+    uint64_t transfer;
+} Descriptor;
+
+typedef struct {
+    Counter filled, drained;
+    struct {
+        alignas(64) Descriptor descriptor;
+    } slots[RING_SLOTS];
+} Ring;
+
+/* Host memory that both ends see: two processes, or a process and its mover. */
+typedef struct {
+    Ring rings[2];
+    alignas(128) Word failed;
+} LinkPage;
+
+typedef struct Link {
+    LinkPage *page;
+    Ring *tx, *rx;
+    char *tx_slots, *rx_slots;
+    size_t slot_bytes;
+    int peer;
+    bool polled;   /* a device bumps the other end's counters, which wakes no thread */
+    int doorbell;  /* an eventfd that wakes the mover, or -1 */
+    Word closed;   /* the other end has gone; what it sent can still be read */
+    /* Messages that this end has sent and taken, or has queued on a device to send and take. */
+    Word sent, received;
+
+    struct Link *next; /* in its guard */
+    int lifeline;      /* a socket that hangs up when the other end goes, or -1 */
+    atomic_bool streamed; /* a device stream waits on its counters */
+    bool point_to_point;
+} Link;
+
+void link_page_init(LinkPage *page);
+void counter_set(Counter *counter, uint32_t value);
+void link_ring_doorbell(Link *link);
+void link_mark_closed(Link *link);
+
+static inline Descriptor *ring_descriptor(Ring *ring, uint32_t number) {
+    return &ring->slots[number % RING_SLOTS].descriptor;
+}
+
+static inline char *link_slot(const Link *link, char *slots, uint32_t number) {
+    return slots + (number % RING_SLOTS) * link->slot_bytes;
+}
+
+/* The counter values that let this end send, or take, its next message. */
+static inline uint32_t link_room_target(Link *link) { return link->sent + 1 - RING_SLOTS; }
+static inline uint32_t link_message_target(Link *link) { return link->received + 1; }
+
+/* Hand the current slot to the other end. */
+void link_publish(Link *link, Descriptor descriptor);
+void link_release(Link *link);

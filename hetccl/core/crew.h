@@ -1,0 +1,11 @@
+/* Helper threads for long copies and reductions, which one core cannot do at memory speed. */
+#pragma once
+#include <stddef.h>
+
+/* How many threads may share one job, the caller included. */
+void crew_resize(int threads);
+
+/* Calls `work` once for each piece, and returns when all are done. */
+void crew_run(void (*work)(const void *job, size_t piece), const void *job, size_t pieces);
+
+void crew_forget_all(void);

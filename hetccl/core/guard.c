@@ -1,0 +1,187 @@
+#include "guard.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <time.h>
+
+enum { PAUSES = 64 };
+#define SPIN_NS (200 * MICROSECOND)
+#define CHECK_NS (20 * MILLISECOND)
+/* Released streams write garbage, so the marks and the abort get this long to reach the peers. */
+#define GRACE_NS (200 * MILLISECOND)
+#define FAR_AHEAD (UINT32_C(1) << 30)
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Guard *guards;
+static bool sentinel_running;
+
+static void mark_failed(Link *link) {
+    link->page->failed = 1;
+    for (int side = 0; side < 2; side++) {
+        word_wake(&link->page->rings[side].filled.value);
+        word_wake(&link->page->rings[side].drained.value);
+    }
+    link_ring_doorbell(link);
+}
+
+void guard_fail(Guard *guard, Cause cause, int peer) {
+    uint64_t none = 0, failure = (uint64_t)(uint32_t)peer << 32 | cause;
+    if (!atomic_compare_exchange_strong(&guard->failure, &none, failure)) return;
+    for (Link *link = guard->links; link; link = link->next) mark_failed(link);
+    word_wake(&guard->bell.value);
+}
+
+void guard_add(Guard *guard, Link *link) {
+    pthread_mutex_lock(&lock);
+    link->next = guard->links;
+    guard->links = link;
+    pthread_mutex_unlock(&lock);
+    if (guard->failure) mark_failed(link);
+}
+
+/* Spins, then yields, then sleeps: quick when the peer runs, and kind when it needs this core. */
+static void relax(Counter *counter, uint32_t seen, bool polled, int64_t waited_ns) {
+    if (waited_ns < SPIN_NS) {
+        sched_yield();
+        return;
+    }
+    counter->sleeping = 1;
+    word_sleep(&counter->value, seen, polled ? poll_interval(waited_ns) : CHECK_NS);
+}
+
+static bool spin(Counter *counter, uint32_t target) {
+    for (int pause = 0; pause < PAUSES; pause++) {
+        if (reached(counter->value, target)) return true;
+        cpu_pause();
+    }
+    return false;
+}
+
+Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t target,
+                      const Interrupt *interrupt) {
+    if (!spin(counter, target)) {
+        int64_t start = now_ns(), next_check = CHECK_NS;
+        while (!guard->failure && !link->page->failed) {
+            /* Read first: a peer that closes has already made its last bump. */
+            bool closed = link->closed;
+            uint32_t seen = counter->value;
+            if (reached(seen, target)) break;
+            int64_t waited = now_ns() - start;
+            if (closed) {
+                guard_fail(guard, PEER_CLOSED, link->peer);
+            } else if (waited > guard->timeout_ns) {
+                guard_fail(guard, TIMED_OUT, link->peer);
+            } else if (waited > next_check && interrupt) {
+                next_check = waited + CHECK_NS;
+                if (interrupt->check(interrupt->context)) guard_fail(guard, INTERRUPTED, -1);
+            } else {
+                relax(counter, seen, link->polled, waited);
+            }
+        }
+    }
+    if (link->page->failed) guard_fail(guard, PEER_FAILED, link->peer);
+    return guard_cause(guard);
+}
+
+bool counter_wait(Counter *counter, uint32_t target, bool polled, int64_t ns) {
+    if (spin(counter, target)) return true;
+    for (int64_t start = now_ns();;) {
+        uint32_t seen = counter->value;
+        int64_t waited = now_ns() - start;
+        if (reached(seen, target)) return true;
+        if (waited >= ns) return false;
+        relax(counter, seen, polled, waited);
+    }
+}
+
+uint32_t guard_activity(Guard *guard) {
+    uint32_t sum = guard->bell.value + guard_cause(guard);
+    for (Link *link = guard->links; link; link = link->next)
+        if (link->point_to_point)
+            sum += link->rx->filled.value + link->tx->drained.value + link->closed + 1;
+    return sum;
+}
+
+void guard_wait_activity(Guard *guard, uint32_t seen, int64_t waited_ns, int64_t ns) {
+    for (int64_t start = now_ns();;) {
+        uint32_t bell = guard->bell.value;
+        int64_t waited = now_ns() - start;
+        if (guard_activity(guard) != seen || waited >= ns) return;
+        relax(&guard->bell, bell, true, waited_ns + waited);
+    }
+}
+
+static void watch_link(Guard *guard, Link *link) {
+    struct pollfd lifeline = {link->lifeline, POLLRDHUP, 0};
+    if (!link->closed && link->lifeline >= 0 && poll(&lifeline, 1, 0) > 0) link_mark_closed(link);
+    if (link->page->failed) guard_fail(guard, PEER_FAILED, link->peer);
+    if (link->closed && link->streamed &&
+        !(reached(link->rx->filled.value, link->received) &&
+          reached(link->tx->drained.value, link->sent - RING_SLOTS)))
+        guard_fail(guard, PEER_CLOSED, link->peer);
+}
+
+static void watch_stream(Guard *guard, int64_t now) {
+    uint32_t finished = *guard->finished;
+    bool idle = finished == guard->enqueued;
+    if (idle || finished != guard->last_finished) guard->last_progress = now;
+    guard->last_finished = finished;
+    if (now - guard->last_progress > guard->timeout_ns) guard_fail(guard, TIMED_OUT, -1);
+    if (!guard->failure) return;
+    if (!guard->failed_at) guard->failed_at = now;
+    if (idle || now - guard->failed_at < GRACE_NS) return;
+    /* Again on every round, since the peer's stream may still write these counters. */
+    for (Link *link = guard->links; link; link = link->next) {
+        if (!link->streamed) continue;
+        link->rx->filled.value = link->received + FAR_AHEAD;
+        link->tx->drained.value = link->sent + FAR_AHEAD;
+    }
+}
+
+static void *sentinel(void *unused) {
+    pthread_mutex_lock(&lock);
+    while (guards) {
+        for (Guard *guard = guards; guard; guard = guard->next) {
+            for (Link *link = guard->links; link; link = link->next) watch_link(guard, link);
+            if (guard->finished) watch_stream(guard, now_ns());
+        }
+        pthread_mutex_unlock(&lock);
+        nanosleep(&(struct timespec){0, 50 * MILLISECOND}, NULL);
+        pthread_mutex_lock(&lock);
+    }
+    sentinel_running = false;
+    pthread_mutex_unlock(&lock);
+    return NULL;
+}
+
+/* A forked child has none of these threads, and must not touch its parent's links. */
+void guard_forget_all(void) {
+    pthread_mutex_init(&lock, NULL);
+    guards = NULL;
+    sentinel_running = false;
+}
+
+int guard_open(Guard *guard) {
+    pthread_mutex_lock(&lock);
+    int error = sentinel_running ? 0 : start_thread("hetccl-sentinel", sentinel, NULL);
+    if (!error) {
+        sentinel_running = true;
+        guard->last_progress = now_ns();
+        guard->next = guards;
+        guards = guard;
+    }
+    pthread_mutex_unlock(&lock);
+    return error;
+}
+
+void guard_close(Guard *guard) {
+    pthread_mutex_lock(&lock);
+    for (Guard **entry = &guards; *entry; entry = &(*entry)->next) {
+        if (*entry == guard) {
+            *entry = guard->next;
+            break;
+        }
+    }
+    guard->links = NULL;
+    pthread_mutex_unlock(&lock);
+}

@@ -1,0 +1,287 @@
+#include "pump.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+
+enum { MIN_STRIPE_BYTES = 256 << 10 };
+
+/* Precedes each stripe on the wire. */
+typedef struct {
+    Descriptor descriptor;
+    uint32_t number, unused;
+} Frame;
+
+typedef enum {
+    MOVED,
+    BLOCKED, /* until the socket is ready */
+    POLLING, /* until a counter moves, which wakes nobody */
+    IDLE,    /* until the doorbell rings */
+} State;
+
+/* One socket in one direction. */
+typedef struct Flow {
+    struct Flow *next;
+    Pump *pump;
+    int socket, stripe;
+    Frame frame;
+    size_t moved; /* bytes of the frame and its stripe */
+    uint32_t cursor;
+    bool sending, blocked, ended;
+} Flow;
+
+typedef struct {
+    pthread_mutex_t lock;
+    atomic_int lock_wanted;
+    Flow *flows;
+    size_t flow_count;
+    int doorbell;
+    bool started, sends;
+} Mover;
+
+enum { SEND, RECEIVE };
+
+struct Pump {
+    Link *link;
+    int sockets;
+    pthread_mutex_t lock;
+    int stripes_done[2][RING_SLOTS];
+    atomic_int open_receivers;
+    Flow flows[2][MAX_SOCKETS];
+};
+
+static pthread_mutex_t movers_lock = PTHREAD_MUTEX_INITIALIZER;
+static Mover movers[2][MAX_SOCKETS];
+
+static int stripes_of(const Pump *pump, const Descriptor *descriptor) {
+    uint32_t stripes = descriptor->length / MIN_STRIPE_BYTES;
+    return stripes < 1 ? 1 : stripes < (uint32_t)pump->sockets ? (int)stripes : pump->sockets;
+}
+
+/* What is left of the flow's stripe, once `done` bytes of it have moved. */
+static struct iovec stripe_rest(const Flow *flow, char *slots, size_t done) {
+    size_t length = flow->frame.descriptor.length;
+    size_t stripes = (size_t)stripes_of(flow->pump, &flow->frame.descriptor);
+    size_t stripe = (size_t)flow->stripe;
+    size_t start = length * stripe / stripes + done, end = length * (stripe + 1) / stripes;
+    char *slot = link_slot(flow->pump->link, slots, flow->frame.number);
+    return (struct iovec){slot + start, end - start};
+}
+
+/* Counts a stripe, and bumps the counter past each message that now has all of its own. */
+static void finish_stripe(Flow *flow, int direction, Ring *ring, Counter *counter) {
+    Pump *pump = flow->pump;
+    int *done = pump->stripes_done[direction];
+    pthread_mutex_lock(&pump->lock);
+    if (direction == RECEIVE) *ring_descriptor(ring, flow->frame.number) = flow->frame.descriptor;
+    done[flow->frame.number % RING_SLOTS]++;
+    for (uint32_t next = counter->value; done[next % RING_SLOTS]; next++) {
+        if (done[next % RING_SLOTS] < stripes_of(pump, ring_descriptor(ring, next))) break;
+        done[next % RING_SLOTS] = 0;
+        counter_set(counter, next + 1);
+    }
+    pthread_mutex_unlock(&pump->lock);
+    flow->moved = 0;
+}
+
+/* Finds the next filled message that has a stripe for this flow. */
+static bool next_message(Flow *flow) {
+    Pump *pump = flow->pump;
+    Ring *ring = pump->link->tx;
+    /* The lock keeps `drained` still, and so the descriptors from being reused. */
+    pthread_mutex_lock(&pump->lock);
+    uint32_t drained = ring->drained.value, filled = ring->filled.value;
+    if (flow->cursor - drained > RING_SLOTS) flow->cursor = drained;
+    while (!flow->sending && !reached(flow->cursor, filled)) {
+        flow->frame = (Frame){*ring_descriptor(ring, flow->cursor), flow->cursor, 0};
+        flow->sending = flow->stripe < stripes_of(pump, &flow->frame.descriptor);
+        flow->cursor++;
+    }
+    pthread_mutex_unlock(&pump->lock);
+    if (flow->sending && !flow->stripe)
+        for (int stripe = 1; stripe < stripes_of(pump, &flow->frame.descriptor); stripe++)
+            eventfd_write(movers[SEND][stripe].doorbell, 1);
+    return flow->sending;
+}
+
+static State end_flow(Flow *flow, int direction) {
+    flow->ended = true;
+    if (direction == RECEIVE && !--flow->pump->open_receivers) link_mark_closed(flow->pump->link);
+    return IDLE;
+}
+
+static State after_io(Flow *flow, int direction, ssize_t result) {
+    if (result > 0) {
+        flow->moved += (size_t)result;
+        return MOVED;
+    }
+    return result < 0 && (errno == EAGAIN || errno == EINTR) ? BLOCKED : end_flow(flow, direction);
+}
+
+static State send_some(Flow *flow) {
+    Link *link = flow->pump->link;
+    if (!flow->sending && !next_message(flow))
+        return !flow->stripe && flow->cursor != link->sent ? POLLING : IDLE;
+    size_t framed = flow->moved < sizeof(Frame) ? flow->moved : sizeof(Frame);
+    struct iovec parts[2] = {
+        {(char *)&flow->frame + framed, sizeof(Frame) - framed},
+        stripe_rest(flow, link->tx_slots, flow->moved - framed),
+    };
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+    ssize_t result = sendmsg(flow->socket, &message, MSG_NOSIGNAL);
+    State state = after_io(flow, SEND, result);
+    if (state == MOVED && (size_t)result == parts[0].iov_len + parts[1].iov_len) {
+        flow->sending = false;
+        finish_stripe(flow, SEND, link->tx, &link->tx->drained);
+    }
+    return state;
+}
+
+static State receive_some(Flow *flow) {
+    Link *link = flow->pump->link;
+    const Frame *frame = &flow->frame;
+    if (flow->moved < sizeof(Frame)) {
+        char *rest = (char *)frame + flow->moved;
+        State state = after_io(flow, RECEIVE, recv(flow->socket, rest, sizeof(Frame) - flow->moved, 0));
+        if (flow->moved < sizeof(Frame)) return state;
+        if (frame->descriptor.length > link->slot_bytes ||
+            flow->stripe >= stripes_of(flow->pump, &frame->descriptor) ||
+            !reached(frame->number, link->rx->filled.value)) {
+            link->page->failed = 1;
+            return MOVED;
+        }
+    }
+    if (!reached(link->rx->drained.value, frame->number + 1 - RING_SLOTS)) return POLLING;
+    struct iovec rest = stripe_rest(flow, link->rx_slots, flow->moved - sizeof(Frame));
+    if (rest.iov_len) {
+        ssize_t result = recv(flow->socket, rest.iov_base, rest.iov_len, 0);
+        State state = after_io(flow, RECEIVE, result);
+        if (state != MOVED || (size_t)result < rest.iov_len) return state;
+    }
+    finish_stripe(flow, RECEIVE, link->rx, &link->rx->filled);
+    return MOVED;
+}
+
+static State advance(Flow *flow, bool sends) {
+    Pump *pump = flow->pump;
+    if (flow->ended) return IDLE;
+    if (pump->link->page->failed) {
+        /* Forward nothing more, and let the peer see at once that nothing more will come. */
+        for (int k = 0; k < pump->sockets; k++) shutdown(pump->flows[SEND][k].socket, SHUT_RDWR);
+        return end_flow(flow, sends ? SEND : RECEIVE);
+    }
+    if (flow->blocked) return BLOCKED;
+    State state = sends ? send_some(flow) : receive_some(flow);
+    flow->blocked = state == BLOCKED;
+    return state;
+}
+
+static void *move(void *argument) {
+    Mover *mover = argument;
+    int64_t last_moved = now_ns();
+    prctl(PR_SET_TIMERSLACK, 1000);
+    pthread_mutex_lock(&mover->lock);
+    for (;;) {
+        struct pollfd watched[mover->flow_count + 1];
+        nfds_t count = 0;
+        bool moved = false, polling = false;
+        watched[count++] = (struct pollfd){mover->doorbell, POLLIN, 0};
+        for (Flow *flow = mover->flows; flow; flow = flow->next) {
+            State state = advance(flow, mover->sends);
+            moved |= state == MOVED;
+            polling |= state == POLLING;
+            if (state == BLOCKED)
+                watched[count++] = (struct pollfd){flow->socket, mover->sends ? POLLOUT : POLLIN, 0};
+        }
+        pthread_mutex_unlock(&mover->lock);
+
+        int64_t now = now_ns();
+        if (moved) last_moved = now;
+        if (!moved || count > 1) {
+            struct timespec limit = {0, moved ? 0 : poll_interval(now - last_moved)};
+            ppoll(watched, count, moved || polling ? &limit : NULL, NULL);
+        }
+        if (watched[0].revents) {
+            eventfd_read(mover->doorbell, &(eventfd_t){0});
+            last_moved = now_ns();
+        }
+        while (mover->lock_wanted) sched_yield();
+
+        pthread_mutex_lock(&mover->lock);
+        /* Flows keep their order, but may have come and gone; any that is not found tries again. */
+        nfds_t index = 1;
+        for (Flow *flow = mover->flows; flow; flow = flow->next) {
+            bool found = flow->blocked && index < count && watched[index].fd == flow->socket;
+            flow->blocked = found && !watched[index++].revents;
+        }
+    }
+    return NULL;
+}
+
+static int start_mover(Mover *mover, bool sends) {
+    if (mover->started) return 0;
+    if (!mover->doorbell) {
+        int doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+        if (doorbell < 0) return errno;
+        pthread_mutex_init(&mover->lock, NULL);
+        mover->doorbell = doorbell;
+        mover->sends = sends;
+    }
+    int error = start_thread(sends ? "hetccl-send" : "hetccl-receive", move, mover);
+    mover->started = !error;
+    return error;
+}
+
+/* Adds the pump's flows to their movers, or takes them away. */
+static void enrol(Pump *pump, bool joining) {
+    for (int direction = SEND; direction <= RECEIVE; direction++) {
+        for (int k = 0; k < pump->sockets; k++) {
+            Mover *mover = &movers[direction][k];
+            Flow *flow = &pump->flows[direction][k], **entry = &mover->flows;
+            mover->lock_wanted++;
+            pthread_mutex_lock(&mover->lock);
+            mover->lock_wanted--;
+            while (*entry && *entry != flow) entry = &(*entry)->next;
+            *entry = joining ? flow : flow->next;
+            mover->flow_count += joining ? 1 : (size_t)-1;
+            pthread_mutex_unlock(&mover->lock);
+            eventfd_write(mover->doorbell, 1);
+        }
+    }
+}
+
+Pump *pump_start(Link *link, const int *sockets, int count) {
+    int error = 0;
+    pthread_mutex_lock(&movers_lock);
+    for (int k = 0; k < 2 * count && !error; k++)
+        error = start_mover(&movers[k % 2][k / 2], k % 2 == SEND);
+    pthread_mutex_unlock(&movers_lock);
+    errno = error;
+    Pump *pump = error ? NULL : calloc(1, sizeof *pump);
+    if (!pump) return NULL;
+    pump->link = link;
+    pump->sockets = pump->open_receivers = count;
+    pthread_mutex_init(&pump->lock, NULL);
+    for (int k = 0; k < count; k++)
+        pump->flows[SEND][k] = pump->flows[RECEIVE][k] =
+            (Flow){.pump = pump, .socket = sockets[k], .stripe = k, .cursor = COUNTER_START};
+    link->doorbell = movers[SEND][0].doorbell;
+    enrol(pump, true);
+    return pump;
+}
+
+void pump_stop(Pump *pump) {
+    enrol(pump, false);
+    pthread_mutex_destroy(&pump->lock);
+    free(pump);
+}
+
+void pump_forget_all(void) {
+    pthread_mutex_init(&movers_lock, NULL);
+    memset(movers, 0, sizeof movers);
+}

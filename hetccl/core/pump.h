@@ -1,0 +1,15 @@
+/* Moves a link's messages over TCP. A long message is striped over the link's sockets.
+ *
+ * Socket k of every link belongs to the process's k-th sending and k-th receiving thread, so the
+ * threads do not multiply with the links. */
+#pragma once
+#include "channel.h"
+
+enum { MAX_SOCKETS = 16 };
+
+typedef struct Pump Pump;
+
+/* The sockets must be non-blocking, and stay the caller's. Returns NULL and sets errno on failure. */
+Pump *pump_start(Link *link, const int *sockets, int count);
+void pump_stop(Pump *pump);
+void pump_forget_all(void);

@@ -1,0 +1,120 @@
+#include "runner.h"
+
+#include <stdlib.h>
+
+static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t chunk,
+                      const Interrupt *interrupt) {
+    const Program *program = task->program;
+    const Operand *operands = program->operands + step->operands;
+    int64_t operand_count = step->sources + step->targets;
+    int64_t bytes = step->count * (int64_t)program->arithmetic.itemsize;
+    uint32_t stamp = call_stamp(program->signature, task->number);
+    char *places[operand_count];
+    bool scaled[operand_count];
+
+    for (int64_t i = 0; i < operand_count; i++) {
+        const Operand *operand = &operands[i];
+        scaled[i] = operand->scaled;
+        if (operand->link < 0) {
+            int64_t turn = operand->wrap ? chunk % operand->wrap : chunk;
+            places[i] = task->tensors[operand->tensor] + operand->offset + turn * operand->stride;
+            continue;
+        }
+        Link *link = program->links[operand->link];
+        bool receives = i < step->sources;
+        if (!operand->offset) {
+            Counter *counter = receives ? &link->rx->filled : &link->tx->drained;
+            uint32_t target = receives ? link_message_target(link) : link_room_target(link);
+            if (guard_wait_link(guard, link, counter, target, interrupt)) return guard_cause(guard);
+        }
+        if (receives) {
+            const Descriptor *got = ring_descriptor(link->rx, link->received);
+            if (got->stamp != stamp || (operand->last && got->length != operand->offset + bytes)) {
+                guard_fail(guard, MISMATCH, link->peer);
+                return guard_cause(guard);
+            }
+            places[i] = link_slot(link, link->rx_slots, link->received) + operand->offset;
+        } else {
+            places[i] = link_slot(link, link->tx_slots, link->sent) + operand->offset;
+        }
+    }
+
+    fold_run(&(Fold){&program->arithmetic, (size_t)step->count, (int)step->sources,
+                     (int)step->targets, places, scaled, step->divide, program->ranks});
+
+    /* A failed peer's released stream may have overwritten a slot while it was being read. */
+    for (int64_t i = 0; i < step->sources; i++) {
+        Link *link = operands[i].link < 0 ? NULL : program->links[operands[i].link];
+        if (link && link->page->failed) guard_fail(guard, PEER_FAILED, link->peer);
+    }
+    if (guard->failure) return guard_cause(guard);
+    for (int64_t i = operand_count - 1; i >= 0; i--) {
+        if (!operands[i].last) continue;
+        Link *link = program->links[operands[i].link];
+        if (i < step->sources)
+            link_release(link);
+        else
+            link_publish(link, (Descriptor){(uint32_t)(operands[i].offset + bytes), stamp, 0, 0, 0});
+    }
+    return OK;
+}
+
+static bool run_program(Guard *guard, const Task *task, const Hooks *hooks) {
+    const Program *program = task->program;
+    const Interrupt *interrupt = hooks->interrupt.check ? &hooks->interrupt : NULL;
+    if (guard->failure) return false;
+    for (int64_t tick = program->first_tick; tick < program->end_tick; tick++) {
+        for (size_t index = 0; index < program->step_count; index++) {
+            const Step *step = &program->steps[index];
+            int64_t chunk = tick - step->lag;
+            if (chunk < step->first_chunk || chunk >= step->end_chunk) continue;
+            if (step->sources) {
+                if (run_fold(guard, task, step, chunk, interrupt)) return false;
+            } else if (!hooks->vendor(hooks->interrupt.context, task->number, index, chunk)) {
+                guard_fail(guard, INTERRUPTED, -1);
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+void runner_init(Runner *runner, Guard *guard) {
+    runner->guard = guard;
+    pthread_mutex_init(&runner->lock, NULL);
+    pthread_cond_init(&runner->wakeup, NULL);
+}
+
+void runner_execute(Runner *runner, const Task *task, const Hooks *hooks) {
+    if (run_program(runner->guard, task, hooks)) runner->succeeded = task->number;
+    counter_set(&runner->retired, task->number);
+}
+
+void runner_submit(Runner *runner, Task *task) {
+    task->next = NULL;
+    pthread_mutex_lock(&runner->lock);
+    *(runner->first ? &runner->last->next : &runner->first) = task;
+    runner->last = task;
+    pthread_cond_signal(&runner->wakeup);
+    pthread_mutex_unlock(&runner->lock);
+}
+
+void runner_serve(Runner *runner, const Hooks *hooks) {
+    for (;;) {
+        pthread_mutex_lock(&runner->lock);
+        while (!runner->first && !runner->stopping) pthread_cond_wait(&runner->wakeup, &runner->lock);
+        Task *task = runner->first;
+        if (task) runner->first = task->next;
+        pthread_mutex_unlock(&runner->lock);
+        if (!task) return;
+        runner_execute(runner, task, hooks);
+        free(task);
+    }
+}
+
+void runner_stop(Runner *runner) {
+    pthread_mutex_lock(&runner->lock);
+    runner->stopping = true;
+    pthread_cond_signal(&runner->wakeup);
+    pthread_mutex_unlock(&runner->lock);
+}

@@ -1,0 +1,63 @@
+/* Runs plans on the host: inline for a blocking call, else in order on one thread. */
+#pragma once
+#include "fold.h"
+#include "guard.h"
+
+/* Steps and operands arrive from Python as arrays of int64, in this order. */
+typedef struct {
+    int64_t lag, first_chunk, end_chunk, count;
+    int64_t sources, targets; /* no sources: a vendor call, which Python makes */
+    int64_t divide;
+    int64_t operands; /* the index of the first */
+} Step;
+
+typedef struct {
+    int64_t link; /* -1: local memory */
+    int64_t tensor, offset, stride, wrap; /* in bytes, but for `tensor` and `wrap` */
+    int64_t last, scaled;
+} Operand;
+
+typedef struct {
+    Step *steps;
+    Operand *operands;
+    Link **links;
+    size_t step_count, tensor_count;
+    int64_t first_tick, end_tick;
+    Arithmetic arithmetic;
+    uint32_t signature;
+    int ranks;
+} Program;
+
+typedef struct {
+    Interrupt interrupt;
+    /* Makes one vendor call. Returns false if it failed. */
+    bool (*vendor)(void *context, uint32_t number, size_t step, int64_t chunk);
+} Hooks;
+
+typedef struct Task {
+    struct Task *next;
+    const Program *program;
+    uint32_t number;
+    char *tensors[];
+} Task;
+
+typedef struct {
+    Guard *guard;
+    pthread_mutex_t lock;
+    pthread_cond_t wakeup;
+    Task *first, *last;
+    bool stopping;
+    Counter retired; /* the number of the last task that will touch no more memory */
+    Word succeeded;  /* the number of the last task that completed */
+} Runner;
+
+/* Both ends of a message must be in the same call. */
+static inline uint32_t call_stamp(uint32_t signature, uint32_t number) {
+    return signature + number * UINT32_C(0x9E3779B1);
+}
+
+void runner_init(Runner *runner, Guard *guard);
+void runner_execute(Runner *runner, const Task *task, const Hooks *hooks);
+void runner_submit(Runner *runner, Task *task); /* takes over the task's memory */
+void runner_serve(Runner *runner, const Hooks *hooks);
+void runner_stop(Runner *runner);

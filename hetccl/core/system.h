@@ -1,0 +1,30 @@
+/* Clocks, futexes and threads. */
+#pragma once
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef _Atomic uint32_t Word;
+
+#define MICROSECOND INT64_C(1000)
+#define MILLISECOND INT64_C(1000000)
+
+int64_t now_ns(void);
+void cpu_pause(void);
+
+/* Sleeps while *word == seen, for at most `ns`. Works across processes. */
+void word_sleep(Word *word, uint32_t seen, int64_t ns);
+void word_wake(Word *word);
+
+/* Counters wrap, so "at least" is the sign of the difference, as in a GPU's stream wait. */
+static inline bool reached(uint32_t value, uint32_t target) {
+    return (int32_t)(value - target) >= 0;
+}
+
+/* How long to sleep between polls of something that wakes nobody: a share of the time waited. */
+int64_t poll_interval(int64_t waited_ns);
+
+/* Starts a detached thread that takes no signals. Returns 0 or an errno. */
+int start_thread(const char *name, void *(*body)(void *), void *argument);

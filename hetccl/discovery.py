@@ -1,0 +1,120 @@
+"""From the ranks' cards to domains and links. Every rank draws the same conclusions."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from ipaddress import ip_address
+
+from .card import Card
+from .contracts import Transport
+from .topology import Border, Domain, Library
+
+_MOST_THREADS = 8
+_MOST_SOCKETS = 4
+
+
+def reconcile(cards: Sequence[Card]) -> list[Card]:
+    """Checks that the ranks can form one job, and fills in what their settings leave open."""
+    if len({card.network for card in cards}) > 1:
+        for card in cards:
+            if ip_address(card.address).is_loopback:
+                raise ValueError(
+                    f"{card} would listen on {card.address}, which the job's other hosts cannot "
+                    "reach; set HETCCL_SOCKET_IFNAME there to the interface that they share"
+                )
+    versions = defaultdict(set)
+    for card in cards:
+        versions[card.vendor].add(card.library_version)
+
+    tenants = Counter(card.machine for card in cards)
+
+    def completed(card: Card) -> Card:
+        several = len(versions[card.vendor]) > 1
+        cores = max(1, min(card.cores, card.machine_cores // tenants[card.machine]))
+        return replace(
+            card,
+            domain=card.domain or card.vendor + (f"-{card.library_version}" if several else ""),
+            threads=card.threads or min(cores, _MOST_THREADS),
+            # Each socket has a sending and a receiving thread.
+            sockets=card.sockets or min(max(1, cores // 2), _MOST_SOCKETS),
+        )
+
+    return [completed(card) for card in cards]
+
+
+def find_domains(cards: Sequence[Card]) -> tuple[tuple[Domain, ...], dict[str, str]]:
+    """The domains among a group's cards, and for each the reason for its library."""
+    members = defaultdict(list)
+    for rank, card in enumerate(cards):
+        members[card.domain].append(rank)
+    domains, reasons = [], {}
+    for name, ranks in members.items():
+        own = [cards[rank] for rank in ranks]
+        split = f"give them different HETCCL_DOMAIN values than {name!r}"
+        _require_same(own, "the vendor", lambda card: card.vendor, split)
+        _require_same(own, "HETCCL_LIBRARY", lambda card: card.wants_library, split)
+        _require_same(own, "HETCCL_REDUCE", lambda card: card.wants_reduce, split)
+        library, reasons[name] = _choose_library(own)
+        if library:
+            _require_same(own, f"{library.name}'s version", lambda c: c.library_version, split)
+        # Every rank reaches the network through the kernel, so all carry an equal share.
+        borders = tuple(Border(rank, 1, cards[rank].machine) for rank in ranks)
+        domains.append(Domain(name, tuple(ranks), borders, library, own[0].wants_reduce != "local"))
+    return tuple(domains), reasons
+
+
+def choose_transport(
+    one: Card, other: Card, transports: Mapping[str, Transport]
+) -> tuple[Transport, str]:
+    """The transport between two ranks, and why the better ones were passed over."""
+    forced = {one.wants_transport, other.wants_transport} - {"auto"}
+    if one.domain == other.domain:
+        forced = set()
+    if len(forced) > 1:
+        _require_same([one, other], "HETCCL_TRANSPORT", lambda c: c.wants_transport, "set one")
+    reasons: list[str] = []
+    for transport in transports.values():
+        if not forced or transport.name in forced:
+            refusal = transport.refusal(one, other)
+            if refusal is None:
+                return transport, "; ".join(reasons) or ("forced" if forced else "the fastest")
+            reasons.append(f"not {transport.name}, as {refusal}")
+    raise ValueError(
+        f"HETCCL_TRANSPORT={', '.join(forced) or 'auto'} cannot join {one} and {other}: "
+        f"{'; '.join(reasons) or 'it is not installed'}; use auto"
+    )
+
+
+def _choose_library(cards: Sequence[Card]) -> tuple[Library | None, str]:
+    first = cards[0]
+    library = Library(first.library, frozenset(first.library_lacks))
+    if len(cards) == 1:
+        return None, "it has one rank"
+    if first.wants_library == "builtin":
+        return None, "HETCCL_LIBRARY=builtin"
+    seated: dict[str, Card] = {}
+    for card in cards if first.device else ():
+        if (rival := seated.setdefault(card.seat, card)) is not card:
+            clash = (
+                f"ranks {rival.rank} and {card.rank} share a device, which {library.name} refuses"
+            )
+            if first.wants_library == "auto":
+                return None, clash
+            raise ValueError(f"HETCCL_LIBRARY={first.wants_library}, but {clash}; use auto")
+    if first.wants_library != "auto":
+        return library, f"HETCCL_LIBRARY={first.wants_library}"
+    if not first.device and len({card.network for card in cards}) == 1:
+        return None, "shared memory joins the ranks of one host"
+    return library, "it is the vendor's own"
+
+
+def _require_same(
+    cards: Sequence[Card], what: str, value: Callable[[Card], str], cure: str
+) -> None:
+    for card in cards:
+        if value(card) != value(cards[0]):
+            raise ValueError(
+                f"{what} is {value(cards[0])!r} for {cards[0]} but {value(card)!r} for {card}; {cure}"
+            )

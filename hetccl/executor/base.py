@@ -1,0 +1,64 @@
+"""What the two executors share: calls in flight keep their tensors alive until they end."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import PeerError
+from ..health import Health
+from ..pending import Pending
+from ..staging import Staging
+from .binding import Binding
+from .vendor import VendorCalls
+
+
+class Executor(ABC):
+    """Runs a group's calls in the order of their numbers, which count from 1."""
+
+    def __init__(
+        self, device: torch.device, scratch_bytes: int, health: Health, vendor: VendorCalls
+    ) -> None:
+        self.health, self.vendor = health, vendor
+        self._device, self._scratch_bytes = device, scratch_bytes
+        self._scratch: Tensor | None = None
+        self._in_flight: deque[Pending] = deque()
+        self._reaping = threading.Lock()
+
+    @abstractmethod
+    def compile(self, binding: Binding) -> Any:
+        """Whatever `launch` needs, prepared once."""
+
+    @abstractmethod
+    def launch(
+        self, compiled: Any, tensors: list[Tensor], staging: Staging | None, number: int, wait: bool
+    ) -> tuple[Pending, ...]:
+        """Starts a call, which the caller is about to `wait` for or not. Empty if it is complete."""
+
+    @abstractmethod
+    def close(self) -> bool:
+        """Waits for the calls in flight. False if a stream may still use the group's memory."""
+
+    def reap(self) -> None:
+        """Lets go of the tensors of calls that have ended, whether or not anyone waited."""
+        with self._reaping:
+            while self._in_flight and self._in_flight[0].ended():
+                self._in_flight.popleft()
+
+    def scratch(self) -> Tensor:
+        if self._scratch is None:
+            self._scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+        return self._scratch
+
+    def fail_on(self, error: BaseException) -> None:
+        """A library often notices a dead peer first, and cannot say which."""
+        if isinstance(error, RuntimeError) and not self.health.failed:
+            cause = f"{self.health.me} failed in a collective: {error}"
+            self.health.fail_unless_explained(PeerError, cause)
+        elif not self.health.failed:
+            self.health.fail_on(error, "in a collective")

@@ -1,0 +1,132 @@
+"""Copies and reductions on a device, by DMA and torch's own kernels, so any vendor has them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..contracts import Stream
+from ..memory import Place
+from ..planner.steps import Fold
+from .binding import Binding, window
+
+_OPS: dict[str | None, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+_ALIGNMENT = 16
+
+
+class DeviceFolder:
+    """Queues folds on `stream`, which must be the current one."""
+
+    def __init__(self, stream: Stream, device: torch.device, workspace_bytes: int) -> None:
+        self._stream, self._device, self._workspace_bytes = stream, device, workspace_bytes
+        self._workspace: Tensor | None = None
+        self._warmed: set[tuple[object, ...]] = set()
+
+    def fold(
+        self, binding: Binding, step: Fold, sources: Sequence[Place], targets: Sequence[Place]
+    ) -> None:
+        nbytes = step.length * binding.call.itemsize
+        on_device = [target for target in targets if target.base is not None]
+        if is_copy(step):
+            # Data crosses to or from the host no more often than it must.
+            result = on_device[0] if on_device and sources[0].base is None else sources[0]
+            self._copy(sources[0], [result], nbytes)
+        elif len(sources) == 2 and not step.scaled and not step.divide:
+            spare = self._spare()
+            halves = spare, spare.plus(self._workspace_bytes // 2)
+            result = on_device[0] if on_device else spare
+            pair = [
+                self._fetch(s, h, nbytes, binding.dtype)
+                for s, h in zip(sources, halves, strict=True)
+            ]
+            _OPS[binding.call.fold_op](*pair, out=_tensor(result, nbytes, binding.dtype))
+        else:
+            return self._fold_in_pieces(binding, step, sources, targets)
+        self._copy(result, targets, nbytes)
+
+    def warm(self, binding: Binding) -> None:
+        """Runs the plan's kernels once. Loading one stops the host until the device is idle."""
+        itemsize = binding.call.itemsize
+        for step in binding.plan.steps:
+            if not isinstance(step, Fold) or is_copy(step):
+                continue
+            kind = binding.dtype, binding.call.op, len(step.sources), step.scaled, step.divide
+            if kind not in self._warmed:
+                self._warmed.add(kind)
+                block = torch.empty(256, dtype=torch.uint8, device=self._device)
+                # torch has separate kernels for data that is aligned and data that is not.
+                for offset in {0, itemsize, 2 * itemsize, 4 * itemsize}:
+                    place = Place(block.data_ptr() + offset, block)
+                    self.fold(
+                        binding, step._replace(length=8), [place] * len(step.sources), [place]
+                    )
+
+    def release(self) -> None:
+        self._workspace = None
+
+    def _fold_in_pieces(
+        self, binding: Binding, step: Fold, sources: Sequence[Place], targets: Sequence[Place]
+    ) -> None:
+        """The general fold, rounding as the host does: 16-bit floats are combined as float32."""
+        dtype, itemsize, op = binding.dtype, binding.call.itemsize, _OPS[binding.call.fold_op]
+        wide = torch.float32 if binding.call.floating and itemsize < 4 else dtype
+        piece = self._workspace_bytes // (2 * wide.itemsize + itemsize) // _ALIGNMENT * _ALIGNMENT
+        total_at = self._spare()
+        term_at = total_at.plus(piece * wide.itemsize)
+        narrow_at = term_at.plus(piece * wide.itemsize)
+        for first in range(0, step.length, piece):
+            count = min(piece, step.length - first)
+            offset, nbytes = first * itemsize, count * itemsize
+            total = _tensor(total_at, count * wide.itemsize, wide)
+            term = _tensor(term_at, count * wide.itemsize, wide)
+            for index, source in enumerate(sources):
+                values = self._fetch(source.plus(offset), narrow_at, nbytes, dtype)
+                spare = term if index else total
+                if wide != dtype or (not index and index not in step.scaled):
+                    values = spare.copy_(values)
+                if index in step.scaled:
+                    values = torch.mul(values, 1 / binding.size, out=spare)
+                if index:
+                    op(total, values, out=total)
+            if step.divide:
+                torch.div(total, binding.size, rounding_mode="trunc", out=total)
+            if wide != dtype:
+                _tensor(narrow_at, nbytes, dtype).copy_(total)
+            result = total_at if wide == dtype else narrow_at
+            self._copy(result, [target.plus(offset) for target in targets], nbytes)
+
+    def _spare(self) -> Place:
+        if self._workspace is None:
+            size = self._workspace_bytes
+            self._workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return Place(self._workspace.data_ptr(), self._workspace)
+
+    def _fetch(self, source: Place, spare: Place, nbytes: int, dtype: torch.dtype) -> Tensor:
+        if source.base is None:
+            self._copy(source, [spare], nbytes)
+            source = spare
+        return _tensor(source, nbytes, dtype)
+
+    def _copy(self, source: Place, targets: Sequence[Place], nbytes: int) -> None:
+        for target in targets:
+            if target.address != source.address:
+                self._stream.copy(target.address, source.address, nbytes)
+
+
+def is_copy(step: Fold) -> bool:
+    return len(step.sources) == 1 and not step.scaled and not step.divide
+
+
+def _tensor(place: Place, nbytes: int, dtype: torch.dtype) -> Tensor:
+    assert place.base is not None
+    return window(place.base, place.address - place.base.data_ptr(), nbytes, dtype)

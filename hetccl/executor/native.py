@@ -1,0 +1,150 @@
+"""The host executor: a plan becomes an array of steps that the C core runs without the GIL."""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from ..health import Health
+from ..pending import SLICE_SECONDS, Pending
+from ..planner.steps import Fold, Part
+from ..staging import Staging
+from .base import Executor
+from .binding import Binding
+from .vendor import VendorCalls
+
+_MASK = 0xFFFFFFFF
+
+
+class _Compiled(NamedTuple):
+    program: _core.Program
+    binding: Binding
+
+
+class _Queued(Pending):
+    def __init__(self, executor: NativeExecutor, number: int, staging: Staging | None) -> None:
+        super().__init__(executor.health)
+        self._executor, self._number, self._staging = executor, number, staging
+
+    def ended(self, limit: float = 0.0) -> bool:
+        runner = self._executor.runner
+        if not _core.runner_wait(runner, self._number, limit):
+            return False
+        self._executor.running.pop(self._number, None)
+        if self._staging and _core.runner_succeeded(runner, self._number):
+            self._staging.finish()
+        return True
+
+    def wait(self, limit: float) -> None:
+        self._block(self.ended, limit)
+        if not _core.runner_succeeded(self._executor.runner, self._number):
+            raise self.health.error()
+
+
+class NativeExecutor(Executor):
+    def __init__(self, scratch_bytes: int, health: Health, vendor: VendorCalls) -> None:
+        super().__init__(torch.device("cpu"), scratch_bytes, health, vendor)
+        self.runner = _core.runner_new(health.guard)
+        # The core holds only addresses; these keep a call's program and tensors alive.
+        self.running: dict[int, tuple[_Compiled, list[Tensor]]] = {}
+        self._server: threading.Thread | None = None
+
+    def compile(self, binding: Binding) -> _Compiled:
+        """Lays the plan out as hetccl/core/runner.h expects."""
+        call, plan = binding.call, binding.plan
+        link_index = {peer: index for index, peer in enumerate(binding.links)}
+        steps, operands, count = array("q"), array("q"), 0
+        for step in plan.steps:
+            steps.extend((step.lag, step.chunks.start, step.chunks.stop))
+            if not isinstance(step, Fold):
+                steps.extend((0, 0, 0, 0, 0))
+                continue
+            steps.extend((step.length, len(step.sources), len(step.targets), step.divide, count))
+            for position, operand in enumerate((*step.sources, *step.targets)):
+                if isinstance(operand, Part):
+                    link, offset = link_index[operand.peer], operand.offset * call.itemsize
+                    operands.extend((link, 0, offset, 0, 0, operand.last))
+                else:
+                    stride = operand.stride * call.itemsize
+                    operands.extend((-1, *binding.locate(operand), stride, operand.wrap, 0))
+                operands.append(position in step.scaled)
+                count += 1
+        program = _core.program_new(
+            steps.tobytes(),
+            operands.tobytes(),
+            tuple(link.core for link in binding.links.values()),
+            binding.tensor_count,
+            plan.ticks.start,
+            plan.ticks.stop,
+            call.dtype,
+            call.fold_op,
+            call.itemsize,
+            binding.signature,
+            binding.size,
+        )
+        return _Compiled(program, binding)
+
+    def launch(
+        self,
+        compiled: _Compiled,
+        tensors: list[Tensor],
+        staging: Staging | None,
+        number: int,
+        wait: bool,
+    ) -> tuple[Pending, ...]:
+        number &= _MASK
+        if len(tensors) < compiled.binding.tensor_count:
+            tensors = [*tensors, self.scratch()]
+        self.running[number] = compiled, tensors
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        succeeded = _core.runner_launch(
+            self.runner, compiled.program, number, addresses, wait, self._vendor_step
+        )
+        if succeeded is None:
+            return (self._queued(number, staging),)
+        del self.running[number]
+        if not succeeded:
+            raise self.health.error()
+        if staging:
+            staging.finish()
+        return ()
+
+    def close(self) -> bool:
+        _core.runner_stop(self.runner)
+        while self._server and self._server.is_alive():
+            self._server.join(SLICE_SECONDS)
+        self.reap()
+        self._scratch = None
+        return True
+
+    def _queued(self, number: int, staging: Staging | None) -> _Queued:
+        pending = _Queued(self, number, staging)
+        self._in_flight.append(pending)
+        if self._server is None:
+            # A Python thread that lives in the core, and comes out only for a vendor's call.
+            self._server = threading.Thread(
+                target=_core.runner_serve,
+                args=(self.runner, self._vendor_step),
+                name="hetccl-runner",
+                daemon=True,
+            )
+            self._server.start()
+        self.reap()
+        return pending
+
+    def _vendor_step(self, number: int, index: int, chunk: int) -> bool:
+        (_, binding), tensors = self.running[number]
+        step = binding.plan.steps[index]
+        assert not isinstance(step, Fold)
+        try:
+            with torch.inference_mode():
+                self.vendor.run(step, chunk, binding, tensors)
+        except Exception as error:
+            self.fail_on(error)
+            return False
+        return True

@@ -1,0 +1,286 @@
+"""The device executor: the caller queues a whole plan on the group's stream, and returns.
+
+A counter wait stalls the device's hardware queue, and with it the copies that a send or receive
+still has to issue. So while one of those is outstanding, a thread drives collectives instead,
+waiting on the host and queuing only steps that can run.
+"""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+from .. import _core
+from ..contracts import DeviceBackend, Event
+from ..health import Health
+from ..hostdriven import host_driven
+from ..link import Link
+from ..memory import PAGE, HostMemory, Place
+from ..pending import SLICE_SECONDS, Pending
+from ..planner.steps import Fold, Part, Traffic
+from ..staging import Staging
+from ..survey import WORKSPACE_SLOTS
+from ..topology import RING_SLOTS, Topology
+from .base import Executor
+from .binding import Binding
+from .device_fold import DeviceFolder
+from .vendor import VendorCalls
+
+_MASK = 0xFFFFFFFF
+_RELEASE_SECONDS = 10.0
+
+
+class _Compiled(NamedTuple):
+    binding: Binding
+    # The messages that the plan sends to and takes from each peer.
+    messages: dict[int, tuple[int, int]]
+
+
+class _Queued(Pending):
+    def __init__(
+        self, executor: StreamExecutor, number: int, tensors: list[Tensor], staging: Staging | None
+    ) -> None:
+        super().__init__(executor.health)
+        self._executor, self.number = executor, number
+        self.tensors, self.staging = tensors, staging
+        self.on_host = bool(staging and staging.has_foreign)
+        self.enqueued = threading.Event()
+        self.end: Event | None = None
+
+    def ended(self, limit: float = 0.0) -> bool:
+        if not (self.enqueued.wait(limit) and self._executor.wait_finished(self.number, limit)):
+            # A failed stream is released in its own time; a caller need not wait for that.
+            if limit:
+                self.health.check()
+            return False
+        if (staging := self.staging) and not self.health.failed:
+            staging.finish()
+        self.tensors, self.staging = [], None
+        return True
+
+    def wait(self, limit: float) -> None:
+        if self.on_host or limit < math.inf:
+            self._block(self.ended, limit)
+        else:
+            self._block(self.enqueued.wait, limit)
+        self.health.check()
+        assert self.end is not None
+        self._executor.backend.follow(self.end)
+        # The caller's stream now comes after the call, so its allocator may reuse the memory.
+        self.tensors, self.staging = [], None
+
+    def future(self, result: list[Tensor]) -> Future[list[Tensor]]:
+        if self.on_host:
+            return super().future(result)
+        future = self._executor.backend.future()
+        if self.enqueued.is_set() and not self.health.failed:
+            with self._executor.stream.current():
+                future.set_result(result)
+            return future
+
+        def wait() -> None:
+            self._executor.backend.enter_thread()
+            # The thread's own stream is not the caller's, so it orders nothing that frees tensors.
+            while not self.ended(SLICE_SECONDS):
+                pass
+            self.health.check()
+
+        return self._complete_later(future, wait, result)
+
+
+class StreamExecutor(Executor):
+    def __init__(
+        self, backend: DeviceBackend, topology: Topology, health: Health, vendor: VendorCalls
+    ) -> None:
+        super().__init__(backend.device, topology.scratch_bytes, health, vendor)
+        self.backend = backend
+        self._resources = ExitStack()
+        self.stream = self._resources.enter_context(backend.stream())
+        slot_bytes = max(topology.wide_slot_bytes, topology.mesh_slot_bytes)
+        self._folder = DeviceFolder(self.stream, backend.device, WORKSPACE_SLOTS * slot_bytes)
+        # The stream writes each call's number here, so no thread needs the driver to see progress.
+        self._finished = HostMemory(PAGE)
+        self._finished_on_device = self._resources.enter_context(backend.pinned(self._finished))
+        _core.guard_watch_stream(health.guard, self._finished.address, self._finished)
+        self._last_number = 0
+        self._deferred: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._driver: threading.Thread | None = None
+
+    def compile(self, binding: Binding) -> _Compiled:
+        plan = binding.plan
+        with self.backend.active():
+            for members in dict.fromkeys(s.members for s in plan.steps if not isinstance(s, Fold)):
+                self.vendor.join(members)
+        sent, taken = plan.traffic("targets"), plan.traffic("sources")
+        messages = {
+            peer: (sent.get(peer, Traffic()).messages, taken.get(peer, Traffic()).messages)
+            for peer in binding.links
+        }
+        with self.backend.active(), self.stream.current(), torch.inference_mode():
+            self._folder.warm(binding)
+        return _Compiled(binding, messages)
+
+    def capture(self, compiled: _Compiled, tensors: list[Tensor]) -> None:
+        """Records a call that is all the library's in the graph of the current stream."""
+        with torch.inference_mode():
+            for step in compiled.binding.plan.steps:
+                assert not isinstance(step, Fold)
+                self.vendor.run(step, 0, compiled.binding, tensors)
+
+    def launch(
+        self,
+        compiled: _Compiled,
+        tensors: list[Tensor],
+        staging: Staging | None,
+        number: int,
+        wait: bool,
+    ) -> tuple[Pending, ...]:
+        if len(tensors) < compiled.binding.tensor_count:
+            tensors = [*tensors, self.scratch()]
+        self._last_number = number & _MASK
+        call = _Queued(self, self._last_number, tensors, staging)
+        start = self.backend.mark()
+        self.reap()
+        self._in_flight.append(call)
+        if host_driven.join_if_any():
+            self._defer(lambda: self._enqueue(compiled, call, start, by_host=True))
+        else:
+            self._enqueue(compiled, call, start, by_host=False)
+        return (call,)
+
+    def wait_finished(self, number: int, limit: float) -> bool:
+        return _core.counter_wait(self._finished.address, number, limit)
+
+    def close(self) -> bool:
+        self._deferred.put(None)
+        while not self.wait_finished(self._last_number, SLICE_SECONDS):
+            if self.health.failed:
+                self.vendor.abort()
+                if not self.wait_finished(self._last_number, _RELEASE_SECONDS):
+                    return False
+        if self._driver:
+            self._driver.join()
+        self.reap()
+        self._resources.close()
+        self._scratch = None
+        self._folder.release()
+        return True
+
+    def _defer(self, enqueue: Callable[[], None]) -> None:
+        self._deferred.put(enqueue)
+        if self._driver is None:
+            self._driver = threading.Thread(target=self._drive, name="hetccl-driver", daemon=True)
+            self._driver.start()
+
+    def _drive(self) -> None:
+        self.backend.enter_thread()
+        while enqueue := self._deferred.get():
+            try:
+                enqueue()
+            finally:
+                del enqueue
+                host_driven.leave()
+
+    def _enqueue(self, compiled: _Compiled, call: _Queued, start: Event, by_host: bool) -> None:
+        with self.backend.active(), self.stream.current(), torch.inference_mode():
+            _core.guard_enqueued(self.health.guard, call.number)
+            try:
+                self.backend.follow(start)
+                _Run(self, self._folder, compiled, call, by_host).all_steps()
+                if call.staging:
+                    call.staging.return_on_stream(self.backend)
+                call.end = self.backend.mark()
+            except Exception as error:
+                self.fail_on(error)
+            finally:
+                try:
+                    self.stream.set_counter(self._finished_on_device, call.number)
+                finally:
+                    call.enqueued.set()
+
+
+class _Run:
+    """Queues one call's steps."""
+
+    def __init__(
+        self,
+        executor: StreamExecutor,
+        folder: DeviceFolder,
+        compiled: _Compiled,
+        call: _Queued,
+        by_host: bool,
+    ) -> None:
+        self._executor, self._stream, self._folder = executor, executor.stream, folder
+        self._binding, self._tensors, self._by_host = compiled.binding, call.tensors, by_host
+        self._stamp = _core.call_stamp(self._binding.signature, call.number)
+        # Booked first: a long plan can fill the driver's queue, and movers must be emptying it.
+        self._sent: dict[int, int] = {}
+        self._taken: dict[int, int] = {}
+        for peer, counts in compiled.messages.items():
+            link = self._binding.links[peer]
+            self._sent[peer], self._taken[peer] = _core.link_announce(link.core, *counts)
+
+    def all_steps(self) -> None:
+        binding = self._binding
+        for index, chunk in binding.plan.schedule():
+            step = binding.plan.steps[index]
+            if isinstance(step, Fold):
+                self._fold(step, chunk)
+            else:
+                self._executor.health.check()
+                self._executor.vendor.run(step, chunk, binding, self._tensors)
+
+    def _fold(self, step: Fold, chunk: int) -> None:
+        binding, stream, itemsize = self._binding, self._stream, self._binding.call.itemsize
+        sides: tuple[list[Place], list[Place]] = [], []
+        for sends, operands in enumerate((step.sources, step.targets)):
+            for operand in operands:
+                if isinstance(operand, Part):
+                    sides[sends].append(self._open(operand, bool(sends)))
+                    continue
+                index, offset = binding.locate(operand)
+                tensor = self._tensors[index]
+                address = tensor.data_ptr() + offset + operand.advance(chunk) * itemsize
+                sides[sends].append(Place(address, tensor))
+        self._folder.fold(binding, step, *sides)
+        for part in step.targets:
+            if isinstance(part, Part) and part.last:
+                link, number = binding.links[part.peer], self._sent[part.peer]
+                if link.needs_descriptors:
+                    descriptor = link.descriptors + number % RING_SLOTS * link.descriptor_stride
+                    length = (part.offset + step.length) * itemsize
+                    stream.write_64(descriptor + link.device_shift, self._stamp << 32 | length)
+                self._sent[part.peer] = number = (number + 1) & _MASK
+                stream.set_counter(link.tx_filled + link.device_shift, number)
+        for part in step.sources:
+            if isinstance(part, Part) and part.last:
+                link = binding.links[part.peer]
+                self._taken[part.peer] = number = (self._taken[part.peer] + 1) & _MASK
+                stream.set_counter(link.rx_drained + link.device_shift, number)
+
+    def _open(self, part: Part, sends: bool) -> Place:
+        link = self._binding.links[part.peer]
+        number = (self._sent if sends else self._taken)[part.peer]
+        if not part.offset:
+            if sends:
+                self._await(link, link.tx_drained, number + 1 - RING_SLOTS)
+            else:
+                self._await(link, link.rx_filled, number + 1)
+        slot = (link.tx if sends else link.rx).plus(number % RING_SLOTS * link.slot_bytes)
+        return slot.plus(part.offset * self._binding.call.itemsize)
+
+    def _await(self, link: Link, counter: int, target: int) -> None:
+        health, target = self._executor.health, target & _MASK
+        if self._by_host:
+            if not _core.guard_wait_link(health.guard, link.core, counter, target):
+                raise health.error()
+        else:
+            self._stream.wait_counter(counter + link.device_shift, target)

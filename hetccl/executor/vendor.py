@@ -1,0 +1,197 @@
+"""One adaptor for every vendor's library, since each is a c10d backend."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from ..card import Card
+from ..contracts import Backend, DeviceBackend
+from ..control.rendezvous import name_of
+from ..health import Health
+from ..pending import SLICE_SECONDS
+from ..planner.steps import Buffer, Exchange, Span, Vendor
+from .binding import Binding
+
+_CLOSE_SECONDS = 10.0
+# Streams are released, and peers told, before a library's kernels are let go on with garbage.
+_ABORT_DELAY_SECONDS = 0.3
+
+
+class VendorCalls:
+    """A group's communicators in its domain's library. hetccl, not the library, times them out."""
+
+    def __init__(
+        self, backend: Backend, store: dist.Store, cards: Sequence[Card], rank: int, health: Health
+    ) -> None:
+        self._backend, self._store, self._cards = backend, store, cards
+        self._rank, self._health = rank, health
+        self._on_device = isinstance(backend, DeviceBackend)
+        self._communicators: dict[tuple[int, ...], Any] = {}
+        self._closer: threading.Thread | None = None
+
+    def join(self, members: tuple[int, ...]) -> Any:
+        """The communicator of `members`, who must all ask for theirs in the same order."""
+        if members not in self._communicators:
+            # On a thread, since a library's start-up cannot be interrupted.
+            joined: Future[None] = Future()
+            thread = threading.Thread(target=self._join, args=(members, joined), daemon=True)
+            thread.start()
+            deadline = time.monotonic() + self._health.timeout
+            while thread.is_alive():
+                thread.join(SLICE_SECONDS)
+                self._check(deadline, members)
+            joined.result()
+        return self._communicators[members]
+
+    def run(
+        self, step: Vendor | Exchange, chunk: int, binding: Binding, tensors: Sequence[Tensor]
+    ) -> None:
+        """Returns when the call is complete on the host, or queued on a device's current stream."""
+        library = self.join(step.members)
+        if isinstance(step, Vendor):
+            return self._collective(library, step, chunk, binding, tensors)
+
+        def blocks(buffer: Buffer, lengths: tuple[int, ...]) -> list[Tensor]:
+            # A rank that gathers or scatters nothing has no tensor to make empty views of.
+            nothing = torch.empty(0, dtype=binding.dtype, device=self._backend.device)
+            return [
+                binding.view(tensors, Span(buffer, member, 0), 0, length) if length else nothing
+                for member, length in zip(step.members, lengths, strict=True)
+            ]
+
+        receives, sends = blocks(Buffer.OUTPUT, step.receives), blocks(Buffer.INPUT, step.sends)
+        options = self._options(c10d.AllToAllOptions)
+        self._wait(library.alltoall(receives, sends, options), step.members)
+
+    def abort(self) -> None:
+        self._start_closing(self._abort_all)
+
+    def close(self) -> None:
+        self._start_closing(self._abort_all if self._health.failed else self._shut_down_all)
+        if self._closer:
+            self._closer.join(_CLOSE_SECONDS)
+
+    def _collective(
+        self, library: Any, step: Vendor, chunk: int, binding: Binding, tensors: Sequence[Tensor]
+    ) -> None:
+        members, lacks = step.members, self._backend.library.lacks
+        op = binding.call.op if step.whole else binding.call.fold_op
+        root = None if step.root is None else members.index(step.root)
+
+        def one(span: Span, shares: int = 1) -> Tensor:
+            return binding.view(tensors, span, chunk, shares * step.length)
+
+        def listed(span: Span) -> list[Tensor] | None:
+            if step.whole and binding.is_listed(span.buffer):
+                return [one(span._replace(block=member)) for member in members]
+            return None
+
+        def all_reduce(tensor: Tensor) -> None:
+            options = self._options(c10d.AllreduceOptions, op)
+            self._wait(library.allreduce([tensor], options), members)
+
+        if step.verb == "all_reduce":
+            return all_reduce(one(step.target))
+        if step.verb == "broadcast":
+            options = self._options(c10d.BroadcastOptions, root=root)
+            work = library.broadcast([one(step.target)], options)
+        elif step.verb == "reduce":
+            tensor = one(step.source)
+            if step.root == self._rank and step.target != step.source:
+                tensor = one(step.target).copy_(tensor)
+            elif step.root != self._rank and "read_only_reduce" in lacks:
+                tensor = tensor.clone()
+            work = library.reduce([tensor], self._options(c10d.ReduceOptions, op, root))
+        elif step.verb == "all_gather":
+            options = self._options(c10d.AllgatherOptions)
+            if parts := listed(step.target):
+                work = library.allgather([parts], [one(step.source)], options)
+            else:
+                gathered = one(step.target, len(members))
+                work = library._allgather_base(gathered, one(step.source), options)
+        else:
+            parts = listed(step.source)
+            whole = torch.cat(parts) if parts else one(step.source, len(members))
+            if "reduce_scatter" in lacks:
+                all_reduce(whole := whole if parts else whole.clone())
+                one(step.target).copy_(whole.view(len(members), -1)[members.index(self._rank)])
+                return
+            options = self._options(c10d.ReduceScatterOptions, op)
+            work = library._reduce_scatter_base(one(step.target), whole, options)
+        self._wait(work, members)
+
+    def _options(self, kind: Any, op: str | None = None, root: int | None = None) -> Any:
+        options = kind()
+        # A blocking call goes on the current stream, and not on one of the library's own.
+        options.asyncOp = not self._on_device
+        if op:
+            options.reduceOp = getattr(dist.ReduceOp, op.upper())
+        if root is not None:
+            options.rootRank = root
+        return options
+
+    def _wait(self, work: Any, members: tuple[int, ...]) -> None:
+        if work is None:
+            return
+        deadline = time.monotonic() + self._health.timeout
+        while not self._on_device and not work.is_completed():
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=SLICE_SECONDS))
+            self._check(deadline, members)
+        work.wait()
+
+    def _check(self, deadline: float, members: tuple[int, ...]) -> None:
+        if time.monotonic() > deadline:
+            ranks = [self._cards[member].rank for member in members]
+            self._health.time_out(f"{self._backend.library.name} among ranks {ranks}")
+        self._health.check()
+
+    def _join(self, members: tuple[int, ...], joined: Future[None]) -> None:
+        backend, address = self._backend, self._health.me.address
+        try:
+            if isinstance(backend, DeviceBackend):
+                backend.enter_thread()
+            store = dist.PrefixStore(f"library/{name_of(members)}", self._store)
+            library = backend.join(store, members.index(self._rank), len(members), address)
+            self._communicators[members] = library
+            if isinstance(backend, DeviceBackend):
+                # Connecting and loading kernels must not happen behind a counter wait.
+                with backend.stream() as stream, stream.current():
+                    warm = torch.empty(len(members), device=backend.device)
+                    options = self._options(c10d.AllreduceOptions, "sum")
+                    self._wait(library.allreduce([warm], options), members)
+                    stream.synchronize()
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
+    def _start_closing(self, how: Any) -> None:
+        if self._communicators and not self._closer:
+            self._closer = threading.Thread(target=how, name="hetccl-library", daemon=True)
+            self._closer.start()
+
+    def _abort_all(self) -> None:
+        time.sleep(_ABORT_DELAY_SECONDS)
+        for library in list(self._communicators.values()):
+            if isinstance(self._backend, DeviceBackend):
+                self._backend.enter_thread()
+                library.abort()
+            else:
+                # Gloo cannot abandon a call, and its destructor would wait for it for ever.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+
+    def _shut_down_all(self) -> None:
+        while self._communicators:
+            self._communicators.popitem()[1].shutdown()

@@ -1,0 +1,102 @@
+"""A link: one channel in each direction between two ranks, as a transport builds it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from . import _core
+from .card import Card
+from .contracts import Backend, DeviceBackend
+from .control.wire import Wire
+from .memory import HostMemory, Place
+from .topology import RING_SLOTS, Lane
+
+MoreWires = Callable[[int], list[Wire]]
+
+
+@dataclass
+class Meeting:
+    """One end of a link that is being made."""
+
+    wire: Wire
+    dialed: bool
+    backend: Backend
+    me: Card
+    peer: Card
+    lane: Lane
+    slot_bytes: int
+    # Opens further authenticated connections; both ends get them in the same order.
+    more_wires: MoreWires
+    # Whatever the link holds, released when it closes or fails to be made.
+    resources: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def ring_bytes(self) -> int:
+        return RING_SLOTS * self.slot_bytes
+
+    def private_memory(self, nbytes: int) -> HostMemory:
+        """Host memory that begins with a link's page of counters."""
+        memory = HostMemory(nbytes)
+        _core.page_init(memory.address)
+        return memory
+
+    def shared_memory(self, nbytes: int) -> HostMemory:
+        """The same, mapped by both ends. It has no name, so nothing outlives the two."""
+        fd = os.memfd_create("hetccl") if self.dialed else self.wire.receive_descriptor()
+        try:
+            if not self.dialed:
+                return HostMemory(nbytes, fd)
+            os.ftruncate(fd, nbytes)
+            memory = HostMemory(nbytes, fd)
+            _core.page_init(memory.address)
+            self.wire.send_descriptor(fd)
+            return memory
+        finally:
+            os.close(fd)
+
+
+class Link:
+    def __init__(self, meeting: Meeting, memory: HostMemory, tx: Place, rx: Place, *, mover: bool):
+        """`memory` begins with the counters; `tx` and `rx` are the first slots of the two rings.
+
+        With a `mover`, the counters' other user is in this process; without, it is the peer.
+        """
+        self.peer, self.slot_bytes, self.tx, self.rx = meeting.peer, meeting.slot_bytes, tx, rx
+        self.direct = tx.base is not None
+        self._resources = meeting.resources
+        # What to add to a counter's address for a device stream to reach it.
+        self.device_shift = 0
+        if isinstance(meeting.backend, DeviceBackend):
+            pinned = self._resources.enter_context(meeting.backend.pinned(memory))
+            self.device_shift = pinned - memory.address
+        by_stream = bool(meeting.peer.device) and meeting.lane is not Lane.P2P
+        # A device's stream cannot read descriptors, so a link between two of them has none.
+        self.needs_descriptors = mover or not by_stream
+        lifeline = -1 if mover else self._resources.enter_context(meeting.wire.twin()).fileno()
+        self.core = _core.link_new(
+            memory.address,
+            meeting.dialed,
+            tx.address,
+            rx.address,
+            meeting.slot_bytes,
+            meeting.peer.rank,
+            by_stream and not mover,
+            lifeline,
+            meeting.lane is Lane.P2P,
+            memory,
+        )
+        (
+            self.tx_filled,
+            self.tx_drained,
+            self.rx_filled,
+            self.rx_drained,
+            self.descriptors,
+            self.descriptor_stride,
+        ) = _core.link_addresses(self.core)
+
+    def close(self) -> None:
+        """The peer can still read what was sent. Its guard must have been closed."""
+        self._resources.close()

@@ -1,0 +1,192 @@
+"""A group's links, each made on first use.
+
+Either end may dial. The other end answers on a thread of its own, so a call never waits for its
+peer's call in order to connect.
+"""
+
+from __future__ import annotations
+
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from . import _core
+from .budget import Bytes, budget, slots_of_link
+from .card import Card
+from .contracts import Backend, DeviceBackend
+from .control.switchboard import Switchboard
+from .control.wire import Message, Wire
+from .health import Health
+from .link import Link, Meeting, MoreWires
+from .log import log, warn_once
+from .survey import Survey, require_direct
+from .topology import Lane, Topology
+
+_P2P_SHARE = 0.25
+
+
+class Links:
+    def __init__(
+        self,
+        name: str,
+        cards: Sequence[Card],
+        rank: int,
+        topology: Topology,
+        survey: Survey,
+        backend: Backend,
+        switchboard: Switchboard,
+        health: Health,
+    ) -> None:
+        self._name, self._cards, self._rank, self._topology = name, cards, rank, topology
+        self._survey, self._backend, self._switchboard = survey, backend, switchboard
+        self._health = health
+        self._changed = threading.Condition()
+        self._links: dict[tuple[int, Lane], Link] = {}
+        # Links that exist or are being made.
+        self._claimed: set[tuple[int, Lane]] = set()
+        self._closed = False
+
+    def existing(self) -> dict[tuple[int, Lane], Link]:
+        return self._links.copy()
+
+    def transport_name(self, peer: int) -> str:
+        return self._survey.transports[peer].name
+
+    def get(self, peer: int, lane: Lane) -> Link:
+        """Raises OSError if the peer cannot be reached, and ValueError if a limit forbids it."""
+        key = peer, lane
+        with self._changed:
+            dials = key not in self._claimed
+            self._claimed.add(key)
+        try:
+            if dials:
+                self._dial(peer, lane)
+        except BaseException:
+            with self._changed:
+                self._claimed.discard(key)
+            raise
+        deadline = time.monotonic() + self._health.timeout
+        with self._changed:
+            while not self._changed.wait_for(lambda: key in self._links, 0.1):
+                self._health.check()
+                if self._closed or time.monotonic() > deadline:
+                    raise TimeoutError("it did not finish connecting")
+            return self._links[key]
+
+    def answer(self, wire: Wire, hello: Message) -> None:
+        peer, lane = hello["rank"], Lane(hello["lane"])
+        wire.timeout, wire.check = self._health.timeout, self._health.check
+        with self._changed:
+            # When both ends dial at once, the lower rank's call goes through.
+            if (peer, lane) in self._claimed and self._rank < peer:
+                return wire.send(slot_bytes=None)
+            self._claimed.add((peer, lane))
+        token = secrets.token_hex(8)
+        further: queue.Queue[tuple[int, Wire]] = queue.Queue()
+
+        def take(extra: Wire, greeting: Message) -> None:
+            further.put((greeting["index"], Wire(extra.twin(), wire.timeout)))
+
+        def more_wires(count: int) -> list[Wire]:
+            # The dialer writes this once it has opened them all, or hangs up.
+            wire.receive()
+            arrived = dict(further.get(timeout=wire.timeout) for _ in range(count))
+            return [arrived[index] for index in range(count)]
+
+        self._switchboard.handlers[token] = take
+        try:
+            slot_bytes = min(hello["slot_bytes"], self._slot_bytes(peer, lane))
+            wire.send(slot_bytes=slot_bytes, token=token)
+            if isinstance(self._backend, DeviceBackend):
+                self._backend.enter_thread()
+            self._make(self._meeting(wire, False, peer, lane, slot_bytes, more_wires), peer)
+            wire.send()
+        except OSError:
+            raise  # The dialer, or the control tree, reports that.
+        except Exception as error:
+            self._health.fail_on(error, f"connecting to {self._cards[peer]}")
+        finally:
+            del self._switchboard.handlers[token]
+
+    def flush(self) -> None:
+        """Waits until movers have handed all that was sent to the kernel."""
+        deadline = time.monotonic() + self._health.timeout
+        for link in self.existing().values():
+            while not _core.link_flushed(link.core) and time.monotonic() < deadline:
+                time.sleep(0.001)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            _core.guard_close(self._health.guard)
+        for link in self._links.values():
+            link.close()
+        self._links.clear()
+
+    def _dial(self, peer: int, lane: Lane) -> None:
+        card, local = self._cards[peer], self._survey.transports[peer].local
+        slot_bytes = self._slot_bytes(peer, lane)
+
+        def dial(**hello: object) -> Wire:
+            health = self._health
+            return self._switchboard.dial(card, local, health.timeout, health.check, **hello)
+
+        def more_wires(count: int) -> list[Wire]:
+            wires = [dial(to=reply["token"], index=index) for index in range(count)]
+            wire.send()
+            return wires
+
+        hello = {"group": self._name, "rank": self._rank, "lane": lane.value}
+        with dial(to="link", slot_bytes=slot_bytes, **hello) as wire:
+            reply = wire.receive()
+            if reply["slot_bytes"] is not None:
+                meeting = self._meeting(wire, True, peer, lane, reply["slot_bytes"], more_wires)
+                self._make(meeting, peer)
+
+    def _slot_bytes(self, peer: int, lane: Lane) -> int:
+        transport, me, card = self._survey.transports[peer], self._health.me, self._cards[peer]
+        if me.device and not transport.direct:
+            require_direct(me, card, transport.name, self._survey.reasons[peer])
+        if lane is not Lane.P2P:
+            return self._topology.slot_bytes(lane)
+        best = transport.best_slot_bytes(me, card)
+        return budget.slot_bytes(slots_of_link(transport), best, _P2P_SHARE)
+
+    def _meeting(
+        self, wire: Wire, dialed: bool, peer: int, lane: Lane, slot_bytes: int, more: MoreWires
+    ) -> Meeting:
+        me, card = self._health.me, self._cards[peer]
+        return Meeting(wire, dialed, self._backend, me, card, lane, slot_bytes, more)
+
+    def _make(self, meeting: Meeting, peer: int) -> None:
+        transport, reason = self._survey.transports[peer], self._survey.reasons[peer]
+        with ExitStack() as on_error:
+            on_error.enter_context(meeting.resources)
+            if meeting.lane is Lane.P2P:
+                amount = Bytes().plus(slots_of_link(transport), meeting.slot_bytes)
+                budget.reserve(amount)
+                meeting.resources.callback(budget.release, amount)
+            link = transport.connect(meeting)
+            if meeting.dialed:
+                # Once the peer has it too, it finds what we send even if we leave at once.
+                meeting.wire.receive()
+            with self._changed:
+                if self._closed:
+                    raise ConnectionError("the group was destroyed")
+                _core.guard_add(self._health.guard, link.core)
+                self._links[peer, meeting.lane] = link
+                self._changed.notify_all()
+            on_error.pop_all()
+        _core.guard_ring(self._health.guard)
+        me, card = meeting.me, meeting.peer
+        log.info(
+            "hetccl rank %d: %s link to rank %d over %s (%s), slots of %d bytes",
+            me.rank, meeting.lane.value, card.rank, transport.name, reason, meeting.slot_bytes,
+        )  # fmt: skip
+        if me.device and card.device and not link.direct and reason != "forced":
+            warn_once(
+                f"rank {me.rank} stages device data through the host over {transport.name} ({reason})"
+            )

@@ -1,0 +1,79 @@
+"""What a collective call asks for, without its tensors."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+Kind = Literal[
+    "all_reduce", "reduce", "reduce_scatter",
+    "broadcast", "all_gather",
+    "gather", "scatter", "all_to_all",
+    "barrier",
+]  # fmt: skip
+
+PAIRWISE = ("gather", "scatter", "all_to_all")
+
+
+class Call(NamedTuple):
+    """`count` is the elements in one block; a buffer has one block, or one per rank."""
+
+    kind: Kind
+    count: int
+    dtype: str
+    itemsize: int
+    op: str | None = None
+    root: int | None = None
+    # All-to-all only: this rank's own splits.
+    sends: tuple[int, ...] = ()
+    receives: tuple[int, ...] = ()
+
+    @property
+    def fold_op(self) -> str | None:
+        """The op that combines two values. An average is a sum with a scaling."""
+        return "sum" if self.op == "avg" else self.op
+
+    @property
+    def floating(self) -> bool:
+        return "float" in self.dtype
+
+    def input_blocks(self, rank: int, size: int) -> tuple[int, ...]:
+        """Block sizes of this rank's input. Calls that work in place have only an output."""
+        match self.kind:
+            case "all_to_all":
+                return self.sends
+            case "gather":
+                return self._root_only(size)
+            case "scatter":
+                return (self.count if rank == self.root else 0,) * size
+            case "reduce_scatter":
+                return (self.count,) * size
+            case "all_gather":
+                return (self.count,)
+        return ()
+
+    def output_blocks(self, rank: int, size: int) -> tuple[int, ...]:
+        match self.kind:
+            case "all_to_all":
+                return self.receives
+            case "gather":
+                return (self.count if rank == self.root else 0,) * size
+            case "scatter":
+                return self._root_only(size)
+            case "all_gather":
+                return (self.count,) * size
+        return (self.count,)
+
+    def signature(self) -> str:
+        """The part of the call that must be the same on every rank."""
+        if self.kind == "barrier":
+            return "barrier()"
+        count = None if self.kind == "all_to_all" else self.count
+        fields = {"count": count, "dtype": self.dtype, "op": self.op, "root": self.root}
+        stated = ", ".join(f"{key}={value}" for key, value in fields.items() if value is not None)
+        return f"{self.kind}({stated})"
+
+    def _root_only(self, size: int) -> tuple[int, ...]:
+        return tuple(self.count if peer == self.root else 0 for peer in range(size))
+
+
+BARRIER = Call("barrier", 1, "int32", 4, "sum")

@@ -1,0 +1,304 @@
+"""Proves a call's plans right without hardware, by running them on symbols.
+
+Each rank runs its steps in list order on one queue. Rings have their real number of slots, and a
+vendor call blocks until all its members have made it. The work is per element, so keep counts small.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from ..topology import RING_SLOTS, Lane, Topology
+from .call import PAIRWISE, Call
+from .layout import wide_peers
+from .steps import SCRATCH, Buffer, Exchange, Fold, Operand, Part, Plan, Span, Vendor
+
+
+class PlanError(AssertionError):
+    """The plans are wrong; the message says how."""
+
+
+class _Element(NamedTuple):
+    rank: int
+    block: int
+    position: int
+
+
+class _Applied(NamedTuple):
+    """Values are equal only if built by the same operations in the same order."""
+
+    operation: str
+    arguments: tuple[_Value, ...]
+
+
+_Value = _Element | _Applied | None  # None: never written
+
+
+def check(topology: Topology, calls: Sequence[Call], plans: Sequence[Plan]) -> None:
+    """Raises PlanError unless `plans` carry out `calls`. Both have one entry a rank."""
+    machine = _Machine(topology, calls, plans)
+    machine.run()
+    _check_results(machine)
+    bound = crossing_bound(topology, calls)
+    if plans[0].algorithm != "latency" and machine.crossed != bound:
+        raise PlanError(f"{machine.crossed} elements cross borders; the lower bound is {bound}")
+    for rank, plan in enumerate(plans):
+        if sum(plan.scratch) * calls[rank].itemsize > topology.scratch_bytes:
+            raise PlanError(f"rank {rank} needs more than its scratch: {plan.scratch}")
+        peers = {*plan.traffic("sources"), *plan.traffic("targets")}
+        if plan.lane is Lane.WIDE and not peers <= wide_peers(topology, rank):
+            raise PlanError(f"rank {rank} uses a wide channel that has no budget")
+
+
+def crossing_bound(topology: Topology, calls: Sequence[Call]) -> int:
+    """The fewest elements that can cross between domains."""
+    call, home, size = calls[0], topology.domain_of, topology.size
+    if call.kind in PAIRWISE:
+        return sum(
+            length
+            for rank in range(size)
+            for peer, length in enumerate(calls[rank].input_blocks(rank, size))
+            if home[peer] != home[rank]
+        )
+    passes = {"all_reduce": 2, "barrier": 2, "reduce_scatter": size, "all_gather": size}
+    return passes.get(call.kind, 1) * call.count * (len(topology.domains) - 1)
+
+
+class _Machine:
+    def __init__(self, topology: Topology, calls: Sequence[Call], plans: Sequence[Plan]) -> None:
+        self.topology, self.calls, self.plans = topology, calls, plans
+        self.crossed = 0
+        self.memory = [self.initial_memory(rank) for rank in range(topology.size)]
+        self._rings: dict[tuple[int, int], deque[list[_Value]]] = defaultdict(deque)
+        self._drafts: dict[tuple[int, int], list[_Value]] = defaultdict(list)
+        self._arrived: dict[int, tuple[Vendor | Exchange, int]] = {}
+        self._serial = count()
+
+    def initial_memory(self, rank: int) -> dict[tuple[Buffer, int], list[_Value]]:
+        call, size = self.calls[rank], self.topology.size
+        inputs = call.input_blocks(rank, size)
+        memory: dict[tuple[Buffer, int], list[_Value]] = {
+            (Buffer.OUTPUT, block): [None] * length
+            for block, length in enumerate(call.output_blocks(rank, size))
+        }
+        for block, length in enumerate(inputs or (call.count,)):
+            values: list[_Value] = [_Element(rank, block, index) for index in range(length)]
+            memory[Buffer.INPUT if inputs else Buffer.OUTPUT, block] = values
+        for buffer, length in zip(SCRATCH, self.plans[rank].scratch, strict=True):
+            memory[buffer, 0] = [None] * length
+        return memory
+
+    def run(self) -> None:
+        queues = {rank: self._queue(rank) for rank in range(self.topology.size)}
+        while queues:
+            moved, waits = False, []
+            for rank, queue in list(queues.items()):
+                for wait in queue:
+                    if wait:
+                        waits.append(f"rank {rank} waits for {wait}")
+                        break
+                    moved = True
+                else:
+                    moved = True
+                    del queues[rank]
+            if not moved:
+                raise PlanError("deadlock: " + "; ".join(waits))
+        for ends, left in (*self._rings.items(), *self._drafts.items()):
+            if left:
+                raise PlanError("a message from rank {} to rank {} is never read".format(*ends))
+
+    def _queue(self, rank: int) -> Iterator[str]:
+        """Yields what the rank waits for, or "" each time that it gets further."""
+        plan = self.plans[rank]
+        for index, chunk in plan.schedule():
+            step = plan.steps[index]
+            if isinstance(step, Fold):
+                while wait := self._obstacle(rank, step):
+                    yield wait
+                self._fold(rank, step, chunk)
+            else:
+                self._arrive(rank, step, chunk)
+                yield ""
+                while rank in self._arrived:
+                    yield f"a vendor call among {step.members}"
+            yield ""
+
+    def _obstacle(self, rank: int, step: Fold) -> str:
+        for part in step.sources:
+            if isinstance(part, Part) and not self._rings[part.peer, rank]:
+                return f"a message from rank {part.peer}"
+        for part in step.targets:
+            if isinstance(part, Part) and len(self._rings[rank, part.peer]) == RING_SLOTS:
+                return f"a free slot to rank {part.peer}"
+        return ""
+
+    def _fold(self, rank: int, step: Fold, chunk: int) -> None:
+        columns = [self._read(rank, source, chunk, step.length) for source in step.sources]
+        for index in step.scaled:
+            columns[index] = _apply("scale", [columns[index]])
+        values = columns[0] if len(columns) == 1 else _apply("fold", columns)
+        if step.divide:
+            values = _apply("divide", [values])
+        for target in step.targets:
+            self._write(rank, target, chunk, values)
+
+    def _read(self, rank: int, source: Operand, chunk: int, length: int) -> list[_Value]:
+        if isinstance(source, Span):
+            block, start = self._locate(rank, source, chunk, length)
+            return block[start : start + length]
+        ring, end = self._rings[source.peer, rank], source.offset + length
+        if end > len(ring[0]) or source.last != (end == len(ring[0])):
+            raise PlanError(f"ranks {source.peer} and {rank} disagree on a message's length")
+        return (ring.popleft() if source.last else ring[0])[source.offset : end]
+
+    def _write(self, rank: int, target: Operand, chunk: int, values: list[_Value]) -> None:
+        if isinstance(target, Span):
+            block, start = self._locate(rank, target, chunk, len(values))
+            block[start : start + len(values)] = values
+            return
+        ends = rank, target.peer
+        if target.offset != len(self._drafts[ends]):
+            raise PlanError(f"rank {rank} leaves a gap in a message to rank {target.peer}")
+        self._drafts[ends] += values
+        slot_bytes = self.topology.slot_bytes(self.plans[rank].lane)
+        if len(self._drafts[ends]) * self.calls[rank].itemsize > slot_bytes:
+            raise PlanError(f"a message from rank {rank} overflows its slot")
+        if self.topology.domain_of[rank] != self.topology.domain_of[target.peer]:
+            self.crossed += len(values)
+        if target.last:
+            self._rings[ends].append(self._drafts.pop(ends))
+
+    def _locate(self, rank: int, span: Span, chunk: int, length: int) -> tuple[list[_Value], int]:
+        block, start = self.memory[rank][span.buffer, span.block], span.offset + span.advance(chunk)
+        if start < 0 or start + length > len(block):
+            raise PlanError(f"rank {rank} reaches outside its {span.buffer.name} buffer")
+        return block, start
+
+    def _arrive(self, rank: int, step: Vendor | Exchange, chunk: int) -> None:
+        if len({self.topology.domain_of[member] for member in step.members}) > 1:
+            raise PlanError(f"a vendor call among {step.members} spans domains")
+        self._arrived[rank] = step, chunk
+        if all(m in self._arrived and self._arrived[m][0].members == step.members
+               for m in step.members):  # fmt: skip
+            entries = {member: self._arrived.pop(member) for member in step.members}
+            vendor = {m: (s, c) for m, (s, c) in entries.items() if isinstance(s, Vendor)}
+            if not vendor:
+                self._exchange(step.members)
+            elif len(vendor) < len(entries):
+                raise PlanError(f"ranks {step.members} make different vendor calls")
+            else:
+                self._collective(vendor)
+
+    def _exchange(self, members: tuple[int, ...]) -> None:
+        for sender in members:
+            for receiver in members:
+                values = self.memory[sender][Buffer.INPUT, receiver]
+                self._write(receiver, Span(Buffer.OUTPUT, sender, 0), 0, values)
+
+    def _collective(self, entries: dict[int, tuple[Vendor, int]]) -> None:
+        if len({(step.verb, step.length, step.root) for step, _ in entries.values()}) > 1:
+            raise PlanError(f"ranks {list(entries)} make different vendor calls")
+        first, _ = next(iter(entries.values()))
+        verb, length, root = first.verb, first.length, first.root
+
+        def share(step: Vendor, span: Span, position: int) -> Span:
+            return span._replace(block=position) if step.whole else span.plus(position * length)
+
+        def read(member: int, position: int = 0) -> list[_Value]:
+            step, chunk = entries[member]
+            return self._read(member, share(step, step.source, position), chunk, length)
+
+        def reduced(position: int = 0) -> list[_Value]:
+            # A library may add in any order, so no two of its reductions are known to agree.
+            columns = [read(member, position) for member in entries]
+            call = self.calls[first.members[0]]
+            averages = first.whole and call.op == "avg"
+            if averages and call.floating:
+                columns = [_apply("scale", [column]) for column in columns]
+            values = _apply(f"vendor {next(self._serial)}", columns)
+            return _apply("divide", [values]) if averages and not call.floating else values
+
+        if verb == "reduce_scatter":
+            results = {member: [reduced(position)] for position, member in enumerate(entries)}
+        elif verb == "all_gather":
+            results = dict.fromkeys(entries, [read(member) for member in entries])
+        elif root is None:
+            results = dict.fromkeys(entries, [reduced()])
+        elif verb == "broadcast":
+            results = dict.fromkeys(entries, [read(root)])
+        else:
+            results = {root: [reduced()]}
+        for member, shares in results.items():
+            step, chunk = entries[member]
+            for position, values in enumerate(shares):
+                self._write(member, share(step, step.target, position), chunk, values)
+
+
+def _apply(operation: str, columns: list[list[_Value]]) -> list[_Value]:
+    return [_Applied(operation, row) for row in zip(*columns, strict=True)]
+
+
+def _terms(
+    value: _Value, history: tuple[str, ...] = ()
+) -> Iterator[tuple[_Value, tuple[str, ...]]]:
+    """Each contribution, with the scalings that it went through."""
+    if not isinstance(value, _Applied):
+        yield value, history
+        return
+    if value.operation == "scale" and isinstance(value.arguments[0], _Applied):
+        raise PlanError("a float is scaled after a sum, which may already have overflowed")
+    if value.operation in ("scale", "divide"):
+        history += (value.operation,)
+    for argument in value.arguments:
+        yield from _terms(argument, history)
+
+
+def _contributions(call: Call, size: int, rank: int, block: int, index: int) -> list[_Element]:
+    match call.kind:
+        case "reduce_scatter":
+            return [_Element(peer, rank, index) for peer in range(size)]
+        case "all_gather":
+            return [_Element(block, 0, index)]
+        case "broadcast":
+            return [_Element(call.root or 0, 0, index)]
+        case "gather" | "scatter" | "all_to_all":
+            return [_Element(block, rank, index)]
+    return [_Element(peer, 0, index) for peer in range(size)]
+
+
+def _check_results(machine: _Machine) -> None:
+    size = machine.topology.size
+    for rank, (call, memory) in enumerate(zip(machine.calls, machine.memory, strict=True)):
+        scaling: tuple[str, ...] = ()
+        if call.op == "avg" and size > 1:
+            scaling = ("scale",) if call.floating else ("divide",)
+        initial = machine.initial_memory(rank)
+        for key, values in memory.items():
+            buffer, block = key
+            if buffer in SCRATCH:
+                continue
+            if buffer is Buffer.INPUT or (call.kind == "reduce" and rank != call.root):
+                if values != initial[key]:
+                    raise PlanError(f"rank {rank} changes an input that the call does not own")
+            elif rank and call.kind in ("all_reduce", "barrier"):
+                if values != machine.memory[0][key]:
+                    raise PlanError(f"ranks 0 and {rank} do not get the same bits")
+            else:
+                for index, value in enumerate(values):
+                    wanted = _contributions(call, size, rank, block, index)
+                    _compare(value, Counter((element, scaling) for element in wanted), rank)
+
+
+def _compare(value: _Value, wanted: Counter[tuple[_Value, tuple[str, ...]]], rank: int) -> None:
+    found = Counter(_terms(value))
+    if missing := wanted - found:
+        raise PlanError(f"rank {rank}'s output is missing {next(iter(missing))}")
+    if extra := found - wanted:
+        raise PlanError(f"rank {rank}'s output has an extra {next(iter(extra))}")
+    # Integer division must come last: dividing parts of the sum rounds each of them.
+    divides = any(scaling == ("divide",) for _, scaling in wanted)
+    if divides and not (isinstance(value, _Applied) and value.operation == "divide"):
+        raise PlanError(f"rank {rank}'s output is divided before its sum is complete")

@@ -1,0 +1,68 @@
+"""Plans in which data goes straight from the rank that has it to the rank that wants it."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from ..topology import Lane, Topology
+from .builder import Builder, Run, cut
+from .call import Call
+from .steps import Buffer, Exchange, Part, Plan, Span, Vendor, Verb
+
+# Work at home comes once the first messages are on their way.
+SEND, RECEIVE, EXCHANGE = range(3)
+_ONCE = range(1)
+
+
+def whole_call(topology: Topology, call: Call) -> Plan:
+    """The group is one library's domain, so the library does it all."""
+    verb = "all_reduce" if call.kind == "barrier" else cast(Verb, call.kind)
+    target = Span(Buffer.OUTPUT, 0, 0)
+    source = Span(Buffer.INPUT, 0, 0) if verb in ("reduce_scatter", "all_gather") else target
+    members = topology.domains[0].ranks
+    step = Vendor(0, _ONCE, verb, members, call.count, source, target, call.root, whole=True)
+    return Plan("library", Lane.WIDE, (step,))
+
+
+def one_step_all_reduce(topology: Topology, call: Call, rank: int, lane: Lane) -> Plan:
+    """Every rank sends to all and folds in rank order: more bytes, but a single crossing."""
+    builder, run, ranks = Builder(), Run(_ONCE, 0, call.count), range(topology.size)
+    tensor = run.span(Buffer.OUTPUT, 0)
+    builder.fold(SEND, run, call.count, [tensor], [Part(peer) for peer in ranks if peer != rank])
+    sources = [tensor if peer == rank else Part(peer) for peer in ranks]
+    averages = call.op == "avg"
+    scaled = ranks if averages and call.floating else ()
+    builder.fold(RECEIVE, run, call.count, sources, [tensor], scaled, averages and not scaled)
+    return Plan("latency", lane, builder.steps())
+
+
+def pairwise(topology: Topology, call: Call, rank: int) -> Plan:
+    """All-to-all, gather and scatter. Each pair cuts its own chunks, knowing no other's split."""
+    size = topology.size
+    sends, receives = call.input_blocks(rank, size), call.output_blocks(rank, size)
+    domain = topology.domains[topology.domain_of[rank]]
+    by_library = (
+        domain.library is not None
+        and "exchange" not in domain.library.lacks
+        and (call.root is None or call.root in domain.ranks)
+    )
+    joined = set(domain.ranks) if by_library else {rank}
+    slot = topology.mesh_slot_bytes // call.itemsize
+    builder = Builder()
+    # Each rank starts with a different peer, so that no rank gets every first message.
+    for distance in range(1, size):
+        peer = (rank + distance) % size
+        for run in cut(sends[peer], slot) if peer not in joined else ():
+            builder.fold(SEND, run, run.length, [run.span(Buffer.INPUT, peer)], [Part(peer)])
+        peer = (rank - distance) % size
+        for run in cut(receives[peer], slot) if peer not in joined else ():
+            builder.fold(RECEIVE, run, run.length, [Part(peer)], [run.span(Buffer.OUTPUT, peer)])
+    if by_library:
+        among = domain.ranks
+        sizes = tuple(sends[r] for r in among), tuple(receives[r] for r in among)
+        builder.add(Exchange(EXCHANGE, _ONCE, among, *sizes))
+    else:
+        own = Run(_ONCE, 0, sends[rank])
+        spans = [own.span(Buffer.INPUT, rank)], [own.span(Buffer.OUTPUT, rank)]
+        builder.fold(EXCHANGE, own, own.length, *spans)
+    return Plan("pairwise", Lane.MESH, builder.steps())

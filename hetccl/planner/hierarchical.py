@@ -1,0 +1,328 @@
+"""The owner schedule: each element is finished in one domain, and crosses each border once.
+
+Reducing:  combine in each domain, send partials to the owner, finish there.
+Spreading: the owner sends to one holder in each domain, which shares it at home.
+
+All-reduce does both. Reduce and reduce-scatter deliver after the first, and broadcast and
+all-gather collect before the second.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from ..topology import Lane, Topology
+from .builder import Builder, Run
+from .call import Call
+from .layout import Cell, Layout, Segment, segments_of
+from .sizing import Sizing, packs_input
+from .steps import Buffer, Operand, Part, Plan, Span, Vendor, Verb
+
+DEAL, COMBINE, FINISH, LAND, SHARE = range(5)
+_PACK = Span(Buffer.PACK, 0, 0)
+
+
+def hierarchical(topology: Topology, call: Call, rank: int, lane: Lane) -> Plan:
+    segments = segments_of(topology, call)
+    sizing = Sizing(topology, call, segments, topology.slot_bytes(lane) // call.itemsize)
+    runs = sizing.runs()
+    builder = Builder()
+    for run in runs:
+        chunk = _Chunk(builder, topology, call, rank, segments, run)
+        if call.op is None:
+            chunk.collect()
+        else:
+            chunk.finish(chunk.combine(sizing.held(runs[0].length)))
+        if call.kind in ("reduce", "reduce_scatter"):
+            chunk.deliver()
+        else:
+            chunk.spread()
+    return Plan("hierarchical", lane, builder.steps(), builder.scratch)
+
+
+def _laid_out(cells: list[Cell], start: Span) -> Iterator[tuple[Cell, Span]]:
+    for cell in cells:
+        yield cell, start
+        start = start.plus(cell.length)
+
+
+def _length(cells: list[Cell]) -> int:
+    return sum(cell.length for cell in cells)
+
+
+class _Chunk:
+    """One rank's steps for one run of chunks."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        topology: Topology,
+        call: Call,
+        rank: int,
+        segments: list[Segment],
+        run: Run,
+    ) -> None:
+        self.builder, self.topology, self.call = builder, topology, call
+        self.rank, self.run = rank, run
+        self.home = topology.domain_of[rank]
+        self.domain = topology.domains[self.home]
+        self.borders = [border.rank for border in self.domain.borders]
+        self.other_borders = [border for border in self.borders if border != rank]
+        self.alone = len(self.domain.ranks) == 1
+        self.vendor = self.domain.library is not None and not self.alone
+        self.layout = Layout(topology, segments, run.length)
+        self.held = cache(self.layout.held)
+        self.per_rank = call.kind in ("reduce_scatter", "all_gather")
+        # Then a rank holds, of its own domain's blocks, exactly its own.
+        self.holds_own_block = self.per_rank and self.domain.uniform
+        averages = call.op == "avg" and topology.size > 1
+        self.scales, self.divides = averages and call.floating, averages and not call.floating
+        self.in_place = not self.per_rank and not (
+            self.domain.uniform and run.length % len(self.borders)
+        )
+        self.finished: dict[Cell, Span] = {}
+
+    def combine(self, partial_length: int) -> dict[Cell, Span]:
+        """Sends the domain's partials to their owners, and says where its own are kept."""
+        mine = self.held(self.rank)
+        if self.alone:
+            partials = {cell: self._input(cell) for cell in mine}
+        else:
+            # Two halves, since the next chunk is combined before this one is finished.
+            self.builder.reserve(Buffer.PARTIAL, 2 * partial_length)
+            start = Span(Buffer.PARTIAL, 0, 0, partial_length, 2)
+            partials = dict(_laid_out(mine, start))
+            if not self.vendor:
+                self._combine_over_channels(partials)
+                return partials
+            self._combine_by_library(start)
+        for cell in mine:
+            if cell.owner != self.home:
+                self._fold(COMBINE, cell, [partials[cell]], [self._receiver(cell)])
+        return partials
+
+    def finish(self, partials: dict[Cell, Span]) -> None:
+        delivers = self.call.kind in ("reduce", "reduce_scatter") and not self.holds_own_block
+        if self.vendor and delivers:
+            places, _ = self._pack(self._owned)
+            self.finished = dict(_laid_out(self._owned(self.rank), places.get(self.rank, _PACK)))
+        team = self.topology.teams.get(self.rank)
+        if team:
+            self._finish_by_library(team, partials)
+            return
+        for cell in self._owned(self.rank):
+            sources = [partials[cell] if h == self.rank else Part(h) for h in cell.holders]
+            raw = [index for index, holder in enumerate(cell.holders) if self._is_raw(holder)]
+            self._fold(FINISH, cell, sources, self._results(cell), raw, self.divides)
+
+    def deliver(self) -> None:
+        """Moves finished cells from their holders to the rank that asked for them."""
+        if self.holds_own_block:
+            return
+        if self.vendor:
+            places, lengths = self._pack(self._owned)
+            self._share(FINISH, places, lengths)
+            for holder, start in places.items():
+                for cell, place in _laid_out(self._owned(holder), start):
+                    if self._endpoint(cell) == self.rank:
+                        self._fold(FINISH, cell, [place], [self._output(cell)])
+            return
+        for holder in self.other_borders:
+            for cell in self._owned(holder):
+                if self._endpoint(cell) == self.rank:
+                    self._fold(LAND, cell, [Part(holder)], [self._output(cell)])
+
+    def collect(self) -> None:
+        """Moves cells from the rank that has them to their holders, who send them abroad."""
+        if self.call.kind == "all_gather":
+            whole = Cell(self.rank, 0, self.run.length, self.home, ())
+            self._fold(COMBINE, whole, [self._input(whole)], [self._output(whole)])
+        if not self.vendor:
+            for holder in self.other_borders:
+                for cell in self._owned(holder):
+                    if self._endpoint(cell) == self.rank:
+                        self._fold(COMBINE, cell, [self._output(cell)], [Part(holder)])
+        elif not self.holds_own_block:
+            for source in self.domain.ranks:
+                if self.per_rank or source == self.call.root:
+                    place = self.run.span(Buffer.OUTPUT, source if self.per_rank else 0)
+                    self._library(FINISH, "broadcast", self.run.length, place, place, source)
+        for cell in self._owned(self.rank):
+            source, output = self._endpoint(cell), self._output(cell)
+            origin = output if self.vendor or source == self.rank else Part(source)
+            self._fold(FINISH, cell, [origin], [output, *self._abroad(cell)])
+
+    def spread(self) -> None:
+        for cell in self.held(self.rank):
+            output = self._output(cell)
+            origin = output if cell.owner == self.home else Part(cell.holders[cell.owner])
+            neighbours = () if self.vendor else self.domain.ranks
+            parts = [Part(r) for r in neighbours if r not in (self.rank, self._endpoint(cell))]
+            self._fold(LAND, cell, [origin], [output, *parts])
+        if self.vendor:
+            self._spread_by_library()
+            return
+        for holder in self.other_borders:
+            for cell in self.held(holder):
+                if self._endpoint(cell) != self.rank:
+                    self._fold(SHARE, cell, [Part(holder)], [self._output(cell)])
+
+    def _combine_over_channels(self, partials: dict[Cell, Span]) -> None:
+        ranks = self.domain.ranks
+        for holder in self.other_borders:
+            for cell in self.held(holder):
+                self._fold(DEAL, cell, [self._input(cell)], [Part(holder)])
+        for cell, partial in partials.items():
+            sources = [self._input(cell) if rank == self.rank else Part(rank) for rank in ranks]
+            target = partial if cell.owner == self.home else self._receiver(cell)
+            self._fold(COMBINE, cell, sources, [target], list(range(len(ranks))))
+
+    def _combine_by_library(self, partial: Span) -> None:
+        if self.in_place and not packs_input(self.call):
+            places, lengths = self._extents()
+            tensor = Cell(0, 0, self.run.length, self.home, ())
+            self._fold(COMBINE, tensor, [self._input(tensor)], [self._input(tensor)], [0])
+        else:
+            places, lengths = self._pack(self.held)
+            for holder, start in places.items():
+                for cell, place in _laid_out(self.held(holder), start):
+                    self._fold(COMBINE, cell, [self._input(cell)], [place], [0])
+        if self.domain.uniform:
+            first = self.borders[0]
+            self._library(COMBINE, "reduce_scatter", lengths[first], places[first], partial)
+            return
+        for holder in self.borders:
+            self._library(COMBINE, "reduce", lengths[holder], places[holder], partial, holder)
+
+    def _finish_by_library(self, team: tuple[int, ...], partials: dict[Cell, Span]) -> None:
+        """The border reduction.
+
+        A library adds only what lies at one offset on different ranks. So each member takes in,
+        for every member's cells, a different domain's partial.
+        """
+        width = max(_length(self._owned(member)) for member in team)
+        self.builder.reserve(Buffer.BORDER, (len(team) + 1) * width)
+        gathered = Span(Buffer.BORDER, 0, 0)
+        for position, member in enumerate(team):
+            domain = (self.home + team.index(self.rank) - position) % len(team)
+            for cell, place in _laid_out(self._owned(member), gathered.plus(position * width)):
+                sender = cell.holders[domain]
+                source = partials[cell] if sender == self.rank else Part(sender)
+                self._fold(FINISH, cell, [source], [place], [0] if self._is_raw(sender) else [])
+        result = gathered.plus(len(team) * width)
+        self.builder.add(
+            Vendor(
+                FINISH, self.run.chunks, "reduce_scatter", team, width, gathered, result,
+                border=True,
+            )
+        )  # fmt: skip
+        for cell, place in _laid_out(self._owned(self.rank), result):
+            self._fold(FINISH, cell, [place], self._results(cell), [], self.divides)
+
+    def _spread_by_library(self) -> None:
+        collected = self.call.op is None and not self.holds_own_block
+
+        def missing(holder: int) -> list[Cell]:
+            return [c for c in self.held(holder) if not (collected and c.owner == self.home)]
+
+        if self.call.root in self.domain.ranks:
+            return
+        if self.in_place:
+            self._share(LAND, *self._extents())
+            return
+        places, lengths = self._pack(missing)
+        for cell, place in _laid_out(missing(self.rank), places.get(self.rank, _PACK)):
+            self._fold(LAND, cell, [self._output(cell)], [place])
+        self._share(LAND, places, lengths)
+        for holder, start in places.items():
+            for cell, place in _laid_out(missing(holder) if holder != self.rank else [], start):
+                self._fold(LAND, cell, [place], [self._output(cell)])
+
+    def _share(self, stage: int, places: dict[int, Span], lengths: dict[int, int]) -> None:
+        """Gives the whole domain what each holder has at its place."""
+        if self.domain.uniform:
+            first = self.borders[0]
+            self._library(stage, "all_gather", lengths[first], places[self.rank], places[first])
+            return
+        for holder, place in places.items():
+            self._library(stage, "broadcast", lengths[holder], place, place, holder)
+
+    def _extents(self) -> tuple[dict[int, Span], dict[int, int]]:
+        extents = {holder: self.layout.extent(holder) for holder in self.borders}
+        places = {h: self.run.span(Buffer.OUTPUT, 0, e.start) for h, e in extents.items()}
+        return places, {holder: len(extent) for holder, extent in extents.items()}
+
+    def _pack(
+        self, cells_of: Callable[[int], list[Cell]]
+    ) -> tuple[dict[int, Span], dict[int, int]]:
+        """A place for each holder's cells; of one length where one collective serves them all."""
+        lengths = {holder: _length(cells_of(holder)) for holder in self.borders}
+        if self.domain.uniform:
+            lengths = dict.fromkeys(lengths, max(lengths.values()))
+        places, end = {}, 0
+        for holder, length in lengths.items():
+            places[holder] = _PACK.plus(end)
+            end += length
+        self.builder.reserve(Buffer.PACK, end)
+        return places, lengths
+
+    def _owned(self, holder: int) -> list[Cell]:
+        return [cell for cell in self.held(holder) if cell.owner == self.home]
+
+    def _endpoint(self, cell: Cell) -> int:
+        """The one rank that supplies or wants the cell; no rank in an all-reduce."""
+        if self.per_rank:
+            return cell.block
+        return -1 if self.call.root is None else self.call.root
+
+    def _input(self, cell: Cell) -> Span:
+        if not self.per_rank:
+            return self._output(cell)
+        block = cell.block if self.call.kind == "reduce_scatter" else 0
+        return self.run.span(Buffer.INPUT, block, cell.start)
+
+    def _output(self, cell: Cell) -> Span:
+        block = cell.block if self.call.kind == "all_gather" else 0
+        return self.run.span(Buffer.OUTPUT, block, cell.start)
+
+    def _abroad(self, cell: Cell) -> list[Part]:
+        return [Part(holder) for holder in cell.holders if holder != self.rank]
+
+    def _results(self, cell: Cell) -> list[Operand]:
+        endpoint = self._endpoint(cell)
+        if endpoint < 0:
+            return [self._output(cell), *self._abroad(cell)]
+        if cell in self.finished:
+            return [self.finished[cell]]
+        return [self._output(cell) if endpoint == self.rank else Part(endpoint)]
+
+    def _receiver(self, cell: Cell) -> Part:
+        """The rank of the owning domain that takes in this domain's partial."""
+        holder = cell.holders[cell.owner]
+        team = self.topology.teams.get(holder, (holder,))
+        return Part(team[(team.index(holder) + self.home - cell.owner) % len(team)])
+
+    def _is_raw(self, holder: int) -> bool:
+        """A rank alone in its domain sends its input as it is, which a device does by plain DMA."""
+        return len(self.topology.domains[self.topology.domain_of[holder]].ranks) == 1
+
+    def _fold(
+        self,
+        stage: int,
+        cell: Cell,
+        sources: list[Operand],
+        targets: list[Operand],
+        raw: list[int] | None = None,
+        divide: bool = False,
+    ) -> None:
+        scaled = raw if raw and self.scales else ()
+        self.builder.fold(stage, self.run, cell.length, sources, targets, scaled, divide)
+
+    def _library(
+        self, stage: int, verb: Verb, length: int, source: Span, target: Span,
+        root: int | None = None,
+    ) -> None:  # fmt: skip
+        self.builder.add(
+            Vendor(stage, self.run.chunks, verb, self.domain.ranks, length, source, target, root)
+        )

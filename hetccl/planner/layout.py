@@ -1,0 +1,106 @@
+"""Who holds and who owns each element of one chunk.
+
+Every domain splits the chunk over its own border ranks, by weight. Intersecting those splits gives
+cells with one holder in each domain, so unequal domains need no special case. One domain owns each
+cell: its holder there finishes the value, or has it first.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from ..topology import Topology
+from .call import Call
+
+
+class Segment(NamedTuple):
+    """Blocks that are split as one range. With no owner, every domain owns part of each cell."""
+
+    blocks: tuple[int, ...]
+    owner: int | None
+
+
+class Cell(NamedTuple):
+    block: int
+    start: int
+    length: int
+    owner: int
+    holders: tuple[int, ...]  # one rank per domain
+
+
+def segments_of(topology: Topology, call: Call) -> list[Segment]:
+    if call.kind in ("reduce_scatter", "all_gather"):
+        return [Segment(domain.ranks, index) for index, domain in enumerate(topology.domains)]
+    return [Segment((0,), None if call.root is None else topology.domain_of[call.root])]
+
+
+class Layout:
+    """One chunk that takes `length` elements from each block."""
+
+    def __init__(self, topology: Topology, segments: list[Segment], length: int) -> None:
+        self._topology, self._segments, self._length = topology, segments, length
+        weights = [
+            list(accumulate((border.weight for border in domain.borders), initial=0))
+            for domain in topology.domains
+        ]
+        self._cuts = [
+            [[len(segment.blocks) * length * w // sums[-1] for w in sums] for sums in weights]
+            for segment in segments
+        ]
+
+    def extent(self, rank: int) -> range:
+        """What a border rank holds of the first segment."""
+        return range(*self._bounds(self._cuts[0], rank))
+
+    def held(self, rank: int) -> list[Cell]:
+        domains = self._topology.domains
+        if rank not in domains[self._topology.domain_of[rank]].border_index:
+            return []
+        cells = []
+        for segment, cuts in zip(self._segments, self._cuts, strict=True):
+            low, high = self._bounds(cuts, rank)
+            edges = {low, high, *range(-(-low // self._length) * self._length, high, self._length)}
+            for points in cuts:
+                edges.update(points[bisect_right(points, low) : bisect_left(points, high)])
+            for start, stop in pairwise(sorted(edges)):
+                holders = tuple(
+                    domain.borders[bisect_right(points, start) - 1].rank
+                    for domain, points in zip(domains, cuts, strict=True)
+                )
+                position, offset = divmod(start, self._length)
+                cells += [
+                    Cell(segment.blocks[position], offset + first, last - first, owner, holders)
+                    for owner, first, last in self._owned_parts(segment, stop - start)
+                    if last > first
+                ]
+        return cells
+
+    def _bounds(self, cuts: list[list[int]], rank: int) -> tuple[int, int]:
+        domain = self._topology.domain_of[rank]
+        index = self._topology.domains[domain].border_index[rank]
+        return cuts[domain][index], cuts[domain][index + 1]
+
+    def _owned_parts(self, segment: Segment, length: int) -> list[tuple[int, int, int]]:
+        if segment.owner is not None:
+            return [(segment.owner, 0, length)]
+        owners = len(self._topology.domains)
+        return [(o, length * o // owners, length * (o + 1) // owners) for o in range(owners)]
+
+
+def wide_peers(topology: Topology, rank: int) -> set[int]:
+    """Every rank that any call's plan can reach from `rank` on the wide lane."""
+    topology = topology.planned
+    home = topology.domain_of[rank]
+    domain = topology.domains[home]
+    # Shares that meet at any length meet at this one.
+    layout = Layout(topology, [Segment((0,), home)], 1 << 96)
+    peers = set() if domain.library else set(domain.ranks)
+    for member in topology.teams.get(rank, (rank,)):
+        for cell in layout.held(member):
+            for holder in cell.holders:
+                if holder != member:
+                    peers.add(holder)
+                    peers.update(topology.teams.get(holder, ()) if member == rank else ())
+    return peers - {rank}

@@ -1,0 +1,146 @@
+"""The plan as data. Offsets and lengths count elements.
+
+A plan runs in ticks. In tick t each step, in list order, handles chunk t - lag if that is one of
+its chunks. So a step with a greater lag works on an older chunk, and the stages overlap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+from ..topology import Lane
+
+
+class Buffer(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    PARTIAL = 2  # a domain's sum, waiting for the other domains'
+    PACK = 3  # ranges laid side by side for a vendor collective
+    BORDER = 4  # the border communicator's input and result
+
+
+SCRATCH = (Buffer.PARTIAL, Buffer.PACK, Buffer.BORDER)
+
+
+class Span(NamedTuple):
+    """A place in a local buffer, which moves on by `stride` each chunk, modulo `wrap` chunks."""
+
+    buffer: Buffer
+    block: int
+    offset: int
+    stride: int = 0
+    wrap: int = 0
+
+    def advance(self, chunk: int) -> int:
+        return self.stride * (chunk % self.wrap if self.wrap else chunk)
+
+    def plus(self, elements: int) -> Span:
+        return Span(self.buffer, self.block, self.offset + elements, self.stride, self.wrap)
+
+
+class Part(NamedTuple):
+    """A place in a message from or to `peer`.
+
+    The part at offset 0 waits for the slot, and the last part hands it over.
+    """
+
+    peer: int
+    offset: int = 0
+    last: bool = False
+
+
+Operand = Span | Part
+
+
+class Fold(NamedTuple):
+    """Combines the sources in order and writes the result to every target.
+
+    With one source this is a copy, a send or a receive. For an average, `scaled` lists the float
+    sources to multiply by 1/size first, and `divide` divides an integer result by size.
+    """
+
+    lag: int
+    chunks: range
+    length: int
+    sources: tuple[Operand, ...]
+    targets: tuple[Operand, ...]
+    scaled: tuple[int, ...] = ()
+    divide: bool = False
+
+
+Verb = Literal["all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather"]
+
+
+class Vendor(NamedTuple):
+    """A collective of the domain's library among `members`; `length` is one member's share.
+
+    A `whole` step is the user's call itself, on entire buffers and with the call's own op.
+    """
+
+    lag: int
+    chunks: range
+    verb: Verb
+    members: tuple[int, ...]
+    length: int
+    source: Span
+    target: Span
+    root: int | None = None
+    border: bool = False
+    whole: bool = False
+
+
+class Exchange(NamedTuple):
+    """The library's all-to-all: each member's input and output block, whatever their sizes."""
+
+    lag: int
+    chunks: range
+    members: tuple[int, ...]
+    sends: tuple[int, ...]
+    receives: tuple[int, ...]
+
+
+Step = Fold | Vendor | Exchange
+
+
+class Traffic(NamedTuple):
+    messages: int = 0
+    elements: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    algorithm: Literal["library", "latency", "hierarchical", "pairwise"]
+    lane: Lane
+    steps: tuple[Step, ...]
+    # The size of each buffer in SCRATCH.
+    scratch: tuple[int, ...] = (0, 0, 0)
+
+    @property
+    def ticks(self) -> range:
+        return range(
+            min((step.lag + step.chunks.start for step in self.steps), default=0),
+            max((step.lag + step.chunks.stop for step in self.steps), default=0),
+        )
+
+    def schedule(self) -> Iterator[tuple[int, int]]:
+        """(index of the step, chunk) in the order of execution."""
+        for tick in self.ticks:
+            for index, step in enumerate(self.steps):
+                if tick - step.lag in step.chunks:
+                    yield index, tick - step.lag
+
+    def traffic(self, side: Literal["sources", "targets"]) -> dict[int, Traffic]:
+        """What this rank receives (sources) or sends (targets), by peer."""
+        totals: dict[int, Traffic] = {}
+        for step in self.steps:
+            for part in getattr(step, side, ()):
+                if isinstance(part, Part) and part.last and isinstance(step, Fold):
+                    before, repeats = totals.get(part.peer, Traffic()), len(step.chunks)
+                    totals[part.peer] = Traffic(
+                        before.messages + repeats,
+                        before.elements + repeats * (part.offset + step.length),
+                    )
+        return totals

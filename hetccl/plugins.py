@@ -1,0 +1,40 @@
+"""Finds the installed backends and transports."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from importlib.metadata import entry_points
+
+from .contracts import Backend, Transport
+
+
+@cache
+def transports() -> dict[str, Transport]:
+    """By name, the preferred first."""
+    found = [entry.load()() for entry in entry_points(group="hetccl.transports")]
+    return {t.name: t for t in sorted(found, key=lambda t: -t.preference)}
+
+
+def open_backend(device: str, rank: int) -> tuple[str, Backend]:
+    """The vendor's name and backend for HETCCL_DEVICE, which may be empty."""
+    vendors: dict[str, type[Backend]] = {
+        entry.name: entry.load() for entry in entry_points(group="hetccl.backends")
+    }
+    match = re.fullmatch(r"([a-z]*)(?::(\d+))?", device)
+    suited = [
+        name for name, vendor in vendors.items() if match and match[1] in ("", vendor.device_type)
+    ]
+    if not match or not suited:
+        kinds = ", ".join(sorted({vendor.device_type for vendor in vendors.values()}))
+        raise ValueError(
+            f"HETCCL_DEVICE={device!r} is not a device; write one of {kinds}, "
+            "with an optional index as in cuda:1"
+        )
+    reasons = []
+    for name in sorted(suited, key=lambda name: -vendors[name].preference):
+        reason = vendors[name].unavailable()
+        if reason is None:
+            return name, vendors[name](int(match[2]) if match[2] else None, rank)
+        reasons.append(reason)
+    raise ValueError(f"HETCCL_DEVICE={device!r} cannot be used: {'; '.join(reasons)}")

@@ -1,0 +1,125 @@
+"""One rank's view of a new group: its domains, each peer's transport, and the slots it can afford."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from . import plugins
+from .budget import Bytes, budget, slots_of_link
+from .card import Card
+from .discovery import choose_transport, find_domains
+from .log import log, warn_once
+from .planner.layout import wide_peers
+from .topology import Topology
+
+# In wide slots. A device also keeps a workspace, for slots in host memory and for wide sums.
+_SCRATCH_SLOTS = 8
+WORKSPACE_SLOTS = 2
+_WIDE_SHARE, _MESH_SHARE = 0.75, 0.25
+# A library's call costs far more than a channel's, so it wants long chunks even over quick links.
+_LIBRARY_SLOT_BYTES = 2 << 20
+
+
+class Survey:
+    def __init__(self, cards: Sequence[Card], rank: int) -> None:
+        self._cards, self._me = cards, cards[rank]
+        domains, self._library_reasons = find_domains(cards)
+        same_arithmetic = len({(card.vendor, card.architecture) for card in cards}) == 1
+        self._shape = Topology(domains, same_arithmetic=same_arithmetic)
+        choices = {
+            peer: choose_transport(self._me, card, plugins.transports())
+            for peer, card in enumerate(cards)
+            if peer != rank
+        }
+        self.transports = {peer: transport for peer, (transport, _) in choices.items()}
+        self.reasons = {peer: reason for peer, (_, reason) in choices.items()}
+        self._rank = rank
+        self._domain = domains[self._shape.domain_of[rank]]
+        self._wide_peers = wide_peers(self._shape, rank)
+        self._check_direct()
+
+    def offer(self) -> tuple[int, int]:
+        """The largest wide and mesh slots that this rank wants and can afford."""
+        wide = self._best(self._wide_peers)
+        if self._domain.library:
+            wide = max(wide, _LIBRARY_SLOT_BYTES)
+        mesh = self._best(self.transports)
+        return (
+            budget.slot_bytes(self._wide_slots(), wide or mesh, _WIDE_SHARE),
+            budget.slot_bytes(self._slots(self.transports), mesh, _MESH_SHARE),
+        )
+
+    def agree(self, offers: Sequence[Sequence[int]]) -> tuple[Topology, Bytes]:
+        """The topology that suits every offer, and the most memory that it takes here."""
+        wide, mesh = map(min, zip(*offers, strict=True))
+        topology = replace(
+            self._shape,
+            wide_slot_bytes=wide,
+            mesh_slot_bytes=mesh,
+            scratch_bytes=_SCRATCH_SLOTS * wide,
+        )
+        self._explain(topology)
+        return topology, Bytes().plus(self._wide_slots(), wide).plus(
+            self._slots(self.transports), mesh
+        )
+
+    def _best(self, peers: Iterable[int]) -> int:
+        return max(
+            (self.transports[peer].best_slot_bytes(self._me, self._cards[peer]) for peer in peers),
+            default=0,
+        )
+
+    def _slots(self, peers: Iterable[int]) -> Bytes:
+        total = Bytes(device=WORKSPACE_SLOTS if self._me.device else 0)
+        for peer in peers:
+            total = total.plus(slots_of_link(self.transports[peer]))
+        return total
+
+    def _wide_slots(self) -> Bytes:
+        planned = self._shape.planned
+        alone = len(planned.domains[planned.domain_of[self._rank]].ranks) == 1
+        scratch = 0 if alone else _SCRATCH_SLOTS
+        place = Bytes(device=scratch) if self._me.device else Bytes(host=scratch)
+        return self._slots(self._wide_peers).plus(place)
+
+    def _check_direct(self) -> None:
+        for peer, transport in self.transports.items():
+            by_library = self._domain.library and peer in self._domain.border_index
+            if not by_library and self._me.device and not transport.direct:
+                require_direct(self._me, self._cards[peer], transport.name, self.reasons[peer])
+
+    def _explain(self, topology: Topology) -> None:
+        me, domain = self._me, self._domain
+        team = topology.teams.get(self._rank)
+        if me.wants_reduce == "border" and not team and len(topology.domains) > 1:
+            warn_once(
+                f"HETCCL_REDUCE=border, but rank {me.rank} folds locally: a border communicator "
+                f"takes {len(topology.domains)} ranks of one host that a vendor library joins"
+            )
+
+        def world(ranks: Iterable[int]) -> list[int]:
+            return [self._cards[rank].rank for rank in ranks]
+
+        log.info(
+            "hetccl rank %d: in a group of %d, domain %r has ranks %s, border ranks %s and library "
+            "%s (%s); partials are folded %s; slots of %d bytes",
+            me.rank,
+            topology.size,
+            domain.name,
+            world(domain.ranks),
+            world(domain.border_index),
+            domain.library.name if domain.library else "builtin",
+            self._library_reasons[domain.name],
+            f"by the library among ranks {world(team)}" if team else "locally",
+            topology.wide_slot_bytes,
+        )
+
+
+def require_direct(me: Card, peer: Card, transport: str, reason: str) -> None:
+    """Refuses a link that stages device data, if the rank asked for that."""
+    if me.require_direct:
+        raise ValueError(
+            f"HETCCL_REQUIRE_DIRECT=1, but {me} would stage device data through the host to reach "
+            f"{peer} over {transport} ({reason}); unset it to allow that"
+        )

@@ -1,0 +1,43 @@
+"""Slots in the receiver's device memory, which the sender maps. Only counters are on the host."""
+
+from __future__ import annotations
+
+from hetccl.card import Card
+from hetccl.contracts import DeviceBackend, Transport
+from hetccl.link import Link, Meeting
+from hetccl.memory import PAGE, Place
+
+
+class IpcTransport(Transport):
+    name = "ipc"
+    preference = 40
+    local = True
+    direct = True
+    rings = 1
+
+    def refusal(self, one: Card, other: Card) -> str | None:
+        if not (one.device and other.device):
+            return "a rank is on the CPU"
+        if one.network != other.network:
+            return "the ranks do not share a host"
+        if one.vendor != other.vendor:
+            return "the devices are of different vendors"
+        if one.device not in other.reaches or other.device not in one.reaches:
+            return "the devices cannot map each other's memory"
+        return None
+
+    def best_slot_bytes(self, one: Card, other: Card) -> int:
+        # Processes take turns on a shared card, so every message between them costs a switch.
+        return (32 if one.device == other.device else 8) << 20
+
+    def connect(self, meeting: Meeting) -> Link:
+        backend, keep = meeting.backend, meeting.resources.enter_context
+        assert isinstance(backend, DeviceBackend)
+        counters = meeting.shared_memory(PAGE)
+        rx, handle = keep(backend.allocated(meeting.ring_bytes))
+        meeting.wire.send(handle=handle.hex())
+        theirs = bytes.fromhex(meeting.wire.receive()["handle"])
+        tx = keep(backend.opened(theirs, meeting.ring_bytes))
+        return Link(
+            meeting, counters, Place(tx.data_ptr(), tx), Place(rx.data_ptr(), rx), mover=False
+        )

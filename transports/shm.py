@@ -1,0 +1,31 @@
+"""Slots in host memory that both ranks map. A device rank pins it and copies by DMA."""
+
+from __future__ import annotations
+
+from hetccl.card import Card
+from hetccl.contracts import Transport
+from hetccl.link import Link, Meeting
+from hetccl.memory import PAGE, Place
+
+
+class ShmTransport(Transport):
+    name = "shm"
+    preference = 30
+    local = True
+    direct = False
+    rings = 2
+
+    def refusal(self, one: Card, other: Card) -> str | None:
+        return None if one.network == other.network else "the ranks do not share a host"
+
+    def best_slot_bytes(self, one: Card, other: Card) -> int:
+        if one.device or other.device:
+            return 8 << 20
+        # Each thread's part of a message should still be in its cache when it is read.
+        return (256 << 10) * min(one.threads, other.threads)
+
+    def connect(self, meeting: Meeting) -> Link:
+        memory = meeting.shared_memory(PAGE + 2 * meeting.ring_bytes)
+        first = Place(memory.address + PAGE)
+        rings = first, first.plus(meeting.ring_bytes)
+        return Link(meeting, memory, rings[meeting.dialed], rings[not meeting.dialed], mover=False)
