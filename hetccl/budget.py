@@ -44,16 +44,19 @@ class Budget:
                 size = min(size, int(allowance * share / count))
         return max(size - size % _SMALLEST_SLOT, _SMALLEST_SLOT)
 
+    def check(self, amount: Bytes) -> None:
+        total = self.reserved.plus(amount)
+        for kind, needed, limit in zip(Bytes._fields, total, self.limit, strict=True):
+            if needed > limit:
+                raise ValueError(
+                    f"hetccl needs {needed} bytes of {kind} memory for its buffers, but "
+                    f"HETCCL_{kind.upper()}_MEMORY={limit}; raise it, or destroy unused groups"
+                )
+
     def reserve(self, amount: Bytes) -> None:
         with self._lock:
-            total = self.reserved.plus(amount)
-            for kind, needed, limit in zip(Bytes._fields, total, self.limit, strict=True):
-                if needed > limit:
-                    raise ValueError(
-                        f"hetccl needs {needed} bytes of {kind} memory for its buffers, but "
-                        f"HETCCL_{kind.upper()}_MEMORY={limit}; raise it, or destroy unused groups"
-                    )
-            self.reserved = total
+            self.check(amount)
+            self.reserved = self.reserved.plus(amount)
 
     def release(self, amount: Bytes) -> None:
         with self._lock:

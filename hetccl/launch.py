@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from typing import Any
 
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _MPI_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -25,30 +25,36 @@ def under_launcher() -> bool:
     return any(name in os.environ for name in ("RANK", *_MPI_RANK))
 
 
-def init_world(timeout: timedelta | None = None) -> None:
+def rank_and_size() -> tuple[int, int]:
+    if "RANK" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    world = _mpi().COMM_WORLD
+    return world.rank, world.size
+
+
+def init_world() -> None:
     """Makes hetccl's default group from whichever launcher started this process."""
     import torch.distributed as dist
 
     if "RANK" in os.environ:
-        dist.init_process_group("hetccl", timeout=timeout)
-        return
+        return dist.init_process_group("hetccl")
+    world = _mpi().COMM_WORLD
+    one_host = world.Split_type(_mpi().COMM_TYPE_SHARED).size == world.size
+    if world.rank == 0:
+        host = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_host else socket.getfqdn())
+        store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        world.bcast((host, store.port))
+    else:
+        store = dist.TCPStore(*world.bcast(None))
+    dist.init_process_group("hetccl", store=store, rank=world.rank, world_size=world.size)
+
+
+def _mpi() -> Any:
     try:
         from mpi4py import MPI
     except ImportError:
         raise ValueError("running under mpirun needs mpi4py; pip install mpi4py") from None
-    world, store, where = MPI.COMM_WORLD, None, None
-    if world.rank == 0:
-        one_host = world.Split_type(MPI.COMM_TYPE_SHARED).size == world.size
-        host = os.environ.get("MASTER_ADDR") or ("localhost" if one_host else socket.getfqdn())
-        store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
-        where = host, store.port
-    else:
-        world.Split_type(MPI.COMM_TYPE_SHARED)
-    host, port = world.bcast(where)
-    store = store or dist.TCPStore(host, port)
-    dist.init_process_group(
-        "hetccl", store=store, rank=world.rank, world_size=world.size, timeout=timeout
-    )
+    return MPI
 
 
 def run_local_ranks(arguments: Sequence[str], settings: Sequence[Mapping[str, str]]) -> int:

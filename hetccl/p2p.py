@@ -22,7 +22,7 @@ from torch import Tensor
 from . import _core
 from .card import Card
 from .contracts import Backend, DeviceBackend
-from .counters import Counters, Tally, tally_of_transfer
+from .counters import Counters, tally_of_transfer
 from .errors import HetcclError, MismatchError, PeerError
 from .health import Health
 from .hostdriven import host_driven
@@ -85,6 +85,7 @@ class _Arrival:
     """A message or an offer, as it came from `peer`."""
 
     peer: int
+    link: Link
     tag: int
     nbytes: int
     offer: int | None = None
@@ -273,7 +274,7 @@ class PointToPoint:
             if _matches(receive, arrival):
                 del self._early[index]
                 address = 0 if arrival.data is None else arrival.data.data_ptr()
-                return self._deliver(receive, arrival, address, direct=False)
+                return self._deliver(receive, arrival, address)
         self._posted.append(receive)
 
     def _read(self, peer: int, link: Link) -> bool:
@@ -295,23 +296,27 @@ class PointToPoint:
             if receive.moved == receive.nbytes:
                 self._finish(receive)
         elif kind == _OFFER:
-            self._arrive(_Arrival(peer, tag, nbytes, offer), slot, link)
+            self._arrive(_Arrival(peer, link, tag, nbytes, offer), slot)
         elif kind == _WHOLE:
-            self._arrive(_Arrival(peer, tag, length), slot, link)
+            self._arrive(_Arrival(peer, link, tag, length), slot)
         _core.link_release(link.core)
         return True
 
-    def _arrive(self, arrival: _Arrival, slot: int, link: Link) -> None:
+    def _arrive(self, arrival: _Arrival, slot: int) -> None:
+        link = arrival.link
         for receive in self._posted:
             if _matches(receive, arrival):
                 self._posted.remove(receive)
-                return self._deliver(receive, arrival, slot, link.direct)
+                return self._deliver(receive, arrival, slot)
         if arrival.offer is None:
-            arrival.data = torch.empty(arrival.nbytes, dtype=torch.uint8, device="cpu")
+            # From this stream's own pool, where no kernel of the caller's is still at work.
+            with self._stream.current() if self._stream else nullcontext():
+                place = self.backend.device if link.direct else "cpu"
+                arrival.data = torch.empty(arrival.nbytes, dtype=torch.uint8, device=place)
             self._copy(arrival.data.data_ptr(), slot, arrival.nbytes, link.direct)
         self._early.append(arrival)
 
-    def _deliver(self, receive: Transfer, arrival: _Arrival, address: int, direct: bool) -> None:
+    def _deliver(self, receive: Transfer, arrival: _Arrival, address: int) -> None:
         if arrival.nbytes != receive.nbytes:
             self.health.fail(
                 MismatchError,
@@ -324,10 +329,10 @@ class PointToPoint:
             self._peers[arrival.peer].incoming[arrival.offer] = receive
             self._peers[arrival.peer].claims.append(arrival.offer)
             return
-        self._copy(receive.address, address, arrival.nbytes, receive.on_device or direct)
-        self._counters.add(
-            Tally(host_staged_bytes=0 if direct else arrival.nbytes), receive.on_device
+        self._copy(
+            receive.address, address, arrival.nbytes, receive.on_device or arrival.link.direct
         )
+        self._count(receive, arrival.link, arrival.nbytes)
         self._finish(receive)
 
     def _write(self, peer: int, link: Link) -> bool:

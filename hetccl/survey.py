@@ -45,10 +45,10 @@ class Survey:
         if self._domain.library:
             wide = max(wide, _LIBRARY_SLOT_BYTES)
         mesh = self._best(self.transports)
-        return (
-            budget.slot_bytes(self._wide_slots(), wide or mesh, _WIDE_SHARE),
-            budget.slot_bytes(self._slots(self.transports), mesh, _MESH_SHARE),
-        )
+        wide = budget.slot_bytes(self._wide_slots(), wide or mesh, _WIDE_SHARE)
+        mesh = budget.slot_bytes(self._slots(self.transports), mesh, _MESH_SHARE)
+        budget.check(self._cost(wide, mesh))
+        return wide, mesh
 
     def agree(self, offers: Sequence[Sequence[int]]) -> tuple[Topology, Bytes]:
         """The topology that suits every offer, and the most memory that it takes here."""
@@ -60,9 +60,10 @@ class Survey:
             scratch_bytes=_SCRATCH_SLOTS * wide,
         )
         self._explain(topology)
-        return topology, Bytes().plus(self._wide_slots(), wide).plus(
-            self._slots(self.transports), mesh
-        )
+        return topology, self._cost(wide, mesh)
+
+    def _cost(self, wide: int, mesh: int) -> Bytes:
+        return Bytes().plus(self._wide_slots(), wide).plus(self._slots(self.transports), mesh)
 
     def _best(self, peers: Iterable[int]) -> int:
         return max(

@@ -1,0 +1,1 @@
+"""`hetccl bench`: times collectives beside another backend, as nccl-tests does."""

@@ -96,9 +96,11 @@ bool counter_wait(Counter *counter, uint32_t target, bool polled, int64_t ns) {
 
 uint32_t guard_activity(Guard *guard) {
     uint32_t sum = guard->bell.value + guard_cause(guard);
+    pthread_mutex_lock(&lock);
     for (Link *link = guard->links; link; link = link->next)
         if (link->point_to_point)
             sum += link->rx->filled.value + link->tx->drained.value + link->closed + 1;
+    pthread_mutex_unlock(&lock);
     return sum;
 }
 

@@ -256,6 +256,8 @@ FUNCTION(guard_close) {
     Guard *guard;
     PARSE("O&", as_guard, &guard);
     guard_close(guard);
+    PyObject *kept = PyCapsule_GetContext(PyTuple_GetItem(args, 0));
+    if (PyList_SetSlice(kept, 0, PY_SSIZE_T_MAX, NULL)) return NULL;
     Py_RETURN_NONE;
 }
 

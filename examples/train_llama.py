@@ -1,0 +1,215 @@
+"""Trains a Llama with DDP over hetccl, and then the same again over Gloo.
+
+    python examples/train_llama.py                      # 4 local ranks in two domains
+    python examples/train_llama.py --model HuggingFaceTB/SmolLM2-135M-Instruct --steps 10
+    python examples/train_llama.py --model llama-3.2-1b --layout 1+1 --batch 4 --length 2048
+    torchrun --nnodes 2 --nproc-per-node 8 ... examples/train_llama.py --text corpus.txt
+
+Training needs one line of hetccl: init_process_group("hetccl"). The import is for the report.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.run
+from torch.nn.parallel import DistributedDataParallel
+
+import hetccl
+
+# These start from random weights and read the text as bytes.
+SHAPES: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "vocab_size": 256,
+        "hidden_size": 192,
+        "intermediate_size": 512,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+    },
+    "llama-3.2-1b": {
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", default="tiny", help=f"{', '.join(SHAPES)}, or a Hugging Face model's name")
+    add("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
+    add("--steps", type=positive, default=40)
+    add("--batch", type=positive, default=2, help="sequences a rank")
+    add("--length", type=positive, default=64, help="tokens a sequence")
+    add("--lr", type=float, help="default: 1e-3 for tiny, else 5e-5")
+    add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 for llama-3.2-1b")
+    add("--layout", help="ranks in each domain (run alone: 2+2; under torchrun: by vendor)")
+    add("--devices", help="each domain's device, as cuda,cpu")
+    add("--no-gloo", action="store_true", help="skip the comparison")
+    options = parser.parse_args(arguments)
+    if options.model.lower() in SHAPES:
+        options.model = options.model.lower()
+    options.dtype = options.dtype or ("bfloat16" if options.model == "llama-3.2-1b" else "float32")
+    options.lr = options.lr or (1e-3 if options.model == "tiny" else 5e-5)
+    try:
+        text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"--text {options.text} must be a UTF-8 text file: {error}")
+    options.corpus = text
+    if len(text.encode()) <= options.length:
+        parser.error(f"--text {options.text} is shorter than one sequence of {options.length}")
+    try:
+        sizes = [positive(size) for size in (options.layout or "2+2").split("+")]
+    except ValueError:
+        parser.error(f"--layout {options.layout} is not ranks for each domain, such as 2+2")
+    options.domains = [domain for domain, size in enumerate(sizes) for _ in range(size)]
+    if options.devices and len(options.devices.split(",")) != len(sizes):
+        parser.error(f"--devices {options.devices} must name one for each of {len(sizes)} domains")
+    return options
+
+
+def load_tokens(options: argparse.Namespace) -> torch.Tensor:
+    if options.model in SHAPES:
+        return torch.frombuffer(bytearray(options.corpus.encode()), dtype=torch.uint8)
+    from transformers import AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
+    tokens = torch.tensor(tokenizer(options.corpus, verbose=False).input_ids)
+    if len(tokens) <= options.length:
+        sys.exit(f"the text has {len(tokens)} tokens, too few for --length {options.length}")
+    return tokens
+
+
+def load_model(options: argparse.Namespace, device: torch.device) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    model: Any
+    if options.model in SHAPES:
+        with device:
+            model = LlamaForCausalLM(LlamaConfig(**SHAPES[options.model]))
+    else:
+        model = LlamaForCausalLM.from_pretrained(options.model)
+    return model.to(device, getattr(torch, options.dtype)).train()
+
+
+def global_batches(
+    tokens: torch.Tensor, options: argparse.Namespace, ranks: int
+) -> Iterator[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(options.steps):
+        shape = (ranks * options.batch, 1)
+        starts = torch.randint(len(tokens) - options.length, shape, generator=generator)
+        yield tokens[starts + torch.arange(options.length)].long()
+
+
+def train(
+    options: argparse.Namespace,
+    tokens: torch.Tensor,
+    device: torch.device,
+    group: dist.ProcessGroup | None = None,
+) -> Iterator[tuple[float, float]]:
+    """Yields each step's loss over the global batch, and its seconds."""
+    model = DistributedDataParallel(
+        load_model(options, device), process_group=group, gradient_as_bucket_view=True
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), options.lr, fused=True)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for batch in global_batches(tokens, options, ranks):
+        start = time.perf_counter()
+        mine = batch.chunk(ranks)[rank].to(device)
+        loss = model(input_ids=mine, labels=mine, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        total = loss.detach().float()
+        dist.all_reduce(total, group=group)
+        yield total.item() / ranks, time.perf_counter() - start
+
+
+def show(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def show_domains_and_links() -> None:
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, hetccl.stats())
+    for name, domain in everyone[0]["domains"].items():
+        show(f"domain {name}: ranks {domain['ranks']}, library {domain['library']}")
+    for rank, stats in enumerate(everyone):
+        links = ", ".join(f"{peer} by {transport}" for peer, transport in stats["links"].items())
+        show(f"rank {rank} on {stats['device']}, links: {links or 'none'}")
+
+
+def main(arguments: list[str]) -> None:
+    options = parse(arguments)
+    if "RANK" not in os.environ:
+        ranks = len(options.domains)
+        threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+        launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--"]
+        torch.distributed.run.main([*launch, __file__, "--layout=2+2", *arguments])
+        return
+    if options.layout or options.devices:
+        if len(options.domains) != int(os.environ["WORLD_SIZE"]):
+            sys.exit(f"the layout has {len(options.domains)} ranks, not {os.environ['WORLD_SIZE']}")
+        domain = options.domains[int(os.environ["RANK"])]
+        os.environ["HETCCL_DOMAIN"] = f"domain{domain}"
+        if options.devices:
+            os.environ["HETCCL_DEVICE"] = options.devices.split(",")[domain]
+
+    dist.init_process_group("hetccl")
+
+    device = torch.device(hetccl.stats()["device"])
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+    tokens = load_tokens(options)
+    groups = (
+        {"hetccl": None}
+        if options.no_gloo
+        else {"hetccl": None, "gloo": dist.new_group(backend="gloo")}
+    )
+    seconds = {}
+    for name, group in groups.items():
+        times = []
+        for step, (loss, elapsed) in enumerate(train(options, tokens, device, group), 1):
+            times.append(elapsed)
+            if step == 1 and name == "hetccl":
+                show_domains_and_links()
+            if step in (1, options.steps) or step % max(1, options.steps // 8) == 0:
+                show(f"{name:6} step {step:4}  loss {loss:.4f}")
+        # The first steps connect links and rebuild DDP's buckets.
+        seconds[name] = statistics.median(times[min(2, len(times) - 1) :])
+    report = ", ".join(f"{name} {1000 * median:.1f} ms" for name, median in seconds.items())
+    ratio = f" ({seconds['gloo'] / seconds['hetccl']:.2f}x)" if "gloo" in seconds else ""
+    show(f"median step: {report}{ratio}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

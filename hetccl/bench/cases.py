@@ -1,0 +1,150 @@
+"""Each collective's tensors, call and expected result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# A rank's data repeats with this period: a prime, so that no misplaced chunk lands on itself.
+_PERIOD = 65521
+_ONE_BLOCK = ("all_reduce", "reduce", "broadcast", "sendrecv")
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass
+class Case:
+    """As in nccl-tests, `nbytes` is the larger of a rank's two buffers."""
+
+    collective: str
+    nbytes: int
+    dtype: torch.dtype
+    op: str
+    root: int
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        blocks = 1 if self.collective in _ONE_BLOCK else self.ranks
+        self.count = self.nbytes // self.dtype.itemsize // blocks
+        self.nbytes = self.count * blocks * self.dtype.itemsize
+        self._first = torch.empty(blocks * self.count, dtype=self.dtype, device=self.device)
+        self._second = torch.empty_like(self._first)
+
+    @property
+    def bus_factor(self) -> float:
+        share = (self.ranks - 1) / self.ranks
+        if self.collective == "all_reduce":
+            return 2 * share
+        return 1.0 if self.collective in _ONE_BLOCK else share
+
+    @property
+    def has_in_place(self) -> bool:
+        return self.collective not in ("all_to_all", "sendrecv")
+
+    def fill(self, in_place: bool) -> None:
+        source, target = self._tensors(in_place)
+        target.fill_(-1 if self.dtype.is_signed else 255)
+        source.copy_(self._tiled(self._patterns[self.rank], 0, len(source)))
+
+    def call(self, in_place: bool, group: dist.ProcessGroup | None) -> Callable[[], object]:
+        source, target = self._tensors(in_place)
+        root, op = self.root, getattr(dist.ReduceOp, self.op)
+
+        def blocks(tensor: Tensor) -> list[Tensor] | None:
+            return list(tensor.view(self.ranks, self.count)) if self.rank == root else None
+
+        call: Callable[[], object] = {
+            "all_reduce": lambda: dist.all_reduce(target, op, group),
+            "reduce": lambda: dist.reduce(target, root, op, group),
+            "broadcast": lambda: dist.broadcast(target, root, group),
+            "all_gather": lambda: _all_gather(target, source, group),
+            "reduce_scatter": lambda: _reduce_scatter(target, source, op, group),
+            "gather": lambda: dist.gather(source, blocks(target), root, group),
+            "scatter": lambda: dist.scatter(target, blocks(source), root, group),
+            "all_to_all": lambda: dist.all_to_all_single(target, source, group=group),
+            "sendrecv": lambda: self._pass_on(source, target, group),
+        }[self.collective]
+        if in_place or self.collective not in ("all_reduce", "reduce", "broadcast"):
+            return call
+        # torch has these only in place, so out of place is a copy first.
+        return lambda: (target.copy_(source), call())
+
+    def wrong(self, in_place: bool) -> int:
+        """How many elements of the result are not what they should be."""
+        if self.collective in ("reduce", "gather") and self.rank != self.root:
+            return 0
+        _, target = self._tensors(in_place)
+        wrong = 0
+        for index, (pattern, start) in enumerate(self._expected()):
+            got = target[index * self.count : (index + 1) * self.count]
+            wanted = self._tiled(pattern, start, self.count)
+            if "reduce" in self.collective and self.dtype.is_floating_point:
+                right = torch.isclose(got, wanted, self.ranks * torch.finfo(self.dtype).eps, 0)
+            else:
+                right = got == wanted
+            wrong += self.count - int(right.sum())
+        return wrong
+
+    def _pass_on(self, source: Tensor, target: Tensor, group: dist.ProcessGroup | None) -> None:
+        staged = dist.get_backend(group) == "gloo" and not source.is_cpu
+        outgoing = source.cpu() if staged else source
+        incoming = torch.empty_like(outgoing) if staged else target
+        works = [
+            dist.irecv(incoming, (self.rank - 1) % self.ranks, group),
+            dist.isend(outgoing, (self.rank + 1) % self.ranks, group),
+        ]
+        for work in filter(None, works):
+            work.wait()
+        if staged:
+            target.copy_(incoming)
+
+    def _tensors(self, in_place: bool) -> tuple[Tensor, Tensor]:
+        source, target = self._first, self._first if in_place else self._second
+        own = slice(self.rank * self.count, (self.rank + 1) * self.count)
+        if self.collective in ("all_gather", "gather"):
+            return source[own], target
+        if self.collective in ("reduce_scatter", "scatter"):
+            return source, target[own]
+        return source, target
+
+    def _expected(self) -> list[tuple[Tensor, int]]:
+        """For each block of the result, the pattern that it repeats and where in that it starts."""
+        patterns, own = self._patterns, self.rank * self.count
+        if "reduce" in self.collective:
+            return [(self._reduced(), own if self.collective == "reduce_scatter" else 0)]
+        return {
+            "broadcast": [(patterns[self.root], 0)],
+            "scatter": [(patterns[self.root], own)],
+            "sendrecv": [(patterns[self.rank - 1], 0)],
+            "all_to_all": [(pattern, own) for pattern in patterns],
+        }.get(self.collective, [(pattern, 0) for pattern in patterns])
+
+    @cached_property
+    def _patterns(self) -> list[Tensor]:
+        patterns = []
+        for rank in range(self.ranks):
+            unit = torch.rand(_PERIOD, generator=torch.Generator().manual_seed(rank))
+            spread = 0.5 + unit if self.dtype.is_floating_point else 1 + 100 * unit
+            patterns.append(spread.to(self.dtype))
+        return patterns
+
+    def _reduced(self) -> Tensor:
+        floating = self.dtype.is_floating_point
+        wide = torch.stack(self._patterns).to(torch.float64 if floating else torch.int64)
+        if self.op == "AVG" and floating:
+            return wide.mean(0).to(self.dtype)
+        folds: dict[str, Callable[[int], Tensor]] = {
+            "PRODUCT": wide.prod, "MIN": wide.amin, "MAX": wide.amax
+        }  # fmt: skip
+        total = folds.get(self.op, wide.sum)(0).to(self.dtype)
+        return total.div(self.ranks, rounding_mode="trunc") if self.op == "AVG" else total
+
+    def _tiled(self, pattern: Tensor, start: int, count: int) -> Tensor:
+        rolled = pattern.roll(-(start % _PERIOD)).to(self.device)
+        return rolled.repeat(-(-count // _PERIOD))[:count]

@@ -1,0 +1,113 @@
+"""The benchmark's flags. Where nccl-tests has one, it has the same letter and meaning."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ..settings import parse_bytes
+
+COLLECTIVES = (
+    "all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce",
+    "gather", "scatter", "all_to_all", "sendrecv",
+)  # fmt: skip
+OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "avg": "AVG"}
+DTYPES = {
+    "int8": "int8", "uint8": "uint8", "int32": "int32", "int64": "int64",
+    "half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64",
+}  # fmt: skip
+_MOST_LOCAL_RANKS = 64
+
+
+def _collective(text: str) -> str:
+    """Also as nccl-tests names its programs, such as alltoall_perf."""
+    bare = text.lower().removesuffix("_perf").replace("_", "").replace("-", "")
+    return next((name for name in COLLECTIVES if name.replace("_", "") == bare), text)
+
+
+def _dtype(text: str) -> str:
+    return next((name for name, torchs in DTYPES.items() if torchs == text), text)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return parse
+
+
+def _layout(text: str) -> list[int]:
+    sizes = [_at_least(1)(part.strip()) for part in text.split("+")]
+    if sum(sizes) > _MOST_LOCAL_RANKS:
+        raise argparse.ArgumentTypeError(f"{text} is over {_MOST_LOCAL_RANKS} ranks; use torchrun")
+    return sizes
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("collective", type=_collective, choices=COLLECTIVES)
+    add("-b", "--minbytes", type=_size, default="32M", help="first size (32M)")
+    add("-e", "--maxbytes", type=_size, help="last size (32M, or the first if that is larger)")
+    add("-i", "--stepbytes", type=_size, default="1M", help="step between sizes (1M)")
+    add("-f", "--stepfactor", type=_at_least(1), default=1, help="factor between sizes")
+    add("-n", "--iters", type=_at_least(1), help="timed calls (enough for 0.25 s, at least 5)")
+    add("-w", "--warmup_iters", type=_at_least(0), default=1, help="untimed calls first (1)")
+    add("-m", "--agg_iters", type=_at_least(1), default=1, help="calls to an iteration (1)")
+    add("-o", "--op", choices=[*OPS, "all"], default="sum")
+    add("-d", "--datatype", type=_dtype, choices=[*DTYPES, "all"], default="float")
+    add("-r", "--root", type=_at_least(0), default=0)
+    add("-c", "--check", type=_at_least(0), default=1, help="checked calls for each size (1)")
+    add("-a", "--average", type=int, choices=range(4), default=1,
+        help="the time of: 0 rank 0, 1 the mean rank, 2 the fastest, 3 the slowest")  # fmt: skip
+    add("-z", "--blocking", type=int, choices=(0, 1), default=0, help="1: barrier after each call")
+    add("-g", "--ngpus", type=int, choices=(1,), default=1, help="devices a rank")
+    add("-t", "--nthreads", type=int, choices=(1,), default=1, help="threads a rank")
+    add("--against", choices=("gloo",), help="also time this backend, in turns")
+    add("--layout", type=_layout, help="ranks in each domain, as 2+2 (run alone: 1+1)")
+    add("--devices", type=lambda text: text.split(","), help="each domain's device, as cuda,cpu")
+
+
+@dataclass(frozen=True)
+class Options:
+    flags: argparse.Namespace
+
+    @classmethod
+    def from_arguments(cls, flags: argparse.Namespace) -> Options:
+        if flags.maxbytes is None:
+            flags.maxbytes = max(flags.minbytes, 32 << 20)
+        if flags.minbytes > flags.maxbytes:
+            raise ValueError(f"-b {flags.minbytes} is above -e {flags.maxbytes}")
+        if flags.stepfactor == 1 and not flags.stepbytes:
+            raise ValueError("-i 0 never reaches the last size; give a step, or a factor with -f")
+        if flags.devices and not flags.layout:
+            flags.layout = [1] * len(flags.devices)
+        if flags.devices and len(flags.devices) != len(flags.layout):
+            raise ValueError(
+                f"--devices names {len(flags.devices)} devices for {len(flags.layout)} domains"
+            )
+        return cls(flags)
+
+    @property
+    def local_ranks(self) -> list[dict[str, str]]:
+        """The settings that give each rank its place in the layout."""
+        ranks = []
+        for domain, size in enumerate(self.flags.layout or [1, 1]):
+            device = {"HETCCL_DEVICE": self.flags.devices[domain]} if self.flags.devices else {}
+            ranks += [{"HETCCL_DOMAIN": f"domain{domain}", **device}] * size
+        return ranks
+
+    def sizes(self) -> Iterator[int]:
+        size, factor = self.flags.minbytes, self.flags.stepfactor
+        while size <= self.flags.maxbytes:
+            yield size
+            size = max(size * factor, 1) if factor > 1 else size + self.flags.stepbytes

@@ -1,0 +1,122 @@
+"""Runs a function as the ranks of a job, in real processes."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+# Importing torch takes seconds, so it is done once and the ranks are forked from there.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "hetccl.group", "pytest"])
+
+# Buffers this small cut a few thousand elements into many chunks.
+SMALL_BUFFERS = {"HETCCL_HOST_MEMORY": "1M", "HETCCL_DEVICE_MEMORY": "1M"}
+
+
+def layout(domains, **shared):
+    """Settings for each rank; `domains` has one letter a rank."""
+    common = {f"HETCCL_{name.upper()}": value for name, value in shared.items()}
+    return [{"HETCCL_DEVICE": "cpu", "HETCCL_DOMAIN": name, **common} for name in domains]
+
+
+def each_with(ranks, extra):
+    return [{**settings, **extra} for settings in ranks]
+
+
+def on_devices(ranks, *devices):
+    return [{**own, "HETCCL_DEVICE": name} for own, name in zip(ranks, devices, strict=True)]
+
+
+@dataclass
+class Raised:
+    error: Exception
+    trace: str
+
+
+@dataclass
+class Launch:
+    """Given to a rank that starts its own group."""
+
+    rank: int
+    size: int
+    port: int
+    timeout: float
+
+    def init(self, backend="hetccl"):
+        dist.init_process_group(
+            backend,
+            store=dist.TCPStore("127.0.0.1", self.port),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=self.timeout),
+        )
+
+
+def _rank_main(pipe, launch, settings, function, arguments, init, limit):
+    faulthandler.dump_traceback_later(limit - 2)
+    for name in [name for name in os.environ if name.startswith("HETCCL_")]:
+        del os.environ[name]
+    os.environ.update(settings, GLOO_SOCKET_IFNAME="lo")
+    if settings.get("HETCCL_DEVICE") == "double":
+        sys.path.append(os.path.join(os.path.dirname(__file__), "doubles"))
+    torch.set_num_threads(1)
+    try:
+        if init:
+            launch.init()
+        result = function(launch.rank if init else launch, *arguments)
+    except BaseException as error:
+        plain = error if isinstance(error, Exception) else AssertionError(repr(error))
+        result = Raised(plain, traceback.format_exc())
+    pipe.send_bytes(pickle.dumps(result))
+
+
+def outcomes(function, ranks, *arguments, timeout=60, limit=90, init=True):
+    """Each rank's result, Raised or None, and its exit code. A job past `limit` fails the test."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    processes, pipes, results = [], {}, [None] * len(ranks)
+    deadline = time.monotonic() + limit
+    try:
+        for rank, settings in enumerate(ranks):
+            reader, writer = _context.Pipe(duplex=False)
+            launch = Launch(rank, len(ranks), store.port, timeout)
+            given = (writer, launch, settings, function, arguments, init, limit)
+            processes.append(_context.Process(target=_rank_main, args=given))
+            processes[-1].start()
+            writer.close()
+            pipes[reader] = rank
+        while pipes and (ready := wait(list(pipes), max(0, deadline - time.monotonic()))):
+            for reader in ready:
+                rank = pipes.pop(reader)
+                with reader, contextlib.suppress(EOFError):
+                    results[rank] = pickle.loads(reader.recv_bytes())
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        codes = [process.exitcode for process in processes]
+        assert None not in codes, f"ranks still run after {limit} s: {codes}\n{_traces(results)}"
+        return results, codes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def run(function, ranks, *arguments, **options):
+    """Each rank's result. All must return, and then exit cleanly."""
+    results, codes = outcomes(function, ranks, *arguments, **options)
+    assert not _traces(results), _traces(results)
+    assert not any(codes), f"exit codes: {codes}"
+    return results
+
+
+def _traces(results):
+    return "\n".join(f"rank {r}: {x.trace}" for r, x in enumerate(results) if isinstance(x, Raised))

@@ -1,0 +1,193 @@
+"""What needs a real GPU. One card is enough: the ranks share it."""
+
+import os
+import signal
+import time
+
+import llama
+import pytest
+import scenarios
+import torch
+import torch.distributed as dist
+import transport_suite
+from harness import each_with, layout, on_devices, outcomes, run
+from scenarios import Suite, poison, raises_within, same, values
+
+import hetccl
+from hetccl.errors import CallTimeoutError, PeerError
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+# Rings of a few MiB, so that tensors of a few MiB make many chunks.
+SMALL = {"HETCCL_HOST_MEMORY": "16M", "HETCCL_DEVICE_MEMORY": "16M"}
+LONG = 3_000_001
+
+
+@pytest.fixture(params=["8", "1"], ids=["eight-queues", "one-queue"])
+def gpus(request):
+    def ranks(domains, devices=None, buffers=SMALL, **settings):
+        placed = on_devices(layout(domains, **settings), *(devices or ["cuda:0"] * len(domains)))
+        return each_with(placed, {**buffers, "CUDA_DEVICE_MAX_CONNECTIONS": request.param})
+
+    return ranks
+
+
+def with_nccl(ranks):
+    """NCCL refuses two ranks on a card, unless it takes them for different hosts."""
+    over_loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return [{**own, **over_loopback, "NCCL_HOSTID": f"host{r}"} for r, own in enumerate(ranks)]
+
+
+def every_collective(ranks, counts=(0, 1, 37, 700_001), dtypes=scenarios.REDUCIBLE):
+    results = run(scenarios.every_collective, ranks, counts, dtypes)
+    scenarios.assert_bit_identical(results)
+    return [stats for _, stats in results]
+
+
+@pytest.mark.parametrize("domains", ["ab", "aab"])
+def test_cuda_domains_over_ipc(gpus, domains):
+    for stats in every_collective(gpus(domains, require_direct="1")):
+        assert set(stats["links"].values()) == {"ipc"}
+        assert stats["host_staged_bytes"] == 0
+        assert stats["cross_domain_bytes_sent"] > 0
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_cuda_domain_with_a_cpu_domain(gpus, transport):
+    on_gpu, *on_cpu = every_collective(gpus("abb", ["cuda:0", "cpu", "cpu"], transport=transport))
+    assert on_gpu["links"] == {1: transport, 2: transport}
+    assert on_gpu["host_staged_bytes"] > on_gpu["cross_domain_bytes_sent"] > 0
+    assert [stats["host_staged_bytes"] for stats in on_cpu] == [0, 0]
+
+
+def test_two_domains_of_two_nccl_ranks(gpus):
+    dtypes = (torch.bfloat16, torch.int16, torch.int64)
+    for stats in every_collective(with_nccl(gpus("aabb")), (1, 100_003), dtypes):
+        assert [domain["library"] for domain in stats["domains"].values()] == ["nccl", "nccl"]
+        assert stats["border_reductions"] > 0
+        assert stats["host_staged_bytes"] == 0
+
+
+def all_to_nccl(rank):
+    suite = Suite()
+    suite.reductions(1001, [torch.float32, torch.int32])
+    suite.all_gather(1001)
+    suite.all_to_all(1001)
+    suite.broadcast(1001, 1)
+    suite.reduce(1001, 1)
+    suite.gather(1001, 1)
+    suite.scatter(1001, 0)
+    dist.barrier()
+    tensor, graph = poison(1001), torch.cuda.CUDAGraph()
+    dist.all_reduce(tensor)
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    for salt in range(3):
+        tensor.copy_(values(rank, 1001, salt=salt))
+        graph.replay()
+        same(tensor, values(0, 1001, salt=salt) + values(1, 1001, salt=salt))
+    assert hetccl.stats()["links"] == {}
+    del graph
+    suite.everything(1001)
+    scenarios.awkward_tensors(rank)
+
+
+def test_one_nccl_domain_hands_its_calls_to_nccl_and_can_be_captured(gpus):
+    run(all_to_nccl, with_nccl(gpus("aa")))
+
+
+def captured(rank):
+    suite, tensor = Suite(), poison(1001)
+    suite.all_reduce(1001)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        tensor.add_(1)
+        raises_within(1, ValueError, "cannot capture this all_reduce", dist.all_reduce, tensor)
+        raises_within(1, ValueError, "cannot capture", dist.isend, tensor, 1 - rank)
+    suite.all_reduce(1001)
+
+
+def not_blocking(rank):
+    """Rank 1 makes its call only once rank 0 is back from both the call and its wait."""
+    store = dist.distributed_c10d._get_default_store()
+    side = torch.cuda.Stream()
+    data = values(rank, LONG).cuda()
+    tensor = data * 0
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    if rank == 1:
+        store.wait(["returned"])
+    with torch.cuda.stream(side):
+        # The input is written late, on the caller's stream, and the result is read there.
+        torch.cuda._sleep(100_000_000)
+        tensor.copy_(data)
+        work = dist.all_reduce(tensor, async_op=True)
+        work.wait()
+        data.copy_(tensor)
+        if rank == 0:
+            assert not work.is_completed()
+            store.set("returned", "")
+        same(data, values(0, LONG) + values(1, LONG))
+
+
+def stream_ordering(rank):
+    not_blocking(rank)
+    scenarios.crossed_transfers(rank, LONG)
+    scenarios.receive_across_a_collective(rank, LONG)
+    scenarios.freed_after_an_async_call(rank, LONG)
+    scenarios.awkward_tensors(rank)
+    captured(rank)
+
+
+@pytest.mark.parametrize("transport", ["ipc", "tcp"])
+def test_stream_order_crossed_transfers_freed_tensors_and_capture(gpus, transport):
+    run(stream_ordering, gpus("ab", transport=transport))
+
+
+def many_groups(rank):
+    Suite().all_reduce(40_000_000)
+    return scenarios.many_groups(rank, 32, 300_000)
+
+
+def test_32_live_groups(gpus):
+    for stats in run(many_groups, gpus("ab", buffers={})):
+        assert 256 << 20 < stats["reserved_device_bytes"] <= 512 << 20
+        assert stats["reserved_host_bytes"] <= 256 << 20
+
+
+@pytest.mark.parametrize("case", transport_suite.CASES, ids=lambda case: case.__name__)
+@pytest.mark.parametrize("transport", ["ipc", "shm", "tcp"])
+def test_transport_conformance(gpus, transport, case):
+    transport_suite.check(case, gpus("ab", transport=transport), transport)
+
+
+def late_peer(rank):
+    Suite().all_reduce(1000)
+    if rank == 1:
+        return time.sleep(8)
+    raises_within(8, CallTimeoutError, "waited 5 s", scenarios.reduce_until_it_raises)
+    assert torch.ones(3, device="cuda").sum().item() == 3
+
+
+def test_a_timeout_releases_the_stream(gpus):
+    run(late_peer, gpus("ab"), timeout=5)
+
+
+def killed_inside_nccl(rank):
+    Suite().all_reduce(1000)
+    dist.barrier()
+    if rank == 1:
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    raises_within(15, PeerError, "rank 1 on .* died", scenarios.reduce_until_it_raises)
+    return "raised"
+
+
+def test_a_dead_peer_ends_an_nccl_call(gpus):
+    results, codes = outcomes(killed_inside_nccl, with_nccl(gpus("aab")))
+    assert results == ["raised", None, "raised"], results
+    assert codes == [0, -signal.SIGKILL, 0]
+
+
+@pytest.mark.parametrize("devices", [["cuda:0", "cuda:0"], ["cuda:0", "cpu"]], ids=["gpu", "mixed"])
+def test_llama_matches_a_single_process(gpus, devices):
+    run(llama.matches_one_process, gpus("ab", devices, buffers={}), limit=180)

@@ -1,0 +1,253 @@
+"""Bad arguments leave the group usable; dead, late and mistaken peers raise."""
+
+import os
+import signal
+import socket
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import layout, outcomes, run
+from scenarios import Suite, poison, raises_within, reduce_until_it_raises
+from torch.distributed import ReduceOp
+
+import hetccl
+from hetccl.errors import CallTimeoutError, HetcclError, MismatchError, PeerError
+
+
+def bad_arguments(rank):
+    four, group = torch.ones(4), dist.group.WORLD
+    far_root = dist.BroadcastOptions()
+    far_root.rootRank = 7
+    mistakes = {
+        "output has 7 elements.*need 8": lambda: dist.all_gather_into_tensor(torch.ones(7), four),
+        "input has 4 elements.*need 8": lambda: dist.reduce_scatter_tensor(four, four),
+        "float64 and torch.float32": lambda: dist.all_gather_into_tensor(four.repeat(2).double(), four),
+        "list has 3 tensors": lambda: dist.all_gather([four] * 3, four),
+        "output 1 has 5 elements": lambda: dist.all_gather([four, torch.ones(5)], four),
+        "root 7 is not": lambda: group.broadcast([four], far_root),
+        "root 5 is not": lambda: dist.reduce(four, group_dst=5),
+        "destination 9 is not": lambda: group.send([four], 9, 0),
+        "source 0 is this rank": lambda: dist.irecv(four, 0),
+        "no BAND of torch.float32": lambda: dist.all_reduce(four, ReduceOp.BAND),
+        "no AVG of torch.bool": lambda: dist.all_reduce(four.bool(), ReduceOp.AVG),
+        "no SUM of torch.float8": lambda: dist.all_reduce(four.to(torch.float8_e5m2)),
+        r"splits \[1, 2\].*4 rows": lambda: dist.all_to_all_single(four, four, [1, 2], [2, 2]),
+        "3 rows do not divide": lambda: dist.all_to_all_single(four[:3], four[:3]),
+        "sends itself 2 elements, but expects 1": lambda: dist.all_to_all_single(four, four, [1, 3]),
+        "is on meta": lambda: group.allreduce([four.to("meta")]),
+        "sparse": lambda: dist.all_reduce(four.to_sparse()),
+        "share memory": lambda: dist.all_reduce(torch.ones(1).expand(4)),
+        "one tensor a rank, not 2": lambda: group.allreduce([four, four]),
+    }  # fmt: skip
+    # Only one rank errs, so a call that had been counted would put the two out of step.
+    for pattern, mistake in mistakes.items() if rank == 0 else ():
+        raises_within(5, ValueError, pattern, mistake)
+    Suite().everything(11)
+
+
+def test_bad_arguments_name_the_value_and_leave_the_group_usable():
+    run(bad_arguments, layout("ab"))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("TRANSPORT", "pigeon", "HETCCL_TRANSPORT='pigeon' is not one of: auto, ipc, shm, tcp"),
+        ("TRANSPORT", "ipc", "a rank is on the CPU"),
+        ("LIBRARY", "nccl", "HETCCL_LIBRARY='nccl' cannot be used on cpu"),
+        ("LIBRARY", "gloo", "HETCCL_LIBRARY is 'auto' for rank 0"),
+        ("DEVICE", "cuda:x", "HETCCL_DEVICE='cuda:x' is not a device"),
+        ("DEVICE", "cuda:99", "cuda:99"),
+        ("REDUCE", "both", "HETCCL_REDUCE='both'"),
+        ("SOCKET_IFNAME", "nope0", "HETCCL_SOCKET_IFNAME='nope0' is not one of: lo"),
+        ("HOST_MEMORY", "lots", "HETCCL_HOST_MEMORY='lots' is not a size"),
+        ("HOST_MEMORY", "1K", "HETCCL_HOST_MEMORY=1024; raise it"),
+        ("THREADS", "0", "HETCCL_THREADS='0'"),
+    ],
+)
+def test_one_ranks_bad_setting_raises_on_all(name, value, words):
+    ranks = layout("aab")
+    ranks[1][f"HETCCL_{name}"] = value
+    results, _ = outcomes(print, ranks, limit=30)
+    for raised in results:
+        assert isinstance(raised.error, ValueError), raised.trace
+        assert words in str(raised.error)
+
+
+def mended_setting(launch):
+    os.environ["HETCCL_REDUCE"] = "sideways"
+    raises_within(20, ValueError, "sideways", launch.init)
+    os.environ["HETCCL_REDUCE"] = " Local "
+    for _ in range(2):
+        launch.init()
+        Suite().all_reduce(99)
+        dist.destroy_process_group()
+
+
+def test_a_job_can_start_again_on_the_same_store():
+    run(mended_setting, layout("ab", socket_ifname="lo"), init=False)
+
+
+def one_dies(rank, victim, fork_a_child):
+    Suite().all_reduce(300_000)
+    if rank == victim:
+        if fork_a_child and not os.fork():
+            time.sleep(6)
+            os._exit(0)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    raises_within(5, PeerError, f"rank {victim} on .* died", reduce_until_it_raises, 300_000)
+    raises_within(1, PeerError, f"rank {victim} on .* died", dist.barrier)
+    return "raised"
+
+
+@pytest.mark.parametrize(
+    ("settings", "victim", "fork_a_child"),
+    [
+        ({"transport": "shm"}, 0, True),
+        ({"transport": "tcp"}, 5, False),
+        ({"library": "gloo"}, 1, False),
+    ],
+)
+def test_every_survivor_names_a_dead_rank(settings, victim, fork_a_child):
+    results, codes = outcomes(one_dies, layout("aaabbb", **settings), victim, fork_a_child)
+    assert results == [None if rank == victim else "raised" for rank in range(6)]
+    assert codes == [-signal.SIGKILL if rank == victim else 0 for rank in range(6)]
+
+
+def one_never_calls(rank, how):
+    Suite().all_reduce(5)
+    if rank == 1:
+        return time.sleep(4.5)
+    calls = {
+        "blocking": lambda: dist.all_reduce(poison(5)),
+        "future": lambda: dist.all_reduce(poison(5), async_op=True).get_future().wait(),
+        "recv": lambda: dist.recv(poison(5), 1),
+    }
+    start = time.monotonic()
+    kind = RuntimeError if how == "future" else CallTimeoutError
+    raises_within(10, kind, "waited 3 s for", calls[how])
+    assert time.monotonic() - start > 2.9
+
+
+@pytest.mark.parametrize(
+    ("how", "library"),
+    [("blocking", "builtin"), ("future", "gloo"), ("recv", "builtin")],
+)
+def test_a_missing_call_times_out(how, library):
+    run(one_never_calls, layout("aa", library=library), how, timeout=3)
+
+
+def impatient(rank):
+    time.sleep(0.6 * rank)
+    tensor = torch.tensor([rank + 1.0])
+    work = dist.all_reduce(tensor, async_op=True)
+    if rank == 0:
+        raises_within(5, CallTimeoutError, "0.05 s", work.wait, timedelta(seconds=0.05))
+    work.wait()
+    assert tensor.item() == 3
+
+
+def test_a_wait_that_runs_out_leaves_the_call_running():
+    run(impatient, layout("ab"))
+
+
+def disagree(rank, what):
+    if what == "count":
+        call, words = (dist.all_reduce, poison(5 + rank)), "rank 0 .*count=5.* rank 1 .*count=6"
+    elif what == "root":
+        call, words = (dist.broadcast, poison(5), 1 - rank), "rank 0 .*root=1.* rank 1 .*root=0"
+    else:
+        words = "sent 20 bytes with tag 0, but rank 1 .* receives 24"
+        if rank == 0:
+            dist.send(poison(5), 1)
+        call = (dist.recv, poison(6), 1 - rank)
+    raises_within(5, MismatchError, words, *call)
+
+
+@pytest.mark.parametrize("what", ["count", "root", "message"])
+def test_ranks_that_disagree_get_both_values(what):
+    run(disagree, layout("ab"), what)
+
+
+def first_ranks_leave(rank):
+    rest = dist.new_group([2, 3, 4, 5])
+    dist.barrier()
+    if rank < 2:
+        return "left"
+    time.sleep(0.7)
+    raises_within(5, PeerError, "rank 0 .* has left", dist.recv, poison(1), 0)
+    Suite(rest).everything(11)
+    raises_within(5, PeerError, "rank [01] .* left the group after 1 ", dist.barrier)
+    # The root of the control tree and an inner node are gone, and a death is still heard of.
+    dist.barrier(rest)
+    if rank == 5:
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    raises_within(5, PeerError, "rank 5 on .* died", dist.barrier, rest)
+    return "raised"
+
+
+def test_a_rank_that_exits_is_an_error_only_for_calls_that_need_it():
+    results, _ = outcomes(first_ranks_leave, layout("aaabbb"))
+    assert results == ["left", "left", "raised", "raised", "raised", None]
+
+
+def interrupted(rank):
+    if rank == 0:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        raises_within(5, KeyboardInterrupt, None, dist.barrier)
+    else:
+        raises_within(5, HetcclError, "rank 0", dist.recv, poison(1), 0)
+
+
+def test_ctrl_c_ends_a_blocking_call_and_tells_the_peers():
+    run(interrupted, layout("ab"))
+
+
+def aborts(rank):
+    if rank == 0:
+        time.sleep(0.2)
+        dist.group.WORLD.abort()
+    raises_within(5, PeerError, "rank 0 on .* aborted", dist.barrier)
+
+
+def test_abort_reaches_every_rank():
+    run(aborts, layout("aab"))
+
+
+def with_a_stranger(rank):
+    card = dist.group.WORLD.communicator.cards[rank]
+    with socket.create_connection((card.address, card.port), timeout=10) as stranger:
+        stranger.sendall(bytes(64))
+        received = b"".join(iter(lambda: stranger.recv(999), b""))
+    assert len(received) == 32, "only the challenge"
+    Suite().all_reduce(99)
+
+
+def test_a_caller_without_the_secret_is_dropped():
+    run(with_a_stranger, layout("ab", transport="tcp"))
+
+
+def made_and_destroyed(rank):
+    def in_use():
+        group = dist.new_group()
+        Suite(group, async_op=True).everything(11)
+        dist.destroy_process_group(group)
+        dist.barrier()
+        return hetccl.stats()["reserved_host_bytes"], len(os.listdir("/proc/self/fd"))
+
+    reserved, descriptors = in_use()
+    for _ in range(15):
+        last = in_use()
+    assert last[0] == reserved
+    # The peer may already be connecting for the next round.
+    assert last[1] <= descriptors + 4
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_destroyed_group_gives_back_what_it_took(transport):
+    run(made_and_destroyed, layout("ab", transport=transport))

@@ -1,0 +1,25 @@
+import subprocess
+import sys
+
+import llama
+import pytest
+from harness import layout, run
+
+
+def test_the_loss_matches_a_single_process():
+    run(llama.matches_one_process, layout("aab", library="gloo"), limit=180)
+
+
+def test_the_example_starts_its_own_ranks_and_reports(tmp_path):
+    text = tmp_path / "my text.txt"
+    text.write_text("Grüße aus dem Rechenzentrum.\r\n" * 40, "utf-8-sig")
+    flags = ["--layout=1+1", "--devices=cpu,cpu", "--steps=4", "--text", str(text)]
+    output = subprocess.check_output(
+        [sys.executable, llama.EXAMPLE, *flags], text=True, timeout=180
+    )
+    assert "domain domain1: ranks [1], library builtin" in output
+    assert "rank 0 on cpu, links: 1 by shm" in output
+    losses = [float(line.split()[-1]) for line in output.splitlines() if " loss " in line]
+    assert losses[3] < losses[0]
+    assert losses[:4] == pytest.approx(losses[4:], abs=1e-3)
+    assert "median step: hetccl" in output

@@ -1,0 +1,37 @@
+"""The device executor's logic, against the double in doubles/."""
+
+import pytest
+import scenarios
+from harness import SMALL_BUFFERS, each_with, layout, on_devices, outcomes, run
+
+
+@pytest.mark.parametrize(
+    ("domains", "devices", "transport", "staged"),
+    [
+        ("ab", "double double", "auto", False),
+        ("aab", "double double double", "auto", False),
+        ("abc", "double double double", "tcp", True),
+        ("abb", "double cpu cpu", "auto", True),
+    ],
+)
+def test_every_collective(domains, devices, transport, staged):
+    ranks = on_devices(layout(domains, transport=transport), *devices.split())
+    counts = (0, 1, 37, 40_003)
+    ranks = each_with(ranks, SMALL_BUFFERS)
+    results = run(scenarios.every_collective, ranks, counts, scenarios.REDUCIBLE)
+    scenarios.assert_bit_identical(results)
+    assert (results[0][1]["host_staged_bytes"] > 0) == staged
+
+
+def test_a_collective_is_driven_from_the_host_while_a_receive_is_outstanding():
+    ranks = each_with(layout("ab", device="double"), SMALL_BUFFERS)
+    run(scenarios.receive_across_a_collective, ranks, 200_000)
+
+
+def test_staging_can_be_refused():
+    ranks = on_devices(layout("ab", require_direct="1"), "double", "cpu")
+    results, _ = outcomes(print, ranks)
+    for raised in results:
+        assert isinstance(raised.error, ValueError)
+        assert "HETCCL_REQUIRE_DIRECT=1, but rank 0" in str(raised.error)
+        assert "over shm" in str(raised.error)
