@@ -25,7 +25,7 @@ _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": 
 
 def only(tensors: Tensor | Sequence[Any], what: str = "tensor") -> Any:
     """c10d wraps each argument in a list with one entry a device; callers may leave that out."""
-    if isinstance(tensors, Tensor):
+    if type(tensors) is not list and isinstance(tensors, Tensor):
         return tensors
     if len(tensors) != 1:
         raise ValueError(f"hetccl takes one {what} a rank, not {len(tensors)}")
@@ -34,8 +34,8 @@ def only(tensors: Tensor | Sequence[Any], what: str = "tensor") -> Any:
 
 def reduction(kind: Kind, like: Tensor, opts: Any, root: int | None = None) -> Call:
     """A reducing call whose blocks are the size of `like`."""
-    op = opts.reduceOp.op if opts else ReduceOp.SUM
-    return _reduction(kind, like.numel(), like.dtype, int(op), root)
+    code = opts.reduceOp.op.value if opts else int(ReduceOp.SUM)
+    return _reduction(kind, like.numel(), like.dtype, code, root)
 
 
 @lru_cache(maxsize=4096)

@@ -15,7 +15,7 @@ class Card:
     address: str
     port: int
     local_name: str  # of its Unix socket
-    cores: int  # that it may run on
+    cores: int  # that it may run on; once the job has met, that it has to itself
     machine_cores: int
 
     vendor: str

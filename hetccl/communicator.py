@@ -126,14 +126,14 @@ class Communicator:
             if self._closed or _core.guard_failure(self.health.guard):
                 self._refuse()
             key = call, len(inputs), len(outputs)
-            planned = None if key in self._routines else self._plan(call)
+            known = self._routines.get(key) or self._plan(call)
             self._calls = number
             self._recent.append((number, call))
             try:
                 if number > self._last_possible:
                     self._fail_for_leaver()
                     raise self.health.error()
-                routine = self._compile(key, planned) if planned else self._routines[key]
+                routine = self._compile(key, known) if isinstance(known, Plan) else known
                 pending = self._executor.launch(routine.compiled, tensors, staging, number, wait)
             except BaseException as error:
                 # The peers are in this call, and would wait for the rest of it.

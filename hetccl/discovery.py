@@ -32,11 +32,12 @@ def reconcile(cards: Sequence[Card]) -> list[Card]:
 
     def completed(card: Card) -> Card:
         several = len(versions[card.vendor]) > 1
-        cores = max(1, min(card.cores, card.machine_cores // tenants[card.machine]))
+        cores = min(card.cores, card.machine_cores // tenants[card.machine])
         return replace(
             card,
             domain=card.domain or card.vendor + (f"-{card.library_version}" if several else ""),
-            threads=card.threads or min(cores, _MOST_THREADS),
+            cores=cores,
+            threads=card.threads or min(max(1, cores), _MOST_THREADS),
             # Each socket has a sending and a receiving thread.
             sockets=card.sockets or min(max(1, cores // 2), _MOST_SOCKETS),
         )

@@ -34,6 +34,7 @@ class Group(dist.ProcessGroup):
         self.job, self.communicator = job, communicator
         self._rank, self._size = communicator.rank, communicator.size
         self._name = ""
+        self._complete = Work([])
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         tensor = only(tensors)
@@ -165,7 +166,9 @@ class Group(dist.ProcessGroup):
 
     def _run(self, call: Call, inputs: list[Tensor], outputs: list[Tensor], opts: Any) -> Work:
         wait = opts is not None and not opts.asyncOp
-        return Work(outputs, *self.communicator.collective(call, inputs, outputs, wait))
+        pending = self.communicator.collective(call, inputs, outputs, wait)
+        # A blocking caller only waits, and making a Work costs as much as a small collective.
+        return Work(outputs, *pending) if pending or not wait else self._complete
 
     def _transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Work:
         if not -(1 << 63) <= tag < 1 << 63:

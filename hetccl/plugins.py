@@ -13,6 +13,8 @@ from .contracts import Backend, Transport
 def transports() -> dict[str, Transport]:
     """By name, the preferred first."""
     found = [entry.load()() for entry in entry_points(group="hetccl.transports")]
+    if not found:
+        raise ValueError("hetccl is importable but not installed; run `python -m pip install .`")
     return {t.name: t for t in sorted(found, key=lambda t: -t.preference)}
 
 

@@ -21,8 +21,11 @@ class ShmTransport(Transport):
     def best_slot_bytes(self, one: Card, other: Card) -> int:
         if one.device or other.device:
             return 8 << 20
-        # Each thread's part of a message should still be in its cache when it is read.
-        return (256 << 10) * min(one.threads, other.threads)
+        threads = min(one.threads, other.threads)
+        # Short messages stay in cache. Threads, or ranks that take turns on a core, need longer.
+        if threads == 1 and one.cores and other.cores:
+            return 64 << 10
+        return (256 << 10) * threads
 
     def connect(self, meeting: Meeting) -> Link:
         memory = meeting.shared_memory(PAGE + 2 * meeting.ring_bytes)

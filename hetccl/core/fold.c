@@ -7,7 +7,7 @@
 #include "crew.h"
 
 /* A block stays in the first-level cache between its passes. A piece is one thread's turn. */
-enum { BLOCK = 1024, PIECE_BYTES = 128 << 10 };
+enum { BLOCK = 1024, PIECE_BYTES = 128 << 10, CACHED_BYTES = 2 << 20 };
 
 /* The loader picks the widest version that the processor runs. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
@@ -18,12 +18,27 @@ enum { BLOCK = 1024, PIECE_BYTES = 128 << 10 };
 
 #define EACH _Pragma("omp simd") for (size_t i = 0; i < count; i++)
 
-#define COMBINE(name, type, expression)                                    \
-    KERNEL name(void *out, const void *lhs, const void *rhs, size_t count) { \
-        EACH {                                                             \
-            type a = ((const type *)lhs)[i], b = ((const type *)rhs)[i];   \
-            ((type *)out)[i] = (type)(expression);                         \
-        }                                                                  \
+/* The hardware's prefetcher stops at each page, and is slow to pull lines from another core. */
+enum { LINE = 64, AHEAD = 2048 };
+#define PREFETCH(pointer) __builtin_prefetch((const void *)((uintptr_t)(pointer) + AHEAD))
+
+#define COMBINE(name, type, expression)                                      \
+    static inline void name##_some(type *out, const type *lhs, const type *rhs, size_t count) { \
+        EACH {                                                               \
+            type a = lhs[i], b = rhs[i];                                     \
+            out[i] = (type)(expression);                                     \
+        }                                                                    \
+    }                                                                        \
+    KERNEL name(void *to, const void *left, const void *right, size_t count) { \
+        const size_t line = LINE / sizeof(type);                             \
+        const type *lhs = left, *rhs = right;                                \
+        type *out = to;                                                      \
+        for (; count >= line; count -= line, out += line, lhs += line, rhs += line) { \
+            PREFETCH(lhs);                                                   \
+            PREFETCH(rhs);                                                   \
+            name##_some(out, lhs, rhs, line);                                \
+        }                                                                    \
+        name##_some(out, lhs, rhs, count);                                   \
     }
 
 #define AVERAGE(name, type, expression)                                 \
@@ -66,6 +81,16 @@ ORDERED_KERNELS(i8, int8_t)
 ORDERED_KERNELS(i16, int16_t)
 ORDERED_KERNELS(i32, int32_t)
 ORDERED_KERNELS(i64, int64_t)
+
+/* Beats memcpy when one side is in another core's cache, as a short message's slot is. */
+KERNEL copy_lines(char *out, const char *in, size_t bytes) {
+    for (; bytes >= LINE; bytes -= LINE, out += LINE, in += LINE) {
+        PREFETCH(in);
+        PREFETCH(out);
+        memcpy(out, in, LINE);
+    }
+    memcpy(out, in, bytes);
+}
 
 static inline uint32_t bits_of(float value) {
     uint32_t bits;
@@ -188,7 +213,7 @@ static void fold_block(const Fold *fold, size_t first, size_t count) {
     else if (values != result)
         memcpy(result, values, count * arithmetic->itemsize);
     for (int target = 1; target < fold->targets; target++)
-        memcpy(targets[target] + offset, result, count * arithmetic->itemsize);
+        copy_lines(targets[target] + offset, result, count * arithmetic->itemsize);
 }
 
 static void fold_piece(const void *job, size_t piece) {
@@ -201,10 +226,14 @@ static void fold_piece(const void *job, size_t piece) {
             fold_block(fold, first, end - first < BLOCK ? end - first : BLOCK);
         return;
     }
-    for (int target = 1; target <= fold->targets; target++)
-        if (fold->places[target] != fold->places[0])
-            memcpy(fold->places[target] + first * itemsize, fold->places[0] + first * itemsize,
-                   (end - first) * itemsize);
+    for (int target = 1; target <= fold->targets; target++) {
+        char *out = fold->places[target] + first * itemsize, *in = fold->places[0] + first * itemsize;
+        if (out == in) continue;
+        if (fold->count * itemsize <= CACHED_BYTES)
+            copy_lines(out, in, (end - first) * itemsize);
+        else
+            memcpy(out, in, (end - first) * itemsize);
+    }
 }
 
 void fold_run(const Fold *fold) {
