@@ -40,12 +40,9 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 class CudaStream(Stream):
-    def __init__(self, driver: Any, device: torch.device) -> None:
-        self._driver = driver
-        # Not one of torch's pool, where a user's work could land behind a counter wait.
-        non_blocking = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-        self._handle = _checked(driver.cuStreamCreateWithPriority(non_blocking, _HIGH_PRIORITY))
-        self._torch = torch.cuda.ExternalStream(int(self._handle), device)
+    def __init__(self, driver: Any, stream: torch.cuda.Stream) -> None:
+        self._driver, self._torch = driver, stream
+        self._handle = driver.CUstream(stream.cuda_stream)
 
     def current(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._torch)
@@ -89,6 +86,7 @@ class CudaBackend(DeviceBackend):
                 f"CUDA {torch.version.cuda}, or set HETCCL_DEVICE=cpu"
             ) from error
         self.device = torch.device("cuda", index)
+        self._callers_streams: dict[int, CudaStream] = {}
         torch.cuda.init()
         handle = _checked(self._driver.cuDeviceGet(index))
         self._context = _checked(self._driver.cuDevicePrimaryCtxRetain(handle))
@@ -146,10 +144,22 @@ class CudaBackend(DeviceBackend):
     @contextmanager
     def stream(self) -> Iterator[Stream]:
         spare = _spare_streams.setdefault(self.device, [])
-        with self.active():
-            stream = spare.pop() if spare else CudaStream(self._driver, self.device)
+        stream = spare.pop() if spare else self._new_stream()
         yield stream
         spare.append(stream)
+
+    def _new_stream(self) -> CudaStream:
+        # Not one of torch's pool, where a user's work could land behind a counter wait.
+        non_blocking = self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        with self.active():
+            handle = _checked(self._driver.cuStreamCreateWithPriority(non_blocking, _HIGH_PRIORITY))
+        return CudaStream(self._driver, torch.cuda.ExternalStream(int(handle), self.device))
+
+    def callers_stream(self) -> Stream:
+        current = torch.cuda.current_stream(self.device)
+        if current.cuda_stream not in self._callers_streams:
+            self._callers_streams[current.cuda_stream] = CudaStream(self._driver, current)
+        return self._callers_streams[current.cuda_stream]
 
     def mark(self) -> Event:
         event: Event = torch.cuda.current_stream(self.device).record_event()

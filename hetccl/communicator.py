@@ -35,7 +35,7 @@ from .planner import plan
 from .planner.call import Call
 from .planner.steps import Fold, Plan
 from .staging import Staging
-from .survey import Survey
+from .survey import Offer, Survey
 
 _CACHED_PLANS = 512
 _RECENT_CALLS = 64
@@ -89,7 +89,7 @@ class Communicator:
         ranks = [card.rank for card in cards]
         surveys: list[Survey] = []
 
-        def offer() -> tuple[int, int]:
+        def offer() -> Offer:
             surveys.append(Survey(cards, rank))
             return surveys[0].offer()
 

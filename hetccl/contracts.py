@@ -97,6 +97,10 @@ class DeviceBackend(Backend):
         """A stream that nothing else uses. It must be idle when it is given back."""
 
     @abstractmethod
+    def callers_stream(self) -> Stream:
+        """The calling thread's current stream; the same object each time for the same stream."""
+
+    @abstractmethod
     def mark(self) -> Event:
         """An event on the calling thread's current stream."""
 

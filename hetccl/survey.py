@@ -1,9 +1,10 @@
-"""One rank's view of a new group: its domains, each peer's transport, and the slots it can afford."""
+"""One rank's view of a new group: its domains, each peer's transport, and the slots it affords."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from . import plugins
 from .budget import Bytes, budget, slots_of_link
@@ -21,12 +22,19 @@ _WIDE_SHARE, _MESH_SHARE = 0.75, 0.25
 _LIBRARY_SLOT_BYTES = 2 << 20
 
 
+class Offer(NamedTuple):
+    """What suits one rank. The group takes the least of each."""
+
+    wide_slot_bytes: int
+    mesh_slot_bytes: int
+    take_turns: bool
+
+
 class Survey:
     def __init__(self, cards: Sequence[Card], rank: int) -> None:
         self._cards, self._me = cards, cards[rank]
         domains, self._library_reasons = find_domains(cards)
         same_arithmetic = len({(card.vendor, card.architecture) for card in cards}) == 1
-        self._shape = Topology(domains, same_arithmetic=same_arithmetic)
         choices = {
             peer: choose_transport(self._me, card, plugins.transports())
             for peer, card in enumerate(cards)
@@ -34,13 +42,13 @@ class Survey:
         }
         self.transports = {peer: transport for peer, (transport, _) in choices.items()}
         self.reasons = {peer: reason for peer, (_, reason) in choices.items()}
+        self._shape = Topology(domains, same_arithmetic=same_arithmetic)
         self._rank = rank
         self._domain = domains[self._shape.domain_of[rank]]
         self._wide_peers = wide_peers(self._shape, rank)
         self._check_direct()
 
-    def offer(self) -> tuple[int, int]:
-        """The largest wide and mesh slots that this rank wants and can afford."""
+    def offer(self) -> Offer:
         wide = self._best(self._wide_peers)
         if self._domain.library:
             wide = max(wide, _LIBRARY_SLOT_BYTES)
@@ -48,16 +56,21 @@ class Survey:
         wide = budget.slot_bytes(self._wide_slots(), wide or mesh, _WIDE_SHARE)
         mesh = budget.slot_bytes(self._slots(self.transports), mesh, _MESH_SHARE)
         budget.check(self._cost(wide, mesh))
-        return wide, mesh
+        take_turns = all(
+            transport.direct and self._cards[peer].device == self._me.device
+            for peer, transport in self.transports.items()
+        )
+        return Offer(wide, mesh, take_turns)
 
     def agree(self, offers: Sequence[Sequence[int]]) -> tuple[Topology, Bytes]:
         """The topology that suits every offer, and the most memory that it takes here."""
-        wide, mesh = map(min, zip(*offers, strict=True))
+        wide, mesh, take_turns = map(min, zip(*offers, strict=True))
         topology = replace(
             self._shape,
             wide_slot_bytes=wide,
             mesh_slot_bytes=mesh,
             scratch_bytes=_SCRATCH_SLOTS * wide,
+            take_turns=bool(take_turns),
         )
         self._explain(topology)
         return topology, self._cost(wide, mesh)

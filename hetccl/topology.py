@@ -8,7 +8,6 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
-
 # Slots in a channel's ring. A plan has at most three messages in flight on one channel.
 RING_SLOTS = 4
 
@@ -87,6 +86,8 @@ class Topology:
     scratch_bytes: int = 8 << 20
     # Whether all ranks get the same bits from the same fold, NaNs and signed zeros included.
     same_arithmetic: bool = True
+    # Whether all ranks share one device. Nothing then overlaps, and each wait costs a switch.
+    take_turns: bool = False
 
     def slot_bytes(self, lane: Lane) -> int:
         return self.wide_slot_bytes if lane is Lane.WIDE else self.mesh_slot_bytes

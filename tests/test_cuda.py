@@ -129,8 +129,23 @@ def not_blocking(rank):
         same(data, values(0, LONG) + values(1, LONG))
 
 
+def on_several_streams(rank):
+    """Blocking calls run on their callers' streams, and still take the group's slots in turn."""
+    streams = [torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Stream()]
+    tensors = [values(rank, LONG, salt=salt).cuda() for salt in range(9)]
+    torch.cuda.synchronize()
+    for index, tensor in enumerate(tensors):
+        with torch.cuda.stream(streams[index % 3]):
+            torch.cuda._sleep(20_000_000 * (index % 3 == rank))
+            dist.all_reduce(tensor, async_op=index % 4 == 1)
+    torch.cuda.synchronize()
+    for salt, tensor in enumerate(tensors):
+        same(tensor, values(0, LONG, salt=salt) + values(1, LONG, salt=salt))
+
+
 def stream_ordering(rank):
     not_blocking(rank)
+    on_several_streams(rank)
     scenarios.crossed_transfers(rank, LONG)
     scenarios.receive_across_a_collective(rank, LONG)
     scenarios.freed_after_an_async_call(rank, LONG)

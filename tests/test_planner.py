@@ -37,10 +37,10 @@ def topologies(draw):
         library = draw(st.sampled_from([None, FULL, FULL, LIMITED])) if size > 1 else None
         border_reduce = draw(st.sampled_from([True, True, False]))
         domains.append(Domain(str(index), ranks, borders, library, border_reduce))
-    # The smallest slot that takes one element for every rank, so that small counts make many chunks.
+    # Room for one element from every rank, and no more, so that small counts make many chunks.
     slot = 4 * sum(sizes) + draw(st.sampled_from([0, 4, 64]))
     scratch = slot * draw(st.sampled_from([12, 40]))
-    return Topology(tuple(domains), slot, slot, scratch, draw(st.booleans()))
+    return Topology(tuple(domains), slot, slot, scratch, draw(st.booleans()), draw(st.booleans()))
 
 
 def calls_of(kind, size, count, op="sum", dtype="float32", root=0, seed=0):
@@ -174,6 +174,15 @@ def test_a_domain_works_on_the_next_chunk_while_one_crosses():
 
     next_chunk_in_library = first(lambda step: isinstance(step, Vendor), 1)
     assert first(has_part("targets"), 0) < next_chunk_in_library < first(has_part("sources"), 0)
+
+
+def test_two_ranks_that_take_turns_cross_once_at_any_size():
+    topology = replace(even_topology(1, 1), take_turns=True)
+    calls = calls_of("all_reduce", 2, 99, "avg")
+    plans = plans_of(topology, calls)
+    check(topology, calls, plans)
+    assert plans[0].algorithm == "latency"
+    assert plans[0].traffic("targets")[1].elements == 99
 
 
 def test_leftover_ranks_fold_locally():

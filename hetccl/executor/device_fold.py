@@ -22,28 +22,43 @@ _OPS: dict[str | None, Callable[..., Tensor]] = {
     "bxor": torch.bitwise_xor,
 }
 _ALIGNMENT = 16
+_loaded: set[tuple[object, ...]] = set()
+
+
+class Workspace:
+    """Room on the device for a slot that is in host memory, and for sums in a wider type."""
+
+    def __init__(self, device: torch.device, nbytes: int) -> None:
+        self._device, self.nbytes = device, nbytes
+        self._block: Tensor | None = None
+
+    def place(self) -> Place:
+        if self._block is None:
+            self._block = torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
+        return Place(self._block.data_ptr(), self._block)
+
+    def release(self) -> None:
+        self._block = None
 
 
 class DeviceFolder:
     """Queues folds on `stream`, which must be the current one."""
 
-    def __init__(self, stream: Stream, device: torch.device, workspace_bytes: int) -> None:
-        self._stream, self._device, self._workspace_bytes = stream, device, workspace_bytes
-        self._workspace: Tensor | None = None
-        self._warmed: set[tuple[object, ...]] = set()
+    def __init__(self, stream: Stream, workspace: Workspace) -> None:
+        self._stream, self._workspace = stream, workspace
 
     def fold(
         self, binding: Binding, step: Fold, sources: Sequence[Place], targets: Sequence[Place]
     ) -> None:
         nbytes = step.length * binding.call.itemsize
         on_device = [target for target in targets if target.base is not None]
-        if is_copy(step):
+        if _is_copy(step):
             # Data crosses to or from the host no more often than it must.
             result = on_device[0] if on_device and sources[0].base is None else sources[0]
             self._copy(sources[0], [result], nbytes)
         elif len(sources) == 2 and not step.scaled and not step.divide:
-            spare = self._spare()
-            halves = spare, spare.plus(self._workspace_bytes // 2)
+            spare = self._workspace.place()
+            halves = spare, spare.plus(self._workspace.nbytes // 2)
             result = on_device[0] if on_device else spare
             pair = [
                 self._fetch(s, h, nbytes, binding.dtype)
@@ -54,34 +69,14 @@ class DeviceFolder:
             return self._fold_in_pieces(binding, step, sources, targets)
         self._copy(result, targets, nbytes)
 
-    def warm(self, binding: Binding) -> None:
-        """Runs the plan's kernels once. Loading one stops the host until the device is idle."""
-        itemsize = binding.call.itemsize
-        for step in binding.plan.steps:
-            if not isinstance(step, Fold) or is_copy(step):
-                continue
-            kind = binding.dtype, binding.call.op, len(step.sources), step.scaled, step.divide
-            if kind not in self._warmed:
-                self._warmed.add(kind)
-                block = torch.empty(256, dtype=torch.uint8, device=self._device)
-                # torch has separate kernels for data that is aligned and data that is not.
-                for offset in {0, itemsize, 2 * itemsize, 4 * itemsize}:
-                    place = Place(block.data_ptr() + offset, block)
-                    self.fold(
-                        binding, step._replace(length=8), [place] * len(step.sources), [place]
-                    )
-
-    def release(self) -> None:
-        self._workspace = None
-
     def _fold_in_pieces(
         self, binding: Binding, step: Fold, sources: Sequence[Place], targets: Sequence[Place]
     ) -> None:
         """The general fold, rounding as the host does: 16-bit floats are combined as float32."""
         dtype, itemsize, op = binding.dtype, binding.call.itemsize, _OPS[binding.call.fold_op]
         wide = torch.float32 if binding.call.floating and itemsize < 4 else dtype
-        piece = self._workspace_bytes // (2 * wide.itemsize + itemsize) // _ALIGNMENT * _ALIGNMENT
-        total_at = self._spare()
+        piece = self._workspace.nbytes // (2 * wide.itemsize + itemsize) // _ALIGNMENT * _ALIGNMENT
+        total_at = self._workspace.place()
         term_at = total_at.plus(piece * wide.itemsize)
         narrow_at = term_at.plus(piece * wide.itemsize)
         for first in range(0, step.length, piece):
@@ -105,12 +100,6 @@ class DeviceFolder:
             result = total_at if wide == dtype else narrow_at
             self._copy(result, [target.plus(offset) for target in targets], nbytes)
 
-    def _spare(self) -> Place:
-        if self._workspace is None:
-            size = self._workspace_bytes
-            self._workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-        return Place(self._workspace.data_ptr(), self._workspace)
-
     def _fetch(self, source: Place, spare: Place, nbytes: int, dtype: torch.dtype) -> Tensor:
         if source.base is None:
             self._copy(source, [spare], nbytes)
@@ -123,7 +112,22 @@ class DeviceFolder:
                 self._stream.copy(target.address, source.address, nbytes)
 
 
-def is_copy(step: Fold) -> bool:
+def load_kernels(stream: Stream, device: torch.device, binding: Binding) -> None:
+    """Runs the plan's kernels once. Loading one later would block the host behind a wait."""
+    for step in binding.plan.steps:
+        if not isinstance(step, Fold) or _is_copy(step):
+            continue
+        kind = device, binding.dtype, binding.call.op, len(step.sources), step.scaled, step.divide
+        if kind not in _loaded:
+            _loaded.add(kind)
+            folder, data = DeviceFolder(stream, Workspace(device, 1024)), Workspace(device, 1024)
+            # torch has a kernel for each alignment.
+            for elements in (0, 1, 2, 4):
+                place = data.place().plus(elements * binding.call.itemsize)
+                folder.fold(binding, step._replace(length=8), [place] * len(step.sources), [place])
+
+
+def _is_copy(step: Fold) -> bool:
     return len(step.sources) == 1 and not step.scaled and not step.divide
 
 

@@ -1,4 +1,4 @@
-"""The device executor: the caller queues a whole plan on the group's stream, and returns.
+"""The device executor: the caller queues a whole plan on a stream, and returns.
 
 A counter wait stalls the device's hardware queue, and with it the copies that a send or receive
 still has to issue. So while one of those is outstanding, a thread drives collectives instead,
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from .. import _core
-from ..contracts import DeviceBackend, Event
+from ..contracts import DeviceBackend, Event, Stream
 from ..health import Health
 from ..hostdriven import host_driven
 from ..link import Link
@@ -31,7 +31,7 @@ from ..survey import WORKSPACE_SLOTS
 from ..topology import RING_SLOTS, Topology
 from .base import Executor
 from .binding import Binding
-from .device_fold import DeviceFolder
+from .device_fold import DeviceFolder, Workspace, load_kernels
 from .vendor import VendorCalls
 
 _MASK = 0xFFFFFFFF
@@ -81,8 +81,9 @@ class _Queued(Pending):
         if self.on_host:
             return super().future(result)
         future = self._executor.backend.future()
-        if self.enqueued.is_set() and not self.health.failed:
+        if self.end and not self.health.failed:
             with self._executor.stream.current():
+                self._executor.backend.follow(self.end)
                 future.set_result(result)
             return future
 
@@ -105,12 +106,14 @@ class StreamExecutor(Executor):
         self._resources = ExitStack()
         self.stream = self._resources.enter_context(backend.stream())
         slot_bytes = max(topology.wide_slot_bytes, topology.mesh_slot_bytes)
-        self._folder = DeviceFolder(self.stream, backend.device, WORKSPACE_SLOTS * slot_bytes)
+        self.workspace = Workspace(backend.device, WORKSPACE_SLOTS * slot_bytes)
         # The stream writes each call's number here, so no thread needs the driver to see progress.
         self._finished = HostMemory(PAGE)
         self._finished_on_device = self._resources.enter_context(backend.pinned(self._finished))
         _core.guard_watch_stream(health.guard, self._finished.address, self._finished)
         self._last_number = 0
+        # Where the last call was queued, and its end.
+        self._previous: tuple[Stream, Event] | None = None
         self._deferred: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._driver: threading.Thread | None = None
 
@@ -125,7 +128,7 @@ class StreamExecutor(Executor):
             for peer in binding.links
         }
         with self.backend.active(), self.stream.current(), torch.inference_mode():
-            self._folder.warm(binding)
+            load_kernels(self.stream, self.backend.device, binding)
         return _Compiled(binding, messages)
 
     def capture(self, compiled: _Compiled, tensors: list[Tensor]) -> None:
@@ -147,13 +150,16 @@ class StreamExecutor(Executor):
             tensors = [*tensors, self.scratch()]
         self._last_number = number & _MASK
         call = _Queued(self, self._last_number, tensors, staging)
-        start = self.backend.mark()
         self.reap()
         self._in_flight.append(call)
         if host_driven.join_if_any():
-            self._defer(lambda: self._enqueue(compiled, call, start, by_host=True))
+            start = self.backend.mark()
+            self._defer(lambda: self._enqueue(compiled, call, self.stream, start, by_host=True))
+        elif wait:
+            # Nothing could overlap it, so it saves two hand-overs between streams.
+            self._enqueue(compiled, call, self.backend.callers_stream(), None)
         else:
-            self._enqueue(compiled, call, start, by_host=False)
+            self._enqueue(compiled, call, self.stream, self.backend.mark())
         return (call,)
 
     def wait_finished(self, number: int, limit: float) -> bool:
@@ -171,7 +177,7 @@ class StreamExecutor(Executor):
         self.reap()
         self._resources.close()
         self._scratch = None
-        self._folder.release()
+        self.workspace.release()
         return True
 
     def _defer(self, enqueue: Callable[[], None]) -> None:
@@ -189,20 +195,31 @@ class StreamExecutor(Executor):
                 del enqueue
                 host_driven.leave()
 
-    def _enqueue(self, compiled: _Compiled, call: _Queued, start: Event, by_host: bool) -> None:
-        with self.backend.active(), self.stream.current(), torch.inference_mode():
+    def _enqueue(
+        self,
+        compiled: _Compiled,
+        call: _Queued,
+        stream: Stream,
+        start: Event | None,
+        by_host: bool = False,
+    ) -> None:
+        with self.backend.active(), stream.current(), torch.inference_mode():
             _core.guard_enqueued(self.health.guard, call.number)
             try:
-                self.backend.follow(start)
-                _Run(self, self._folder, compiled, call, by_host).all_steps()
+                if self._previous and self._previous[0] is not stream:
+                    self.backend.follow(self._previous[1])
+                if start:
+                    self.backend.follow(start)
+                _Run(self, stream, compiled, call, by_host).all_steps()
                 if call.staging:
                     call.staging.return_on_stream(self.backend)
-                call.end = self.backend.mark()
             except Exception as error:
                 self.fail_on(error)
             finally:
                 try:
-                    self.stream.set_counter(self._finished_on_device, call.number)
+                    stream.set_counter(self._finished_on_device, call.number)
+                    call.end = self.backend.mark()
+                    self._previous = stream, call.end
                 finally:
                     call.enqueued.set()
 
@@ -213,12 +230,13 @@ class _Run:
     def __init__(
         self,
         executor: StreamExecutor,
-        folder: DeviceFolder,
+        stream: Stream,
         compiled: _Compiled,
         call: _Queued,
         by_host: bool,
     ) -> None:
-        self._executor, self._stream, self._folder = executor, executor.stream, folder
+        self._executor, self._stream = executor, stream
+        self._folder = DeviceFolder(stream, executor.workspace)
         self._binding, self._tensors, self._by_host = compiled.binding, call.tensors, by_host
         self._stamp = _core.call_stamp(self._binding.signature, call.number)
         # Booked first: a long plan can fill the driver's queue, and movers must be emptying it.

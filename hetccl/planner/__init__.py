@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ..topology import Lane, Topology
@@ -27,7 +28,7 @@ def plan(topology: Topology, call: Call, rank: int) -> Plan:
     lane = Lane.WIDE if able is topology else Lane.MESH
     able = able.planned
     all_pairs = lane if len(able.domains) == able.size else Lane.MESH
-    if _is_small(able, call, able.slot_bytes(all_pairs)):
+    if _suits_one_step(able, call, able.slot_bytes(all_pairs)):
         return one_step_all_reduce(able, call, rank, all_pairs)
     return hierarchical(able, call, rank, lane)
 
@@ -42,10 +43,12 @@ def _without_unable_libraries(topology: Topology, call: Call) -> Topology:
     return topology if domains == topology.domains else replace(topology, domains=domains)
 
 
-def _is_small(topology: Topology, call: Call, slot: int) -> bool:
+def _suits_one_step(topology: Topology, call: Call, slot: int) -> bool:
     """Whether one crossing with more bytes beats two with the fewest."""
-    # Two ranks send no more this way, so only the lost overlap counts against it.
-    limit = slot // 8 if topology.size == 2 else min(slot, _LATENCY_BYTES)
+    limit: float = min(slot, _LATENCY_BYTES)
+    if topology.size == 2:
+        # Two ranks send no more this way, so only the lost overlap counts against it.
+        limit = math.inf if topology.take_turns else slot // 8
     return (
         call.kind in ("all_reduce", "barrier")
         and 1 < topology.size <= _LATENCY_RANKS

@@ -26,13 +26,14 @@ def whole_call(topology: Topology, call: Call) -> Plan:
 
 def one_step_all_reduce(topology: Topology, call: Call, rank: int, lane: Lane) -> Plan:
     """Every rank sends to all and folds in rank order: more bytes, but a single crossing."""
-    builder, run, ranks = Builder(), Run(_ONCE, 0, call.count), range(topology.size)
-    tensor = run.span(Buffer.OUTPUT, 0)
-    builder.fold(SEND, run, call.count, [tensor], [Part(peer) for peer in ranks if peer != rank])
-    sources = [tensor if peer == rank else Part(peer) for peer in ranks]
+    builder, ranks = Builder(), range(topology.size)
     averages = call.op == "avg"
     scaled = ranks if averages and call.floating else ()
-    builder.fold(RECEIVE, run, call.count, sources, [tensor], scaled, averages and not scaled)
+    for run in cut(call.count, topology.slot_bytes(lane) // call.itemsize):
+        tensor = run.span(Buffer.OUTPUT, 0)
+        builder.fold(SEND, run, run.length, [tensor], [Part(r) for r in ranks if r != rank])
+        sources = [tensor if peer == rank else Part(peer) for peer in ranks]
+        builder.fold(RECEIVE, run, run.length, sources, [tensor], scaled, averages and not scaled)
     return Plan("latency", lane, builder.steps())
 
 

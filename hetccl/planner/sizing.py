@@ -55,7 +55,8 @@ class Sizing:
                 f"{self.call.signature()} does not fit this group's {self.slot * itemsize}-byte "
                 "slots; raise HETCCL_HOST_MEMORY and HETCCL_DEVICE_MEMORY"
             )
-        chunk = min(longest, max(-(-count // _PIPELINE_DEPTH), longest // _PIPELINE_DEPTH, quantum))
+        depth = 1 if self.topology.take_turns else _PIPELINE_DEPTH
+        chunk = min(longest, max(-(-count // depth), longest // depth, quantum))
         aligned = quantum * len(domains) * max(1, _CACHE_LINE // itemsize)
         unit = aligned if aligned <= chunk else quantum
         chunk = min(-(-chunk // unit), longest // unit) * unit

@@ -10,9 +10,9 @@ import os
 from contextlib import contextmanager, nullcontext
 
 import torch
+from hetccl.backends.host import HostBackend
 
 from hetccl import _core
-from hetccl.backends.host import HostBackend
 from hetccl.contracts import DeviceBackend, Stream
 
 
@@ -63,6 +63,9 @@ class DoubleBackend(DeviceBackend):
 
     def stream(self):
         return nullcontext(Immediate())
+
+    def callers_stream(self):
+        return Immediate()
 
     def mark(self):
         return Immediate()
