@@ -16,6 +16,7 @@ _OPS = {
     int(getattr(ReduceOp, name.upper())): name
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 }
+_SUM = next(code for code, name in _OPS.items() if name == "sum")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
 # Bytes of 0 and 1 stay 0 and 1 under these.
@@ -34,7 +35,7 @@ def only(tensors: Tensor | Sequence[Any], what: str = "tensor") -> Any:
 
 def reduction(kind: Kind, like: Tensor, opts: Any, root: int | None = None) -> Call:
     """A reducing call whose blocks are the size of `like`."""
-    code = opts.reduceOp.op.value if opts else int(ReduceOp.SUM)
+    code = opts.reduceOp.op.value if opts else _SUM
     return _reduction(kind, like.numel(), like.dtype, code, root)
 
 

@@ -20,6 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         chosen = options.Options.from_arguments(parser.parse_args(arguments))
         if not launch.under_launcher():
+            chosen.check_ranks(len(chosen.local_ranks))
             return launch.run_local_ranks(["-m", "hetccl", *arguments], chosen.local_ranks)
         from .bench.sweep import sweep
 

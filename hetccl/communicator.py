@@ -1,4 +1,4 @@
-"""One group: numbers its calls, keeps their compiled plans, and sees it through failure and exit."""
+"""One group: numbers its calls, keeps their plans, and sees it through failure and exit."""
 
 from __future__ import annotations
 
@@ -270,7 +270,7 @@ class Communicator:
         return isinstance(self._backend, DeviceBackend) and self._backend.capturing()
 
     def _capture(self, call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> tuple[()]:
-        """A replayed graph would wait for counter values long past, so only a library's call can."""
+        """A replayed graph would wait for counter values long past, so only a library's can."""
         assert isinstance(self._executor, StreamExecutor)
         self._refuse()
         routine = self._routines.get((call, len(inputs), len(outputs)))

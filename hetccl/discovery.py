@@ -117,5 +117,6 @@ def _require_same(
     for card in cards:
         if value(card) != value(cards[0]):
             raise ValueError(
-                f"{what} is {value(cards[0])!r} for {cards[0]} but {value(card)!r} for {card}; {cure}"
+                f"{what} is {value(cards[0])!r} for {cards[0]} but {value(card)!r} for {card}; "
+                + cure
             )

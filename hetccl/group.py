@@ -30,7 +30,7 @@ class _NoSplitting:
 
 class Group(dist.ProcessGroup):
     def __init__(self, job: Job, communicator: Communicator) -> None:
-        super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg,arg-type]
+        super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg]
         self.job, self.communicator = job, communicator
         self._rank, self._size = communicator.rank, communicator.size
         self._name = ""

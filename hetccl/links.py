@@ -188,5 +188,6 @@ class Links:
         )  # fmt: skip
         if me.device and card.device and not link.direct and reason != "forced":
             warn_once(
-                f"rank {me.rank} stages device data through the host over {transport.name} ({reason})"
+                f"rank {me.rank} stages device data through the host over {transport.name} "
+                f"({reason})"
             )

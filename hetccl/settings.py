@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from . import _core
+from .log import warn_once
 
+_NAMES = [
+    f"HETCCL_{name}"
+    for name in (
+        "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "SOCKET_IFNAME", "REQUIRE_DIRECT",
+        "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
+    )
+]  # fmt: skip
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
@@ -38,6 +47,11 @@ class Settings:
 
     @classmethod
     def from_environment(cls, transports: Collection[str]) -> Settings:
+        for name in sorted(os.environ):
+            if name.startswith("HETCCL_") and name not in _NAMES:
+                near = difflib.get_close_matches(name, _NAMES, 1, 0.85)
+                hint = f"; did you mean {near[0]}?" if near else ""
+                warn_once(f"{name} is not a setting of this version, and has no effect{hint}")
         return cls(
             domain=_text("DOMAIN"),
             device=_text("DEVICE").lower(),

@@ -28,6 +28,3 @@ def matches_one_process(rank):
     assert len(losses) == 20
     assert losses[-1] < losses[0] - 1
     torch.testing.assert_close(losses, alone, rtol=1e-5, atol=0)
-    print(
-        f"largest difference in loss: {max(abs(a - b) for a, b in zip(losses, alone, strict=True)):.1e}"
-    )

@@ -134,6 +134,22 @@ def test_the_border_reduction_can_be_turned_off():
     assert [stats["border_reductions"] for stats in results] == [0] * 4
 
 
+def reused_at_once(rank):
+    """Long messages leave straight from the tensor, which the caller overwrites on return."""
+    for salt in range(6):
+        tensor = values(0, 900_001, salt=salt) if rank == 0 else torch.empty(900_001)
+        time.sleep(0.02 * rank)
+        dist.broadcast(tensor, 0)
+        received = tensor.clone() if rank else tensor.zero_()
+        assert rank == 0 or torch.equal(received, values(0, 900_001, salt=salt))
+    Suite().everything(400_001)
+
+
+@pytest.mark.parametrize("domains", ["ab", "aab"])
+def test_sending_in_place_over_tcp(domains):
+    run(reused_at_once, layout(domains, transport="tcp", sockets="2"))
+
+
 def test_several_threads_share_a_long_fold():
     run(one_all_reduce, layout("ab", threads="3"), 3_000_001)
 

@@ -25,7 +25,9 @@ def bad_arguments(rank):
     mistakes = {
         "output has 7 elements.*need 8": lambda: dist.all_gather_into_tensor(torch.ones(7), four),
         "input has 4 elements.*need 8": lambda: dist.reduce_scatter_tensor(four, four),
-        "float64 and torch.float32": lambda: dist.all_gather_into_tensor(four.repeat(2).double(), four),
+        "float64 and torch.float32": lambda: dist.all_gather_into_tensor(
+            four.repeat(2).double(), four
+        ),
         "list has 3 tensors": lambda: dist.all_gather([four] * 3, four),
         "output 1 has 5 elements": lambda: dist.all_gather([four, torch.ones(5)], four),
         "root 7 is not": lambda: group.broadcast([four], far_root),
@@ -37,12 +39,14 @@ def bad_arguments(rank):
         "no SUM of torch.float8": lambda: dist.all_reduce(four.to(torch.float8_e5m2)),
         r"splits \[1, 2\].*4 rows": lambda: dist.all_to_all_single(four, four, [1, 2], [2, 2]),
         "3 rows do not divide": lambda: dist.all_to_all_single(four[:3], four[:3]),
-        "sends itself 2 elements, but expects 1": lambda: dist.all_to_all_single(four, four, [1, 3]),
+        "sends itself 2 elements, but expects 1": lambda: dist.all_to_all_single(
+            four, four, [1, 3]
+        ),
         "is on meta": lambda: group.allreduce([four.to("meta")]),
         "sparse": lambda: dist.all_reduce(four.to_sparse()),
         "share memory": lambda: dist.all_reduce(torch.ones(1).expand(4)),
         "one tensor a rank, not 2": lambda: group.allreduce([four, four]),
-    }  # fmt: skip
+    }
     # Only one rank errs, so a call that had been counted would put the two out of step.
     for pattern, mistake in mistakes.items() if rank == 0 else ():
         raises_within(5, ValueError, pattern, mistake)

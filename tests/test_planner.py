@@ -147,6 +147,13 @@ def test_checker_rejects_a_deadlock(delay_sends, waits_for):
         check(topology, calls, plans)
 
 
+def test_checker_rejects_sending_in_place_from_a_tensor_that_then_changes():
+    topology, calls = even_topology(1, 1, slot=64), calls_of("all_reduce", 2, 1)
+    plans = [replace(each, algorithm="hierarchical") for each in plans_of(topology, calls)]
+    with pytest.raises(PlanError, match="overwrites a message that it sends in place"):
+        check(topology, calls, plans)
+
+
 def test_checker_rejects_a_skipped_vendor_call():
     def skip(steps):
         return [step for step in steps if not (isinstance(step, Vendor) and step.lag == 3)]

@@ -106,6 +106,15 @@ class Options:
             ranks += [{"HETCCL_DOMAIN": f"domain{domain}", **device}] * size
         return ranks
 
+    def check_ranks(self, ranks: int) -> None:
+        flags = self.flags
+        if flags.root >= ranks:
+            raise ValueError(f"-r {flags.root} is not one of the {ranks} ranks")
+        if flags.collective == "sendrecv" and ranks < 2:
+            raise ValueError("sendrecv needs at least 2 ranks")
+        if flags.layout and sum(flags.layout) != ranks:
+            raise ValueError(f"the layout has {sum(flags.layout)} ranks, but the job has {ranks}")
+
     def sizes(self) -> Iterator[int]:
         size, factor = self.flags.minbytes, self.flags.stepfactor
         while size <= self.flags.maxbytes:

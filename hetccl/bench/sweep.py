@@ -39,13 +39,8 @@ def sweep(options: Options) -> int:
     """Returns the exit status: 1 if any value was wrong."""
     flags = options.flags
     rank, ranks = launch.rank_and_size()
-    if flags.root >= ranks:
-        raise ValueError(f"-r {flags.root} is not one of the {ranks} ranks")
-    if flags.collective == "sendrecv" and ranks < 2:
-        raise ValueError("sendrecv needs at least 2 ranks")
+    options.check_ranks(ranks)
     if flags.layout:
-        if sum(flags.layout) != ranks:
-            raise ValueError(f"the layout has {sum(flags.layout)} ranks, but the job has {ranks}")
         os.environ.update(options.local_ranks[rank])
     launch.init_world()
     device = torch.device(hetccl.stats()["device"])

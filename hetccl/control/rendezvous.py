@@ -30,7 +30,7 @@ def job_store(given: Store, ranks: Sequence[int], rank: int) -> Store:
 
 def store_host(store: Store) -> str | None:
     while isinstance(store, PrefixStore):
-        store = store.underlying_store  # type: ignore[attr-defined]
+        store = store.underlying_store
     return getattr(store, "host", None)
 
 

@@ -11,6 +11,7 @@ import struct
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 Message = dict[str, Any]
@@ -119,7 +120,7 @@ class Wire:
     def _read(self, count: int) -> bytes:
         data = bytearray()
         while len(data) < count:
-            more = self._patiently(lambda: self.socket.recv(count - len(data)))
+            more = self._patiently(partial(self.socket.recv, count - len(data)))
             if not more:
                 raise ConnectionError("the connection was closed")
             data += more

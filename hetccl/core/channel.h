@@ -42,14 +42,18 @@ typedef struct Link {
     char *tx_slots, *rx_slots;
     size_t slot_bytes;
     int peer;
-    bool polled;   /* a device bumps the other end's counters, which wakes no thread */
-    int doorbell;  /* an eventfd that wakes the mover, or -1 */
-    Word closed;   /* the other end has gone; what it sent can still be read */
+    bool polled;  /* a device bumps the other end's counters, which wakes no thread */
+    int doorbell; /* an eventfd that wakes the mover, or -1 */
+    Word closed;  /* the other end has gone; what it sent can still be read */
     /* Messages that this end has sent and taken, or has queued on a device to send and take. */
     Word sent, received;
+    /* With a mover: by slot, where a message lies that is sent in place, or NULL. */
+    struct Pump *pump;
+    const char *lent[RING_SLOTS];
+    bool lending;
 
-    struct Link *next; /* in its guard */
-    int lifeline;      /* a socket that hangs up when the other end goes, or -1 */
+    struct Link *next;    /* in its guard */
+    int lifeline;         /* a socket that hangs up when the other end goes, or -1 */
     atomic_bool streamed; /* a device stream waits on its counters */
     bool point_to_point;
 } Link;

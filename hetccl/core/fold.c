@@ -22,47 +22,47 @@ enum { BLOCK = 1024, PIECE_BYTES = 128 << 10, CACHED_BYTES = 2 << 20 };
 enum { LINE = 64, AHEAD = 2048 };
 #define PREFETCH(pointer) __builtin_prefetch((const void *)((uintptr_t)(pointer) + AHEAD))
 
-#define COMBINE(name, type, expression)                                      \
+#define COMBINE(name, type, expression)                                                         \
     static inline void name##_some(type *out, const type *lhs, const type *rhs, size_t count) { \
-        EACH {                                                               \
-            type a = lhs[i], b = rhs[i];                                     \
-            out[i] = (type)(expression);                                     \
-        }                                                                    \
-    }                                                                        \
-    KERNEL name(void *to, const void *left, const void *right, size_t count) { \
-        const size_t line = LINE / sizeof(type);                             \
-        const type *lhs = left, *rhs = right;                                \
-        type *out = to;                                                      \
-        for (; count >= line; count -= line, out += line, lhs += line, rhs += line) { \
-            PREFETCH(lhs);                                                   \
-            PREFETCH(rhs);                                                   \
-            name##_some(out, lhs, rhs, line);                                \
-        }                                                                    \
-        name##_some(out, lhs, rhs, count);                                   \
+        EACH {                                                                                  \
+            type a = lhs[i], b = rhs[i];                                                        \
+            out[i] = (type)(expression);                                                        \
+        }                                                                                       \
+    }                                                                                           \
+    KERNEL name(void *to, const void *left, const void *right, size_t count) {                  \
+        const size_t line = LINE / sizeof(type);                                                \
+        const type *lhs = left, *rhs = right;                                                   \
+        type *out = to;                                                                         \
+        for (; count >= line; count -= line, out += line, lhs += line, rhs += line) {           \
+            PREFETCH(lhs);                                                                      \
+            PREFETCH(rhs);                                                                      \
+            name##_some(out, lhs, rhs, line);                                                   \
+        }                                                                                       \
+        name##_some(out, lhs, rhs, count);                                                      \
     }
 
-#define AVERAGE(name, type, expression)                                 \
-    KERNEL name(void *out, const void *in, size_t count, int ranks) {   \
-        EACH {                                                          \
-            type a = ((const type *)in)[i];                             \
-            ((type *)out)[i] = (type)(expression);                      \
-        }                                                               \
+#define AVERAGE(name, type, expression)                               \
+    KERNEL name(void *out, const void *in, size_t count, int ranks) { \
+        EACH {                                                        \
+            type a = ((const type *)in)[i];                           \
+            ((type *)out)[i] = (type)(expression);                    \
+        }                                                             \
     }
 
 /* A NaN wins, as in torch.minimum and torch.maximum. */
 #define FLOAT_KERNELS(id, type)                         \
     COMBINE(sum_##id, type, a + b)                      \
-    COMBINE(product_##id, type, a * b)                  \
+    COMBINE(product_##id, type, a *b)                   \
     COMBINE(min_##id, type, (a < b) | (a != a) ? a : b) \
     COMBINE(max_##id, type, (a > b) | (a != a) ? a : b) \
-    AVERAGE(average_##id, type, a * (type)(1.0 / ranks))
+    AVERAGE(average_##id, type, a *(type)(1.0 / ranks))
 
 /* Sums and products wrap, so they are done unsigned and serve both signs. */
-#define WRAPPING_KERNELS(bits)                                  \
-    COMBINE(sum_##bits, uint##bits##_t, a + b)                  \
-    COMBINE(product_##bits, uint##bits##_t, 1u * a * b)         \
-    COMBINE(band_##bits, uint##bits##_t, a & b)                 \
-    COMBINE(bor_##bits, uint##bits##_t, a | b)                  \
+#define WRAPPING_KERNELS(bits)                          \
+    COMBINE(sum_##bits, uint##bits##_t, a + b)          \
+    COMBINE(product_##bits, uint##bits##_t, 1u * a * b) \
+    COMBINE(band_##bits, uint##bits##_t, a &b)          \
+    COMBINE(bor_##bits, uint##bits##_t, a | b)          \
     COMBINE(bxor_##bits, uint##bits##_t, a ^ b)
 
 #define ORDERED_KERNELS(id, type)          \
@@ -105,7 +105,7 @@ static inline float float_of(uint32_t bits) {
 }
 
 KERNEL widen_bf16(void *out, const void *in, size_t count) {
-    EACH((float *)out)[i] = float_of((uint32_t)((const uint16_t *)in)[i] << 16);
+    EACH { ((float *)out)[i] = float_of((uint32_t)((const uint16_t *)in)[i] << 16); }
 }
 
 KERNEL narrow_bf16(void *out, const void *in, size_t count) {
@@ -132,7 +132,8 @@ KERNEL narrow_f16(void *out, const void *in, size_t count) {
     EACH {
         uint32_t bits = bits_of(((const float *)in)[i]), size = bits & 0x7FFFFFFF;
         uint32_t half = (size - HALF_REBIAS + 0xFFF + (size >> HALF_SHIFT & 1)) >> HALF_SHIFT;
-        /* Beside 0.5, float32's step is 2^-24, a subnormal half's; the addition does the rounding. */
+        /* Beside 0.5, float32's step is 2^-24, a subnormal half's; the addition does the rounding.
+         */
         uint32_t subnormal = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
         half = size < bits_of(0x1p-14f) ? subnormal : half;
         half = size >= bits_of(65520.0f) ? 0x7C00 : half;
@@ -145,8 +146,9 @@ static const char *const OPS[] = {"sum", "product", "min", "max", "band", "bor",
 enum { OP_COUNT = sizeof OPS / sizeof *OPS };
 
 #define FLOAT_ROW(id) {sum_##id, product_##id, min_##id, max_##id}, average_##id
-#define INTEGER_ROW(id, n) \
-    {sum_##n, product_##n, min_##id, max_##id, band_##n, bor_##n, bxor_##n}, average_##id, NULL, NULL
+#define INTEGER_ROW(id, n)                                                                       \
+    {sum_##n, product_##n, min_##id, max_##id, band_##n, bor_##n, bxor_##n}, average_##id, NULL, \
+        NULL
 
 static const struct {
     const char *name;
@@ -227,7 +229,8 @@ static void fold_piece(const void *job, size_t piece) {
         return;
     }
     for (int target = 1; target <= fold->targets; target++) {
-        char *out = fold->places[target] + first * itemsize, *in = fold->places[0] + first * itemsize;
+        char *out = fold->places[target] + first * itemsize,
+             *in = fold->places[0] + first * itemsize;
         if (out == in) continue;
         if (fold->count * itemsize <= CACHED_BYTES)
             copy_lines(out, in, (end - first) * itemsize);
@@ -237,6 +240,7 @@ static void fold_piece(const void *job, size_t piece) {
 }
 
 void fold_run(const Fold *fold) {
+    if (!fold->targets) return;
     size_t bytes = fold->count * fold->arithmetic->itemsize;
     crew_run(fold_piece, fold, (bytes + PIECE_BYTES - 1) / PIECE_BYTES);
 }

@@ -71,7 +71,7 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
                 guard_fail(guard, PEER_CLOSED, link->peer);
             } else if (waited > guard->timeout_ns) {
                 guard_fail(guard, TIMED_OUT, link->peer);
-            } else if (waited > next_check && interrupt) {
+            } else if (waited > next_check && interrupt && interrupt->check) {
                 next_check = waited + CHECK_NS;
                 if (interrupt->check(interrupt->context)) guard_fail(guard, INTERRUPTED, -1);
             } else {

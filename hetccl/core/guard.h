@@ -7,7 +7,7 @@
 
 typedef enum {
     OK,
-    ABORTED,     /* by Python, which knows why */
+    ABORTED, /* by Python, which knows why */
     TIMED_OUT,
     PEER_CLOSED,
     PEER_FAILED,
@@ -18,9 +18,9 @@ typedef enum {
 typedef struct Guard {
     _Atomic uint64_t failure; /* the cause, and above it the peer; only the first is kept */
     _Atomic int64_t timeout_ns;
-    Counter bell;             /* rung to wake the thread that drives send and receive */
-    Word *_Atomic finished;   /* calls that the device stream has finished, or NULL */
-    Word enqueued;            /* calls that it has been given */
+    Counter bell;           /* rung to wake the thread that drives send and receive */
+    Word *_Atomic finished; /* calls that the device stream has finished, or NULL */
+    Word enqueued;          /* calls that it has been given */
     Link *_Atomic links;
 
     /* The sentinel's own. */

@@ -64,13 +64,12 @@ static int stripes_of(const Pump *pump, const Descriptor *descriptor) {
 }
 
 /* What is left of the flow's stripe, once `done` bytes of it have moved. */
-static struct iovec stripe_rest(const Flow *flow, char *slots, size_t done) {
+static struct iovec stripe_rest(const Flow *flow, const char *message, size_t done) {
     size_t length = flow->frame.descriptor.length;
     size_t stripes = (size_t)stripes_of(flow->pump, &flow->frame.descriptor);
     size_t stripe = (size_t)flow->stripe;
     size_t start = length * stripe / stripes + done, end = length * (stripe + 1) / stripes;
-    char *slot = link_slot(flow->pump->link, slots, flow->frame.number);
-    return (struct iovec){slot + start, end - start};
+    return (struct iovec){(char *)message + start, end - start};
 }
 
 /* Counts a stripe, and bumps the counter past each message that now has all of its own. */
@@ -111,7 +110,11 @@ static bool next_message(Flow *flow) {
 
 static State end_flow(Flow *flow, int direction) {
     flow->ended = true;
-    if (direction == RECEIVE && !--flow->pump->open_receivers) link_mark_closed(flow->pump->link);
+    if (direction == RECEIVE && !--flow->pump->open_receivers) {
+        /* The peer can read the last stripe and close before its sender has counted it. */
+        pump_settle(flow->pump);
+        link_mark_closed(flow->pump->link);
+    }
     return IDLE;
 }
 
@@ -128,9 +131,11 @@ static State send_some(Flow *flow) {
     if (!flow->sending && !next_message(flow))
         return !flow->stripe && flow->cursor != link->sent ? POLLING : IDLE;
     size_t framed = flow->moved < sizeof(Frame) ? flow->moved : sizeof(Frame);
+    const char *body = link->lent[flow->frame.number % RING_SLOTS];
+    if (!body) body = link_slot(link, link->tx_slots, flow->frame.number);
     struct iovec parts[2] = {
         {(char *)&flow->frame + framed, sizeof(Frame) - framed},
-        stripe_rest(flow, link->tx_slots, flow->moved - framed),
+        stripe_rest(flow, body, flow->moved - framed),
     };
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
     ssize_t result = sendmsg(flow->socket, &message, MSG_NOSIGNAL);
@@ -147,7 +152,8 @@ static State receive_some(Flow *flow) {
     const Frame *frame = &flow->frame;
     if (flow->moved < sizeof(Frame)) {
         char *rest = (char *)frame + flow->moved;
-        State state = after_io(flow, RECEIVE, recv(flow->socket, rest, sizeof(Frame) - flow->moved, 0));
+        State state =
+            after_io(flow, RECEIVE, recv(flow->socket, rest, sizeof(Frame) - flow->moved, 0));
         if (flow->moved < sizeof(Frame)) return state;
         if (frame->descriptor.length > link->slot_bytes ||
             flow->stripe >= stripes_of(flow->pump, &frame->descriptor) ||
@@ -157,7 +163,8 @@ static State receive_some(Flow *flow) {
         }
     }
     if (!reached(link->rx->drained.value, frame->number + 1 - RING_SLOTS)) return POLLING;
-    struct iovec rest = stripe_rest(flow, link->rx_slots, flow->moved - sizeof(Frame));
+    const char *slot = link_slot(link, link->rx_slots, frame->number);
+    struct iovec rest = stripe_rest(flow, slot, flow->moved - sizeof(Frame));
     if (rest.iov_len) {
         ssize_t result = recv(flow->socket, rest.iov_base, rest.iov_len, 0);
         State state = after_io(flow, RECEIVE, result);
@@ -196,7 +203,8 @@ static void *move(void *argument) {
             moved |= state == MOVED;
             polling |= state == POLLING;
             if (state == BLOCKED)
-                watched[count++] = (struct pollfd){flow->socket, mover->sends ? POLLOUT : POLLIN, 0};
+                watched[count++] =
+                    (struct pollfd){flow->socket, mover->sends ? POLLOUT : POLLIN, 0};
         }
         pthread_mutex_unlock(&mover->lock);
 
@@ -237,15 +245,19 @@ static int start_mover(Mover *mover, bool sends) {
     return error;
 }
 
+static void pause_mover(Mover *mover) {
+    mover->lock_wanted++;
+    pthread_mutex_lock(&mover->lock);
+    mover->lock_wanted--;
+}
+
 /* Adds the pump's flows to their movers, or takes them away. */
 static void enrol(Pump *pump, bool joining) {
     for (int direction = SEND; direction <= RECEIVE; direction++) {
         for (int k = 0; k < pump->sockets; k++) {
             Mover *mover = &movers[direction][k];
             Flow *flow = &pump->flows[direction][k], **entry = &mover->flows;
-            mover->lock_wanted++;
-            pthread_mutex_lock(&mover->lock);
-            mover->lock_wanted--;
+            pause_mover(mover);
             while (*entry && *entry != flow) entry = &(*entry)->next;
             *entry = joining ? flow : flow->next;
             mover->flow_count += joining ? 1 : (size_t)-1;
@@ -270,12 +282,21 @@ Pump *pump_start(Link *link, const int *sockets, int count) {
     for (int k = 0; k < count; k++)
         pump->flows[SEND][k] = pump->flows[RECEIVE][k] =
             (Flow){.pump = pump, .socket = sockets[k], .stripe = k, .cursor = COUNTER_START};
+    link->pump = pump;
     link->doorbell = movers[SEND][0].doorbell;
     enrol(pump, true);
     return pump;
 }
 
+void pump_settle(Pump *pump) {
+    for (int k = 0; k < pump->sockets; k++) {
+        pause_mover(&movers[SEND][k]);
+        pthread_mutex_unlock(&movers[SEND][k].lock);
+    }
+}
+
 void pump_stop(Pump *pump) {
+    pump->link->pump = NULL;
     enrol(pump, false);
     pthread_mutex_destroy(&pump->lock);
     free(pump);

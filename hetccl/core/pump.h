@@ -9,7 +9,12 @@ enum { MAX_SOCKETS = 16 };
 
 typedef struct Pump Pump;
 
-/* The sockets must be non-blocking, and stay the caller's. Returns NULL and sets errno on failure. */
+/* The sockets must be non-blocking, and stay the caller's. Returns NULL and sets errno on failure.
+ */
 Pump *pump_start(Link *link, const int *sockets, int count);
 void pump_stop(Pump *pump);
+
+/* Waits for the sends now under way. Once the link has failed, no more follow. */
+void pump_settle(Pump *pump);
+
 void pump_forget_all(void);

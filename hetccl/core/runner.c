@@ -2,6 +2,11 @@
 
 #include <stdlib.h>
 
+#include "pump.h"
+
+/* A shorter message is cheaper to copy than to wait for. */
+enum { LEND_BYTES = 64 << 10 };
+
 static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t chunk,
                       const Interrupt *interrupt) {
     const Program *program = task->program;
@@ -11,13 +16,15 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
     uint32_t stamp = call_stamp(program->signature, task->number);
     char *places[operand_count];
     bool scaled[operand_count];
+    int placed = 0;
 
     for (int64_t i = 0; i < operand_count; i++) {
         const Operand *operand = &operands[i];
         scaled[i] = operand->scaled;
         if (operand->link < 0) {
             int64_t turn = operand->wrap ? chunk % operand->wrap : chunk;
-            places[i] = task->tensors[operand->tensor] + operand->offset + turn * operand->stride;
+            places[placed++] =
+                task->tensors[operand->tensor] + operand->offset + turn * operand->stride;
             continue;
         }
         Link *link = program->links[operand->link];
@@ -33,14 +40,18 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
                 guard_fail(guard, MISMATCH, link->peer);
                 return guard_cause(guard);
             }
-            places[i] = link_slot(link, link->rx_slots, link->received) + operand->offset;
+            places[placed++] = link_slot(link, link->rx_slots, link->received) + operand->offset;
+        } else if (link->pump && operand->lender >= 0 && bytes >= LEND_BYTES) {
+            link->lent[link->sent % RING_SLOTS] = places[operand->lender];
+            link->lending = true;
         } else {
-            places[i] = link_slot(link, link->tx_slots, link->sent) + operand->offset;
+            link->lent[link->sent % RING_SLOTS] = NULL;
+            places[placed++] = link_slot(link, link->tx_slots, link->sent) + operand->offset;
         }
     }
 
     fold_run(&(Fold){&program->arithmetic, (size_t)step->count, (int)step->sources,
-                     (int)step->targets, places, scaled, step->divide, program->ranks});
+                     placed - (int)step->sources, places, scaled, step->divide, program->ranks});
 
     /* A failed peer's released stream may have overwritten a slot while it was being read. */
     for (int64_t i = 0; i < step->sources; i++) {
@@ -54,14 +65,15 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
         if (i < step->sources)
             link_release(link);
         else
-            link_publish(link, (Descriptor){(uint32_t)(operands[i].offset + bytes), stamp, 0, 0, 0});
+            link_publish(link,
+                         (Descriptor){(uint32_t)(operands[i].offset + bytes), stamp, 0, 0, 0});
     }
     return OK;
 }
 
 static bool run_program(Guard *guard, const Task *task, const Hooks *hooks) {
     const Program *program = task->program;
-    const Interrupt *interrupt = hooks->interrupt.check ? &hooks->interrupt : NULL;
+    const Interrupt *interrupt = &hooks->interrupt;
     if (guard->failure) return false;
     for (int64_t tick = program->first_tick; tick < program->end_tick; tick++) {
         for (size_t index = 0; index < program->step_count; index++) {
@@ -79,6 +91,22 @@ static bool run_program(Guard *guard, const Task *task, const Hooks *hooks) {
     return true;
 }
 
+/* The caller gets its tensors back only when no mover reads them any more. */
+static bool recall_loans(Guard *guard, const Program *program, const Interrupt *interrupt) {
+    bool recalled = true;
+    for (size_t index = 0; index < program->link_count; index++) {
+        Link *link = program->links[index];
+        if (!link->lending) continue;
+        link->lending = false;
+        if (guard_wait_link(guard, link, &link->tx->drained, link->sent, interrupt)) {
+            recalled = false;
+            link->page->failed = 1;
+            pump_settle(link->pump);
+        }
+    }
+    return recalled;
+}
+
 void runner_init(Runner *runner, Guard *guard) {
     runner->guard = guard;
     pthread_mutex_init(&runner->lock, NULL);
@@ -86,7 +114,9 @@ void runner_init(Runner *runner, Guard *guard) {
 }
 
 void runner_execute(Runner *runner, const Task *task, const Hooks *hooks) {
-    if (run_program(runner->guard, task, hooks)) runner->succeeded = task->number;
+    bool ran = run_program(runner->guard, task, hooks);
+    if (recall_loans(runner->guard, task->program, &hooks->interrupt) && ran)
+        runner->succeeded = task->number;
     counter_set(&runner->retired, task->number);
 }
 
@@ -102,7 +132,8 @@ void runner_submit(Runner *runner, Task *task) {
 void runner_serve(Runner *runner, const Hooks *hooks) {
     for (;;) {
         pthread_mutex_lock(&runner->lock);
-        while (!runner->first && !runner->stopping) pthread_cond_wait(&runner->wakeup, &runner->lock);
+        while (!runner->first && !runner->stopping)
+            pthread_cond_wait(&runner->wakeup, &runner->lock);
         Task *task = runner->first;
         if (task) runner->first = task->next;
         pthread_mutex_unlock(&runner->lock);

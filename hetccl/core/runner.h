@@ -12,16 +12,17 @@ typedef struct {
 } Step;
 
 typedef struct {
-    int64_t link; /* -1: local memory */
+    int64_t link;                         /* -1: local memory */
     int64_t tensor, offset, stride, wrap; /* in bytes, but for `tensor` and `wrap` */
     int64_t last, scaled;
+    int64_t lender; /* the operand from which a mover may send this part in place, or -1 */
 } Operand;
 
 typedef struct {
     Step *steps;
     Operand *operands;
     Link **links;
-    size_t step_count, tensor_count;
+    size_t step_count, link_count, tensor_count;
     int64_t first_tick, end_tick;
     Arithmetic arithmetic;
     uint32_t signature;

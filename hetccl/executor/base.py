@@ -38,7 +38,7 @@ class Executor(ABC):
     def launch(
         self, compiled: Any, tensors: list[Tensor], staging: Staging | None, number: int, wait: bool
     ) -> tuple[Pending, ...]:
-        """Starts a call, which the caller is about to `wait` for or not. Empty if it is complete."""
+        """Starts a call that the caller may be about to `wait` for. Empty if it is complete."""
 
     @abstractmethod
     def close(self) -> bool:

@@ -52,7 +52,7 @@ class DeviceFolder:
     ) -> None:
         nbytes = step.length * binding.call.itemsize
         on_device = [target for target in targets if target.base is not None]
-        if _is_copy(step):
+        if step.copies:
             # Data crosses to or from the host no more often than it must.
             result = on_device[0] if on_device and sources[0].base is None else sources[0]
             self._copy(sources[0], [result], nbytes)
@@ -115,7 +115,7 @@ class DeviceFolder:
 def load_kernels(stream: Stream, device: torch.device, binding: Binding) -> None:
     """Runs the plan's kernels once. Loading one later would block the host behind a wait."""
     for step in binding.plan.steps:
-        if not isinstance(step, Fold) or _is_copy(step):
+        if not isinstance(step, Fold) or step.copies:
             continue
         kind = device, binding.dtype, binding.call.op, len(step.sources), step.scaled, step.divide
         if kind not in _loaded:
@@ -125,10 +125,6 @@ def load_kernels(stream: Stream, device: torch.device, binding: Binding) -> None
             for elements in (0, 1, 2, 4):
                 place = data.place().plus(elements * binding.call.itemsize)
                 folder.fold(binding, step._replace(length=8), [place] * len(step.sources), [place])
-
-
-def _is_copy(step: Fold) -> bool:
-    return len(step.sources) == 1 and not step.scaled and not step.divide
 
 
 def _tensor(place: Place, nbytes: int, dtype: torch.dtype) -> Tensor:

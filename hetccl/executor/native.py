@@ -72,7 +72,8 @@ class NativeExecutor(Executor):
                 else:
                     stride = operand.stride * call.itemsize
                     operands.extend((-1, *binding.locate(operand), stride, operand.wrap, 0))
-                operands.append(position in step.scaled)
+                lender = plan.lender(step, operand) if position >= len(step.sources) else None
+                operands.extend((position in step.scaled, -1 if lender is None else lender))
                 count += 1
         program = _core.program_new(
             steps.tobytes(),

@@ -18,7 +18,7 @@ class Call(NamedTuple):
     """`count` is the elements in one block; a buffer has one block, or one per rank."""
 
     kind: Kind
-    count: int
+    count: int  # type: ignore[assignment]  # hides tuple.count, which nothing needs
     dtype: str
     itemsize: int
     op: str | None = None

@@ -1,7 +1,7 @@
 """Proves a call's plans right without hardware, by running them on symbols.
 
 Each rank runs its steps in list order on one queue. Rings have their real number of slots, and a
-vendor call blocks until all its members have made it. The work is per element, so keep counts small.
+vendor call blocks until all its members have made it. It works per element: keep counts small.
 """
 
 from __future__ import annotations
@@ -75,6 +75,8 @@ class _Machine:
         self._rings: dict[tuple[int, int], deque[list[_Value]]] = defaultdict(deque)
         self._drafts: dict[tuple[int, int], list[_Value]] = defaultdict(list)
         self._arrived: dict[int, tuple[Vendor | Exchange, int]] = {}
+        # Where a message lies that is sent in place, by the message's identity.
+        self._loans: dict[int, tuple[Operand, int]] = {}
         self._serial = count()
 
     def initial_memory(self, rank: int) -> dict[tuple[Buffer, int], list[_Value]]:
@@ -144,6 +146,10 @@ class _Machine:
             values = _apply("divide", [values])
         for target in step.targets:
             self._write(rank, target, chunk, values)
+            lender = self.plans[rank].lender(step, target)
+            if lender is not None and isinstance(target, Part):
+                place = (*step.sources, *step.targets)[lender]
+                self._loans[id(self._rings[rank, target.peer][-1])] = place, chunk
 
     def _read(self, rank: int, source: Operand, chunk: int, length: int) -> list[_Value]:
         if isinstance(source, Span):
@@ -152,6 +158,9 @@ class _Machine:
         ring, end = self._rings[source.peer, rank], source.offset + length
         if end > len(ring[0]) or source.last != (end == len(ring[0])):
             raise PlanError(f"ranks {source.peer} and {rank} disagree on a message's length")
+        loan = self._loans.pop(id(ring[0]), None) if source.last else None
+        if loan and self._read(source.peer, *loan, len(ring[0])) != ring[0]:
+            raise PlanError(f"rank {source.peer} overwrites a message that it sends in place")
         return (ring.popleft() if source.last else ring[0])[source.offset : end]
 
     def _write(self, rank: int, target: Operand, chunk: int, values: list[_Value]) -> None:
@@ -221,16 +230,17 @@ class _Machine:
             values = _apply(f"vendor {next(self._serial)}", columns)
             return _apply("divide", [values]) if averages and not call.floating else values
 
+        results: dict[int, tuple[list[_Value], ...]]
         if verb == "reduce_scatter":
-            results = {member: [reduced(position)] for position, member in enumerate(entries)}
+            results = {member: (reduced(position),) for position, member in enumerate(entries)}
         elif verb == "all_gather":
-            results = dict.fromkeys(entries, [read(member) for member in entries])
+            results = dict.fromkeys(entries, tuple(read(member) for member in entries))
         elif root is None:
-            results = dict.fromkeys(entries, [reduced()])
+            results = dict.fromkeys(entries, (reduced(),))
         elif verb == "broadcast":
-            results = dict.fromkeys(entries, [read(root)])
+            results = dict.fromkeys(entries, (read(root),))
         else:
-            results = {root: [reduced()]}
+            results = {root: (reduced(),)}
         for member, shares in results.items():
             step, chunk = entries[member]
             for position, values in enumerate(shares):

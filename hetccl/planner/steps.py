@@ -70,6 +70,10 @@ class Fold(NamedTuple):
     scaled: tuple[int, ...] = ()
     divide: bool = False
 
+    @property
+    def copies(self) -> bool:
+        return len(self.sources) == 1 and not self.scaled and not self.divide
+
 
 Verb = Literal["all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather"]
 
@@ -131,6 +135,19 @@ class Plan:
             for index, step in enumerate(self.steps):
                 if tick - step.lag in step.chunks:
                     yield index, tick - step.lag
+
+    def lender(self, step: Fold, target: Operand) -> int | None:
+        """The operand, among the step's sources and targets, from which a mover may send `target`.
+
+        That is a place in the output which holds the whole message, and keeps it until the peer
+        has read it. Inputs never lend, since a caller's output may overlap them anywhere.
+        """
+        whole = isinstance(target, Part) and target.last and not target.offset
+        if not whole or self.algorithm != "hierarchical":
+            return None
+        index = 0 if step.copies and isinstance(step.sources[0], Span) else len(step.sources)
+        holder = (*step.sources, *step.targets)[index]
+        return index if isinstance(holder, Span) and holder.buffer is Buffer.OUTPUT else None
 
     def traffic(self, side: Literal["sources", "targets"]) -> dict[int, Traffic]:
         """What this rank receives (sources) or sends (targets), by peer."""

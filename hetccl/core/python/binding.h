@@ -1,0 +1,38 @@
+/* The Python face of the core; hetccl/_core.pyi describes it.
+ *
+ * Objects are capsules, and memory is passed by address. A capsule keeps alive the Python objects
+ * that own the memory and the other capsules it points to. */
+#pragma once
+#define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "../runner.h"
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+#define FUNCTION(name) static PyObject *py_##name(PyObject *module, PyObject *args)
+#define PARSE(...) \
+    if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
+
+#define WITHOUT_GIL(statement)                      \
+    do {                                            \
+        PyThreadState *saved = PyEval_SaveThread(); \
+        statement;                                  \
+        PyEval_RestoreThread(saved);                \
+    } while (0)
+
+/* Converters for PARSE's "O&". */
+int as_link(PyObject *capsule, Link **out);
+int as_guard(PyObject *capsule, Guard **out);
+int as_program(PyObject *capsule, Program **out);
+int as_runner(PyObject *capsule, Runner **out);
+int as_address(PyObject *number, void **out);
+int as_ns(PyObject *seconds, int64_t *out);
+
+/* A capsule around `size` zeroed bytes, which holds a reference to `keep`. */
+PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
+
+/* counter_wait, without the GIL if it has to wait. */
+PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t limit);
+
+extern PyMethodDef link_functions[], guard_functions[], runner_functions[];

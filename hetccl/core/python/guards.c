@@ -1,0 +1,119 @@
+#include "binding.h"
+
+FUNCTION(guard_new) {
+    int64_t timeout;
+    Guard *guard;
+    PARSE("O&", as_ns, &timeout);
+    PyObject *kept = PyList_New(0);
+    PyObject *capsule = kept ? create("Guard", sizeof *guard, kept, &guard) : NULL;
+    Py_XDECREF(kept);
+    if (!capsule) return NULL;
+    guard->timeout_ns = timeout;
+    if (!(errno = guard_open(guard))) return capsule;
+    PyErr_SetFromErrno(PyExc_OSError);
+    Py_DECREF(capsule);
+    return NULL;
+}
+
+static int guard_keep(PyObject *args, PyObject *object) {
+    return PyList_Append(PyCapsule_GetContext(PyTuple_GetItem(args, 0)), object);
+}
+
+FUNCTION(guard_add) {
+    Guard *guard;
+    Link *link;
+    PARSE("O&O&", as_guard, &guard, as_link, &link);
+    if (guard_keep(args, PyTuple_GetItem(args, 1))) return NULL;
+    guard_add(guard, link);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(guard_watch_stream) {
+    Guard *guard;
+    void *finished;
+    PyObject *owner;
+    PARSE("O&O&O", as_guard, &guard, as_address, &finished, &owner);
+    if (guard_keep(args, owner)) return NULL;
+    guard->finished = finished;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(guard_enqueued) {
+    Guard *guard;
+    unsigned number;
+    PARSE("O&I", as_guard, &guard, &number);
+    guard->enqueued = number;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(guard_fail) {
+    Guard *guard;
+    PARSE("O&", as_guard, &guard);
+    guard_fail(guard, ABORTED, -1);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(guard_failure) {
+    Guard *guard;
+    PARSE("O&", as_guard, &guard);
+    if (!guard->failure) Py_RETURN_NONE;
+    return Py_BuildValue("ii", (int)guard_cause(guard), guard_peer(guard));
+}
+
+FUNCTION(guard_close) {
+    Guard *guard;
+    PARSE("O&", as_guard, &guard);
+    guard_close(guard);
+    PyObject *kept = PyCapsule_GetContext(PyTuple_GetItem(args, 0));
+    if (PyList_SetSlice(kept, 0, PY_SSIZE_T_MAX, NULL)) return NULL;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(guard_ring) {
+    Guard *guard;
+    PARSE("O&", as_guard, &guard);
+    counter_set(&guard->bell, guard->bell.value + 1);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(guard_activity) {
+    Guard *guard;
+    PARSE("O&", as_guard, &guard);
+    return PyLong_FromUnsignedLong(guard_activity(guard));
+}
+
+FUNCTION(guard_wait_activity) {
+    Guard *guard;
+    unsigned seen;
+    int64_t waited, limit;
+    PARSE("O&IO&O&", as_guard, &guard, &seen, as_ns, &waited, as_ns, &limit);
+    WITHOUT_GIL(guard_wait_activity(guard, seen, waited, limit));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(guard_wait_link) {
+    Guard *guard;
+    Link *link;
+    void *counter;
+    unsigned target;
+    Cause cause;
+    PARSE("O&O&O&I", as_guard, &guard, as_link, &link, as_address, &counter, &target);
+    WITHOUT_GIL(cause = guard_wait_link(guard, link, counter, target, NULL));
+    return PyBool_FromLong(cause == OK);
+}
+
+FUNCTION(counter_wait) {
+    void *counter;
+    unsigned target;
+    int64_t limit;
+    PARSE("O&IO&", as_address, &counter, &target, as_ns, &limit);
+    return wait_released(counter, target, true, limit);
+}
+
+PyMethodDef guard_functions[] = {
+    METHOD(guard_new),           METHOD(guard_add),       METHOD(guard_watch_stream),
+    METHOD(guard_enqueued),      METHOD(guard_fail),      METHOD(guard_failure),
+    METHOD(guard_close),         METHOD(guard_ring),      METHOD(guard_activity),
+    METHOD(guard_wait_activity), METHOD(guard_wait_link), METHOD(counter_wait),
+    {NULL, NULL, 0, NULL},
+};

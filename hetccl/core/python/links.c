@@ -1,0 +1,143 @@
+#include "binding.h"
+
+#include "../pump.h"
+
+FUNCTION(page_init) {
+    void *page;
+    PARSE("O&", as_address, &page);
+    link_page_init(page);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(link_new) {
+    void *page, *tx_slots, *rx_slots;
+    Py_ssize_t slot_bytes;
+    int side, peer, polled, lifeline, point_to_point;
+    PyObject *owners;
+    Link *link;
+    PARSE("O&pO&O&nipipO", as_address, &page, &side, as_address, &tx_slots, as_address, &rx_slots,
+          &slot_bytes, &peer, &polled, &lifeline, &point_to_point, &owners);
+    PyObject *capsule = create("Link", sizeof *link, owners, &link);
+    if (!capsule) return NULL;
+    Ring *rings = ((LinkPage *)page)->rings;
+    *link = (Link){
+        .page = page,
+        .tx = &rings[side],
+        .rx = &rings[!side],
+        .tx_slots = tx_slots,
+        .rx_slots = rx_slots,
+        .slot_bytes = (size_t)slot_bytes,
+        .peer = peer,
+        .polled = polled,
+        .doorbell = -1,
+        .lifeline = lifeline,
+        .sent = COUNTER_START,
+        .received = COUNTER_START,
+        .point_to_point = point_to_point,
+    };
+    return capsule;
+}
+
+FUNCTION(link_addresses) {
+    Link *link;
+    PARSE("O&", as_link, &link);
+#define AT(field) (unsigned long long)(uintptr_t)&link->field
+    return Py_BuildValue("KKKKKn", AT(tx->filled), AT(tx->drained), AT(rx->filled), AT(rx->drained),
+                         AT(tx->slots), (Py_ssize_t)sizeof link->tx->slots[0]);
+}
+
+FUNCTION(link_announce) {
+    Link *link;
+    unsigned sends, receives;
+    PARSE("O&II", as_link, &link, &sends, &receives);
+    link->streamed = true;
+    uint32_t sent = atomic_fetch_add(&link->sent, sends);
+    uint32_t received = atomic_fetch_add(&link->received, receives);
+    if (sends) link_ring_doorbell(link);
+    return Py_BuildValue("II", sent, received);
+}
+
+FUNCTION(link_room) {
+    Link *link;
+    PARSE("O&", as_link, &link);
+    if (!reached(link->tx->drained.value, link_room_target(link))) Py_RETURN_NONE;
+    return PyLong_FromVoidPtr(link_slot(link, link->tx_slots, link->sent));
+}
+
+FUNCTION(link_publish) {
+    Link *link;
+    unsigned length, kind;
+    long long tag;
+    unsigned long long total, transfer;
+    PARSE("O&IILKK", as_link, &link, &length, &kind, &tag, &total, &transfer);
+    link_publish(link, (Descriptor){length, kind, tag, total, transfer});
+    Py_RETURN_NONE;
+}
+
+FUNCTION(link_peek) {
+    Link *link;
+    PARSE("O&", as_link, &link);
+    if (!reached(link->rx->filled.value, link_message_target(link))) Py_RETURN_NONE;
+    Descriptor d = *ring_descriptor(link->rx, link->received);
+    uintptr_t slot = (uintptr_t)link_slot(link, link->rx_slots, link->received);
+    return Py_BuildValue("KIILKK", (unsigned long long)slot, d.length, d.stamp, (long long)d.tag,
+                         (unsigned long long)d.total, (unsigned long long)d.transfer);
+}
+
+FUNCTION(link_release) {
+    Link *link;
+    PARSE("O&", as_link, &link);
+    link_release(link);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(link_closed) {
+    Link *link;
+    PARSE("O&", as_link, &link);
+    return PyBool_FromLong(link->closed);
+}
+
+FUNCTION(link_flushed) {
+    Link *link;
+    PARSE("O&", as_link, &link);
+    bool moving = link->doorbell >= 0 && !link->closed && !link->page->failed;
+    return PyBool_FromLong(!moving || link->tx->drained.value == link->sent);
+}
+
+FUNCTION(pump_start) {
+    Link *link;
+    PyObject *list;
+    int sockets[MAX_SOCKETS];
+    PARSE("O&O!", as_link, &link, &PyList_Type, &list);
+    Py_ssize_t count = PyList_Size(list);
+    if (count < 1 || count > MAX_SOCKETS)
+        return PyErr_Format(PyExc_ValueError, "a link cannot have %zd sockets", count);
+    for (Py_ssize_t k = 0; k < count; k++)
+        if ((sockets[k] = PyObject_AsFileDescriptor(PyList_GetItem(list, k))) < 0) return NULL;
+    Pump *pump = pump_start(link, sockets, (int)count);
+    if (!pump) return PyErr_SetFromErrno(PyExc_OSError);
+    /* Threads use the link until pump_stop, whatever the garbage collector thinks. */
+    PyObject *capsule = PyCapsule_New(pump, "Pump", NULL);
+    if (!capsule) return NULL;
+    Py_INCREF(args);
+    PyCapsule_SetContext(capsule, args);
+    return capsule;
+}
+
+FUNCTION(pump_stop) {
+    PyObject *capsule;
+    PARSE("O", &capsule);
+    Pump *pump = PyCapsule_GetPointer(capsule, "Pump");
+    if (!pump) return NULL;
+    PyCapsule_SetName(capsule, "stopped");
+    WITHOUT_GIL(pump_stop(pump));
+    Py_DECREF((PyObject *)PyCapsule_GetContext(capsule));
+    Py_RETURN_NONE;
+}
+
+PyMethodDef link_functions[] = {
+    METHOD(page_init),     METHOD(link_new),     METHOD(link_addresses), METHOD(link_announce),
+    METHOD(link_room),     METHOD(link_publish), METHOD(link_peek),      METHOD(link_release),
+    METHOD(link_closed),   METHOD(link_flushed), METHOD(pump_start),     METHOD(pump_stop),
+    {NULL, NULL, 0, NULL},
+};

@@ -1,0 +1,81 @@
+#include "binding.h"
+
+#include "../crew.h"
+#include "../pump.h"
+
+#define CONVERTER(name, type)                                   \
+    int name(PyObject *capsule, type **out) {                   \
+        return !!(*out = PyCapsule_GetPointer(capsule, #type)); \
+    }
+CONVERTER(as_link, Link)
+CONVERTER(as_guard, Guard)
+CONVERTER(as_program, Program)
+CONVERTER(as_runner, Runner)
+
+int as_address(PyObject *number, void **out) {
+    *out = PyLong_AsVoidPtr(number);
+    return *out || !PyErr_Occurred();
+}
+
+int as_ns(PyObject *number, int64_t *out) {
+    double seconds = PyFloat_AsDouble(number);
+    *out = (int64_t)((seconds < 1e9 ? seconds : 1e9) * 1e9);
+    return !PyErr_Occurred();
+}
+
+static void destroy(PyObject *capsule) {
+    const char *type = PyCapsule_GetName(capsule);
+    void *object = PyCapsule_GetPointer(capsule, type);
+    if (!strcmp(type, "Guard")) guard_close(object);
+    free(object);
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
+}
+
+PyObject *create(const char *type, size_t size, PyObject *keep, void *out) {
+    void *object;
+    if (posix_memalign(&object, alignof(Counter), size)) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    memset(object, 0, size);
+    PyObject *capsule = PyCapsule_New(object, type, destroy);
+    if (!capsule) {
+        free(object);
+        return NULL;
+    }
+    Py_INCREF(keep);
+    PyCapsule_SetContext(capsule, keep);
+    memcpy(out, &object, sizeof object);
+    return capsule;
+}
+
+PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t limit) {
+    bool done = reached(counter->value, target);
+    if (!done && limit > 0) {
+        WITHOUT_GIL(done = counter_wait(counter, target, polled, limit));
+    }
+    return PyBool_FromLong(done);
+}
+
+static void after_fork(void) {
+    guard_forget_all();
+    crew_forget_all();
+    pump_forget_all();
+}
+
+PyMODINIT_FUNC PyInit__core(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hetccl._core", .m_size = -1};
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+    pthread_atfork(NULL, NULL, after_fork);
+    if (PyModule_AddFunctions(module, link_functions) ||
+        PyModule_AddFunctions(module, guard_functions) ||
+        PyModule_AddFunctions(module, runner_functions) ||
+        PyModule_AddIntMacro(module, RING_SLOTS) || PyModule_AddIntMacro(module, MAX_SOCKETS) ||
+        PyModule_AddIntMacro(module, TIMED_OUT) || PyModule_AddIntMacro(module, PEER_CLOSED) ||
+        PyModule_AddIntMacro(module, PEER_FAILED) || PyModule_AddIntMacro(module, MISMATCH)) {
+        Py_DECREF(module);
+        return NULL;
+    }
+    return module;
+}

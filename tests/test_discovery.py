@@ -1,0 +1,78 @@
+"""Clusters that no one machine can be, described by their cards."""
+
+from dataclasses import replace
+
+import pytest
+
+from hetccl import plugins
+from hetccl.budget import Budget, Bytes
+from hetccl.card import Card
+from hetccl.discovery import choose_transport, find_domains, reconcile
+
+
+def cluster(*places):
+    """A place is a host and a GPU on it, or "" for a CPU rank."""
+    return [
+        Card(
+            rank=rank, version="1", host=host, machine=host, network=host,
+            address="192.0.2.1", port=1, local_name="", cores=16, machine_cores=16,
+            vendor="cuda" if gpu else "cpu", architecture="x86_64",
+            device=gpu and host + gpu, reaches=[host + "0", host + "1"], seat=gpu and host + gpu,
+            library="nccl" if gpu else "gloo", library_version="2.28" if gpu else "",
+            library_lacks=[], domain="", wants_library="auto", wants_transport="auto",
+            wants_reduce="auto", require_direct=False, threads=0, sockets=0,
+        )
+        for rank, (host, gpu) in enumerate(places)
+    ]  # fmt: skip
+
+
+def domains(cards):
+    found, _ = find_domains(reconcile(cards))
+    return {d.name: (d.ranks, d.library and d.library.name) for d in found}
+
+
+def test_vendors_become_domains_in_any_rank_order():
+    cards = cluster(("a", "0"), ("a", ""), ("b", "0"), ("b", ""))
+    assert domains(cards) == {"cuda": ((0, 2), "nccl"), "cpu": ((1, 3), "gloo")}
+
+
+def test_ranks_that_no_library_joins_are_builtin():
+    cards = cluster(("a", "0"), ("a", "0"), ("a", ""), ("a", ""))
+    assert domains(cards) == {"cuda": ((0, 1), None), "cpu": ((2, 3), None)}
+    with pytest.raises(ValueError, match="ranks 0 and 1 share a device"):
+        domains([replace(card, wants_library="nccl") for card in cards[:2]])
+
+
+def test_library_versions_split_a_vendor():
+    cards = cluster(("a", "0"), ("a", "1"), ("b", "0"))
+    cards[2] = replace(cards[2], library_version="2.30")
+    assert domains(cards) == {"cuda-2.28": ((0, 1), "nccl"), "cuda-2.30": ((2,), None)}
+
+
+def test_one_domain_cannot_hold_two_vendors():
+    cards = [replace(card, domain="x") for card in cluster(("a", "0"), ("a", ""))]
+    with pytest.raises(ValueError, match="vendor is 'cuda' for rank 0 on a but 'cpu' for rank 1"):
+        domains(cards)
+
+
+def test_a_loopback_address_is_refused_across_hosts():
+    cards = cluster(("a", ""), ("b", ""))
+    with pytest.raises(ValueError, match=r"rank 1 on b .* 127\.0\.1\.1.*HETCCL_SOCKET_IFNAME"):
+        reconcile([cards[0], replace(cards[1], address="127.0.1.1")])
+
+
+def test_each_pair_takes_its_fastest_transport():
+    me, *peers = reconcile(cluster(("a", "0"), ("a", "1"), ("a", "2"), ("a", ""), ("b", "0")))
+    chosen = [choose_transport(me, peer, plugins.transports()) for peer in peers]
+    assert [transport.name for transport, _ in chosen] == ["ipc", "shm", "shm", "tcp"]
+    assert chosen[1][1] == "not ipc, as the devices cannot map each other's memory"
+
+
+def test_two_hundred_groups_fit_the_default_budget():
+    budget, slots, sizes = Budget(), Bytes(device=6, host=8), []
+    budget.limit = Bytes(512 << 20, 256 << 20)
+    for _ in range(200):
+        sizes.append(budget.slot_bytes(slots, 32 << 20, 1.0))
+        budget.reserve(Bytes().plus(slots, sizes[-1]))
+    assert sizes[0] == 16 << 20
+    assert sizes == sorted(sizes, reverse=True)
