@@ -29,7 +29,7 @@ from .executor.vendor import VendorCalls
 from .health import Health
 from .links import Links
 from .log import warn_once
-from .p2p import PointToPoint
+from .p2p.progress import PointToPoint
 from .pending import Pending
 from .planner import plan
 from .planner.call import Call
@@ -40,7 +40,7 @@ from .survey import Offer, Survey
 _CACHED_PLANS = 512
 _RECENT_CALLS = 64
 
-# Memory that a stream which could not be released may still touch.
+# Groups whose memory a stuck stream or an interrupted call may still touch.
 _abandoned: list[object] = []
 
 
@@ -72,7 +72,8 @@ class Communicator:
         self.health = Health(cards, cards[rank], timeout, self._announce_failure)
         self.health.last_call = self._last_call
         self.assembled = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._in_call = False
         self._routines: dict[tuple[Call, int, int], _Routine] = {}
         self._counters = Counters()
         self._calls = self._reported = 0
@@ -106,8 +107,21 @@ class Communicator:
             if isinstance(self._backend, DeviceBackend)
             else NativeExecutor(self._topology.scratch_bytes, health, self._vendor)
         )
-        self._p2p = PointToPoint(self._backend, cards, self.links, health, self._counters)
+        self._p2p = PointToPoint(
+            self._backend, cards, self.links, health, self._counters, self._executor.completer
+        )
+        # Host libraries are cheap to join now, while the store is sure to be alive.
+        if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
+            later = dist.PrefixStore("joined", store)
+            joining = Rendezvous(later, ranks, ranks[rank], health.timeout, health.check)
+            joining.exchange(self._join_host_library)
         self.assembled.set()
+
+    def _join_host_library(self) -> None:
+        domain = self._topology.domains[self._topology.domain_of[self.rank]]
+        if domain.library and not self._on_device:
+            self._vendor.join(domain.ranks)
+            self._vendor.join(self._topology.teams.get(self.rank, domain.ranks))
 
     def collective(
         self, call: Call, inputs: list[Tensor], outputs: list[Tensor], wait: bool
@@ -117,19 +131,21 @@ class Communicator:
         if self._on_device and self._capturing():
             return self._capture(call, inputs, outputs)
         for tensor in tensors:
-            if tensor.device != device or not tensor.is_contiguous():
+            if tensor.device != device or not tensor.is_contiguous() or not tensor.data_ptr():
                 staging = self._stage(call, inputs, outputs)
                 tensors = staging.plain
                 break
         with self._lock:
             number = self._calls + 1
-            if self._closed or _core.guard_failure(self.health.guard):
+            if self._closed or self._in_call or _core.guard_failure(self.health.guard):
                 self._refuse()
+                raise ValueError("a signal handler cannot make a collective during another")
             key = call, len(inputs), len(outputs)
             known = self._routines.get(key) or self._plan(call)
             self._calls = number
             self._recent.append((number, call))
             try:
+                self._in_call = True
                 if number > self._last_possible:
                     self._fail_for_leaver()
                     raise self.health.error()
@@ -141,6 +157,8 @@ class Communicator:
                 if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
                     raise self.health.error() from error
                 raise
+            finally:
+                self._in_call = False
             self._counters.add(
                 routine.tally, self._on_device and not (staging and staging.has_foreign)
             )
@@ -176,15 +194,16 @@ class Communicator:
 
     def on_notice(self, notice: Message) -> None:
         kind, health = notice["type"], self.health
-        if kind == "died" and notice["rank"] in health.cards.keys() - health.left:
-            cause = f"{health.cards[notice['rank']]} died; its own output may say why"
-            health.fail(PeerError, cause, tell_peers=False)
+        if kind in ("died", "exited"):
+            if notice["rank"] in health.cards and notice["rank"] not in health.left:
+                cause = f"{health.cards[notice['rank']]} {kind}; its own output may say why"
+                health.fail(PeerError, cause, tell_peers=False)
         elif notice.get("group") != self.name:
             return
         elif kind == "failed":
             health.fail(BY_NAME[notice["error"]], notice["cause"], tell_peers=False)
         elif kind == "left" and notice["rank"] != health.me.rank:
-            health.left.add(notice["rank"])
+            health.left[notice["rank"]] = dict(notice["sent"]).get(health.me.rank, 0)
             _core.guard_ring(health.guard)
             if notice["calls"] < self._last_possible:
                 self._leaver, self._last_possible = health.cards[notice["rank"]], notice["calls"]
@@ -194,7 +213,10 @@ class Communicator:
     def on_tick(self) -> Message | None:
         """Housekeeping. Returns the calls made since the last time, for the ranks to compare."""
         self.health.settle()
-        self._executor.reap()
+        try:
+            self._executor.reap()
+        except Exception as error:
+            self.health.fail_on(error, "copying a result back")
         if self.health.failed:
             self._vendor.abort()
         recent = [(number, call) for number, call in self._recent.copy() if number > self._reported]
@@ -204,29 +226,36 @@ class Communicator:
         calls = [(number, call.signature(), self.health.me.rank) for number, call in recent]
         return {"group": self.name, "calls": calls}
 
+    @property
+    def busy(self) -> bool:
+        return self._in_call or self._executor.busy or self._p2p.busy
+
     def leave(self) -> None:
-        """Tells the peers that this rank makes no more calls."""
-        with self._lock:
-            if self._closed:
-                return
+        """Tells the peers that this rank makes no more calls, even while a thread is in one."""
+        if not self._closed:
             self._closed = True
-        self._p2p.stop_receiving()
-        rank = self.health.me.rank
-        notice = {"type": "left", "group": self.name, "rank": rank, "calls": self._calls}
-        self._services.announce(notice)
+            sent = sorted(self._p2p.stop_receiving().items())
+            notice = {"type": "left", "group": self.name, "rank": self.health.me.rank}
+            self._services.announce({**notice, "calls": self._calls, "sent": sent})
 
     def close(self) -> None:
         """Finishes the calls that were made, unless the group fails, and frees its resources."""
         self.leave()
+        with self._lock:
+            interrupts_a_call = self._in_call
+        if interrupts_a_call:
+            # From a signal handler: the call is beneath us, and still uses the group's memory.
+            self.health.fail(PeerError, f"{self.health.me} destroyed the group during a call")
+            return _abandoned.append(self)
         self._p2p.close()
-        if self._executor.close():
-            self.links.flush()
-            self._vendor.close()
-            self._routines.clear()
-            self.links.close()
-            budget.release(self._reserved)
-        else:
-            _abandoned.append(self)
+        if not self._executor.close():
+            return _abandoned.append(self)
+        self._executor.completer.close()
+        self.links.flush()
+        self._vendor.close()
+        self._routines.clear()
+        self.links.close()
+        budget.release(self._reserved)
 
     def _plan(self, call: Call) -> Plan:
         for domain in self._topology.domains:

@@ -11,7 +11,7 @@ from .card import Card
 from .errors import CallTimeoutError, HetcclError, MismatchError, PeerError
 
 # A link only shows that something went wrong. The control tree gets this long to say what.
-_EXPLANATION_SECONDS = 1.0
+EXPLANATION_SECONDS = 1.0
 # A cause may quote any exception, and must fit a control message.
 _LONGEST_CAUSE = 2000
 
@@ -27,8 +27,8 @@ class Health:
         self.me, self.timeout = me, timeout
         self.guard = _core.guard_new(timeout)
         self.cards = {card.rank: card for card in cards}
-        # World ranks that have left the group in good order.
-        self.left: set[int] = set()
+        # World ranks that have left in good order, and how many messages each sent to this one.
+        self.left: dict[int, int] = {}
         self.last_call: Callable[[], str] = lambda: ""
         self._tell_peers = tell_peers
         self._lock = threading.Lock()
@@ -57,12 +57,12 @@ class Health:
 
     def fail_unless_explained(self, kind: type[HetcclError], cause: str) -> HetcclError:
         """For a symptom, such as a refused connection, whose cause may be on its way."""
-        self._explained.wait(_EXPLANATION_SECONDS)
+        self._explained.wait(EXPLANATION_SECONDS)
         self.fail(kind, cause)
         return self.error()
 
     def hears_that_it_left(self, rank: int) -> bool:
-        deadline = time.monotonic() + _EXPLANATION_SECONDS
+        deadline = time.monotonic() + EXPLANATION_SECONDS
         while rank not in self.left and time.monotonic() < deadline:
             if self._explained.wait(0.02):
                 break
@@ -93,10 +93,10 @@ class Health:
         waited = time.monotonic() - self._suspected_at
         if cause == _core.TIMED_OUT:
             self.time_out(f"{peer}")
-        elif cause == _core.MISMATCH and waited > _EXPLANATION_SECONDS:
+        elif cause == _core.MISMATCH and waited > EXPLANATION_SECONDS:
             self.fail(MismatchError, f"{self.me} and {peer} disagree on a call or its split sizes")
         # Longer, so that the peer can first give up on its own explanation and pass on its words.
-        elif waited > 1.5 * _EXPLANATION_SECONDS:
+        elif waited > 1.5 * EXPLANATION_SECONDS:
             self.fail(PeerError, f"{self.me} lost its link to {peer}")
 
     def time_out(self, awaited: str) -> None:

@@ -34,6 +34,11 @@ from .log import show_info
 from .settings import Settings
 
 
+def _error_in_hand() -> BaseException | None:
+    error = sys.exc_info()[1]
+    return None if isinstance(error, SystemExit) and not error.code else error
+
+
 class Job:
     """Lives until the last of its groups is destroyed."""
 
@@ -77,10 +82,13 @@ class Job:
     def destroy_group(self, group: Communicator) -> None:
         if self._groups.get(group.name) is not group or os.getpid() != self._pid:
             return
+        # In a `finally` or a handler: the peers may be waiting elsewhere, so do not wait for them.
+        if (error := _error_in_hand()) and group.busy:
+            group.health.fail(PeerError, f"{group.health.me} ended with {error!r}")
         try:
             group.close()
-        except BaseException as error:
-            group.health.fail_on(error, "destroying the group")
+        except BaseException as interruption:
+            group.health.fail_on(interruption, "destroying the group")
             raise
         finally:
             self._forget(group)
@@ -197,9 +205,11 @@ class Job:
         if os.getpid() != self._pid:
             return
         groups = [group for group in self._groups.values() if group.assembled.is_set()]
-        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        error = _error_in_hand() or (
+            None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        )
         for group in groups:
-            if error and not isinstance(error, SystemExit):
+            if error:
                 group.health.fail(PeerError, f"{group.health.me} ended with {error!r}")
             # All at once, since a peer may be waiting in any of them.
             group.leave()

@@ -26,6 +26,7 @@ from .survey import Survey, require_direct
 from .topology import Lane, Topology
 
 _P2P_SHARE = 0.25
+_RACE_SECONDS = 0.1
 
 
 class Links:
@@ -64,10 +65,15 @@ class Links:
         try:
             if dials:
                 self._dial(peer, lane)
-        except BaseException:
+        except BaseException as error:
             with self._changed:
-                self._claimed.discard(key)
-            raise
+                # The peer's own dial may have won, and the peer have sent all it had and left.
+                lost_race = isinstance(error, OSError) and self._changed.wait_for(
+                    lambda: key in self._links, _RACE_SECONDS
+                )
+                if not lost_race:
+                    self._claimed.discard(key)
+                    raise
         deadline = time.monotonic() + self._health.timeout
         with self._changed:
             while not self._changed.wait_for(lambda: key in self._links, 0.1):

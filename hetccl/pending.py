@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +14,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from .errors import CallTimeoutError
+from .futures import Completer
 from .health import Health
 
 # Blocking waits come back to Python this often, so that Ctrl-C is seen.
@@ -26,8 +25,8 @@ class Pending(ABC):
     # The rank that a receive got its data from.
     source: int | None = None
 
-    def __init__(self, health: Health) -> None:
-        self.health = health
+    def __init__(self, health: Health, completer: Completer) -> None:
+        self.health, self.completer = health, completer
 
     @abstractmethod
     def ended(self) -> bool:
@@ -38,7 +37,7 @@ class Pending(ABC):
         """Makes the result usable by the caller, or raises. `limit` is seconds, or infinite."""
 
     def future(self, result: list[Tensor]) -> Future[list[Tensor]]:
-        return self._complete_later(Future(), lambda: self.wait(math.inf), result)
+        return self.completer.complete(Future(), lambda: self.wait(math.inf), result, in_turn=True)
 
     def _block(self, poll: Callable[[float], bool], limit: float) -> None:
         deadline = time.monotonic() + limit
@@ -46,24 +45,6 @@ class Pending(ABC):
             if time.monotonic() >= deadline:
                 cause = f"the call is still running after the {limit:g} s given to wait()"
                 raise self.health.local_error(CallTimeoutError, cause)
-
-    @staticmethod
-    def _complete_later(
-        inner: Future[Any], wait: Callable[[], None], result: list[Tensor]
-    ) -> Future[list[Tensor]]:
-        def complete() -> None:
-            try:
-                wait()
-            except Exception as error:
-                inner.set_exception(error)
-            else:
-                inner.set_result(result)
-
-        # DDP crashes on a future that was given an exception, but not on one whose callback raised.
-        outer: Future[list[Tensor]] = inner.then(lambda done: done.wait())
-        # A thread each: callbacks run there, and may themselves wait for later collectives.
-        threading.Thread(target=complete, name="hetccl-future", daemon=True).start()
-        return outer
 
 
 class Work(dist.Work):

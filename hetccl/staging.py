@@ -19,6 +19,11 @@ def check_usable(tensor: Tensor, device: torch.device, written: bool) -> None:
             f"a tensor is on {tensor.device}, but this rank's device is {device}; move it, or set "
             f"HETCCL_DEVICE={tensor.device} before init_process_group"
         )
+    if tensor.numel() and not tensor.data_ptr():
+        raise ValueError(
+            f"a {type(tensor).__name__} has no memory of its own; pass the plain tensor that it "
+            "wraps, such as a DTensor's to_local()"
+        )
     sizes = zip(tensor.shape, tensor.stride(), strict=True)
     if written and tensor.numel() and any(size > 1 and not stride for size, stride in sizes):
         raise ValueError(
@@ -32,6 +37,8 @@ class Staging:
     def __init__(
         self, tensors: Sequence[Tensor], device: torch.device, read: range, written: range
     ) -> None:
+        # A functional collective's result is a wrapper around the tensor that it is filling.
+        tensors = [t.trigger_wait() if hasattr(t, "trigger_wait") else t for t in tensors]
         for index, tensor in enumerate(tensors):
             check_usable(tensor, device, index in written)
         self.plain = list(tensors)

@@ -66,6 +66,7 @@ class Tree:
         self._notices: dict[str, Message] = {}
         self._gone: set[int] = set()
         self._closing = False
+        self._healer: threading.Thread | None = None
         self._alarm, self._bell = map(own, socket.socketpair())
         self._thread = threading.Thread(target=self._run, name="hetccl-control", daemon=True)
         switchboard.handlers["tree"] = self._adopt
@@ -102,6 +103,9 @@ class Tree:
 
     def close(self) -> None:
         self.announce({"type": "exited", "rank": self._rank})
+        # With no parent, the goodbye would not reach the rest of the tree.
+        if self._healer:
+            self._healer.join(_GOODBYE_SECONDS)
         with self._lock:
             self._closing = True
             self._bell.send(b"\0")
@@ -201,6 +205,8 @@ class Tree:
             neighbour.socket.close()
             if neighbour is self._parent:
                 self._parent = None
-                threading.Thread(target=self._heal, name="hetccl-heal", daemon=True).start()
+                healer = threading.Thread(target=self._heal, name="hetccl-heal", daemon=True)
+                healer.start()
+                self._healer = healer
         if neighbour.greeted and neighbour.rank not in self._gone:
             self.announce({"type": "died", "rank": neighbour.rank})

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import PeerError
+from ..futures import Completer
 from ..health import Health
 from ..pending import Pending
 from ..staging import Staging
@@ -25,6 +26,7 @@ class Executor(ABC):
         self, device: torch.device, scratch_bytes: int, health: Health, vendor: VendorCalls
     ) -> None:
         self.health, self.vendor = health, vendor
+        self.completer = Completer()
         self._device, self._scratch_bytes = device, scratch_bytes
         self._scratch: Tensor | None = None
         self._in_flight: deque[Pending] = deque()
@@ -43,6 +45,11 @@ class Executor(ABC):
     @abstractmethod
     def close(self) -> bool:
         """Waits for the calls in flight. False if a stream may still use the group's memory."""
+
+    @property
+    def busy(self) -> bool:
+        self.reap()
+        return bool(self._in_flight)
 
     def reap(self) -> None:
         """Lets go of the tensors of calls that have ended, whether or not anyone waited."""

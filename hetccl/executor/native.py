@@ -28,7 +28,7 @@ class _Compiled(NamedTuple):
 
 class _Queued(Pending):
     def __init__(self, executor: NativeExecutor, number: int, staging: Staging | None) -> None:
-        super().__init__(executor.health)
+        super().__init__(executor.health, executor.completer)
         self._executor, self._number, self._staging = executor, number, staging
 
     def ended(self, limit: float = 0.0) -> bool:

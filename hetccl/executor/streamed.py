@@ -48,7 +48,7 @@ class _Queued(Pending):
     def __init__(
         self, executor: StreamExecutor, number: int, tensors: list[Tensor], staging: Staging | None
     ) -> None:
-        super().__init__(executor.health)
+        super().__init__(executor.health, executor.completer)
         self._executor, self.number = executor, number
         self.tensors, self.staging = tensors, staging
         self.on_host = bool(staging and staging.has_foreign)
@@ -94,7 +94,7 @@ class _Queued(Pending):
                 pass
             self.health.check()
 
-        return self._complete_later(future, wait, result)
+        return self.completer.complete(future, wait, result, in_turn=True)
 
 
 class StreamExecutor(Executor):

@@ -18,7 +18,7 @@ from torch._C import _distributed_c10d as c10d
 
 from ..card import Card
 from ..contracts import Backend, DeviceBackend
-from ..control.rendezvous import name_of
+from ..control.rendezvous import name_of, store_host
 from ..health import Health
 from ..pending import SLICE_SECONDS
 from ..planner.steps import Buffer, Exchange, Span, Vendor
@@ -33,7 +33,7 @@ class VendorCalls:
     """A group's communicators in its domain's library. hetccl, not the library, times them out."""
 
     def __init__(
-        self, backend: Backend, store: dist.Store, cards: Sequence[Card], rank: int, health: Health
+        self, backend: Backend, store: Any, cards: Sequence[Card], rank: int, health: Health
     ) -> None:
         self._backend, self._store, self._cards = backend, store, cards
         self._rank, self._health = rank, health
@@ -163,7 +163,9 @@ class VendorCalls:
         try:
             if isinstance(backend, DeviceBackend):
                 backend.enter_thread()
-            store = dist.PrefixStore(f"library/{name_of(members)}", self._store)
+            # A blocking wait holds a TCPStore's one connection, which other groups' joins need.
+            own = self._store.clone() if store_host(self._store) else self._store
+            store = dist.PrefixStore(f"library/{name_of(members)}", own)
             library = backend.join(store, members.index(self._rank), len(members), address)
             self._communicators[members] = library
             if isinstance(backend, DeviceBackend):

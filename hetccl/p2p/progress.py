@@ -1,0 +1,245 @@
+"""Keeps a group's transfers moving, on a waiting caller's thread or else on one of its own."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
+
+from torch import Tensor
+from torch.futures import Future
+
+from .. import _core
+from ..card import Card
+from ..contracts import Backend, DeviceBackend
+from ..counters import Counters
+from ..errors import HetcclError, PeerError
+from ..futures import Completer
+from ..health import EXPLANATION_SECONDS, Health
+from ..hostdriven import host_driven
+from ..link import Link
+from ..links import Links
+from ..pending import SLICE_SECONDS, Pending
+from ..topology import Lane
+from .protocol import Protocol
+from .transfer import Transfer
+
+# A caller that waits drives its own transfer, so the thread first gives it this long to start.
+_STAND_BY_SECONDS = 0.001
+
+
+class _Posted(Pending):
+    def __init__(self, owner: PointToPoint, transfer: Transfer) -> None:
+        super().__init__(owner.health, owner.completer)
+        self._owner, self._transfer = owner, transfer
+
+    def ended(self) -> bool:
+        transfer = self._transfer
+        if transfer.done and not transfer.error:
+            transfer.staging.finish()
+            self.source = transfer.peer
+        return transfer.done
+
+    def wait(self, limit: float) -> None:
+        start, transfer = time.monotonic(), self._transfer
+
+        def drive(seconds: float) -> bool:
+            if time.monotonic() - start > self.health.timeout:
+                self.health.time_out(self._owner.describe(transfer))
+            self._owner.drive(transfer, seconds)
+            return self.ended()
+
+        self._block(drive, limit)
+        if transfer.error:
+            raise transfer.error
+
+    def future(self, result: list[Tensor]) -> Future[list[Tensor]]:
+        return self.completer.complete(Future(), lambda: self.wait(math.inf), result, in_turn=False)
+
+
+class PointToPoint:
+    def __init__(
+        self,
+        backend: Backend,
+        cards: Sequence[Card],
+        links: Links,
+        health: Health,
+        counters: Counters,
+        completer: Completer,
+    ) -> None:
+        self.health, self.completer = health, completer
+        self._backend, self._cards, self._links = backend, cards, links
+        self._device = backend if isinstance(backend, DeviceBackend) else None
+        self._resources = ExitStack()
+        stream = self._resources.enter_context(self._device.stream()) if self._device else None
+        self._protocol = Protocol(stream, backend.device, health, counters, self._finish)
+        self._lock = threading.RLock()
+        self._outstanding: dict[Transfer, None] = {}
+        self._dialers: dict[int, threading.Thread] = {}
+        self._closed_since: dict[int, float] = {}
+        self._last_moved = time.monotonic()
+        self._drivers: set[int] = set()
+        self._wanted = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._outstanding)
+
+    def post(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
+        transfer = Transfer(self._backend, tensor, sends, peer, tag)
+        with self._lock:
+            self._outstanding[transfer] = None
+            if self._device:
+                host_driven.join()
+            self._protocol.post(transfer)
+            # A receive dials too, since a link shows when its other end goes.
+            if peer is not None and peer not in self._dialers:
+                # On a thread: the peer's driver can hold up its answer, and isend must not block.
+                self._dialers[peer] = threading.Thread(target=self._dial, args=(peer,), daemon=True)
+                self._dialers[peer].start()
+            self._last_moved = time.monotonic()
+            self._advance()
+            if not transfer.done:
+                self._wake_thread()
+        return _Posted(self, transfer)
+
+    def drive(self, transfer: Transfer, seconds: float) -> None:
+        """Moves all transfers on the caller's thread, until this one is done or the time is up."""
+        deadline = time.monotonic() + seconds
+        self._drivers.add(threading.get_ident())
+        try:
+            while not transfer.done:
+                self._step(deadline - time.monotonic(), transfer)
+                if time.monotonic() >= deadline:
+                    break
+        finally:
+            self._drivers.discard(threading.get_ident())
+
+    def describe(self, transfer: Transfer) -> str:
+        peer = "any rank" if transfer.peer is None else self._cards[transfer.peer]
+        verb = "receive" if transfer.sends else "send"
+        return f"{peer} to {verb} a message with tag {transfer.tag}"
+
+    def stop_receiving(self) -> dict[int, int]:
+        """Returns how many messages each world rank has been sent or is still owed."""
+        with self._lock:
+            for transfer in [t for t in self._outstanding if not t.sends]:
+                cause = "the group was destroyed before this receive ended"
+                self._finish(transfer, self.health.local_error(HetcclError, cause))
+            return {self._cards[peer].rank: n for peer, n in self._protocol.posted_sends().items()}
+
+    def close(self) -> None:
+        """Waits for the sends that are still outstanding."""
+        for transfer in list(self._outstanding):
+            with suppress(HetcclError):
+                _Posted(self, transfer).wait(math.inf)
+        self._closed = True
+        self._wanted.set()
+        _core.guard_ring(self.health.guard)
+        if self._thread:
+            self._thread.join()
+        self._resources.close()
+
+    def _dial(self, peer: int) -> None:
+        card = self._cards[peer]
+        try:
+            if self._device:
+                self._device.enter_thread()
+            self._links.get(peer, Lane.P2P)
+        except OSError as error:
+            if not self.health.hears_that_it_left(card.rank) and not self._closed:
+                self.health.fail(PeerError, f"{self.health.me} cannot reach {card}: {error}")
+        except Exception as error:
+            self.health.fail_on(error, f"connecting to {card}")
+
+    def _wake_thread(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="hetccl-p2p", daemon=True)
+            self._thread.start()
+        self._wanted.set()
+        _core.guard_ring(self.health.guard)
+
+    def _run(self) -> None:
+        if self._device:
+            self._device.enter_thread()
+        while not self._closed:
+            self._wanted.wait()
+            self._wanted.clear()
+            time.sleep(_STAND_BY_SECONDS)
+            while self._outstanding:
+                if self._drivers:
+                    time.sleep(2 * _STAND_BY_SECONDS)
+                else:
+                    self._step(SLICE_SECONDS)
+
+    def _step(self, seconds: float, goal: Transfer | None = None) -> None:
+        seen = _core.guard_activity(self.health.guard)
+        with self._lock:
+            moved = self._advance()
+            polls = self._protocol.waits_for_a_stream()
+        idle = time.monotonic() - self._last_moved
+        if not moved and self._outstanding and not (goal and goal.done):
+            limit = min(seconds, max(idle / 16, 2e-5)) if polls else seconds
+            _core.guard_wait_activity(self.health.guard, seen, idle, limit)
+
+    def _advance(self) -> bool:
+        try:
+            self.health.check()
+            links = {p: k for (p, lane), k in self._links.existing().items() if lane is Lane.P2P}
+            # Read first: all that a closed link will ever bring is then in its ring.
+            closed = {peer: link for peer, link in links.items() if _core.link_closed(link.core)}
+            with self._device.active() if self._device else nullcontext():
+                moved = self._protocol.advance(links)
+            if moved:
+                self._last_moved = time.monotonic()
+            elif closed or self.health.left:
+                self._give_up_on_the_gone(closed)
+            return moved
+        except BaseException as error:
+            if not self.health.failed:
+                self.health.fail_on(error, "sending or receiving")
+            for transfer in list(self._outstanding):
+                self._finish(transfer, self.health.error())
+            if not isinstance(error, Exception):
+                raise
+            return False
+
+    def _give_up_on_the_gone(self, closed: dict[int, Link]) -> None:
+        left = self.health.left
+
+        def sends_no_more(peer: int) -> bool:
+            # A rank that has left still delivers what it had posted.
+            return left.get(self._cards[peer].rank) == self._protocol.arrivals(peer)
+
+        for transfer in list(self._outstanding):
+            if transfer.sends:
+                hopeless = self._cards[transfer.peer or 0].rank in left
+            elif transfer.peer is None:
+                hopeless = sum(map(sends_no_more, range(len(self._cards)))) == len(self._cards) - 1
+            else:
+                hopeless = sends_no_more(transfer.peer)
+            if hopeless and (transfer.sends or self._protocol.is_unmatched(transfer)):
+                cause = f"it waits for {self.describe(transfer)}, but that rank has left the group"
+                self._finish(transfer, self.health.local_error(PeerError, cause))
+            elif transfer.peer in closed and transfer.ready():
+                self._suspect(transfer.peer, closed[transfer.peer])
+
+    def _suspect(self, peer: int, closed: Link) -> None:
+        """The notice that says why a link closed can be lost when several ranks go at once."""
+        now = time.monotonic()
+        if now - self._closed_since.setdefault(peer, now) > EXPLANATION_SECONDS:
+            self.health.fail(PeerError, f"{self.health.me} lost its link to {closed.peer}")
+
+    def _finish(self, transfer: Transfer, error: HetcclError | None = None) -> None:
+        del self._outstanding[transfer]
+        if error:
+            self._protocol.cancel(transfer)
+        transfer.error, transfer.done = error, True
+        if self._device:
+            host_driven.leave()
+        # Another thread may be waiting for this one.
+        _core.guard_ring(self.health.guard)

@@ -1,0 +1,224 @@
+"""What goes over the send/receive links, and how it is matched. Nothing here waits for a peer.
+
+A short message goes at once, and is kept at the receiver if it is early. A long one is offered, and
+flows only when a receive has claimed it; so it blocks no other tag and needs no buffer.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from ..contracts import Stream
+from ..counters import Counters, tally_of_transfer
+from ..errors import MismatchError
+from ..health import Health
+from ..link import Link
+from ..topology import RING_SLOTS
+from .transfer import Transfer
+
+_WHOLE, _OFFER, _CLAIM, _PIECE = range(4)
+_EAGER_BYTES = 64 << 10
+
+
+@dataclass
+class _Arrival:
+    """A message or an offer, as it came from `peer`."""
+
+    peer: int
+    link: Link
+    tag: int
+    nbytes: int
+    offer: int | None = None
+    data: Tensor | None = None
+
+    def matches(self, receive: Transfer) -> bool:
+        return receive.tag == self.tag and receive.peer in (None, self.peer)
+
+
+@dataclass
+class _Peer:
+    unsent: deque[Transfer] = field(default_factory=deque)
+    # By the number of the offer: sends not yet claimed, sends claimed, and receives.
+    offered: dict[int, Transfer] = field(default_factory=dict)
+    flowing: dict[int, Transfer] = field(default_factory=dict)
+    incoming: dict[int, Transfer] = field(default_factory=dict)
+    claims: deque[int] = field(default_factory=deque)
+    posted_sends: int = 0
+    arrivals: int = 0
+
+
+class Protocol:
+    def __init__(
+        self,
+        stream: Stream | None,
+        device: torch.device,
+        health: Health,
+        counters: Counters,
+        completed: Callable[[Transfer], None],
+    ) -> None:
+        self._stream, self._device, self._health = stream, device, health
+        self._counters, self._completed = counters, completed
+        self._peers: dict[int, _Peer] = defaultdict(_Peer)
+        self._unready: deque[Transfer] = deque()
+        self._posted: list[Transfer] = []
+        self._early: list[_Arrival] = []
+        self._offers = itertools.count()
+
+    def post(self, transfer: Transfer) -> None:
+        if transfer.sends and transfer.peer is not None:
+            self._peers[transfer.peer].unsent.append(transfer)
+            self._peers[transfer.peer].posted_sends += 1
+        else:
+            self._unready.append(transfer)
+
+    def cancel(self, transfer: Transfer) -> None:
+        state = _Peer() if transfer.peer is None else self._peers[transfer.peer]
+        for queue in (self._unready, self._posted, state.unsent):
+            if transfer in queue:
+                queue.remove(transfer)
+        for table in (state.offered, state.flowing, state.incoming):
+            for offer in [offer for offer, entry in table.items() if entry is transfer]:
+                del table[offer]
+
+    def posted_sends(self) -> dict[int, int]:
+        return {peer: state.posted_sends for peer, state in self._peers.items()}
+
+    def arrivals(self, peer: int) -> int:
+        return self._peers[peer].arrivals
+
+    def is_unmatched(self, receive: Transfer) -> bool:
+        return receive in self._posted
+
+    def waits_for_a_stream(self) -> bool:
+        """No counter moves when the caller's stream reaches a transfer, so that must be polled."""
+        heads = [queue[0] for queue in (self._unready, *self._unsent()) if queue]
+        return any(transfer.on_device for transfer in heads)
+
+    def advance(self, links: dict[int, Link]) -> bool:
+        """One bounded pass over everything that can move. Returns whether anything did."""
+        moved = False
+        while self._unready and self._unready[0].ready():
+            self._admit(self._unready.popleft())
+        for peer, link in links.items():
+            for _ in range(RING_SLOTS):
+                read, wrote = self._read(peer, link), self._write(peer, link)
+                if not (read or wrote):
+                    break
+                moved = True
+        return moved
+
+    def _unsent(self) -> list[deque[Transfer]]:
+        return [state.unsent for state in self._peers.values()]
+
+    def _admit(self, receive: Transfer) -> None:
+        for index, arrival in enumerate(self._early):
+            if arrival.matches(receive):
+                del self._early[index]
+                address = 0 if arrival.data is None else arrival.data.data_ptr()
+                return self._deliver(receive, arrival, address)
+        self._posted.append(receive)
+
+    def _read(self, peer: int, link: Link) -> bool:
+        message = _core.link_peek(link.core)
+        if message is None:
+            return False
+        slot, length, kind, tag, nbytes, offer = message
+        state = self._peers[peer]
+        if kind == _CLAIM and offer in state.offered:
+            state.flowing[offer] = state.offered.pop(offer)
+        elif kind == _PIECE and offer in state.incoming:
+            if self._take(state.incoming[offer], link, slot, length):
+                self._completed(state.incoming.pop(offer))
+        elif kind == _OFFER:
+            self._arrive(_Arrival(peer, link, tag, nbytes, offer), slot)
+        elif kind == _WHOLE:
+            self._arrive(_Arrival(peer, link, tag, length), slot)
+        _core.link_release(link.core)
+        return True
+
+    def _arrive(self, arrival: _Arrival, slot: int) -> None:
+        self._peers[arrival.peer].arrivals += 1
+        for receive in self._posted:
+            if arrival.matches(receive):
+                self._posted.remove(receive)
+                return self._deliver(receive, arrival, slot)
+        if arrival.offer is None:
+            direct = arrival.link.direct
+            # From this stream's own pool, where no kernel of the caller's is still at work.
+            with self._stream.current() if self._stream else nullcontext():
+                place = self._device if direct else "cpu"
+                arrival.data = torch.empty(arrival.nbytes, dtype=torch.uint8, device=place)
+            self._copy(arrival.data.data_ptr(), slot, arrival.nbytes, direct)
+        self._early.append(arrival)
+
+    def _deliver(self, receive: Transfer, arrival: _Arrival, address: int) -> None:
+        if arrival.nbytes != receive.nbytes:
+            self._health.fail(
+                MismatchError,
+                f"{arrival.link.peer} sent {arrival.nbytes} bytes with tag {arrival.tag}, "
+                f"but {self._health.me} receives {receive.nbytes}",
+            )
+            raise self._health.error()
+        receive.peer = arrival.peer
+        if arrival.offer is None:
+            self._take(receive, arrival.link, address, arrival.nbytes)
+            self._completed(receive)
+        else:
+            self._peers[arrival.peer].incoming[arrival.offer] = receive
+            self._peers[arrival.peer].claims.append(arrival.offer)
+
+    def _take(self, receive: Transfer, link: Link, source: int, length: int) -> bool:
+        if receive.moved + length > receive.nbytes:
+            raise ConnectionError(f"{link.peer} sent more than it offered")
+        target = receive.address + receive.moved
+        self._copy(target, source, length, receive.on_device or link.direct)
+        return self._count(receive, link, length)
+
+    def _write(self, peer: int, link: Link) -> bool:
+        state, slot = self._peers[peer], _core.link_room(link.core)
+        if slot is None:
+            return False
+        if state.claims:
+            _core.link_publish(link.core, 0, _CLAIM, 0, 0, state.claims.popleft())
+            return True
+        if state.unsent and state.unsent[0].ready():
+            send, kind, offer = state.unsent.popleft(), _WHOLE, next(self._offers)
+            if send.nbytes > min(_EAGER_BYTES, link.slot_bytes):
+                state.offered[offer] = send
+                _core.link_publish(link.core, 0, _OFFER, send.tag, send.nbytes, offer)
+                return True
+        elif state.flowing:
+            (offer, send), kind = next(iter(state.flowing.items())), _PIECE
+        else:
+            return False
+        length = min(link.slot_bytes, send.nbytes - send.moved)
+        self._copy(slot, send.address + send.moved, length, send.on_device or link.direct)
+        _core.link_publish(link.core, length, kind, send.tag, send.nbytes, offer)
+        if self._count(send, link, length):
+            state.flowing.pop(offer, None)
+            self._completed(send)
+        return True
+
+    def _count(self, transfer: Transfer, link: Link, length: int) -> bool:
+        """Returns whether the transfer has now moved all its bytes."""
+        transfer.moved += length
+        sent, received = (length, 0) if transfer.sends else (0, length)
+        tally = tally_of_transfer(link, self._health.me.domain, sent, received)
+        self._counters.add(tally, transfer.on_device)
+        return transfer.moved == transfer.nbytes
+
+    def _copy(self, target: int, source: int, nbytes: int, by_device: bool) -> None:
+        if nbytes and by_device and self._stream:
+            self._stream.copy(target, source, nbytes)
+            self._stream.synchronize()
+        elif nbytes:
+            ctypes.memmove(target, source, nbytes)

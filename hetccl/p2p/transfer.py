@@ -1,0 +1,34 @@
+"""One send or receive."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..contracts import Backend, DeviceBackend, Event
+from ..errors import HetcclError
+from ..staging import Staging
+
+
+class Transfer:
+    """`peer` is None for a receive from any source, until a message matches it."""
+
+    def __init__(
+        self, backend: Backend, tensor: Tensor, sends: bool, peer: int | None, tag: int
+    ) -> None:
+        self.sends, self.peer, self.tag = sends, peer, tag
+        # Copies reach host and device memory alike, so a tensor stays where it is.
+        home = tensor.device if tensor.is_cpu else backend.device
+        self.staging = Staging([tensor], home, range(sends), range(not sends))
+        plain = self.staging.plain[0]
+        self.address, self.nbytes = plain.data_ptr(), plain.nbytes
+        self._start: Event | None = None
+        if isinstance(backend, DeviceBackend) and tensor.device == backend.device:
+            self._start = backend.mark()
+        self.on_device = self._start is not None
+        self.moved = 0
+        self.done = False
+        self.error: HetcclError | None = None
+
+    def ready(self) -> bool:
+        """Whether the caller's stream has finished with the tensor."""
+        return self._start is None or self._start.query()
