@@ -26,6 +26,7 @@ def link_new(
     slot_bytes: int,
     peer: int,
     polled: bool,
+    spins: bool,
     lifeline: int,
     point_to_point: bool,
     owners: object,
@@ -89,10 +90,10 @@ def runner_new(guard: Guard, /) -> Runner: ...
 def runner_launch(
     runner: Runner,
     program: Program,
-    number: int,
-    addresses: list[int],
     blocking: bool,
     vendor: Callable[[int, int, int], bool],
+    number: int,
+    addresses: list[int],
     /,
 ) -> bool | None:
     """Runs a blocking call inline if nothing is queued, and says how it went; else queues it."""

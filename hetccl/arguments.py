@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 
 from .planner.call import Call, Kind
 
+# A ReduceOp's hash is the number of its op, and is far quicker to get than its `op`.
 _OPS = {
     int(getattr(ReduceOp, name.upper())): name
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
@@ -35,7 +36,7 @@ def only(tensors: Tensor | Sequence[Any], what: str = "tensor") -> Any:
 
 def reduction(kind: Kind, like: Tensor, opts: Any, root: int | None = None) -> Call:
     """A reducing call whose blocks are the size of `like`."""
-    code = opts.reduceOp.op.value if opts else _SUM
+    code = hash(opts.reduceOp) if opts else _SUM
     return _reduction(kind, like.numel(), like.dtype, code, root)
 
 

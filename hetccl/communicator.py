@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,6 +75,7 @@ class Communicator:
         self._lock = threading.RLock()
         self._in_call = False
         self._routines: dict[tuple[Call, int, int], _Routine] = {}
+        self._repeats: dict[Hashable, tuple[Call, Callable[[int, list[int]], object], int]] = {}
         self._counters = Counters()
         self._calls = self._reported = 0
         self._recent: deque[tuple[int, Call]] = deque(maxlen=_RECENT_CALLS)
@@ -163,6 +164,39 @@ class Communicator:
                 routine.tally, self._on_device and not (staging and staging.has_foreign)
             )
         return pending
+
+    def remember(self, key: Hashable, call: Call) -> None:
+        """Lets `repeat` make an in-place call again, if the core can run it alone."""
+        routine = self._routines.get((call, 0, 1))
+        if routine and isinstance(self._executor, NativeExecutor):
+            run = self._executor.unaided(routine.compiled)
+            if run and len(self._repeats) < _CACHED_PLANS:
+                self._repeats[key] = call, run, routine.tally.cross_domain_bytes_sent
+
+    def repeat(self, key: Hashable, address: int) -> bool:
+        """A remembered blocking call, by the shortest path. False if it needs the full one."""
+        known = self._repeats.get(key)
+        if not known or not address:
+            return False
+        call, run, crossed = known
+        with self._lock:
+            number = self._calls + 1
+            queued = self._executor.in_flight
+            if queued or self._closed or self._in_call or number > self._last_possible:
+                return False
+            self._calls = number
+            self._recent.append((number, call))
+            try:
+                self._in_call = True
+                if not run(number, [address]):
+                    raise self.health.error()
+            except BaseException as error:
+                self._executor.fail_on(error)
+                raise
+            finally:
+                self._in_call = False
+            self._counters.crossed += crossed
+        return True
 
     def transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
         if self._on_device and self._capturing():
@@ -254,6 +288,7 @@ class Communicator:
         self.links.flush()
         self._vendor.close()
         self._routines.clear()
+        self._repeats.clear()
         self.links.close()
         budget.release(self._reserved)
 

@@ -34,51 +34,67 @@ class Group(dist.ProcessGroup):
         self.job, self.communicator = job, communicator
         self._rank, self._size = communicator.rank, communicator.size
         self._name = ""
-        self._complete = Work([])
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
+        if type(tensors) is list and len(tensors) == 1 and opts and not opts.asyncOp:
+            tensor = tensors[0]
+            # A small all-reduce on the host takes less time than the layers of Python below.
+            if tensor.is_cpu and tensor.is_contiguous():
+                key = tensor.numel(), tensor.dtype, hash(opts.reduceOp)
+                if self.communicator.repeat(key, tensor.data_ptr()):
+                    return None
+                call = reduction("all_reduce", tensor, opts)
+                work = self._run(call, [], tensors, opts)
+                self.communicator.remember(key, call)
+                return work
         tensor = only(tensors)
         return self._run(reduction("all_reduce", tensor, opts), [], [tensor], opts)
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
         tensor = only(tensors)
         return self._run(reduction("reduce", tensor, opts, self._root(opts)), [], [tensor], opts)
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
         tensor = only(tensors)
         return self._run(movement("broadcast", tensor, self._root(opts)), [], [tensor], opts)
 
-    def allgather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any = None) -> Work:
+    def allgather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any = None) -> Work | None:
         tensor = only(inputs)
         listed = outputs if isinstance(inputs, Tensor) else only(outputs, "list")
         blocks = check_list(listed, tensor, self._size, "output")
         return self._run(movement("all_gather", tensor), [tensor], blocks, opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
         whole = check_joined(output, tensor, self._size, "output")
         return self._run(movement("all_gather", tensor), [tensor], whole, opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any = None) -> Work:
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Sequence[Any], opts: Any = None
+    ) -> Work | None:
         output = only(outputs)
         listed = inputs if isinstance(outputs, Tensor) else only(inputs, "list")
         blocks = check_list(listed, output, self._size, "input")
         return self._run(reduction("reduce_scatter", output, opts), blocks, [output], opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(
+        self, output: Tensor, tensor: Tensor, opts: Any = None
+    ) -> Work | None:
         whole = check_joined(tensor, output, self._size, "input")
         return self._run(reduction("reduce_scatter", output, opts), whole, [output], opts)
 
-    def gather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any = None) -> Work:
+    def gather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any = None) -> Work | None:
         tensor, root = only(inputs), self._root(opts)
         blocks = self._at_root(outputs, tensor, root, "output")
         return self._run(movement("gather", tensor, root), [tensor], blocks, opts)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any = None) -> Work:
+    def scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any = None) -> Work | None:
         output, root = only(outputs), self._root(opts)
         blocks = self._at_root(inputs, output, root, "input")
         return self._run(movement("scatter", output, root), blocks, [output], opts)
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+    def alltoall(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work | None:
         arguments.check_one_each(inputs, self._size, "input")
         arguments.check_one_each(outputs, self._size, "output")
         arguments.check_dtypes([*inputs, *outputs], inputs[0])
@@ -93,31 +109,31 @@ class Group(dist.ProcessGroup):
         output_splits: Sequence[int] | None = None,
         input_splits: Sequence[int] | None = None,
         opts: Any = None,
-    ) -> Work:
+    ) -> Work | None:
         arguments.check_dtypes([output], tensor)
         sends = arguments.split_lengths(tensor, input_splits, self._size, "input")
         receives = arguments.split_lengths(output, output_splits, self._size, "output")
         call = arguments.exchange(tensor, sends, receives, self._rank)
         return self._run(call, [tensor], [output], opts)
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, opts: Any = None) -> Work | None:
         # On the CPU, so that waiting for it blocks the host on a device rank too.
         return self._run(BARRIER, [], [torch.zeros(1, dtype=torch.int32, device="cpu")], opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return _joined([self.allreduce(tensor, opts) for tensor in tensors])
+        return _joined(tensors, [self.allreduce(tensor, opts) for tensor in tensors])
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        return _joined([self.all_gather_single(*pair, opts) for pair in pairs])
+        return _joined(outputs, [self.all_gather_single(*pair, opts) for pair in pairs])
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        return _joined([self.reduce_scatter_single(*pair, opts) for pair in pairs])
+        return _joined(outputs, [self.reduce_scatter_single(*pair, opts) for pair in pairs])
 
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
@@ -164,11 +180,13 @@ class Group(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         return _NoSplitting()
 
-    def _run(self, call: Call, inputs: list[Tensor], outputs: list[Tensor], opts: Any) -> Work:
+    def _run(
+        self, call: Call, inputs: list[Tensor], outputs: list[Tensor], opts: Any
+    ) -> Work | None:
         wait = opts is not None and not opts.asyncOp
         pending = self.communicator.collective(call, inputs, outputs, wait)
-        # A blocking caller only waits, and making a Work costs as much as a small collective.
-        return Work(outputs, *pending) if pending or not wait else self._complete
+        # As with NCCL, a blocking call gets no Work if it has nothing left to wait for.
+        return Work(outputs, *pending) if pending or not wait else None
 
     def _transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Work:
         if not -(1 << 63) <= tag < 1 << 63:
@@ -188,9 +206,8 @@ class Group(dist.ProcessGroup):
         return check_list(only(lists, "list"), like, self._size, what) if root == self._rank else []
 
 
-def _joined(works: list[Work]) -> Work:
-    results = [tensor for work in works for tensor in work.result()]
-    return Work(results, *(part for work in works for part in work.parts))
+def _joined(results: list[Tensor], works: list[Work | None]) -> Work:
+    return Work(list(results), *(part for work in works if work for part in work.parts))
 
 
 def create_group(request: Any) -> Group:

@@ -84,6 +84,7 @@ class Link:
             meeting.slot_bytes,
             meeting.peer.rank,
             by_stream and not mover,
+            meeting.me.cores > mover,
             lifeline,
             meeting.lane is Lane.P2P,
             memory,

@@ -200,6 +200,22 @@ def test_async_calls_return_at_once_and_end_in_order():
     run(queued_calls, layout("ab"))
 
 
+def repeated(rank):
+    """The same blocking call again takes a shorter path, which must keep to the queue's order."""
+    suite = Suite()
+    for turn in range(12):
+        earlier = values(rank, 40_000, torch.int64, turn)
+        work = dist.all_reduce(earlier, async_op=turn % 4 == 3)
+        suite.all_reduce(6, scenarios.OPS[turn % 2], (torch.float32, torch.int32)[turn % 3 == 0])
+        assert work is None or work.is_completed()
+        same(earlier, sum(values(peer, 40_000, torch.int64, turn) for peer in range(2)))
+    return hetccl.stats()["cross_domain_bytes_sent"]
+
+
+def test_repeated_calls():
+    assert run(repeated, layout("ab")) == [12 * (320_000 + 24)] * 2
+
+
 def barrier_times(rank):
     time.sleep(0.1 * rank)
     entered = time.monotonic()

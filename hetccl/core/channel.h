@@ -43,6 +43,7 @@ typedef struct Link {
     size_t slot_bytes;
     int peer;
     bool polled;  /* a device bumps the other end's counters, which wakes no thread */
+    bool spins;   /* whatever bumps them runs without this thread's core */
     int doorbell; /* an eventfd that wakes the mover, or -1 */
     Word closed;  /* the other end has gone; what it sent can still be read */
     /* Messages that this end has sent and taken, or has queued on a device to send and take. */

@@ -5,6 +5,8 @@
 #include <time.h>
 
 enum { PAUSES = 64 };
+/* A system call evicts the caller's working set, which costs more than a short wait does. */
+#define BUSY_NS (100 * MICROSECOND)
 #define SPIN_NS (200 * MICROSECOND)
 #define CHECK_NS (20 * MILLISECOND)
 /* Released streams write garbage, so the marks and the abort get this long to reach the peers. */
@@ -74,6 +76,8 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
             } else if (waited > next_check && interrupt && interrupt->check) {
                 next_check = waited + CHECK_NS;
                 if (interrupt->check(interrupt->context)) guard_fail(guard, INTERRUPTED, -1);
+            } else if (link->spins && waited < BUSY_NS) {
+                spin(counter, target);
             } else {
                 relax(counter, seen, link->polled, waited);
             }

@@ -29,7 +29,7 @@ class Executor(ABC):
         self.completer = Completer()
         self._device, self._scratch_bytes = device, scratch_bytes
         self._scratch: Tensor | None = None
-        self._in_flight: deque[Pending] = deque()
+        self.in_flight: deque[Pending] = deque()
         self._reaping = threading.Lock()
 
     @abstractmethod
@@ -49,13 +49,13 @@ class Executor(ABC):
     @property
     def busy(self) -> bool:
         self.reap()
-        return bool(self._in_flight)
+        return bool(self.in_flight)
 
     def reap(self) -> None:
         """Lets go of the tensors of calls that have ended, whether or not anyone waited."""
         with self._reaping:
-            while self._in_flight and self._in_flight[0].ended():
-                self._in_flight.popleft()
+            while self.in_flight and self.in_flight[0].ended():
+                self.in_flight.popleft()
 
     def scratch(self) -> Tensor:
         if self._scratch is None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 from array import array
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -104,7 +106,7 @@ class NativeExecutor(Executor):
         self.running[number] = compiled, tensors
         addresses = [tensor.data_ptr() for tensor in tensors]
         succeeded = _core.runner_launch(
-            self.runner, compiled.program, number, addresses, wait, self._vendor_step
+            self.runner, compiled.program, wait, self._vendor_step, number, addresses
         )
         if succeeded is None:
             return (self._queued(number, staging),)
@@ -114,6 +116,13 @@ class NativeExecutor(Executor):
         if staging:
             staging.finish()
         return ()
+
+    def unaided(self, compiled: _Compiled) -> Callable[[int, list[int]], object] | None:
+        """`launch` of a blocking call with none in flight, if it needs no scratch or vendor."""
+        plan = compiled.binding.plan
+        if any(plan.scratch) or not all(isinstance(step, Fold) for step in plan.steps):
+            return None
+        return partial(_core.runner_launch, self.runner, compiled.program, True, self._vendor_step)
 
     def close(self) -> bool:
         _core.runner_stop(self.runner)
@@ -125,7 +134,7 @@ class NativeExecutor(Executor):
 
     def _queued(self, number: int, staging: Staging | None) -> _Queued:
         pending = _Queued(self, number, staging)
-        self._in_flight.append(pending)
+        self.in_flight.append(pending)
         if self._server is None:
             # A Python thread that lives in the core, and comes out only for a vendor's call.
             self._server = threading.Thread(

@@ -151,7 +151,7 @@ class StreamExecutor(Executor):
         self._last_number = number & _MASK
         call = _Queued(self, self._last_number, tensors, staging)
         self.reap()
-        self._in_flight.append(call)
+        self.in_flight.append(call)
         if host_driven.join_if_any():
             start = self.backend.mark()
             self._defer(lambda: self._enqueue(compiled, call, self.stream, start, by_host=True))

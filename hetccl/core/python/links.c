@@ -12,11 +12,11 @@ FUNCTION(page_init) {
 FUNCTION(link_new) {
     void *page, *tx_slots, *rx_slots;
     Py_ssize_t slot_bytes;
-    int side, peer, polled, lifeline, point_to_point;
+    int side, peer, polled, spins, lifeline, point_to_point;
     PyObject *owners;
     Link *link;
-    PARSE("O&pO&O&nipipO", as_address, &page, &side, as_address, &tx_slots, as_address, &rx_slots,
-          &slot_bytes, &peer, &polled, &lifeline, &point_to_point, &owners);
+    PARSE("O&pO&O&nippipO", as_address, &page, &side, as_address, &tx_slots, as_address, &rx_slots,
+          &slot_bytes, &peer, &polled, &spins, &lifeline, &point_to_point, &owners);
     PyObject *capsule = create("Link", sizeof *link, owners, &link);
     if (!capsule) return NULL;
     Ring *rings = ((LinkPage *)page)->rings;
@@ -29,6 +29,7 @@ FUNCTION(link_new) {
         .slot_bytes = (size_t)slot_bytes,
         .peer = peer,
         .polled = polled,
+        .spins = spins,
         .doorbell = -1,
         .lifeline = lifeline,
         .sent = COUNTER_START,

@@ -96,8 +96,8 @@ FUNCTION(runner_launch) {
     int blocking;
     PyObject *addresses;
     Reentry reentry;
-    PARSE("O&O&IO!pO", as_runner, &runner, as_program, &program, &number, &PyList_Type, &addresses,
-          &blocking, &reentry.vendor);
+    PARSE("O&O&pOIO!", as_runner, &runner, as_program, &program, &blocking, &reentry.vendor,
+          &number, &PyList_Type, &addresses);
     Task *task = malloc(sizeof *task + program->tensor_count * sizeof(char *));
     if (!task) return PyErr_NoMemory();
     task->program = program;
