@@ -27,6 +27,7 @@ def link_new(
     peer: int,
     polled: bool,
     spins: bool,
+    trades: bool,
     lifeline: int,
     point_to_point: bool,
     owners: object,

@@ -73,6 +73,7 @@ class Link:
             pinned = self._resources.enter_context(meeting.backend.pinned(memory))
             self.device_shift = pinned - memory.address
         by_stream = bool(meeting.peer.device) and meeting.lane is not Lane.P2P
+        by_core = not (meeting.me.device or meeting.peer.device or meeting.lane is Lane.P2P)
         # A device's stream cannot read descriptors, so a link between two of them has none.
         self.needs_descriptors = mover or not by_stream
         lifeline = -1 if mover else self._resources.enter_context(meeting.wire.twin()).fileno()
@@ -85,6 +86,7 @@ class Link:
             meeting.peer.rank,
             by_stream and not mover,
             meeting.me.cores > mover,
+            by_core and not mover and abs(tx.address - rx.address) == meeting.ring_bytes,
             lifeline,
             meeting.lane is Lane.P2P,
             memory,

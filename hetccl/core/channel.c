@@ -6,6 +6,8 @@ void link_page_init(LinkPage *page) {
     for (int side = 0; side < 2; side++) {
         page->rings[side].filled.value = COUNTER_START;
         page->rings[side].drained.value = COUNTER_START;
+        for (int slot = 0; slot < RING_SLOTS; slot++)
+            page->rings[side].slots[slot].place = (uint32_t)(side * RING_SLOTS + slot);
     }
 }
 
@@ -25,6 +27,26 @@ void link_mark_closed(Link *link) {
     link->closed = 1;
     word_wake(&link->rx->filled.value);
     word_wake(&link->tx->drained.value);
+}
+
+static uint32_t *place_of(Ring *ring, uint32_t number) {
+    return &ring->slots[number % RING_SLOTS].place;
+}
+
+static char *slot_of(Link *link, Ring *ring, char *slots, uint32_t number) {
+    if (!link->trades) return link_slot(link, slots, number);
+    char *first = link->tx_slots < link->rx_slots ? link->tx_slots : link->rx_slots;
+    return first + *place_of(ring, number) % (2 * RING_SLOTS) * link->slot_bytes;
+}
+
+char *link_tx_slot(Link *link) { return slot_of(link, link->tx, link->tx_slots, link->sent); }
+char *link_rx_slot(Link *link) { return slot_of(link, link->rx, link->rx_slots, link->received); }
+
+void link_trade(Link *link) {
+    uint32_t *tx = place_of(link->tx, link->sent), *rx = place_of(link->rx, link->received);
+    uint32_t empty = *tx;
+    *tx = *rx;
+    *rx = empty;
 }
 
 void link_publish(Link *link, Descriptor descriptor) {

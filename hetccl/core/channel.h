@@ -27,6 +27,7 @@ typedef struct {
     Counter filled, drained;
     struct {
         alignas(64) Descriptor descriptor;
+        uint32_t place; /* on a link that trades slots: which of the two rings' this one is now */
     } slots[RING_SLOTS];
 } Ring;
 
@@ -42,10 +43,12 @@ typedef struct Link {
     char *tx_slots, *rx_slots;
     size_t slot_bytes;
     int peer;
-    bool polled;  /* a device bumps the other end's counters, which wakes no thread */
-    bool spins;   /* whatever bumps them runs without this thread's core */
-    int doorbell; /* an eventfd that wakes the mover, or -1 */
-    Word closed;  /* the other end has gone; what it sent can still be read */
+    bool polled;   /* a device bumps the other end's counters, which wakes no thread */
+    bool spins;    /* whatever bumps them runs without this thread's core */
+    bool trades;   /* both rings are one shared array, and both ends are run by the core */
+    bool drafting; /* the next message to send is partly written */
+    int doorbell;  /* an eventfd that wakes the mover, or -1 */
+    Word closed;   /* the other end has gone; what it sent can still be read */
     /* Messages that this end has sent and taken, or has queued on a device to send and take. */
     Word sent, received;
     /* With a mover: by slot, where a message lies that is sent in place, or NULL. */
@@ -75,6 +78,15 @@ static inline char *link_slot(const Link *link, char *slots, uint32_t number) {
 /* The counter values that let this end send, or take, its next message. */
 static inline uint32_t link_room_target(Link *link) { return link->sent + 1 - RING_SLOTS; }
 static inline uint32_t link_message_target(Link *link) { return link->received + 1; }
+
+/* Where the next message to send, or to take, lies. */
+char *link_tx_slot(Link *link);
+char *link_rx_slot(Link *link);
+
+/* Exchanges the memory of those two slots. Both must be this end's, and the first empty.
+ *
+ * What this core has just read is in its cache, so writing there takes no lines from the peer's. */
+void link_trade(Link *link);
 
 /* Hand the current slot to the other end. */
 void link_publish(Link *link, Descriptor descriptor);

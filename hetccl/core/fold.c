@@ -18,14 +18,14 @@ enum { BLOCK = 1024, PIECE_BYTES = 128 << 10, CACHED_BYTES = 2 << 20 };
 
 #define EACH _Pragma("omp simd") for (size_t i = 0; i < count; i++)
 
-/* The hardware's prefetcher stops at each page, and is slow to pull lines from another core. */
+/* The hardware's prefetcher stops at each page, and is slow to pull lines from another core.
+ * Lines are taken for writing, since a slot that has been read is soon written. */
 enum { LINE = 64, AHEAD = 2048 };
-#define PREFETCH(pointer) __builtin_prefetch((const void *)((uintptr_t)(pointer) + AHEAD))
 #if defined(__x86_64__)
 /* Compilers emit this only for a named processor. Those that lack it do nothing. */
-#define PREFETCH_TO_WRITE(pointer) __asm__("prefetchw (%0)" : : "r"((uintptr_t)(pointer) + AHEAD))
+#define PREFETCH(pointer) __asm__("prefetchw (%0)" : : "r"((uintptr_t)(pointer) + AHEAD))
 #else
-#define PREFETCH_TO_WRITE(pointer) __builtin_prefetch((void *)((uintptr_t)(pointer) + AHEAD), 1)
+#define PREFETCH(pointer) __builtin_prefetch((void *)((uintptr_t)(pointer) + AHEAD), 1)
 #endif
 
 #define COMBINE(name, type, expression)                                                         \
@@ -92,7 +92,7 @@ ORDERED_KERNELS(i64, int64_t)
 KERNEL copy_lines(char *out, const char *in, size_t bytes) {
     for (; bytes >= LINE; bytes -= LINE, out += LINE, in += LINE) {
         PREFETCH(in);
-        PREFETCH_TO_WRITE(out);
+        PREFETCH(out);
         memcpy(out, in, LINE);
     }
     memcpy(out, in, bytes);

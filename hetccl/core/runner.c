@@ -7,6 +7,38 @@
 /* A shorter message is cheaper to copy than to wait for. */
 enum { LEND_BYTES = 64 << 10 };
 
+/* Waits for each slot in which the step has the first part, and checks what has arrived. */
+static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32_t stamp,
+                        int64_t bytes, const Interrupt *interrupt) {
+    const Operand *operands = task->program->operands + step->operands;
+    for (int64_t i = 0; i < step->sources + step->targets; i++) {
+        if (operands[i].link < 0) continue;
+        Link *link = task->program->links[operands[i].link];
+        bool receives = i < step->sources;
+        if (!operands[i].offset) {
+            Counter *counter = receives ? &link->rx->filled : &link->tx->drained;
+            uint32_t target = receives ? link_message_target(link) : link_room_target(link);
+            if (guard_wait_link(guard, link, counter, target, interrupt)) break;
+        }
+        if (!receives) continue;
+        const Descriptor *got = ring_descriptor(link->rx, link->received);
+        if (got->stamp != stamp ||
+            (operands[i].last && got->length != operands[i].offset + bytes)) {
+            guard_fail(guard, MISMATCH, link->peer);
+            break;
+        }
+    }
+    return guard_cause(guard);
+}
+
+/* A message that this step reads whole is no longer needed, so its slot can take the next to go. */
+static void trade_slot(Link *link, const Operand *source) {
+    bool whole = source->last && !source->offset;
+    if (link->trades && whole && !link->drafting &&
+        reached(link->tx->drained.value, link_room_target(link)))
+        link_trade(link);
+}
+
 static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t chunk,
                       const Interrupt *interrupt) {
     const Program *program = task->program;
@@ -14,42 +46,31 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
     int64_t operand_count = step->sources + step->targets;
     int64_t bytes = step->count * (int64_t)program->arithmetic.itemsize;
     uint32_t stamp = call_stamp(program->signature, task->number);
+    if (open_slots(guard, task, step, stamp, bytes, interrupt)) return guard_cause(guard);
+
     char *places[operand_count];
     bool scaled[operand_count];
     int placed = 0;
-
     for (int64_t i = 0; i < operand_count; i++) {
         const Operand *operand = &operands[i];
+        Link *link = operand->link < 0 ? NULL : program->links[operand->link];
         scaled[i] = operand->scaled;
-        if (operand->link < 0) {
+        if (!link) {
             int64_t turn = operand->wrap ? chunk % operand->wrap : chunk;
             places[placed++] =
                 task->tensors[operand->tensor] + operand->offset + turn * operand->stride;
-            continue;
-        }
-        Link *link = program->links[operand->link];
-        bool receives = i < step->sources;
-        if (!operand->offset) {
-            Counter *counter = receives ? &link->rx->filled : &link->tx->drained;
-            uint32_t target = receives ? link_message_target(link) : link_room_target(link);
-            if (guard_wait_link(guard, link, counter, target, interrupt)) return guard_cause(guard);
-        }
-        if (receives) {
-            const Descriptor *got = ring_descriptor(link->rx, link->received);
-            if (got->stamp != stamp || (operand->last && got->length != operand->offset + bytes)) {
-                guard_fail(guard, MISMATCH, link->peer);
-                return guard_cause(guard);
-            }
-            places[placed++] = link_slot(link, link->rx_slots, link->received) + operand->offset;
+        } else if (i < step->sources) {
+            places[placed++] = link_rx_slot(link) + operand->offset;
+            trade_slot(link, operand);
         } else if (link->pump && operand->lender >= 0 && bytes >= LEND_BYTES) {
             link->lent[link->sent % RING_SLOTS] = places[operand->lender];
             link->lending = true;
         } else {
             link->lent[link->sent % RING_SLOTS] = NULL;
-            places[placed++] = link_slot(link, link->tx_slots, link->sent) + operand->offset;
+            link->drafting = !operand->last;
+            places[placed++] = link_tx_slot(link) + operand->offset;
         }
     }
-
     fold_run(&(Fold){&program->arithmetic, (size_t)step->count, (int)step->sources,
                      placed - (int)step->sources, places, scaled, step->divide, program->ranks});
 
@@ -62,11 +83,11 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
     for (int64_t i = operand_count - 1; i >= 0; i--) {
         if (!operands[i].last) continue;
         Link *link = program->links[operands[i].link];
+        uint32_t length = (uint32_t)(operands[i].offset + bytes);
         if (i < step->sources)
             link_release(link);
         else
-            link_publish(link,
-                         (Descriptor){(uint32_t)(operands[i].offset + bytes), stamp, 0, 0, 0});
+            link_publish(link, (Descriptor){length, stamp, 0, 0, 0});
     }
     return OK;
 }

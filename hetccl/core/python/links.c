@@ -12,11 +12,11 @@ FUNCTION(page_init) {
 FUNCTION(link_new) {
     void *page, *tx_slots, *rx_slots;
     Py_ssize_t slot_bytes;
-    int side, peer, polled, spins, lifeline, point_to_point;
+    int side, peer, polled, spins, trades, lifeline, point_to_point;
     PyObject *owners;
     Link *link;
-    PARSE("O&pO&O&nippipO", as_address, &page, &side, as_address, &tx_slots, as_address, &rx_slots,
-          &slot_bytes, &peer, &polled, &spins, &lifeline, &point_to_point, &owners);
+    PARSE("O&pO&O&nipppipO", as_address, &page, &side, as_address, &tx_slots, as_address, &rx_slots,
+          &slot_bytes, &peer, &polled, &spins, &trades, &lifeline, &point_to_point, &owners);
     PyObject *capsule = create("Link", sizeof *link, owners, &link);
     if (!capsule) return NULL;
     Ring *rings = ((LinkPage *)page)->rings;
@@ -30,6 +30,7 @@ FUNCTION(link_new) {
         .peer = peer,
         .polled = polled,
         .spins = spins,
+        .trades = trades,
         .doorbell = -1,
         .lifeline = lifeline,
         .sent = COUNTER_START,
