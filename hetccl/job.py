@@ -125,6 +125,12 @@ class Job:
         self._tree = Tree(cards, ranks.index(self._rank), self._switchboard, self)
         self._switchboard.handlers["link"] = self._answer
         self._switchboard.open((self._settings.secret + introductions[0]["secret"]).encode())
+        # No rank goes on, and perhaps away, before its children have found it.
+        attached = Rendezvous(dist.PrefixStore("tree", self._store), ranks, self._rank, timeout)
+        attached.exchange(lambda: self._attach(timeout))
+
+    def _attach(self, timeout: float) -> None:
+        assert self._tree
         try:
             self._tree.start(timeout)
         except OSError as error:

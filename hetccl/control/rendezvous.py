@@ -55,8 +55,8 @@ class Rendezvous:
         except Exception as error:
             invalid = isinstance(error, ValueError)
             refusal = json.dumps({"error": f"rank {self._rank}: {error}", "invalid": invalid})
-            self._store.set("refusal", refusal)
             self._store.set("all", f"[{refusal}]")
+            self._store.set("refusal", "")
             raise
         self._store.set(str(self._rank), json.dumps({"value": value}))
         leads = self._rank == self._ranks[0]
@@ -81,7 +81,12 @@ class Rendezvous:
         while not self._store.check(keys):
             if unless and self._store.check([unless]):
                 return False
-            self._check()
+            try:
+                self._check()
+            except HetcclError:
+                # A rank that refuses also fails the group, and its refusal says more.
+                if not self._store.check(["refusal"]):
+                    raise
             waited = time.monotonic() - start
             if waited > self._timeout:
                 absent = [rank for rank in self._ranks if not self._store.check([str(rank)])]
