@@ -23,13 +23,14 @@ def host_mib(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-def device_mib(device: torch.device) -> float:
+def device_mib(device: torch.device, gloo: dist.ProcessGroup) -> float:
+    """Meets over Gloo, since a barrier of hetccl's would take buffers before they are counted."""
     if device.type == "cpu":
         return 0.0
     torch.cuda.synchronize(device)
-    dist.barrier()
+    dist.barrier(gloo)
     free, total = torch.cuda.mem_get_info(device)
-    dist.barrier()
+    dist.barrier(gloo)
     return (total - free) / MIB / dist.get_world_size()
 
 
@@ -40,18 +41,17 @@ def main() -> None:
     source = torch.rand(1024 * MIB // 4, device=device)
     # Also loads the kernels, which are no part of the buffers.
     target = source + source
-    for name, group in (("hetccl", None), ("gloo", dist.new_group(backend="gloo"))):
-        on_device, on_host = device_mib(device), host_mib("VmRSS")
+    gloo = dist.new_group(backend="gloo")
+    for name, group in (("hetccl", None), ("gloo", gloo)):
+        on_device, on_host = device_mib(device, gloo), host_mib("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         for size in (128, 1024):
             count = size * MIB // 4
             dist.all_reduce(target[:count], group=group)
             dist.all_to_all_single(target[:count], source[:count], group=group)
-            grown = device_mib(device) - on_device, host_mib("VmHWM") - on_host
+            gpu, host = device_mib(device, gloo) - on_device, host_mib("VmHWM") - on_host
             if dist.get_rank() == 0:
-                print(
-                    f"{name:6} {size:4} MiB tensor: device {grown[0]:4.0f} MiB, host {grown[1]:4.0f} MiB"
-                )
+                print(f"{name:6} {size:4} MiB tensor: device {gpu:4.0f} MiB, host {host:4.0f} MiB")
     dist.destroy_process_group()
 
 
