@@ -118,6 +118,8 @@ class PointToPoint:
                     break
         finally:
             self._drivers.discard(threading.get_ident())
+            if self._outstanding:
+                self._wanted.set()
 
     def describe(self, transfer: Transfer) -> str:
         peer = "any rank" if transfer.peer is None else self._cards[transfer.peer]
@@ -170,11 +172,8 @@ class PointToPoint:
             self._wanted.wait()
             self._wanted.clear()
             time.sleep(_STAND_BY_SECONDS)
-            while self._outstanding:
-                if self._drivers:
-                    time.sleep(2 * _STAND_BY_SECONDS)
-                else:
-                    self._step(SLICE_SECONDS)
+            while self._outstanding and not self._drivers:
+                self._step(SLICE_SECONDS)
 
     def _step(self, seconds: float, goal: Transfer | None = None) -> None:
         seen = _core.guard_activity(self.health.guard)
