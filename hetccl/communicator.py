@@ -97,12 +97,17 @@ class Communicator:
 
         offers = Rendezvous(store, ranks, ranks[rank], health.timeout, health.check).exchange(offer)
         self._topology, self._reserved = surveys[0].agree(offers)
+        self._vendor = VendorCalls(self._backend, store, cards, rank, health)
+        # Host libraries are cheap to join now, while the store is sure to be alive.
+        if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
+            later = dist.PrefixStore("joined", store)
+            joining = Rendezvous(later, ranks, ranks[rank], health.timeout, health.check)
+            joining.exchange(self._join_host_library)
         budget.reserve(self._reserved)
         self.links = Links(
             self.name, cards, rank, self._topology, surveys[0],
             self._backend, services.switchboard, health,
         )  # fmt: skip
-        self._vendor = VendorCalls(self._backend, store, cards, rank, health)
         self._executor: Executor = (
             StreamExecutor(self._backend, self._topology, health, self._vendor)
             if isinstance(self._backend, DeviceBackend)
@@ -111,11 +116,6 @@ class Communicator:
         self._p2p = PointToPoint(
             self._backend, cards, self.links, health, self._counters, self._executor.completer
         )
-        # Host libraries are cheap to join now, while the store is sure to be alive.
-        if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
-            later = dist.PrefixStore("joined", store)
-            joining = Rendezvous(later, ranks, ranks[rank], health.timeout, health.check)
-            joining.exchange(self._join_host_library)
         self.assembled.set()
 
     def _join_host_library(self) -> None:
