@@ -17,6 +17,7 @@ from ..pending import Pending
 from ..staging import Staging
 from .binding import Binding
 from .vendor import VendorCalls
+from .workspace import Workspace
 
 
 class Executor(ABC):
@@ -27,8 +28,7 @@ class Executor(ABC):
     ) -> None:
         self.health, self.vendor = health, vendor
         self.completer = Completer()
-        self._device, self._scratch_bytes = device, scratch_bytes
-        self._scratch: Tensor | None = None
+        self.scratch = Workspace(device, scratch_bytes)
         self.in_flight: deque[Pending] = deque()
         self._reaping = threading.Lock()
 
@@ -56,11 +56,6 @@ class Executor(ABC):
         with self._reaping:
             while self.in_flight and self.in_flight[0].ended():
                 self.in_flight.popleft()
-
-    def scratch(self) -> Tensor:
-        if self._scratch is None:
-            self._scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
-        return self._scratch
 
     def fail_on(self, error: BaseException) -> None:
         """A library often notices a dead peer first, and cannot say which."""

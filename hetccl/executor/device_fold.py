@@ -11,6 +11,7 @@ from ..contracts import Stream
 from ..memory import Place
 from ..planner.steps import Fold
 from .binding import Binding, window
+from .workspace import Workspace
 
 _OPS: dict[str | None, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -25,24 +26,11 @@ _ALIGNMENT = 16
 _loaded: set[tuple[object, ...]] = set()
 
 
-class Workspace:
-    """Room on the device for a slot that is in host memory, and for sums in a wider type."""
-
-    def __init__(self, device: torch.device, nbytes: int) -> None:
-        self._device, self.nbytes = device, nbytes
-        self._block: Tensor | None = None
-
-    def place(self) -> Place:
-        if self._block is None:
-            self._block = torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
-        return Place(self._block.data_ptr(), self._block)
-
-    def release(self) -> None:
-        self._block = None
-
-
 class DeviceFolder:
-    """Queues folds on `stream`, which must be the current one."""
+    """Queues folds on `stream`, which must be the current one.
+
+    `workspace` is room on the device for a slot in host memory, and for sums in a wider type.
+    """
 
     def __init__(self, stream: Stream, workspace: Workspace) -> None:
         self._stream, self._workspace = stream, workspace

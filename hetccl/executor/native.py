@@ -102,7 +102,7 @@ class NativeExecutor(Executor):
     ) -> tuple[Pending, ...]:
         number &= _MASK
         if len(tensors) < compiled.binding.tensor_count:
-            tensors = [*tensors, self.scratch()]
+            tensors = [*tensors, self.scratch.tensor()]
         self.running[number] = compiled, tensors
         addresses = [tensor.data_ptr() for tensor in tensors]
         succeeded = _core.runner_launch(
@@ -129,7 +129,7 @@ class NativeExecutor(Executor):
         while self._server and self._server.is_alive():
             self._server.join(SLICE_SECONDS)
         self.reap()
-        self._scratch = None
+        self.scratch.release()
         return True
 
     def _queued(self, number: int, staging: Staging | None) -> _Queued:

@@ -31,8 +31,9 @@ from ..survey import WORKSPACE_SLOTS
 from ..topology import RING_SLOTS, Topology
 from .base import Executor
 from .binding import Binding
-from .device_fold import DeviceFolder, Workspace, load_kernels
+from .device_fold import DeviceFolder, load_kernels
 from .vendor import VendorCalls
+from .workspace import Workspace
 
 _MASK = 0xFFFFFFFF
 _RELEASE_SECONDS = 10.0
@@ -147,7 +148,7 @@ class StreamExecutor(Executor):
         wait: bool,
     ) -> tuple[Pending, ...]:
         if len(tensors) < compiled.binding.tensor_count:
-            tensors = [*tensors, self.scratch()]
+            tensors = [*tensors, self.scratch.tensor()]
         self._last_number = number & _MASK
         call = _Queued(self, self._last_number, tensors, staging)
         self.reap()
@@ -176,7 +177,7 @@ class StreamExecutor(Executor):
             self._driver.join()
         self.reap()
         self._resources.close()
-        self._scratch = None
+        self.scratch.release()
         self.workspace.release()
         return True
 

@@ -1,0 +1,26 @@
+"""Memory that a group's calls share, taken only once one of them needs it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..memory import Place
+
+
+class Workspace:
+    def __init__(self, device: torch.device, nbytes: int) -> None:
+        self._device, self.nbytes = device, nbytes
+        self._block: Tensor | None = None
+
+    def tensor(self) -> Tensor:
+        if self._block is None:
+            self._block = torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
+        return self._block
+
+    def place(self) -> Place:
+        block = self.tensor()
+        return Place(block.data_ptr(), block)
+
+    def release(self) -> None:
+        self._block = None
