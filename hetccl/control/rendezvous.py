@@ -56,13 +56,12 @@ class Rendezvous:
             invalid = isinstance(error, ValueError)
             refusal = json.dumps({"error": f"rank {self._rank}: {error}", "invalid": invalid})
             self._store.set("all", f"[{refusal}]")
-            self._store.set("refusal", "")
             raise
         self._store.set(str(self._rank), json.dumps({"value": value}))
         leads = self._rank == self._ranks[0]
         if leads:
             keys = [str(rank) for rank in self._ranks]
-            if self._wait(keys, unless="refusal"):
+            if self._wait(keys, unless="all"):
                 self._store.set("all", f"[{b','.join(self._store.multi_get(keys)).decode()}]")
         self._wait(["all"])
         entries = json.loads(self._store.get("all"))
@@ -84,8 +83,8 @@ class Rendezvous:
             try:
                 self._check()
             except HetcclError:
-                # A rank that refuses also fails the group, and its refusal says more.
-                if not self._store.check(["refusal"]):
+                # A rank that reads a refusal also fails the group, and the refusal says more.
+                if not self._store.check([unless] if unless else keys):
                     raise
             waited = time.monotonic() - start
             if waited > self._timeout:
