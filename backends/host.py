@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hetccl.contracts import Backend
+from hetccl.contracts import Backend, Joining
 from hetccl.topology import Library
 
 
@@ -26,10 +27,14 @@ class HostBackend(Backend):
     def unavailable(cls) -> str | None:
         return None
 
-    def join(self, store: dist.Store, rank: int, size: int, address: str) -> Any:
+    def join(self, joining: Joining) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=address)]
+        options._devices = [gloo.create_device(hostname=joining.address)]
         options._timeout = timedelta(days=20)
         options._threads = 1
-        return gloo(store, rank, size, options)
+        return gloo(joining.store, joining.rank, joining.size, options)
+
+    def abort(self, communicator: Any) -> None:
+        # Gloo cannot abandon a call, and its destructor would wait for it for ever.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(communicator))

@@ -6,6 +6,7 @@ from typing import NewType
 
 Link = NewType("Link", object)
 Pump = NewType("Pump", object)
+Relay = NewType("Relay", object)
 Guard = NewType("Guard", object)
 Program = NewType("Program", object)
 Runner = NewType("Runner", object)
@@ -39,6 +40,12 @@ def link_addresses(link: Link, /) -> tuple[int, int, int, int, int, int]:
 def link_announce(link: Link, sends: int, receives: int, /) -> tuple[int, int]:
     """Books messages that a stream will send and take. Returns the numbers of the first."""
 
+def link_counts(link: Link, /) -> tuple[int, int]:
+    """The numbers of the next messages to be sent and taken."""
+
+def link_set_doorbell(link: Link, eventfd: int, /) -> None:
+    """For a mover that is outside the core; -1 once that has gone."""
+
 def link_room(link: Link, /) -> int | None:
     """The next slot to fill, if it is free."""
 
@@ -55,6 +62,25 @@ def link_flushed(link: Link, /) -> bool:
 
 def pump_start(link: Link, sockets: list[socket], /) -> Pump: ...
 def pump_stop(pump: Pump, /) -> None: ...
+def relay_new(page: int, side: bool, owners: object, /) -> Relay:
+    """A mover's view of the link at `page`. It counts messages from 0, and never wraps."""
+
+def relay_descriptors(relay: Relay, /) -> tuple[int, int, int, int]:
+    """Where the tx and the rx descriptors begin in the page, their stride, and their size."""
+
+def relay_fill(relay: Relay, count: int, /) -> None:
+    """Hands the rank the next `count` slots that have arrived."""
+
+def relay_drain(relay: Relay, count: int, /) -> None:
+    """Gives the rank back the next `count` slots that have left."""
+
+def relay_end(relay: Relay, failed: bool, /) -> None: ...
+def relays_news(relays: tuple[Relay, ...], /) -> list[tuple[int, int, int, bool]]:
+    """For each that has changed: its index, slots newly filled, slots newly read, and failure."""
+
+def relays_sleep(relays: tuple[Relay, ...], fd: int, /) -> None:
+    """Until there is news, or `fd` is readable."""
+
 def guard_new(timeout: float, /) -> Guard: ...
 def guard_add(guard: Guard, link: Link, /) -> None: ...
 def guard_watch_stream(guard: Guard, finished: int, owner: object, /) -> None:
@@ -70,6 +96,7 @@ def guard_ring(guard: Guard, /) -> None: ...
 def guard_activity(guard: Guard, /) -> int: ...
 def guard_wait_activity(guard: Guard, seen: int, waited: float, limit: float, /) -> None: ...
 def guard_wait_link(guard: Guard, link: Link, counter: int, target: int, /) -> bool: ...
+def counter_set(counter: int, value: int, /) -> None: ...
 def counter_wait(counter: int, target: int, limit: float, /) -> bool: ...
 def call_stamp(signature: int, number: int, /) -> int: ...
 def crew_resize(threads: int, /) -> None: ...

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from typing import NamedTuple
 
+from .card import Card
 from .contracts import Transport
 from .topology import RING_SLOTS
 
@@ -23,9 +24,9 @@ class Bytes(NamedTuple):
         return Bytes(self.device + times * other.device, self.host + times * other.host)
 
 
-def slots_of_link(transport: Transport) -> Bytes:
+def slots_of_link(transport: Transport, me: Card) -> Bytes:
     slots = transport.rings * RING_SLOTS
-    return Bytes(device=slots) if transport.direct else Bytes(host=slots)
+    return Bytes(device=slots) if transport.direct(me) else Bytes(host=slots)
 
 
 class Budget:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Card:
     library: str
     library_version: str
     library_lacks: list[str]
+    adverts: dict[str, Any]  # by transport: what that needs to know of it
 
     # Its settings, where they concern others.
     domain: str

@@ -97,7 +97,7 @@ class Communicator:
 
         offers = Rendezvous(store, ranks, ranks[rank], health.timeout, health.check).exchange(offer)
         self._topology, self._reserved = surveys[0].agree(offers)
-        self._vendor = VendorCalls(self._backend, store, cards, rank, health)
+        self._vendor = VendorCalls(self._backend, self.name, store, cards, rank, health)
         # Host libraries are cheap to join now, while the store is sure to be alive.
         if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
             later = dist.PrefixStore("joined", store)
@@ -128,11 +128,11 @@ class Communicator:
         self, call: Call, inputs: list[Tensor], outputs: list[Tensor], wait: bool
     ) -> tuple[Pending, ...]:
         """Starts a call. With no inputs, and some outputs, it may read those."""
-        tensors, staging, device = inputs + outputs, None, self.device
+        tensors, staging = inputs + outputs, None
         if self._on_device and self._capturing():
             return self._capture(call, inputs, outputs)
         for tensor in tensors:
-            if tensor.device != device or not tensor.is_contiguous() or not tensor.data_ptr():
+            if not self._is_plain(tensor):
                 staging = self._stage(call, inputs, outputs)
                 tensors = staging.plain
                 break
@@ -208,10 +208,10 @@ class Communicator:
         def world(ranks: Sequence[int]) -> list[int]:
             return [self.cards[rank].rank for rank in ranks]
 
-        peers = sorted({peer for peer, _ in self.links.existing()})
+        links = sorted(self.links.existing().values(), key=lambda link: link.peer.rank)
         return {
             **self._counters.total()._asdict(),
-            "links": {self.cards[peer].rank: self.links.transport_name(peer) for peer in peers},
+            "links": {link.peer.rank: link.transport for link in links},
             "device": str(self.device),
             "domain": self.health.me.domain,
             "domains": {
@@ -319,6 +319,11 @@ class Communicator:
         self._routines[key] = _Routine(self._executor.compile(binding), tally, by_library)
         return self._routines[key]
 
+    def _is_plain(self, tensor: Tensor) -> bool:
+        if tensor.device != self.device or not tensor.is_contiguous() or not tensor.data_ptr():
+            return False
+        return not (self._on_device and self._backend.is_opaque(tensor))
+
     def _stage(self, call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> Staging:
         end = len(inputs) + len(outputs)
         in_place = not call.input_blocks(self.rank, self.size)
@@ -326,9 +331,8 @@ class Communicator:
             (call.root == self.rank) == (call.kind == "broadcast")
         )
         read = range(end if in_place else len(inputs))
-        return Staging(
-            inputs + outputs, self.device, read, range(end if only_gives else len(inputs), end)
-        )
+        written = range(end if only_gives else len(inputs), end)
+        return Staging(inputs + outputs, self._backend, self.device, read, written)
 
     def _capturing(self) -> bool:
         return isinstance(self._backend, DeviceBackend) and self._backend.capturing()
@@ -339,7 +343,7 @@ class Communicator:
         self._refuse()
         routine = self._routines.get((call, len(inputs), len(outputs)))
         tensors = inputs + outputs
-        plain = all(t.device == self.device and t.is_contiguous() for t in tensors)
+        plain = all(not tensor.numel() or self._is_plain(tensor) for tensor in tensors)
         if not (routine and routine.by_library and plain and len(self._topology.domains) == 1):
             raise _uncapturable(call.kind)
         self._executor.capture(routine.compiled, tensors)

@@ -6,11 +6,13 @@ They are found through the entry-point groups `hetccl.backends` and `hetccl.tran
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .card import Card
-from .memory import HostMemory
+from .memory import HostMemory, Place
 from .topology import Library
 
 if TYPE_CHECKING:
@@ -18,6 +20,18 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
     from .link import Link, Meeting
+
+
+@dataclass(frozen=True)
+class Joining:
+    """One rank's part in making a communicator of the vendor's library."""
+
+    store: Store
+    rank: int
+    size: int
+    world_ranks: list[int]
+    name: str  # the same on every member, and unique in the job
+    address: str  # at which the other members reach this host
 
 
 class Backend(ABC):
@@ -28,6 +42,8 @@ class Backend(ABC):
     device_type: str
     library: Library
     device: torch.device
+    # Where the device sits, as in 0000:3b:00.0, if that is known.
+    pci_address = ""
 
     @abstractmethod
     def __init__(self, index: int | None, rank: int) -> None:
@@ -43,8 +59,16 @@ class Backend(ABC):
         return ""
 
     @abstractmethod
-    def join(self, store: Store, rank: int, size: int, address: str) -> Any:
+    def join(self, joining: Joining) -> Any:
         """A c10d backend of the library that never times out, nor ends the process, by itself."""
+
+    def abort(self, communicator: Any) -> None:
+        """Ends the calls of something that `join` returned, without waiting for its peers."""
+        communicator.abort()
+
+    def is_opaque(self, tensor: torch.Tensor) -> bool:
+        """Whether a device tensor's memory is in a private order, whatever its strides say."""
+        return False
 
 
 class Event(Protocol):
@@ -59,26 +83,27 @@ class Stream(ABC):
         """Directs the thread's torch operations to this stream."""
 
     @abstractmethod
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Between any two addresses, on the host or the device."""
+    def copy(self, target: Place, source: Place, nbytes: int) -> None:
+        """Between any two places, on the host or the device."""
 
-    @abstractmethod
     def wait_counter(self, address: int, value: int) -> None:
-        """Until the counter is at least `value`, in wrapping 32-bit arithmetic."""
+        """Until the counter is at least `value`. Asked only where the backend `can_wait`."""
+        raise NotImplementedError
 
     @abstractmethod
     def set_counter(self, address: int, value: int) -> None:
         """Once all earlier writes are visible."""
 
     @abstractmethod
-    def write_64(self, address: int, value: int) -> None: ...
+    def write_64(self, address: int, value: int) -> None:
+        """After the last wait, and before the next counter is set."""
 
     @abstractmethod
     def synchronize(self) -> None: ...
 
 
 class DeviceBackend(Backend):
-    """A vendor whose tensors live on a device. Its blocks of memory are uint8 tensors."""
+    """A vendor whose tensors live on a device."""
 
     identity: str
     reaches: list[str]
@@ -93,12 +118,26 @@ class DeviceBackend(Backend):
         """Lets any thread use streams for a while, and leaves its current device as it was."""
 
     @abstractmethod
-    def stream(self) -> AbstractContextManager[Stream]:
-        """A stream that nothing else uses. It must be idle when it is given back."""
+    def stream(self, on_error: Callable[[Exception], None]) -> AbstractContextManager[Stream]:
+        """A stream for hetccl's use. It must be idle when it is given back.
+
+        `on_error` hears of work that fails after it was queued, before any later counter is set.
+        """
 
     @abstractmethod
-    def callers_stream(self) -> Stream:
-        """The calling thread's current stream; the same object each time for the same stream."""
+    def callers_stream(self) -> Stream | None:
+        """The thread's current stream, if calls can run on it; one object for one stream."""
+
+    @abstractmethod
+    def can_wait(self, first: int, last: int) -> bool:
+        """Whether a stream can wait for a counter that goes from `first` to `last`.
+
+        Those are not yet reduced to 32 bits. Where it cannot, a thread waits for it.
+        """
+
+    @abstractmethod
+    def can_fold(self, dtype: torch.dtype) -> bool:
+        """Whether torch's kernels for the device are exact in `dtype`. If not, the host folds."""
 
     @abstractmethod
     def mark(self) -> Event:
@@ -122,15 +161,43 @@ class DeviceBackend(Backend):
 
     @abstractmethod
     def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
-        """Lets the device reach host memory, and gives the device's address for it."""
+        """Lets the device reach host memory, and gives its streams' address for it."""
+
+
+class DirectBackend(DeviceBackend):
+    """A vendor whose memory other processes and NICs can reach. Its blocks are uint8 tensors."""
+
+    # Whether a kernel may miss what a NIC has written, until the NIC has read some of it back.
+    needs_flush: bool
+    # How to let NICs reach the device's memory, on a host where they cannot.
+    direct_cure: str
 
     @abstractmethod
-    def allocated(self, nbytes: int) -> AbstractContextManager[tuple[torch.Tensor, bytes]]:
-        """A block from the driver, never from torch's allocator, and a handle to it."""
+    def allocated(self, nbytes: int) -> AbstractContextManager[torch.Tensor]:
+        """A block of whole pages from the driver, and never from torch's allocator."""
+
+    @abstractmethod
+    def handle(self, block: torch.Tensor) -> bytes:
+        """What another process needs to open an allocated block."""
 
     @abstractmethod
     def opened(self, handle: bytes, nbytes: int) -> AbstractContextManager[torch.Tensor]:
         """Maps another process's block."""
+
+    @abstractmethod
+    def dma_buf(self, block: torch.Tensor) -> AbstractContextManager[tuple[int, int]]:
+        """A dma-buf's descriptor, and where an allocated block begins in it.
+
+        Raises HetcclError if the driver has none to give.
+        """
+
+
+class Uplink(NamedTuple):
+    """A NIC through which a rank reaches other hosts."""
+
+    name: str  # unique to the port
+    gigabits: float
+    near: bool  # reached without crossing between processors
 
 
 class Transport(ABC):
@@ -139,9 +206,29 @@ class Transport(ABC):
     preference: int
     # Whether its ends meet over a Unix socket, which can carry descriptors.
     local: bool
-    # Whether its slots are device memory, and how many rings of them each end pays for.
-    direct: bool
+    # How many rings of slots each end pays for.
     rings: int
+    # The HETCCL_* variables that it reads.
+    settings: tuple[str, ...] = ()
+
+    def advertise(self, backend: Backend, wanted: str) -> Any:
+        """JSON for this rank's card, under `adverts[name]`. `wanted` is its HETCCL_TRANSPORT."""
+        return None
+
+    def direct(self, card: Card) -> bool:
+        """Whether the slots at that rank's end are device memory."""
+        return False
+
+    def staging(self, card: Card) -> str | None:
+        """Why they are not, and the cure, if the transport itself is not the reason."""
+        return None
+
+    def uplinks(self, card: Card) -> list[Uplink]:
+        return []
+
+    def expected(self, one: Card, other: Card) -> bool:
+        """Whether users would take its use for granted, and so must hear of a refusal."""
+        return False
 
     @abstractmethod
     def refusal(self, one: Card, other: Card) -> str | None:
@@ -153,4 +240,4 @@ class Transport(ABC):
 
     @abstractmethod
     def connect(self, meeting: Meeting) -> Link:
-        """Called at both ends at once."""
+        """Called at both ends at once. If it raises LinkError at one, it does at both."""

@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from ipaddress import ip_address
+from typing import NamedTuple
 
+from .borders import find_borders
 from .card import Card
 from .contracts import Transport
-from .topology import Border, Domain, Library
+from .topology import Domain, Library
 
 _MOST_THREADS = 8
 _MOST_SOCKETS = 4
@@ -45,11 +47,14 @@ def reconcile(cards: Sequence[Card]) -> list[Card]:
     return [completed(card) for card in cards]
 
 
-def find_domains(cards: Sequence[Card]) -> tuple[tuple[Domain, ...], dict[str, str]]:
+def find_domains(
+    cards: Sequence[Card], transports: Mapping[str, Transport]
+) -> tuple[tuple[Domain, ...], dict[str, str]]:
     """The domains among a group's cards, and for each the reason for its library."""
     members = defaultdict(list)
     for rank, card in enumerate(cards):
         members[card.domain].append(rank)
+    borders = find_borders(cards, members, transports.values())
     domains, reasons = [], {}
     for name, ranks in members.items():
         own = [cards[rank] for rank in ranks]
@@ -60,37 +65,55 @@ def find_domains(cards: Sequence[Card]) -> tuple[tuple[Domain, ...], dict[str, s
         library, reasons[name] = _choose_library(own)
         if library:
             _require_same(own, f"{library.name}'s version", lambda c: c.library_version, split)
-        # Every rank reaches the network through the kernel, so all carry an equal share.
-        borders = tuple(Border(rank, 1, cards[rank].machine) for rank in ranks)
-        domains.append(Domain(name, tuple(ranks), borders, library, own[0].wants_reduce != "local"))
+        border_reduce = own[0].wants_reduce != "local"
+        domains.append(Domain(name, tuple(ranks), borders[name], library, border_reduce))
     return tuple(domains), reasons
 
 
+class Choice(NamedTuple):
+    transport: Transport
+    forced: bool
+    # Why the better ones were passed over, and of those the one that users expected.
+    reason: str
+    regret: str
+
+
 def choose_transport(
-    one: Card, other: Card, transports: Mapping[str, Transport]
-) -> tuple[Transport, str]:
-    """The transport between two ranks, and why the better ones were passed over."""
+    one: Card,
+    other: Card,
+    transports: Mapping[str, Transport],
+    failures: Mapping[str, str] | None = None,
+) -> Choice:
+    """The transport between two ranks. `failures` has those that were tried, and what happened."""
     forced = {one.wants_transport, other.wants_transport} - {"auto"}
     if one.domain == other.domain:
         forced = set()
     if len(forced) > 1:
         _require_same([one, other], "HETCCL_TRANSPORT", lambda c: c.wants_transport, "set one")
+    strict = [card for card in (one, other) if card.require_direct and card.device]
     reasons: list[str] = []
-    for transport in transports.values():
-        if not forced or transport.name in forced:
-            refusal = transport.refusal(one, other)
-            if refusal is None:
-                return transport, "; ".join(reasons) or ("forced" if forced else "the fastest")
-            reasons.append(f"not {transport.name}, as {refusal}")
+    regret = ""
+    for transport in sorted(transports.values(), key=lambda t: not all(map(t.direct, strict))):
+        if forced and transport.name not in forced:
+            continue
+        refusal = (failures or {}).get(transport.name) or transport.refusal(one, other)
+        if refusal is None:
+            reason = "; ".join(reasons) or ("forced" if forced else "the fastest")
+            return Choice(transport, bool(forced), reason, regret)
+        reasons.append(f"not {transport.name}, as {refusal}")
+        if transport.expected(one, other):
+            regret = reasons[-1]
     raise ValueError(
         f"HETCCL_TRANSPORT={', '.join(forced) or 'auto'} cannot join {one} and {other}: "
-        f"{'; '.join(reasons) or 'it is not installed'}; use auto"
+        f"{'; '.join(reasons) or 'it is not installed'}; or else use auto"
     )
 
 
 def _choose_library(cards: Sequence[Card]) -> tuple[Library | None, str]:
     first = cards[0]
-    library = Library(first.library, frozenset(first.library_lacks))
+    library = Library(
+        first.library, frozenset(lack for card in cards for lack in card.library_lacks)
+    )
     if len(cards) == 1:
         return None, "it has one rank"
     if first.wants_library == "builtin":

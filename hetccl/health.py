@@ -72,6 +72,9 @@ class Health:
         """For an exception that leaves a call half done."""
         self.fail(HetcclError, f"{self.me} stopped while {doing}: {error!r}")
 
+    def fail_on_device(self, error: Exception) -> None:
+        self.fail_on(error, "waiting for its device")
+
     def error(self) -> HetcclError:
         """The failure, which the guard must already hold."""
         while not self._failure:

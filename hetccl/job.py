@@ -140,7 +140,9 @@ class Job:
             ) from None
 
     def _introduce(self) -> dict[str, Any]:
-        self._settings = settings = Settings.from_environment(plugins.transports())
+        self._settings = settings = Settings.from_environment(
+            {name: transport.settings for name, transport in plugins.transports().items()}
+        )
         if settings.debug:
             show_info()
         vendor, backend = plugins.open_backend(settings.device, self._rank)
@@ -178,6 +180,10 @@ class Job:
             library=backend.library.name,
             library_version=backend.library_version(),
             library_lacks=sorted(backend.library.lacks),
+            adverts={
+                name: transport.advertise(backend, settings.transport)
+                for name, transport in plugins.transports().items()
+            },
             domain=settings.domain,
             wants_library=settings.library,
             wants_transport=settings.transport,

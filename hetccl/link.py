@@ -17,6 +17,10 @@ from .topology import RING_SLOTS, Lane
 MoreWires = Callable[[int], list[Wire]]
 
 
+class LinkError(Exception):
+    """The transport cannot join the two ends after all, and both know. Another may be tried."""
+
+
 @dataclass
 class Meeting:
     """One end of a link that is being made."""
@@ -30,6 +34,8 @@ class Meeting:
     slot_bytes: int
     # Opens further authenticated connections; both ends get them in the same order.
     more_wires: MoreWires
+    # Fails the group, for a cause that a mover has found.
+    fail: Callable[[str], None]
     # Whatever the link holds, released when it closes or fails to be made.
     resources: ExitStack = field(default_factory=ExitStack)
 
@@ -62,10 +68,12 @@ class Link:
     def __init__(self, meeting: Meeting, memory: HostMemory, tx: Place, rx: Place, *, mover: bool):
         """`memory` begins with the counters; `tx` and `rx` are the first slots of the two rings.
 
-        With a `mover`, the counters' other user is in this process; without, it is the peer.
+        With a `mover`, the counters' other user works for this rank; without, it is the peer.
         """
         self.peer, self.slot_bytes, self.tx, self.rx = meeting.peer, meeting.slot_bytes, tx, rx
         self.direct = tx.base is not None
+        # For the statistics and the log.
+        self.transport = self.details = ""
         self._resources = meeting.resources
         # What to add to a counter's address for a device stream to reach it.
         self.device_shift = 0

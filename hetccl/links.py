@@ -13,14 +13,16 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from . import _core
+from . import _core, plugins
 from .budget import Bytes, budget, slots_of_link
 from .card import Card
 from .contracts import Backend, DeviceBackend
 from .control.switchboard import Switchboard
 from .control.wire import Message, Wire
+from .discovery import Choice, choose_transport
+from .errors import HetcclError, PeerError
 from .health import Health
-from .link import Link, Meeting, MoreWires
+from .link import Link, LinkError, Meeting, MoreWires
 from .log import log, warn_once
 from .survey import Survey, require_direct
 from .topology import Lane, Topology
@@ -52,9 +54,6 @@ class Links:
 
     def existing(self) -> dict[tuple[int, Lane], Link]:
         return self._links.copy()
-
-    def transport_name(self, peer: int) -> str:
-        return self._survey.transports[peer].name
 
     def get(self, peer: int, lane: Lane) -> Link:
         """Raises OSError if the peer cannot be reached, and ValueError if a limit forbids it."""
@@ -118,7 +117,7 @@ class Links:
             del self._switchboard.handlers[token]
 
     def flush(self) -> None:
-        """Waits until movers have handed all that was sent to the kernel."""
+        """Waits until movers have passed on all that was sent."""
         deadline = time.monotonic() + self._health.timeout
         for link in self.existing().values():
             while not _core.link_flushed(link.core) and time.monotonic() < deadline:
@@ -153,29 +152,27 @@ class Links:
                 self._make(meeting, peer)
 
     def _slot_bytes(self, peer: int, lane: Lane) -> int:
-        transport, me, card = self._survey.transports[peer], self._health.me, self._cards[peer]
-        if me.device and not transport.direct:
-            require_direct(me, card, transport.name, self._survey.reasons[peer])
+        choice, me, card = self._survey.choices[peer], self._health.me, self._cards[peer]
+        require_direct(me, card, choice)
         if lane is not Lane.P2P:
             return self._topology.slot_bytes(lane)
-        best = transport.best_slot_bytes(me, card)
-        return budget.slot_bytes(slots_of_link(transport), best, _P2P_SHARE)
+        best = choice.transport.best_slot_bytes(me, card)
+        return budget.slot_bytes(slots_of_link(choice.transport, me), best, _P2P_SHARE)
 
     def _meeting(
         self, wire: Wire, dialed: bool, peer: int, lane: Lane, slot_bytes: int, more: MoreWires
     ) -> Meeting:
         me, card = self._health.me, self._cards[peer]
-        return Meeting(wire, dialed, self._backend, me, card, lane, slot_bytes, more)
+
+        def fail(cause: str) -> None:
+            self._health.fail(PeerError, f"{me} lost its link to {card}: {cause}")
+
+        return Meeting(wire, dialed, self._backend, me, card, lane, slot_bytes, more, fail)
 
     def _make(self, meeting: Meeting, peer: int) -> None:
-        transport, reason = self._survey.transports[peer], self._survey.reasons[peer]
         with ExitStack() as on_error:
             on_error.enter_context(meeting.resources)
-            if meeting.lane is Lane.P2P:
-                amount = Bytes().plus(slots_of_link(transport), meeting.slot_bytes)
-                budget.reserve(amount)
-                meeting.resources.callback(budget.release, amount)
-            link = transport.connect(meeting)
+            link, choice = self._connect(meeting, self._survey.choices[peer])
             if meeting.dialed:
                 # Once the peer has it too, it finds what we send even if we leave at once.
                 meeting.wire.receive()
@@ -187,13 +184,47 @@ class Links:
                 self._changed.notify_all()
             on_error.pop_all()
         _core.guard_ring(self._health.guard)
-        me, card = meeting.me, meeting.peer
-        log.info(
-            "hetccl rank %d: %s link to rank %d over %s (%s), slots of %d bytes",
-            me.rank, meeting.lane.value, card.rank, transport.name, reason, meeting.slot_bytes,
-        )  # fmt: skip
-        if me.device and card.device and not link.direct and reason != "forced":
-            warn_once(
-                f"rank {me.rank} stages device data through the host over {transport.name} "
-                f"({reason})"
-            )
+        _report(meeting, link, choice)
+
+    def _connect(self, meeting: Meeting, choice: Choice) -> tuple[Link, Choice]:
+        """Over the chosen transport or, if that proves useless, the next that can use the wire."""
+        me, card, first = meeting.me, meeting.peer, choice.transport
+        others = {name: t for name, t in plugins.transports().items() if t.local == first.local}
+        failures: dict[str, str] = {}
+        while True:
+            slots = slots_of_link(choice.transport, me)
+            # The group has reserved for its own lanes, as it expected them to be made.
+            if meeting.lane is Lane.P2P or slots != slots_of_link(first, me):
+                amount = Bytes().plus(slots, meeting.slot_bytes)
+                budget.reserve(amount)
+                meeting.resources.callback(budget.release, amount)
+            try:
+                link = choice.transport.connect(meeting)
+                link.transport = choice.transport.name
+                return link, choice
+            except LinkError as error:
+                # What it took stays until the link closes: freeing waits for the device's streams.
+                failures[choice.transport.name] = str(error)
+            try:
+                choice = choose_transport(me, card, others, failures)
+                require_direct(me, card, choice)
+            except ValueError as error:
+                self._health.fail(HetcclError, str(error))
+                raise self._health.error() from None
+
+
+def _report(meeting: Meeting, link: Link, choice: Choice) -> None:
+    me, card, name = meeting.me, meeting.peer, link.transport
+    log.info(
+        "hetccl rank %d: %s link to rank %d over %s (%s), slots of %d bytes",
+        me.rank, meeting.lane.value, card.rank, name,
+        "; ".join(filter(None, (choice.reason, link.details))), meeting.slot_bytes,
+    )  # fmt: skip
+    staged = bool(me.device) and not link.direct
+    cause = choice.transport.staging(me) if staged else None
+    if cause or (staged and card.device and not choice.forced):
+        cause = cause or choice.reason
+        message = f"rank {me.rank} stages device data through the host over {name} ({cause})"
+        warn_once(message, topic=f"staging over {name}")
+    elif choice.regret:
+        warn_once(f"rank {me.rank} reaches {card} over {name}, and {choice.regret}", topic=name)

@@ -4,6 +4,7 @@ import logging
 from functools import cache
 
 log = logging.getLogger("hetccl")
+_warned: set[str] = set()
 
 
 @cache
@@ -13,6 +14,10 @@ def show_info() -> None:
         log.addHandler(logging.StreamHandler())
 
 
-@cache
-def warn_once(message: str) -> None:
-    log.warning("hetccl: %s", message)
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Of the messages on one `topic`, such as one for each peer, only the first is a warning."""
+    if (topic or message) not in _warned:
+        _warned.add(topic or message)
+        log.warning("hetccl: %s", message)
+    elif topic:
+        log.info("hetccl: %s", message)

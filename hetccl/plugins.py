@@ -23,9 +23,11 @@ def open_backend(device: str, rank: int) -> tuple[str, Backend]:
     vendors: dict[str, type[Backend]] = {
         entry.name: entry.load() for entry in entry_points(group="hetccl.backends")
     }
-    match = re.fullmatch(r"([a-z]*)(?::(\d+))?", device)
+    match = re.fullmatch(r"([a-z][\w-]*|)(?::(\d+))?", device)
     suited = [
-        name for name, vendor in vendors.items() if match and match[1] in ("", vendor.device_type)
+        name
+        for name, vendor in vendors.items()
+        if match and match[1] in ("", vendor.device_type, name)
     ]
     if not match or not suited:
         kinds = ", ".join(sorted({vendor.device_type for vendor in vendors.values()}))

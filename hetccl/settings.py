@@ -5,27 +5,24 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from . import _core
 from .log import warn_once
 
-_NAMES = [
-    f"HETCCL_{name}"
-    for name in (
-        "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "SOCKET_IFNAME", "REQUIRE_DIRECT",
-        "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
-    )
-]  # fmt: skip
+_NAMES = (
+    "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "SOCKET_IFNAME", "REQUIRE_DIRECT",
+    "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
+)  # fmt: skip
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
-def parse_bytes(text: str) -> int:
+def parse_bytes(size: str) -> int:
     """A size such as 4096, 256M, 1.5 GiB or 64kb. Units are binary, as in nccl-tests."""
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", size.strip().lower())
     if not match:
-        raise ValueError(f"{text!r} is not a size; write it like 4096, 64K, 256M or 1G")
+        raise ValueError(f"{size!r} is not a size; write it like 4096, 64K, 256M or 1G")
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
@@ -46,50 +43,55 @@ class Settings:
     sockets: int
 
     @classmethod
-    def from_environment(cls, transports: Collection[str]) -> Settings:
+    def from_environment(cls, transports: Mapping[str, Iterable[str]]) -> Settings:
+        """`transports` has the names of each one's own settings."""
+        known = [f"HETCCL_{name}" for own in (_NAMES, *transports.values()) for name in own]
         for name in sorted(os.environ):
-            if name.startswith("HETCCL_") and name not in _NAMES:
-                near = difflib.get_close_matches(name, _NAMES, 1, 0.85)
+            if name.startswith("HETCCL_") and name not in known:
+                near = difflib.get_close_matches(name, known, 1, 0.85)
                 hint = f"; did you mean {near[0]}?" if near else ""
                 warn_once(f"{name} is not a setting of this version, and has no effect{hint}")
         return cls(
-            domain=_text("DOMAIN"),
-            device=_text("DEVICE").lower(),
-            library=_text("LIBRARY").lower() or "auto",
+            domain=text("DOMAIN"),
+            device=text("DEVICE").lower(),
+            library=text("LIBRARY").lower() or "auto",
             transport=_choice("TRANSPORT", ["auto", *transports]),
             reduce=_choice("REDUCE", ["auto", "border", "local"]),
-            interface=_text("SOCKET_IFNAME"),
+            interface=text("SOCKET_IFNAME"),
             require_direct=_choice("REQUIRE_DIRECT", ["0", "1"]) == "1",
             debug=_choice("DEBUG", ["warn", "info"]) == "info",
-            secret=_text("SECRET"),
+            secret=text("SECRET"),
             device_memory=_size("DEVICE_MEMORY", 512 << 20),
             host_memory=_size("HOST_MEMORY", 256 << 20),
-            threads=_count("THREADS", 64),
-            sockets=_count("SOCKETS", _core.MAX_SOCKETS),
+            threads=number("THREADS", 1, 64, default=0),
+            sockets=number("SOCKETS", 1, _core.MAX_SOCKETS, default=0),
         )
 
 
-def _text(name: str) -> str:
+def text(name: str) -> str:
     return os.environ.get(f"HETCCL_{name}", "").strip()
 
 
 def _choice(name: str, choices: list[str]) -> str:
     """The first choice is the default."""
-    value = _text(name).lower() or choices[0]
+    value = text(name).lower() or choices[0]
     if value not in choices:
-        raise ValueError(f"HETCCL_{name}={_text(name)!r} is not one of: {', '.join(choices)}")
+        raise ValueError(f"HETCCL_{name}={text(name)!r} is not one of: {', '.join(choices)}")
     return value
 
 
 def _size(name: str, default: int) -> int:
     try:
-        return parse_bytes(_text(name) or str(default))
+        return parse_bytes(text(name) or str(default))
     except ValueError as error:
         raise ValueError(f"HETCCL_{name}={error}") from None
 
 
-def _count(name: str, most: int) -> int:
-    text = _text(name)
-    if text and not (text.isdecimal() and 1 <= int(text) <= most):
-        raise ValueError(f"HETCCL_{name}={text!r} is not a whole number from 1 to {most}")
-    return int(text) if text else 0
+def number(name: str, least: int, most: int, default: int) -> int:
+    given = text(name)
+    if not given:
+        return default
+    match = re.fullmatch(r"[-+]?\d{1,9}|(0x[\da-f]{1,8})", given.lower())
+    if not (match and least <= (value := int(given, 16 if match[1] else 10)) <= most):
+        raise ValueError(f"HETCCL_{name}={given!r} is not a whole number from {least} to {most}")
+    return value

@@ -1,4 +1,4 @@
-"""Plain stand-ins for tensors that are strided, or on the CPU of a device rank."""
+"""Plain stand-ins for tensors that are strided, tiled, or on the CPU of a device rank."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .contracts import DeviceBackend
+from .contracts import Backend, DeviceBackend
 
 
 def check_usable(tensor: Tensor, device: torch.device, written: bool) -> None:
@@ -35,7 +35,12 @@ class Staging:
     """`plain[i]` is `tensors[i]` itself where that is contiguous and on `device`."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], device: torch.device, read: range, written: range
+        self,
+        tensors: Sequence[Tensor],
+        backend: Backend,
+        device: torch.device,
+        read: range,
+        written: range,
     ) -> None:
         # A functional collective's result is a wrapper around the tensor that it is filling.
         tensors = [t.trigger_wait() if hasattr(t, "trigger_wait") else t for t in tensors]
@@ -48,7 +53,8 @@ class Staging:
         # Inference mode may write to anything: Parameters, and tensors made in that mode.
         with torch.inference_mode():
             for index, tensor in enumerate(tensors):
-                if tensor.device == device and tensor.is_contiguous():
+                opaque = tensor.device == backend.device and backend.is_opaque(tensor)
+                if tensor.device == device and tensor.is_contiguous() and not opaque:
                     continue
                 self.plain[index] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
                 if index in read:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from . import plugins
 from .budget import Bytes, budget, slots_of_link
 from .card import Card
-from .discovery import choose_transport, find_domains
+from .discovery import Choice, choose_transport, find_domains
 from .log import log, warn_once
 from .planner.layout import wide_peers
 from .topology import Topology
@@ -33,15 +33,14 @@ class Offer(NamedTuple):
 class Survey:
     def __init__(self, cards: Sequence[Card], rank: int) -> None:
         self._cards, self._me = cards, cards[rank]
-        domains, self._library_reasons = find_domains(cards)
+        domains, self._library_reasons = find_domains(cards, plugins.transports())
         same_arithmetic = len({(card.vendor, card.architecture) for card in cards}) == 1
-        choices = {
+        self.choices = {
             peer: choose_transport(self._me, card, plugins.transports())
             for peer, card in enumerate(cards)
             if peer != rank
         }
-        self.transports = {peer: transport for peer, (transport, _) in choices.items()}
-        self.reasons = {peer: reason for peer, (_, reason) in choices.items()}
+        self.transports = {peer: choice.transport for peer, choice in self.choices.items()}
         self._shape = Topology(domains, same_arithmetic=same_arithmetic)
         self._rank = rank
         self._domain = domains[self._shape.domain_of[rank]]
@@ -57,7 +56,7 @@ class Survey:
         mesh = budget.slot_bytes(self._slots(self.transports), mesh, _MESH_SHARE)
         budget.check(self._cost(wide, mesh))
         take_turns = all(
-            transport.direct and self._cards[peer].device == self._me.device
+            transport.direct(self._me) and self._cards[peer].device == self._me.device
             for peer, transport in self.transports.items()
         )
         return Offer(wide, mesh, take_turns)
@@ -87,7 +86,7 @@ class Survey:
     def _slots(self, peers: Iterable[int]) -> Bytes:
         total = Bytes(device=WORKSPACE_SLOTS if self._me.device else 0)
         for peer in peers:
-            total = total.plus(slots_of_link(self.transports[peer]))
+            total = total.plus(slots_of_link(self.transports[peer], self._me))
         return total
 
     def _wide_slots(self) -> Bytes:
@@ -98,10 +97,9 @@ class Survey:
         return self._slots(self._wide_peers).plus(place)
 
     def _check_direct(self) -> None:
-        for peer, transport in self.transports.items():
-            by_library = self._domain.library and peer in self._domain.border_index
-            if not by_library and self._me.device and not transport.direct:
-                require_direct(self._me, self._cards[peer], transport.name, self.reasons[peer])
+        for peer, choice in self.choices.items():
+            if not (self._domain.library and self._cards[peer].domain == self._me.domain):
+                require_direct(self._me, self._cards[peer], choice)
 
     def _explain(self, topology: Topology) -> None:
         me, domain = self._me, self._domain
@@ -130,10 +128,12 @@ class Survey:
         )
 
 
-def require_direct(me: Card, peer: Card, transport: str, reason: str) -> None:
+def require_direct(me: Card, peer: Card, choice: Choice) -> None:
     """Refuses a link that stages device data, if the rank asked for that."""
-    if me.require_direct:
+    transport = choice.transport
+    if me.require_direct and me.device and not transport.direct(me):
         raise ValueError(
             f"HETCCL_REQUIRE_DIRECT=1, but {me} would stage device data through the host to reach "
-            f"{peer} over {transport} ({reason}); unset it to allow that"
+            f"{peer} over {transport.name} ({transport.staging(me) or choice.reason}); unset it to "
+            "allow that"
         )

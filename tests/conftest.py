@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("harness", "llama", "scenarios", "transport_suite")
+pytest.register_assert_rewrite("harness", "llama", "rdma_scenarios", "scenarios", "transport_suite")

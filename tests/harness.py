@@ -5,18 +5,19 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
-import sys
 import time
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import doubles
 import torch
 import torch.distributed as dist
 
 # Importing torch takes seconds, so it is done once and the ranks are forked from there.
-_context = multiprocessing.get_context("forkserver")
+# Under emulation it takes minutes, so there they are forked from the tests' own process.
+_context = multiprocessing.get_context("fork" if "SOFTROCE_GUEST" in os.environ else "forkserver")
 _context.set_forkserver_preload(["torch", "hetccl.group", "pytest"])
 
 # Buffers this small cut a few thousand elements into many chunks.
@@ -35,6 +36,13 @@ def each_with(ranks, extra):
 
 def on_devices(ranks, *devices):
     return [{**own, "HETCCL_DEVICE": name} for own, name in zip(ranks, devices, strict=True)]
+
+
+def on_doubles(ranks, devices):
+    """`devices` has a word a rank: cpu, or a vendor and a card's index, as in rocm:1."""
+    placed = on_devices(ranks, *devices.split())
+    vendors = [own["HETCCL_DEVICE"].partition(":")[0].replace("cpu", "") for own in placed]
+    return [{**own, "DOUBLES": vendor} for own, vendor in zip(placed, vendors, strict=True)]
 
 
 @dataclass
@@ -66,11 +74,10 @@ def _rank_main(pipe, launch, settings, function, arguments, init, limit):
     faulthandler.dump_traceback_later(limit - 2)
     for name in [name for name in os.environ if name.startswith("HETCCL_")]:
         del os.environ[name]
-    os.environ.update(settings, GLOO_SOCKET_IFNAME="lo")
-    if settings.get("HETCCL_DEVICE") == "double":
-        sys.path.append(os.path.join(os.path.dirname(__file__), "doubles"))
+    os.environ.update(settings, GLOO_SOCKET_IFNAME="lo", DOUBLES_RANK=str(launch.rank))
     torch.set_num_threads(1)
     try:
+        doubles.install(settings.get("DOUBLES", ""))
         if init:
             launch.init()
         result = function(launch.rank if init else launch, *arguments)

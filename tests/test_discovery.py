@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from hetccl.transports.rdma.probe import Advert
 
 from hetccl import plugins
 from hetccl.budget import Budget, Bytes
@@ -19,7 +20,8 @@ def cluster(*places):
             vendor="cuda" if gpu else "cpu", architecture="x86_64",
             device=gpu and host + gpu, reaches=[host + "0", host + "1"], seat=gpu and host + gpu,
             library="nccl" if gpu else "gloo", library_version="2.28" if gpu else "",
-            library_lacks=[], domain="", wants_library="auto", wants_transport="auto",
+            library_lacks=[], adverts={"rdma": Advert(False)},
+            domain="", wants_library="auto", wants_transport="auto",
             wants_reduce="auto", require_direct=False, threads=0, sockets=0,
         )
         for rank, (host, gpu) in enumerate(places)
@@ -27,7 +29,7 @@ def cluster(*places):
 
 
 def domains(cards):
-    found, _ = find_domains(reconcile(cards))
+    found, _ = find_domains(reconcile(cards), plugins.transports())
     return {d.name: (d.ranks, d.library and d.library.name) for d in found}
 
 
@@ -64,8 +66,8 @@ def test_a_loopback_address_is_refused_across_hosts():
 def test_each_pair_takes_its_fastest_transport():
     me, *peers = reconcile(cluster(("a", "0"), ("a", "1"), ("a", "2"), ("a", ""), ("b", "0")))
     chosen = [choose_transport(me, peer, plugins.transports()) for peer in peers]
-    assert [transport.name for transport, _ in chosen] == ["ipc", "shm", "shm", "tcp"]
-    assert chosen[1][1] == "not ipc, as the devices cannot map each other's memory"
+    assert [choice.transport.name for choice in chosen] == ["ipc", "shm", "shm", "tcp"]
+    assert chosen[1].reason == "not ipc, as the devices cannot map each other's memory"
 
 
 def test_two_hundred_groups_fit_the_default_budget():

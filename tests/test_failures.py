@@ -60,7 +60,11 @@ def test_bad_arguments_name_the_value_and_leave_the_group_usable():
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
-        ("TRANSPORT", "pigeon", "HETCCL_TRANSPORT='pigeon' is not one of: auto, ipc, shm, tcp"),
+        (
+            "TRANSPORT",
+            "pigeon",
+            "HETCCL_TRANSPORT='pigeon' is not one of: auto, ipc, shm, rdma, tcp",
+        ),
         ("TRANSPORT", "ipc", "a rank is on the CPU"),
         ("LIBRARY", "nccl", "HETCCL_LIBRARY='nccl' cannot be used on cpu"),
         ("LIBRARY", "gloo", "HETCCL_LIBRARY is 'auto' for rank 0"),
@@ -70,6 +74,7 @@ def test_bad_arguments_name_the_value_and_leave_the_group_usable():
         ("SOCKET_IFNAME", "nope0", "HETCCL_SOCKET_IFNAME='nope0' is not one of: lo"),
         ("HOST_MEMORY", "lots", "HETCCL_HOST_MEMORY='lots' is not a size"),
         ("HOST_MEMORY", "1K", "HETCCL_HOST_MEMORY=1024; raise it"),
+        ("IB_HCA", "mlx5_0;1", "HETCCL_IB_HCA='mlx5_0;1' is not a list of NICs"),
         ("THREADS", "0", "HETCCL_THREADS='0'"),
     ],
 )

@@ -1,21 +1,21 @@
-"""The device executor's logic, against the double in doubles/."""
+"""The device executor's logic, against the CUDA driver's double."""
 
 import pytest
 import scenarios
-from harness import SMALL_BUFFERS, each_with, layout, on_devices, outcomes, run
+from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 
 
 @pytest.mark.parametrize(
     ("domains", "devices", "transport", "staged"),
     [
-        ("ab", "double double", "auto", False),
-        ("aab", "double double double", "auto", False),
-        ("abc", "double double double", "tcp", True),
-        ("abb", "double cpu cpu", "auto", True),
+        ("ab", "cuda:0 cuda:0", "auto", False),
+        ("aab", "cuda:0 cuda:0 cuda:0", "auto", False),
+        ("abc", "cuda:0 cuda:0 cuda:0", "tcp", True),
+        ("abb", "cuda:0 cpu cpu", "auto", True),
     ],
 )
 def test_every_collective(domains, devices, transport, staged):
-    ranks = on_devices(layout(domains, transport=transport), *devices.split())
+    ranks = on_doubles(layout(domains, transport=transport), devices)
     counts = (0, 1, 37, 40_003)
     ranks = each_with(ranks, SMALL_BUFFERS)
     results = run(scenarios.every_collective, ranks, counts, scenarios.REDUCIBLE)
@@ -24,13 +24,12 @@ def test_every_collective(domains, devices, transport, staged):
 
 
 def test_a_collective_is_driven_from_the_host_while_a_receive_is_outstanding():
-    ranks = each_with(layout("ab", device="double"), SMALL_BUFFERS)
+    ranks = each_with(on_doubles(layout("ab"), "cuda:0 cuda:0"), SMALL_BUFFERS)
     run(scenarios.receive_across_a_collective, ranks, 200_000)
 
 
 def test_staging_can_be_refused():
-    ranks = on_devices(layout("ab", require_direct="1"), "double", "cpu")
-    results, _ = outcomes(print, ranks)
+    results, _ = outcomes(print, on_doubles(layout("ab", require_direct="1"), "cuda:0 cpu"))
     for raised in results:
         assert isinstance(raised.error, ValueError)
         assert "HETCCL_REQUIRE_DIRECT=1, but rank 0" in str(raised.error)

@@ -1,14 +1,23 @@
 import pytest
 import transport_suite
-from harness import layout
+from doubles.nics import with_nics
+from harness import layout, on_doubles
 
 
 @pytest.mark.parametrize("case", transport_suite.CASES, ids=lambda case: case.__name__)
 @pytest.mark.parametrize(
-    ("transport", "device", "sockets"),
-    [("shm", "cpu", "1"), ("tcp", "cpu", "1"), ("tcp", "cpu", "3"), ("ipc", "double", "1")],
+    ("transport", "devices", "sockets"),
+    [
+        ("shm", "cpu cpu", "1"),
+        ("tcp", "cpu cpu", "1"),
+        ("tcp", "cpu cpu", "3"),
+        ("ipc", "cuda:0 cuda:0", "1"),
+        ("rdma", "cuda:0 cpu", "1"),
+    ],
 )
-def test_conformance(transport, device, sockets, case):
+def test_conformance(transport, devices, sockets, case, tmp_path):
     limits = {"host_memory": "64M", "device_memory": "4M"}
-    ranks = layout("ab", transport=transport, device=device, sockets=sockets, **limits)
+    ranks = on_doubles(layout("ab", transport=transport, sockets=sockets, **limits), devices)
+    if transport == "rdma":
+        ranks = with_nics(ranks, tmp_path)
     transport_suite.check(case, ranks, transport)

@@ -78,8 +78,8 @@ def run_case(rank, case):
     return hetccl.stats()["links"]
 
 
-def check(case, ranks, transport):
-    results, codes = outcomes(run_case, ranks, case)
+def check(case, ranks, transport, **patience):
+    results, codes = outcomes(run_case, ranks, case, **patience)
     killed = case is reports_a_dead_peer
     assert results == [{1: transport}, None if killed else {0: transport}], results
     assert codes == [0, -signal.SIGKILL if killed else 0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hetccl.card import Card
-from hetccl.contracts import DeviceBackend, Transport
+from hetccl.contracts import DirectBackend, Transport
 from hetccl.link import Link, Meeting
 from hetccl.memory import PAGE, Place
 
@@ -12,8 +12,10 @@ class IpcTransport(Transport):
     name = "ipc"
     preference = 40
     local = True
-    direct = True
     rings = 1
+
+    def direct(self, card: Card) -> bool:
+        return True
 
     def refusal(self, one: Card, other: Card) -> str | None:
         if not (one.device and other.device):
@@ -32,10 +34,10 @@ class IpcTransport(Transport):
 
     def connect(self, meeting: Meeting) -> Link:
         backend, keep = meeting.backend, meeting.resources.enter_context
-        assert isinstance(backend, DeviceBackend)
+        assert isinstance(backend, DirectBackend)
         counters = meeting.shared_memory(PAGE)
-        rx, handle = keep(backend.allocated(meeting.ring_bytes))
-        meeting.wire.send(handle=handle.hex())
+        rx = keep(backend.allocated(meeting.ring_bytes))
+        meeting.wire.send(handle=backend.handle(rx).hex())
         theirs = bytes.fromhex(meeting.wire.receive()["handle"])
         tx = keep(backend.opened(theirs, meeting.ring_bytes))
         return Link(

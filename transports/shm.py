@@ -12,7 +12,6 @@ class ShmTransport(Transport):
     name = "shm"
     preference = 30
     local = True
-    direct = False
     rings = 2
 
     def refusal(self, one: Card, other: Card) -> str | None:

@@ -15,7 +15,6 @@ class TcpTransport(Transport):
     name = "tcp"
     preference = 10
     local = False
-    direct = False
     rings = 2
 
     def refusal(self, one: Card, other: Card) -> str | None:

@@ -6,6 +6,7 @@ void link_page_init(LinkPage *page) {
     for (int side = 0; side < 2; side++) {
         page->rings[side].filled.value = COUNTER_START;
         page->rings[side].drained.value = COUNTER_START;
+        page->rings[side].booked = COUNTER_START;
         for (int slot = 0; slot < RING_SLOTS; slot++)
             page->rings[side].slots[slot].place = (uint32_t)(side * RING_SLOTS + slot);
     }
@@ -20,13 +21,26 @@ void counter_set(Counter *counter, uint32_t value) {
 }
 
 void link_ring_doorbell(Link *link) {
-    if (link->doorbell >= 0) eventfd_write(link->doorbell, 1);
+    if (link->doorbell < 0) return;
+    link->tx->booked = link->sent;
+    eventfd_write(link->doorbell, 1);
 }
 
-void link_mark_closed(Link *link) {
-    link->closed = 1;
-    word_wake(&link->rx->filled.value);
-    word_wake(&link->tx->drained.value);
+static void wake_all(LinkPage *page) {
+    for (int side = 0; side < 2; side++) {
+        word_wake(&page->rings[side].filled.value);
+        word_wake(&page->rings[side].drained.value);
+    }
+}
+
+void link_page_close(LinkPage *page, Ring *rx) {
+    rx->closed = 1;
+    wake_all(page);
+}
+
+void link_page_fail(LinkPage *page) {
+    page->failed = 1;
+    wake_all(page);
 }
 
 static uint32_t *place_of(Ring *ring, uint32_t number) {

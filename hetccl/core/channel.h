@@ -29,6 +29,8 @@ typedef struct {
         alignas(64) Descriptor descriptor;
         uint32_t place; /* on a link that trades slots: which of the two rings' this one is now */
     } slots[RING_SLOTS];
+    Word booked; /* for a mover: where `filled` will get to with no further doorbell */
+    Word closed; /* its producer has gone; what that sent can still be read */
 } Ring;
 
 /* Host memory that both ends see: two processes, or a process and its mover. */
@@ -48,7 +50,6 @@ typedef struct Link {
     bool trades;   /* both rings are one shared array, and both ends are run by the core */
     bool drafting; /* the next message to send is partly written */
     int doorbell;  /* an eventfd that wakes the mover, or -1 */
-    Word closed;   /* the other end has gone; what it sent can still be read */
     /* Messages that this end has sent and taken, or has queued on a device to send and take. */
     Word sent, received;
     /* With a mover: by slot, where a message lies that is sent in place, or NULL. */
@@ -65,7 +66,8 @@ typedef struct Link {
 void link_page_init(LinkPage *page);
 void counter_set(Counter *counter, uint32_t value);
 void link_ring_doorbell(Link *link);
-void link_mark_closed(Link *link);
+void link_page_close(LinkPage *page, Ring *rx);
+void link_page_fail(LinkPage *page);
 
 static inline Descriptor *ring_descriptor(Ring *ring, uint32_t number) {
     return &ring->slots[number % RING_SLOTS].descriptor;

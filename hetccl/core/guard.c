@@ -18,11 +18,7 @@ static Guard *guards;
 static bool sentinel_running;
 
 static void mark_failed(Link *link) {
-    link->page->failed = 1;
-    for (int side = 0; side < 2; side++) {
-        word_wake(&link->page->rings[side].filled.value);
-        word_wake(&link->page->rings[side].drained.value);
-    }
+    link_page_fail(link->page);
     link_ring_doorbell(link);
 }
 
@@ -65,7 +61,7 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
         int64_t start = now_ns(), next_check = CHECK_NS;
         while (!guard->failure && !link->page->failed) {
             /* Read first: a peer that closes has already made its last bump. */
-            bool closed = link->closed;
+            bool closed = link->rx->closed;
             uint32_t seen = counter->value;
             if (reached(seen, target)) break;
             int64_t waited = now_ns() - start;
@@ -103,7 +99,7 @@ uint32_t guard_activity(Guard *guard) {
     pthread_mutex_lock(&lock);
     for (Link *link = guard->links; link; link = link->next)
         if (link->point_to_point)
-            sum += link->rx->filled.value + link->tx->drained.value + link->closed + 1;
+            sum += link->rx->filled.value + link->tx->drained.value + link->rx->closed + 1;
     pthread_mutex_unlock(&lock);
     return sum;
 }
@@ -119,9 +115,10 @@ void guard_wait_activity(Guard *guard, uint32_t seen, int64_t waited_ns, int64_t
 
 static void watch_link(Guard *guard, Link *link) {
     struct pollfd lifeline = {link->lifeline, POLLRDHUP, 0};
-    if (!link->closed && link->lifeline >= 0 && poll(&lifeline, 1, 0) > 0) link_mark_closed(link);
+    if (!link->rx->closed && link->lifeline >= 0 && poll(&lifeline, 1, 0) > 0)
+        link_page_close(link->page, link->rx);
     if (link->page->failed) guard_fail(guard, PEER_FAILED, link->peer);
-    if (link->closed && link->streamed &&
+    if (link->rx->closed && link->streamed &&
         !(reached(link->rx->filled.value, link->received) &&
           reached(link->tx->drained.value, link->sent - RING_SLOTS)))
         guard_fail(guard, PEER_CLOSED, link->peer);
@@ -136,11 +133,13 @@ static void watch_stream(Guard *guard, int64_t now) {
     if (!guard->failure) return;
     if (!guard->failed_at) guard->failed_at = now;
     if (idle || now - guard->failed_at < GRACE_NS) return;
-    /* Again on every round, since the peer's stream may still write these counters. */
+    /* Again on every round, since the peer's stream may still write these counters. CUDA's wait
+     * wraps and HIP's does not, so the rounds take turns with the value that frees each. */
+    bool wraps = guard->releases++ % 2 == 0;
     for (Link *link = guard->links; link; link = link->next) {
         if (!link->streamed) continue;
-        link->rx->filled.value = link->received + FAR_AHEAD;
-        link->tx->drained.value = link->sent + FAR_AHEAD;
+        link->rx->filled.value = wraps ? link->received + FAR_AHEAD : UINT32_MAX;
+        link->tx->drained.value = wraps ? link->sent + FAR_AHEAD : UINT32_MAX;
     }
 }
 

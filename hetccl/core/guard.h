@@ -25,7 +25,7 @@ typedef struct Guard {
 
     /* The sentinel's own. */
     struct Guard *next;
-    uint32_t last_finished;
+    uint32_t last_finished, releases;
     int64_t last_progress, failed_at;
 } Guard;
 

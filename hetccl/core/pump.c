@@ -113,7 +113,7 @@ static State end_flow(Flow *flow, int direction) {
     if (direction == RECEIVE && !--flow->pump->open_receivers) {
         /* The peer can read the last stripe and close before its sender has counted it. */
         pump_settle(flow->pump);
-        link_mark_closed(flow->pump->link);
+        link_page_close(flow->pump->link->page, flow->pump->link->rx);
     }
     return IDLE;
 }

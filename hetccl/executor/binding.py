@@ -12,6 +12,7 @@ from torch import Tensor
 from ..link import Link
 from ..planner.call import Call
 from ..planner.steps import SCRATCH, Buffer, Plan, Span
+from ..views import window
 
 
 class Binding:
@@ -64,9 +65,3 @@ class Binding:
 
     def is_listed(self, buffer: Buffer) -> bool:
         return len(self._tensors[buffer]) > 1
-
-
-def window(plain: Tensor, offset: int, nbytes: int, dtype: torch.dtype) -> Tensor:
-    """Bytes of a contiguous tensor, as a flat tensor of `dtype`."""
-    flat = plain.as_strided((plain.numel(),), (1,))
-    return flat.view(torch.uint8)[offset : offset + nbytes].view(dtype)

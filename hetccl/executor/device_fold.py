@@ -10,7 +10,8 @@ from torch import Tensor
 from ..contracts import Stream
 from ..memory import Place
 from ..planner.steps import Fold
-from .binding import Binding, window
+from ..views import tensor_at
+from .binding import Binding
 from .workspace import Workspace
 
 _OPS: dict[str | None, Callable[..., Tensor]] = {
@@ -52,7 +53,7 @@ class DeviceFolder:
                 self._fetch(s, h, nbytes, binding.dtype)
                 for s, h in zip(sources, halves, strict=True)
             ]
-            _OPS[binding.call.fold_op](*pair, out=_tensor(result, nbytes, binding.dtype))
+            _OPS[binding.call.fold_op](*pair, out=tensor_at(result, nbytes, binding.dtype))
         else:
             return self._fold_in_pieces(binding, step, sources, targets)
         self._copy(result, targets, nbytes)
@@ -70,8 +71,8 @@ class DeviceFolder:
         for first in range(0, step.length, piece):
             count = min(piece, step.length - first)
             offset, nbytes = first * itemsize, count * itemsize
-            total = _tensor(total_at, count * wide.itemsize, wide)
-            term = _tensor(term_at, count * wide.itemsize, wide)
+            total = tensor_at(total_at, count * wide.itemsize, wide)
+            term = tensor_at(term_at, count * wide.itemsize, wide)
             for index, source in enumerate(sources):
                 values = self._fetch(source.plus(offset), narrow_at, nbytes, dtype)
                 spare = term if index else total
@@ -84,20 +85,39 @@ class DeviceFolder:
             if step.divide:
                 torch.div(total, binding.size, rounding_mode="trunc", out=total)
             if wide != dtype:
-                _tensor(narrow_at, nbytes, dtype).copy_(total)
+                tensor_at(narrow_at, nbytes, dtype).copy_(total)
             result = total_at if wide == dtype else narrow_at
             self._copy(result, [target.plus(offset) for target in targets], nbytes)
+
+    def fold_on_host(
+        self, binding: Binding, step: Fold, sources: Sequence[Place], targets: Sequence[Place]
+    ) -> None:
+        """For a dtype that the device cannot be trusted with. Blocks until it is done."""
+        terms = torch.empty(len(sources), step.length, dtype=binding.dtype, device="cpu")
+        total = terms[0]
+        for source, term in zip(sources, terms, strict=True):
+            self._stream.copy(Place(term.data_ptr()), source, term.nbytes)
+        self._stream.synchronize()
+        for index, term in enumerate(terms):
+            if index in step.scaled:
+                term.mul_(1 / binding.size)
+            if index:
+                _OPS[binding.call.fold_op](total, term, out=total)
+        if step.divide:
+            total.div_(binding.size, rounding_mode="trunc")
+        self._copy(Place(total.data_ptr()), targets, total.nbytes)
+        self._stream.synchronize()
 
     def _fetch(self, source: Place, spare: Place, nbytes: int, dtype: torch.dtype) -> Tensor:
         if source.base is None:
             self._copy(source, [spare], nbytes)
             source = spare
-        return _tensor(source, nbytes, dtype)
+        return tensor_at(source, nbytes, dtype)
 
     def _copy(self, source: Place, targets: Sequence[Place], nbytes: int) -> None:
         for target in targets:
             if target.address != source.address:
-                self._stream.copy(target.address, source.address, nbytes)
+                self._stream.copy(target, source, nbytes)
 
 
 def load_kernels(stream: Stream, device: torch.device, binding: Binding) -> None:
@@ -113,8 +133,3 @@ def load_kernels(stream: Stream, device: torch.device, binding: Binding) -> None
             for elements in (0, 1, 2, 4):
                 place = data.place().plus(elements * binding.call.itemsize)
                 folder.fold(binding, step._replace(length=8), [place] * len(step.sources), [place])
-
-
-def _tensor(place: Place, nbytes: int, dtype: torch.dtype) -> Tensor:
-    assert place.base is not None
-    return window(place.base, place.address - place.base.data_ptr(), nbytes, dtype)

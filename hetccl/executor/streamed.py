@@ -2,7 +2,8 @@
 
 A counter wait stalls the device's hardware queue, and with it the copies that a send or receive
 still has to issue. So while one of those is outstanding, a thread drives collectives instead,
-waiting on the host and queuing only steps that can run.
+waiting on the host and queuing only steps that can run. The same thread serves a device whose
+streams cannot wait.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ class _Compiled(NamedTuple):
     binding: Binding
     # The messages that the plan sends to and takes from each peer.
     messages: dict[int, tuple[int, int]]
+    folds_on_host: bool
 
 
 class _Queued(Pending):
@@ -71,12 +73,17 @@ class _Queued(Pending):
         if self.on_host or limit < math.inf:
             self._block(self.ended, limit)
         else:
-            self._block(self.enqueued.wait, limit)
+            self._block(self._is_enqueued, limit)
         self.health.check()
         assert self.end is not None
         self._executor.backend.follow(self.end)
         # The caller's stream now comes after the call, so its allocator may reuse the memory.
         self.tensors, self.staging = [], None
+
+    def _is_enqueued(self, limit: float) -> bool:
+        # The thread that queues it may be stuck in the driver until the library is aborted.
+        self.health.check()
+        return self.enqueued.wait(limit)
 
     def future(self, result: list[Tensor]) -> Future[list[Tensor]]:
         if self.on_host:
@@ -105,7 +112,7 @@ class StreamExecutor(Executor):
         super().__init__(backend.device, topology.scratch_bytes, health, vendor)
         self.backend = backend
         self._resources = ExitStack()
-        self.stream = self._resources.enter_context(backend.stream())
+        self.stream = self._resources.enter_context(backend.stream(health.fail_on_device))
         slot_bytes = max(topology.wide_slot_bytes, topology.mesh_slot_bytes)
         self.workspace = Workspace(backend.device, WORKSPACE_SLOTS * slot_bytes)
         # The stream writes each call's number here, so no thread needs the driver to see progress.
@@ -128,9 +135,11 @@ class StreamExecutor(Executor):
             peer: (sent.get(peer, Traffic()).messages, taken.get(peer, Traffic()).messages)
             for peer in binding.links
         }
-        with self.backend.active(), self.stream.current(), torch.inference_mode():
-            load_kernels(self.stream, self.backend.device, binding)
-        return _Compiled(binding, messages)
+        folds_on_host = not self.backend.can_fold(binding.dtype)
+        if not folds_on_host:
+            with self.backend.active(), self.stream.current(), torch.inference_mode():
+                load_kernels(self.stream, self.backend.device, binding)
+        return _Compiled(binding, messages, folds_on_host)
 
     def capture(self, compiled: _Compiled, tensors: list[Tensor]) -> None:
         """Records a call that is all the library's in the graph of the current stream."""
@@ -153,12 +162,12 @@ class StreamExecutor(Executor):
         call = _Queued(self, self._last_number, tensors, staging)
         self.reap()
         self.in_flight.append(call)
-        if host_driven.join_if_any():
+        if host_driven.join_if_any() or self._join_if_waits_fail(compiled):
             start = self.backend.mark()
             self._defer(lambda: self._enqueue(compiled, call, self.stream, start, by_host=True))
-        elif wait:
+        elif wait and (callers := self.backend.callers_stream()):
             # Nothing could overlap it, so it saves two hand-overs between streams.
-            self._enqueue(compiled, call, self.backend.callers_stream(), None)
+            self._enqueue(compiled, call, callers, None)
         else:
             self._enqueue(compiled, call, self.stream, self.backend.mark())
         return (call,)
@@ -180,6 +189,16 @@ class StreamExecutor(Executor):
         self.scratch.release()
         self.workspace.release()
         return True
+
+    def _join_if_waits_fail(self, compiled: _Compiled) -> bool:
+        """Claims the host thread, if the stream cannot follow the call's counters by itself."""
+        for peer, messages in compiled.messages.items():
+            firsts = _core.link_counts(compiled.binding.links[peer].core)
+            for first, count in zip(firsts, messages, strict=True):
+                if not self.backend.can_wait(first - RING_SLOTS, first + count + RING_SLOTS):
+                    host_driven.join()
+                    return True
+        return False
 
     def _defer(self, enqueue: Callable[[], None]) -> None:
         self._deferred.put(enqueue)
@@ -238,6 +257,7 @@ class _Run:
     ) -> None:
         self._executor, self._stream = executor, stream
         self._folder = DeviceFolder(stream, executor.workspace)
+        self._folds_on_host = compiled.folds_on_host
         self._binding, self._tensors, self._by_host = compiled.binding, call.tensors, by_host
         self._stamp = _core.call_stamp(self._binding.signature, call.number)
         # Booked first: a long plan can fill the driver's queue, and movers must be emptying it.
@@ -269,7 +289,8 @@ class _Run:
                 tensor = self._tensors[index]
                 address = tensor.data_ptr() + offset + operand.advance(chunk) * itemsize
                 sides[sends].append(Place(address, tensor))
-        self._folder.fold(binding, step, *sides)
+        on_host = self._folds_on_host and not step.copies
+        (self._folder.fold_on_host if on_host else self._folder.fold)(binding, step, *sides)
         for part in step.targets:
             if isinstance(part, Part) and part.last:
                 link, number = binding.links[part.peer], self._sent[part.peer]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 import time
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ..card import Card
-from ..contracts import Backend, DeviceBackend
+from ..contracts import Backend, DeviceBackend, Joining
 from ..control.rendezvous import name_of, store_host
 from ..health import Health
 from ..pending import SLICE_SECONDS
@@ -33,10 +32,16 @@ class VendorCalls:
     """A group's communicators in its domain's library. hetccl, not the library, times them out."""
 
     def __init__(
-        self, backend: Backend, store: Any, cards: Sequence[Card], rank: int, health: Health
+        self,
+        backend: Backend,
+        name: str,
+        store: Any,
+        cards: Sequence[Card],
+        rank: int,
+        health: Health,
     ) -> None:
         self._backend, self._store, self._cards = backend, store, cards
-        self._rank, self._health = rank, health
+        self._name, self._rank, self._health = name, rank, health
         self._on_device = isinstance(backend, DeviceBackend)
         self._communicators: dict[tuple[int, ...], Any] = {}
         self._closer: threading.Thread | None = None
@@ -159,18 +164,25 @@ class VendorCalls:
         self._health.check()
 
     def _join(self, members: tuple[int, ...], joined: Future[None]) -> None:
-        backend, address = self._backend, self._health.me.address
+        backend = self._backend
         try:
             if isinstance(backend, DeviceBackend):
                 backend.enter_thread()
             # A blocking wait holds a TCPStore's one connection, which other groups' joins need.
             own = self._store.clone() if store_host(self._store) else self._store
-            store = dist.PrefixStore(f"library/{name_of(members)}", own)
-            library = backend.join(store, members.index(self._rank), len(members), address)
+            joining = Joining(
+                store=dist.PrefixStore(f"library/{name_of(members)}", own),
+                rank=members.index(self._rank),
+                size=len(members),
+                world_ranks=[self._cards[member].rank for member in members],
+                name=f"hetccl_{self._name}_{name_of(members)}",
+                address=self._health.me.address,
+            )
+            library = backend.join(joining)
             self._communicators[members] = library
             if isinstance(backend, DeviceBackend):
                 # Connecting and loading kernels must not happen behind a counter wait.
-                with backend.stream() as stream, stream.current():
+                with backend.stream(self._health.fail_on_device) as stream, stream.current():
                     warm = torch.empty(len(members), device=backend.device)
                     options = self._options(c10d.AllreduceOptions, "sum")
                     self._wait(library.allreduce([warm], options), members)
@@ -189,10 +201,7 @@ class VendorCalls:
         for library in list(self._communicators.values()):
             if isinstance(self._backend, DeviceBackend):
                 self._backend.enter_thread()
-                library.abort()
-            else:
-                # Gloo cannot abandon a call, and its destructor would wait for it for ever.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+            self._backend.abort(library)
 
     def _shut_down_all(self) -> None:
         while self._communicators:

@@ -73,7 +73,9 @@ class PointToPoint:
         self._backend, self._cards, self._links = backend, cards, links
         self._device = backend if isinstance(backend, DeviceBackend) else None
         self._resources = ExitStack()
-        stream = self._resources.enter_context(self._device.stream()) if self._device else None
+        stream = None
+        if self._device:
+            stream = self._resources.enter_context(self._device.stream(health.fail_on_device))
         self._protocol = Protocol(stream, backend.device, health, counters, self._finish)
         self._lock = threading.RLock()
         self._outstanding: dict[Transfer, None] = {}

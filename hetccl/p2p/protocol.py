@@ -22,11 +22,13 @@ from ..counters import Counters, tally_of_transfer
 from ..errors import MismatchError
 from ..health import Health
 from ..link import Link
+from ..memory import Place
 from ..topology import RING_SLOTS
 from .transfer import Transfer
 
 _WHOLE, _OFFER, _CLAIM, _PIECE = range(4)
 _EAGER_BYTES = 64 << 10
+_NOWHERE = Place(0)
 
 
 @dataclass
@@ -39,6 +41,7 @@ class _Arrival:
     nbytes: int
     offer: int | None = None
     data: Tensor | None = None
+    place: Place = _NOWHERE
 
     def matches(self, receive: Transfer) -> bool:
         return receive.tag == self.tag and receive.peer in (None, self.peer)
@@ -123,16 +126,15 @@ class Protocol:
         for index, arrival in enumerate(self._early):
             if arrival.matches(receive):
                 del self._early[index]
-                address = 0 if arrival.data is None else arrival.data.data_ptr()
-                return self._deliver(receive, arrival, address)
+                return self._deliver(receive, arrival, arrival.place)
         self._posted.append(receive)
 
     def _read(self, peer: int, link: Link) -> bool:
         message = _core.link_peek(link.core)
         if message is None:
             return False
-        slot, length, kind, tag, nbytes, offer = message
-        state = self._peers[peer]
+        address, length, kind, tag, nbytes, offer = message
+        state, slot = self._peers[peer], Place(address, link.rx.base)
         if kind == _CLAIM and offer in state.offered:
             state.flowing[offer] = state.offered.pop(offer)
         elif kind == _PIECE and offer in state.incoming:
@@ -145,7 +147,7 @@ class Protocol:
         _core.link_release(link.core)
         return True
 
-    def _arrive(self, arrival: _Arrival, slot: int) -> None:
+    def _arrive(self, arrival: _Arrival, slot: Place) -> None:
         self._peers[arrival.peer].arrivals += 1
         for receive in self._posted:
             if arrival.matches(receive):
@@ -155,12 +157,13 @@ class Protocol:
             direct = arrival.link.direct
             # From this stream's own pool, where no kernel of the caller's is still at work.
             with self._stream.current() if self._stream else nullcontext():
-                place = self._device if direct else "cpu"
-                arrival.data = torch.empty(arrival.nbytes, dtype=torch.uint8, device=place)
-            self._copy(arrival.data.data_ptr(), slot, arrival.nbytes, direct)
+                device = self._device if direct else "cpu"
+                arrival.data = torch.empty(arrival.nbytes, dtype=torch.uint8, device=device)
+            arrival.place = Place(arrival.data.data_ptr(), arrival.data if direct else None)
+            self._copy(arrival.place, slot, arrival.nbytes)
         self._early.append(arrival)
 
-    def _deliver(self, receive: Transfer, arrival: _Arrival, address: int) -> None:
+    def _deliver(self, receive: Transfer, arrival: _Arrival, source: Place) -> None:
         if arrival.nbytes != receive.nbytes:
             self._health.fail(
                 MismatchError,
@@ -170,17 +173,16 @@ class Protocol:
             raise self._health.error()
         receive.peer = arrival.peer
         if arrival.offer is None:
-            self._take(receive, arrival.link, address, arrival.nbytes)
+            self._take(receive, arrival.link, source, arrival.nbytes)
             self._completed(receive)
         else:
             self._peers[arrival.peer].incoming[arrival.offer] = receive
             self._peers[arrival.peer].claims.append(arrival.offer)
 
-    def _take(self, receive: Transfer, link: Link, source: int, length: int) -> bool:
+    def _take(self, receive: Transfer, link: Link, source: Place, length: int) -> bool:
         if receive.moved + length > receive.nbytes:
             raise ConnectionError(f"{link.peer} sent more than it offered")
-        target = receive.address + receive.moved
-        self._copy(target, source, length, receive.on_device or link.direct)
+        self._copy(receive.rest(), source, length)
         return self._count(receive, link, length)
 
     def _write(self, peer: int, link: Link) -> bool:
@@ -201,7 +203,7 @@ class Protocol:
         else:
             return False
         length = min(link.slot_bytes, send.nbytes - send.moved)
-        self._copy(slot, send.address + send.moved, length, send.on_device or link.direct)
+        self._copy(Place(slot, link.tx.base), send.rest(), length)
         _core.link_publish(link.core, length, kind, send.tag, send.nbytes, offer)
         if self._count(send, link, length):
             state.flowing.pop(offer, None)
@@ -216,9 +218,10 @@ class Protocol:
         self._counters.add(tally, transfer.on_device)
         return transfer.moved == transfer.nbytes
 
-    def _copy(self, target: int, source: int, nbytes: int, by_device: bool) -> None:
+    def _copy(self, target: Place, source: Place, nbytes: int) -> None:
+        by_device = target.base is not None or source.base is not None
         if nbytes and by_device and self._stream:
             self._stream.copy(target, source, nbytes)
             self._stream.synchronize()
         elif nbytes:
-            ctypes.memmove(target, source, nbytes)
+            ctypes.memmove(target.address, source.address, nbytes)

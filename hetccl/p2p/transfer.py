@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..contracts import Backend, DeviceBackend, Event
 from ..errors import HetcclError
+from ..memory import Place
 from ..staging import Staging
 
 
@@ -18,16 +19,21 @@ class Transfer:
         self.sends, self.peer, self.tag = sends, peer, tag
         # Copies reach host and device memory alike, so a tensor stays where it is.
         home = tensor.device if tensor.is_cpu else backend.device
-        self.staging = Staging([tensor], home, range(sends), range(not sends))
+        self.staging = Staging([tensor], backend, home, range(sends), range(not sends))
         plain = self.staging.plain[0]
-        self.address, self.nbytes = plain.data_ptr(), plain.nbytes
+        self.nbytes = plain.nbytes
         self._start: Event | None = None
         if isinstance(backend, DeviceBackend) and tensor.device == backend.device:
             self._start = backend.mark()
         self.on_device = self._start is not None
+        self._place = Place(plain.data_ptr(), plain if self.on_device else None)
         self.moved = 0
         self.done = False
         self.error: HetcclError | None = None
+
+    def rest(self) -> Place:
+        """The first byte that has yet to move."""
+        return self._place.plus(self.moved)
 
     def ready(self) -> bool:
         """Whether the caller's stream has finished with the tensor."""

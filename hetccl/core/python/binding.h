@@ -7,6 +7,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "../relay.h"
 #include "../runner.h"
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
@@ -24,6 +25,7 @@
 /* Converters for PARSE's "O&". */
 int as_link(PyObject *capsule, Link **out);
 int as_guard(PyObject *capsule, Guard **out);
+int as_relay(PyObject *capsule, Relay **out);
 int as_program(PyObject *capsule, Program **out);
 int as_runner(PyObject *capsule, Runner **out);
 int as_address(PyObject *number, void **out);
@@ -35,4 +37,4 @@ PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
 /* counter_wait, without the GIL if it has to wait. */
 PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t limit);
 
-extern PyMethodDef link_functions[], guard_functions[], runner_functions[];
+extern PyMethodDef link_functions[], guard_functions[], relay_functions[], runner_functions[];

@@ -102,6 +102,14 @@ FUNCTION(guard_wait_link) {
     return PyBool_FromLong(cause == OK);
 }
 
+FUNCTION(counter_set) {
+    Counter *counter;
+    unsigned value;
+    PARSE("O&I", as_address, &counter, &value);
+    counter_set(counter, value);
+    Py_RETURN_NONE;
+}
+
 FUNCTION(counter_wait) {
     void *counter;
     unsigned target;
@@ -114,6 +122,6 @@ PyMethodDef guard_functions[] = {
     METHOD(guard_new),           METHOD(guard_add),       METHOD(guard_watch_stream),
     METHOD(guard_enqueued),      METHOD(guard_fail),      METHOD(guard_failure),
     METHOD(guard_close),         METHOD(guard_ring),      METHOD(guard_activity),
-    METHOD(guard_wait_activity), METHOD(guard_wait_link), METHOD(counter_wait),
-    {NULL, NULL, 0, NULL},
+    METHOD(guard_wait_activity), METHOD(guard_wait_link), METHOD(counter_set),
+    METHOD(counter_wait),        {NULL, NULL, 0, NULL},
 };

@@ -59,6 +59,20 @@ FUNCTION(link_announce) {
     return Py_BuildValue("II", sent, received);
 }
 
+FUNCTION(link_counts) {
+    Link *link;
+    PARSE("O&", as_link, &link);
+    return Py_BuildValue("II", (uint32_t)link->sent, (uint32_t)link->received);
+}
+
+FUNCTION(link_set_doorbell) {
+    Link *link;
+    int doorbell;
+    PARSE("O&i", as_link, &link, &doorbell);
+    link->doorbell = doorbell;
+    Py_RETURN_NONE;
+}
+
 FUNCTION(link_room) {
     Link *link;
     PARSE("O&", as_link, &link);
@@ -96,13 +110,13 @@ FUNCTION(link_release) {
 FUNCTION(link_closed) {
     Link *link;
     PARSE("O&", as_link, &link);
-    return PyBool_FromLong(link->closed);
+    return PyBool_FromLong(link->rx->closed);
 }
 
 FUNCTION(link_flushed) {
     Link *link;
     PARSE("O&", as_link, &link);
-    bool moving = link->doorbell >= 0 && !link->closed && !link->page->failed;
+    bool moving = link->doorbell >= 0 && !link->rx->closed && !link->page->failed;
     return PyBool_FromLong(!moving || link->tx->drained.value == link->sent);
 }
 
@@ -138,8 +152,8 @@ FUNCTION(pump_stop) {
 }
 
 PyMethodDef link_functions[] = {
-    METHOD(page_init),     METHOD(link_new),     METHOD(link_addresses), METHOD(link_announce),
-    METHOD(link_room),     METHOD(link_publish), METHOD(link_peek),      METHOD(link_release),
-    METHOD(link_closed),   METHOD(link_flushed), METHOD(pump_start),     METHOD(pump_stop),
-    {NULL, NULL, 0, NULL},
+    METHOD(page_init),   METHOD(link_new),          METHOD(link_addresses), METHOD(link_announce),
+    METHOD(link_counts), METHOD(link_set_doorbell), METHOD(link_room),      METHOD(link_publish),
+    METHOD(link_peek),   METHOD(link_release),      METHOD(link_closed),    METHOD(link_flushed),
+    METHOD(pump_start),  METHOD(pump_stop),         {NULL, NULL, 0, NULL},
 };

@@ -9,6 +9,7 @@
     }
 CONVERTER(as_link, Link)
 CONVERTER(as_guard, Guard)
+CONVERTER(as_relay, Relay)
 CONVERTER(as_program, Program)
 CONVERTER(as_runner, Runner)
 
@@ -70,6 +71,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     pthread_atfork(NULL, NULL, after_fork);
     if (PyModule_AddFunctions(module, link_functions) ||
         PyModule_AddFunctions(module, guard_functions) ||
+        PyModule_AddFunctions(module, relay_functions) ||
         PyModule_AddFunctions(module, runner_functions) ||
         PyModule_AddIntMacro(module, RING_SLOTS) || PyModule_AddIntMacro(module, MAX_SOCKETS) ||
         PyModule_AddIntMacro(module, TIMED_OUT) || PyModule_AddIntMacro(module, PEER_CLOSED) ||

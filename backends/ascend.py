@@ -1,0 +1,112 @@
+"""Huawei ranks: torch_npu for the device, and HCCL inside a domain.
+
+An ordinary NIC cannot register an NPU's memory, so data between domains is staged through the host.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from hetccl.backend import Joining, Library, TorchBackend
+from hetccl.log import warn_once
+from hetccl.memory import PAGE, HostMemory
+
+from .ascend_patches import divert_patches
+from .environment import overridden
+
+# torch_npu's average divides after the sum, where float16 may already have overflowed.
+_LACKS = frozenset({"avg", "float64", "uint8", "int16", "band", "bor", "bxor", "product:bfloat16"})
+_ALSO_LACKS_BY_CHIP = {"Ascend910(Premium|Pro)?[AB]": "bfloat16", "Ascend950.*": "product"}
+_WITHOUT_WATCHDOG = {
+    "TORCH_HCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_HCCL_ENABLE_MONITORING": "0",
+    "TORCH_HCCL_BLOCKING_WAIT": "0",
+}
+# NCHW, NHWC, ND and NCDHW. The other formats are tiled.
+_PLAIN_FORMATS = (0, 1, 2, 30)
+_REGISTER_MAPPED = 0
+
+
+class AscendBackend(TorchBackend):
+    preference = 10
+    device_type = "npu"
+    library = Library("hccl", _LACKS)
+
+    def __init__(self, index: int | None, rank: int) -> None:
+        self._torch_npu: Any = import_module("torch_npu")
+        super().__init__(index, rank)
+        chip = self._runtime.get_device_name(self._index)
+        also = {lack for chips, lack in _ALSO_LACKS_BY_CHIP.items() if re.fullmatch(chips, chip)}
+        self.library = Library("hccl", _LACKS | also)
+        self._acl = ctypes.CDLL("libascendcl.so")
+        divert_patches(self._torch_npu.distributed.distributed_c10d)
+
+    def _identity(self, index: int) -> str:
+        # Older drivers have no UUID, and a launcher may show each rank its card as number 0.
+        return f"{super()._identity(index)}/{os.environ.get('ASCEND_RT_VISIBLE_DEVICES', '')}"
+
+    @classmethod
+    def unavailable(cls) -> str | None:
+        if find_spec("torch_npu") is None:
+            return "torch_npu is not installed"
+        try:
+            import_module("torch_npu")
+        except ImportError as error:
+            return f"torch_npu cannot be imported ({error}); source CANN's set_env.sh"
+        return super().unavailable()
+
+    def library_version(self) -> str:
+        return str(self._runtime.utils.get_cann_version())
+
+    def join(self, joining: Joining) -> Any:
+        hccl = self._torch_npu._C._distributed_c10d.ProcessGroupHCCL
+        options = hccl.Options()
+        options._timeout = timedelta(days=20)
+        # Without its ranks, torch_npu would take this for the world, and apply RANK_TABLE_FILE.
+        options.global_ranks_in_group = joining.world_ranks
+        options.group_id = joining.name
+        with overridden(_WITHOUT_WATCHDOG):
+            return hccl(joining.store, joining.rank, joining.size, options)
+
+    def abort(self, communicator: Any) -> None:
+        communicator.abort_hccl_comm("hetccl's group failed")
+
+    def is_opaque(self, tensor: torch.Tensor) -> bool:
+        return self._torch_npu.get_npu_format(tensor) not in _PLAIN_FORMATS
+
+    @contextmanager
+    def pinned(self, memory: HostMemory) -> Iterator[int]:
+        # A page holds only counters, which the host reads and writes for this device.
+        registered = memory.nbytes > PAGE and self._register(memory)
+        try:
+            yield memory.address
+        finally:
+            if registered:
+                with self.active():
+                    self._acl.aclrtHostUnregister(ctypes.c_void_p(memory.address))
+
+    def _register(self, memory: HostMemory) -> bool:
+        problem = "this CANN has no aclrtHostRegister"
+        if hasattr(self._acl, "aclrtHostRegister"):
+            start, size = ctypes.c_void_p(memory.address), ctypes.c_uint64(memory.nbytes)
+            mapped = ctypes.byref(ctypes.c_void_p())
+            with self.active():
+                status = self._acl.aclrtHostRegister(start, size, _REGISTER_MAPPED, mapped)
+            if not status:
+                return True
+            problem = f"aclrtHostRegister returned {status}"
+        warn_once(
+            f"host buffers are not pinned for {self.device}, so each copy blocks ({problem}); "
+            "a newer CANN and driver may mend that"
+        )
+        return False

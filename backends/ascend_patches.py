@@ -1,0 +1,65 @@
+"""Keeps two of torch_npu's replacements for torch.distributed away from hetccl's groups.
+
+Only the Ascend ranks of a mixed group have them. Their `gather` is a broadcast and an all-gather,
+which the other ranks never make. Their `batch_isend_irecv` wants HCCL's own group, and drops tags.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import GatherOptions
+
+from hetccl.group import Group
+
+
+def divert_patches(npu_c10d: Any) -> None:
+    _divert(npu_c10d._gather, _gather)
+    _divert(npu_c10d._batch_isend_irecv, _batch_isend_irecv)
+
+
+def _divert(patch: FunctionType, ours: Callable[..., Any]) -> None:
+    """Makes `patch` call `ours`, with a copy of itself first.
+
+    It is changed in place, since programs and torch_npu itself already hold it by name.
+    """
+    if patch.__code__ is not _forward.__code__:
+        theirs = FunctionType(patch.__code__, patch.__globals__, argdefs=patch.__defaults__)
+        patch.__code__, patch.__defaults__ = _forward.__code__, None
+        patch.__kwdefaults__ = {"_ours": ours, "_theirs": theirs}
+
+
+def _forward(*arguments: Any, _ours: Callable[..., Any], _theirs: object, **named: Any) -> Any:
+    return _ours(_theirs, *arguments, **named)
+
+
+def _gather(
+    theirs: Callable[..., Any],
+    tensor: Tensor,
+    gather_list: list[Tensor] | None = None,
+    dst: int | None = None,
+    group: Any = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+) -> Any:
+    chosen = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, Group):
+        newer = {} if group_dst is None else {"group_dst": group_dst}
+        return theirs(tensor, gather_list, dst or 0, group, async_op, **newer)
+    options = GatherOptions()
+    options.rootRank = dist.get_group_rank(chosen, dst or 0) if group_dst is None else group_dst
+    options.asyncOp = async_op
+    work = chosen.gather([gather_list or []], [tensor], options)
+    if work is not None and not async_op:
+        work.wait()
+    return work if async_op else None
+
+
+def _batch_isend_irecv(theirs: Callable[..., Any], p2p_op_list: list[dist.P2POp]) -> Any:
+    if not (p2p_op_list and isinstance(p2p_op_list[0].group, Group)):
+        return theirs(p2p_op_list)
+    return [each.op(each.tensor, each.peer, each.group, each.tag) for each in p2p_op_list]

@@ -1,0 +1,161 @@
+"""What NVIDIA and AMD share: `torch.cuda`, and NCCL's process group. Their drivers differ."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hetccl.backend import TorchBackend
+from hetccl.contracts import DirectBackend, Joining, Stream
+from hetccl.errors import HetcclError
+from hetccl.memory import PAGE, HostMemory
+
+from .environment import overridden
+
+NCCL_LACKS = frozenset({"int16", "band", "bor", "bxor"})
+# The two drivers give these the same values.
+PORTABLE_AND_MAPPED = 3
+LAZY_PEER_ACCESS = 1
+NON_BLOCKING = 1
+HIGH_PRIORITY = -1
+IPC_HANDLE_BYTES = 64
+
+# torch reads these when it makes a communicator. Left on, they end the process on any failure.
+_WITHOUT_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+}
+
+# Streams are reused and never destroyed, since torch's allocator may still record events on them.
+_spare_streams: dict[torch.device, list[Stream]] = {}
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """Both bindings return a status, and then the call's result."""
+    if result[0]:
+        raise HetcclError(f"the GPU's driver returned {result[0].name}")
+    return result[-1]
+
+
+class GpuStream(Stream):
+    def __init__(self, driver: Any, stream: torch.cuda.Stream, handle: Any) -> None:
+        self._driver, self._torch, self._handle = driver, stream, handle
+
+    def current(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._torch)
+
+
+class GpuBackend(TorchBackend, DirectBackend):
+    preference = 10
+    device_type = "cuda"
+
+    def __init__(self, index: int | None, rank: int) -> None:
+        super().__init__(index, rank)
+        self._callers_streams: dict[int, Stream] = {}
+        self.reaches = [
+            self._identity(other)
+            for other in range(torch.cuda.device_count())
+            if other == self._index or torch.cuda.can_device_access_peer(self._index, other)
+        ]
+        shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+        self.seat = f"{self.identity}/{os.environ.get('NCCL_HOSTID', '')}/{rank if shares else ''}"
+        gpu: Any = torch.cuda.get_device_properties(self._index)
+        self.pci_address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+    def _identity(self, index: int) -> str:
+        return str(torch.cuda.get_device_properties(index).uuid)
+
+    def library_version(self) -> str:
+        return ".".join(map(str, torch.cuda.nccl.version()))
+
+    def join(self, joining: Joining) -> Any:
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = timedelta(days=20)
+        with overridden(_WITHOUT_WATCHDOG):
+            return nccl(joining.store, joining.rank, joining.size, options)
+
+    def can_fold(self, dtype: torch.dtype) -> bool:
+        return True
+
+    @contextmanager
+    def stream(self, on_error: Callable[[Exception], None]) -> Iterator[Stream]:
+        spare = _spare_streams.setdefault(self.device, [])
+        if spare:
+            stream = spare.pop()
+        else:
+            # Not one of torch's pool, where a user's work could land behind a counter wait.
+            with self.active():
+                stream = self._wrap(torch.cuda.ExternalStream(self._new_stream(), self.device))
+        yield stream
+        spare.append(stream)
+
+    def callers_stream(self) -> Stream:
+        current = torch.cuda.current_stream(self.device)
+        if current.cuda_stream not in self._callers_streams:
+            self._callers_streams[current.cuda_stream] = self._wrap(current)
+        return self._callers_streams[current.cuda_stream]
+
+    def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
+        return self._held(lambda: self._pin(memory), lambda _: self._unpin(memory))
+
+    @contextmanager
+    def allocated(self, nbytes: int) -> Iterator[torch.Tensor]:
+        nbytes += -nbytes % PAGE
+        with self._held(lambda: self._allocate(nbytes), self._free) as pointer:
+            yield self._tensor(pointer, nbytes)
+
+    @contextmanager
+    def opened(self, handle: bytes, nbytes: int) -> Iterator[torch.Tensor]:
+        with self._held(lambda: self._open(handle), self._close) as pointer:
+            yield self._tensor(pointer, nbytes)
+
+    @contextmanager
+    def _held(self, take: Callable[[], int], release: Callable[[int], None]) -> Iterator[int]:
+        with self.active():
+            pointer = take()
+        try:
+            yield pointer
+        finally:
+            with self.active():
+                release(pointer)
+
+    def _tensor(self, pointer: int, nbytes: int) -> torch.Tensor:
+        # Labelled as this rank's device even when a peer's holds it, so that kernels run here.
+        storage = torch._C._construct_storage_from_data_pointer(pointer, self.device, nbytes)
+        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+
+    # The driver's own calls. Those that release something ignore errors.
+
+    @abstractmethod
+    def _new_stream(self) -> int: ...
+
+    @abstractmethod
+    def _wrap(self, stream: torch.cuda.Stream) -> Stream: ...
+
+    @abstractmethod
+    def _pin(self, memory: HostMemory) -> int: ...
+
+    @abstractmethod
+    def _unpin(self, memory: HostMemory) -> None: ...
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> int: ...
+
+    @abstractmethod
+    def _free(self, pointer: int) -> None: ...
+
+    @abstractmethod
+    def _open(self, handle: bytes) -> int: ...
+
+    @abstractmethod
+    def _close(self, pointer: int) -> None: ...

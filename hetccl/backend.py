@@ -1,0 +1,106 @@
+"""The base of a vendor's backend. The names in `__all__` are public; see docs/vendors.md."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from .contracts import DeviceBackend, Event, Joining, Stream
+from .control.address import machine_identity
+from .launch import local_rank
+from .memory import HostMemory
+from .topology import Library
+from .torch_stream import TorchStream
+
+__all__ = ["Joining", "Library", "TorchBackend"]
+
+
+class TorchBackend(DeviceBackend):
+    """A device that is driven through `torch.<device_type>` alone, and staged through the host.
+
+    A subclass gives `device_type`, `library` and `join`.
+    """
+
+    preference = 5
+
+    def __init__(self, index: int | None, rank: int) -> None:
+        self._runtime: Any = getattr(torch, self.device_type)
+        count = self._runtime.device_count()
+        if index is None:
+            index = self._default_index(rank) % count
+        elif index >= count:
+            raise ValueError(
+                f"HETCCL_DEVICE={self.device_type}:{index}, but this process sees {count} devices"
+            )
+        self._index = index
+        self.device = torch.device(self.device_type, index)
+        self.identity = self.seat = self._identity(index)
+        self.reaches = []
+
+    def _default_index(self, rank: int) -> int:
+        """The device that the program has chosen, or the one that it is likely to choose next."""
+        current = self._runtime.current_device() if self._runtime.is_initialized() else None
+        if current:
+            return int(current)
+        launched = local_rank()
+        if launched is not None:
+            return launched
+        return rank if current is None else int(current)
+
+    def _identity(self, index: int) -> str:
+        uuid = getattr(self._runtime.get_device_properties(index), "uuid", "")
+        return f"{machine_identity()}/{self.device_type}/{index}/{uuid}"
+
+    @classmethod
+    def unavailable(cls) -> str | None:
+        if not hasattr(torch, cls.device_type):
+            return f"torch has no {cls.device_type} devices; install the vendor's extension"
+        if not getattr(torch, cls.device_type).is_available():
+            return f"torch finds no {cls.device_type} device"
+        return None
+
+    def enter_thread(self) -> None:
+        self._runtime.set_device(self._index)
+
+    def active(self) -> AbstractContextManager[object]:
+        guard: AbstractContextManager[object] = self._runtime.device(self._index)
+        return guard
+
+    @contextmanager
+    def stream(self, on_error: Callable[[Exception], None]) -> Iterator[Stream]:
+        own = self._runtime.Stream(self.device)
+        with closing(TorchStream(self._runtime, own, self.enter_thread, on_error)) as stream:
+            yield stream
+
+    def callers_stream(self) -> Stream | None:
+        return None
+
+    def can_wait(self, first: int, last: int) -> bool:
+        return False
+
+    def can_fold(self, dtype: torch.dtype) -> bool:
+        # Some devices do the other types' arithmetic in float32, with only a warning.
+        return dtype in (torch.float32, torch.float16, torch.bfloat16)
+
+    def mark(self) -> Event:
+        event: Event = self._runtime.current_stream(self.device).record_event()
+        return event
+
+    def follow(self, event: Event) -> None:
+        self._runtime.current_stream(self.device).wait_event(event)
+
+    def capturing(self) -> bool:
+        # A device that has no graphs has no such function.
+        return bool(getattr(self._runtime, "is_current_stream_capturing", bool)())
+
+    def future(self) -> torch.futures.Future[Any]:
+        return torch.futures.Future(devices=[self.device])
+
+    def host_tensor(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+
+    def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
+        return nullcontext(memory.address)

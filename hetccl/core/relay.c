@@ -1,0 +1,30 @@
+#include "relay.h"
+
+#include <poll.h>
+#include <sys/prctl.h>
+
+bool relay_has_news(const Relay *relay) {
+    return relay->tx->filled.value != relay->filled || relay->rx->drained.value != relay->drained ||
+           relay->page->failed;
+}
+
+/* One unread message holds no sender back, so it can wait for whatever wakes the mover next. */
+static bool expects_news(const Relay *relay) {
+    return !reached(relay->filled, relay->tx->booked) ||
+           relay->rx->filled.value - relay->drained > 1;
+}
+
+void relays_sleep(Relay *const *relays, size_t count, int fd) {
+    static _Thread_local bool punctual;
+    if (!punctual) punctual = !prctl(PR_SET_TIMERSLACK, 1000);
+    for (int64_t start = now_ns();;) {
+        bool polls = false;
+        for (size_t index = 0; index < count; index++) {
+            if (relay_has_news(relays[index])) return;
+            polls |= expects_news(relays[index]);
+        }
+        struct pollfd watched = {fd, POLLIN, 0};
+        struct timespec limit = {0, poll_interval(now_ns() - start)};
+        if (ppoll(&watched, 1, polls ? &limit : NULL, NULL)) return;
+    }
+}

@@ -1,0 +1,75 @@
+"""A stream made of what torch has for every device: copies, events, and a thread that follows."""
+
+from __future__ import annotations
+
+import ctypes
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from . import _core
+from .contracts import Stream
+from .memory import Place
+from .views import tensor_at
+
+
+class TorchStream(Stream):
+    """It cannot wait for a counter, so whoever queues work has already waited on the host."""
+
+    def __init__(
+        self,
+        runtime: Any,
+        stream: Any,
+        enter_thread: Callable[[], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._runtime, self._stream = runtime, stream
+        self._enter_thread, self._on_error = enter_thread, on_error
+        self._signals: queue.SimpleQueue[tuple[Any, int, int] | None] = queue.SimpleQueue()
+        self._follower: threading.Thread | None = None
+
+    def current(self) -> AbstractContextManager[object]:
+        directed: AbstractContextManager[object] = self._runtime.stream(self._stream)
+        return directed
+
+    def copy(self, target: Place, source: Place, nbytes: int) -> None:
+        with self.current(), torch.inference_mode():
+            data = tensor_at(source, nbytes, torch.uint8)
+            tensor_at(target, nbytes, torch.uint8).copy_(data, non_blocking=True)
+
+    def set_counter(self, address: int, value: int) -> None:
+        if self._follower is None:
+            self._follower = threading.Thread(target=self._follow, name="hetccl-event", daemon=True)
+            self._follower.start()
+        try:
+            event = self._stream.record_event()
+        except Exception as error:
+            self._on_error(error)
+            event = None
+        self._signals.put((event, address, value))
+
+    def write_64(self, address: int, value: int) -> None:
+        ctypes.c_uint64.from_address(address).value = value
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def close(self) -> None:
+        self._signals.put(None)
+        if self._follower:
+            self._follower.join()
+
+    def _follow(self) -> None:
+        self._enter_thread()
+        while signal := self._signals.get():
+            event, address, value = signal
+            try:
+                if event is not None:
+                    event.synchronize()
+            except Exception as error:
+                self._on_error(error)
+            _core.counter_set(address, value)

@@ -1,0 +1,22 @@
+"""Memory, seen as flat tensors."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from .memory import Place
+
+
+def window(plain: Tensor, offset: int, nbytes: int, dtype: torch.dtype) -> Tensor:
+    """Bytes of a contiguous tensor, as a flat tensor of `dtype`."""
+    flat = plain.as_strided((plain.numel(),), (1,))
+    return flat.view(torch.uint8)[offset : offset + nbytes].view(dtype)
+
+
+def tensor_at(place: Place, nbytes: int, dtype: torch.dtype) -> Tensor:
+    if place.base is None:
+        return torch.frombuffer((ctypes.c_char * nbytes).from_address(place.address), dtype=dtype)
+    return window(place.base, place.address - place.base.data_ptr(), nbytes, dtype)

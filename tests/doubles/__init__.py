@@ -1,0 +1,23 @@
+"""Stand-ins for hardware, at the drivers' boundary, so that hetccl's own code runs unchanged.
+
+A rank gets those that its DOUBLES variable names. Their devices' memory is the host's, and their
+streams run each operation at once, so they show nothing about stream order.
+"""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+# The vendors' own packages, which scripts/fetch-vendors puts here.
+VENDORS = Path(__file__).parents[2] / ".vendors"
+
+
+def needs_vendor(package):
+    missing = not (VENDORS / package).is_dir()
+    return pytest.mark.skipif(missing, reason=f"needs the package {package}: scripts/fetch-vendors")
+
+
+def install(names):
+    for name in names.split():
+        import_module(f"doubles.{name}").install()

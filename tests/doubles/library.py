@@ -1,0 +1,152 @@
+"""NCCL, RCCL and HCCL as c10d backends over Gloo. Each refuses what the real one does."""
+
+import ctypes
+import functools
+import os
+from contextlib import suppress
+from datetime import timedelta
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+from .device import Overlay, Stream, replace_torch, runtime
+
+_FOLDS = {
+    ReduceOp.SUM: torch.add,
+    ReduceOp.AVG: torch.add,
+    ReduceOp.PRODUCT: torch.mul,
+    ReduceOp.MIN: torch.minimum,
+    ReduceOp.MAX: torch.maximum,
+}
+
+
+class Library:
+    watchdog_setting = ""
+
+    def __init__(self, store, rank, size, options):
+        assert os.environ[self.watchdog_setting] == "0"
+        assert options._timeout > timedelta(days=1)
+        self._rank, self._size, self._aborted = rank, size, False
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+
+    def allreduce(self, tensors, options):
+        tensors[0].copy_(self._fold(tensors[0], options))
+        return self._work()
+
+    def reduce(self, tensors, options):
+        total = self._fold(tensors[0], options)
+        if options.rootRank == self._rank:
+            tensors[0].copy_(total)
+        return self._work()
+
+    def _reduce_scatter_base(self, output, whole, options):
+        output.copy_(self._fold(whole, options).view(self._size, -1)[self._rank])
+        return self._work()
+
+    def broadcast(self, tensors, options):
+        tensors[0].copy_(self._everyones(tensors[0])[options.rootRank])
+        return self._work()
+
+    def allgather(self, outputs, inputs, options):
+        for output, theirs in zip(outputs[0], self._everyones(inputs[0]), strict=True):
+            output.copy_(theirs)
+        return self._work()
+
+    def _allgather_base(self, whole, tensor, options):
+        return self.allgather([whole.view(self._size, -1)], [tensor], options)
+
+    def alltoall(self, outputs, inputs, options):
+        lengths = self._everyones(torch.tensor([len(tensor) for tensor in inputs]))
+        padded = torch.zeros(self._size, max(map(max, lengths)) + 1, dtype=inputs[0].dtype)
+        for row, tensor in zip(padded, inputs, strict=True):
+            row[: len(tensor)] = tensor
+        for output, rows, theirs in zip(outputs, self._everyones(padded), lengths, strict=True):
+            assert len(output) == theirs[self._rank]
+            output.copy_(rows[self._rank, : len(output)])
+        return self._work()
+
+    def shutdown(self):
+        pass
+
+    def _abort(self):
+        self._aborted = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
+
+    def _fold(self, tensor, options):
+        op = options.reduceOp.op
+        if op not in _FOLDS or not self._has(op, tensor.dtype):
+            raise RuntimeError(f"{type(self).__name__} has no {op} of {tensor.dtype}")
+        terms = self._everyones(tensor)
+        if op == ReduceOp.AVG and tensor.is_floating_point():
+            return sum(term / self._size for term in terms)
+        total = functools.reduce(_FOLDS[op], terms)
+        return total.div(self._size, rounding_mode="trunc") if op == ReduceOp.AVG else total
+
+    def _everyones(self, tensor):
+        assert tensor.is_contiguous()
+        everyones = [torch.empty_like(tensor) for _ in range(self._size)]
+        as_bytes = [each.view(-1).view(torch.uint8) for each in (tensor, *everyones)]
+        work = self._gloo.allgather([as_bytes[1:]], as_bytes[:1])
+        while not work.is_completed():
+            if self._aborted:
+                raise RuntimeError("the communicator was aborted")
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=0.05))
+        work.wait()
+        return everyones
+
+
+class ProcessGroupNCCL(Library):
+    watchdog_setting = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    Options = SimpleNamespace
+    abort = Library._abort
+
+    def _has(self, op, dtype):
+        return dtype != torch.int16
+
+    def _work(self):
+        return None
+
+
+class ProcessGroupHCCL(Library):
+    """As on an Atlas A2."""
+
+    watchdog_setting = "TORCH_HCCL_ASYNC_ERROR_HANDLING"
+
+    class Options:
+        __slots__ = ("_timeout", "global_ranks_in_group", "group_id")
+
+    def __init__(self, store, rank, size, options):
+        assert len(options.global_ranks_in_group) == size
+        assert options.global_ranks_in_group[rank] == int(os.environ["DOUBLES_RANK"])
+        store.set(f"name/{rank}", options.group_id)
+        assert store.get("name/0").decode() == options.group_id
+        super().__init__(store, rank, size, options)
+
+    def abort_hccl_comm(self, reason):
+        self._abort()
+
+    def _has(self, op, dtype):
+        no_product = op == ReduceOp.PRODUCT and dtype in (torch.int16, torch.bfloat16)
+        return dtype not in (torch.float64, torch.uint8) and not no_product
+
+    def _work(self):
+        return SimpleNamespace(wait=lambda: True)
+
+
+def pose_as_gpu_build(vendor, **version):
+    """torch, as the backend of NVIDIA or of AMD sees it."""
+    from hetccl.backends import gpu
+
+    cuda = runtime(
+        vendor,
+        can_device_access_peer=lambda one, other: True,
+        ExternalStream=Stream,
+        nccl=SimpleNamespace(version=lambda: (2, 28, 9)),
+    )
+    modules = [f"hetccl.backends.{name}" for name in ("gpu", "cuda", "rocm")]
+    version = SimpleNamespace(**{"cuda": None, "hip": None, **version})
+    replace_torch(modules, cuda=cuda, version=version)
+    gpu.dist = Overlay(dist, ProcessGroupNCCL=ProcessGroupNCCL)

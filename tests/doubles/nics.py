@@ -1,0 +1,90 @@
+"""A host's NICs: a sysfs tree for the rank, and the pyverbs in verbs/ for its proxy."""
+
+import json
+import os
+import sys
+from contextlib import contextmanager
+from ipaddress import IPv6Address, ip_address
+from pathlib import Path
+
+import torch
+
+UNUSED_GID = IPv6Address(0).exploded
+
+
+def add_pci_device(sysfs, path, cores="ffffffff,ffffffff"):
+    """`path` leads from a root complex to the device."""
+    device = sysfs / "devices" / path
+    device.mkdir(parents=True)
+    (device / "local_cpus").write_text(f"{cores}\n")
+    (sysfs / "bus/pci/devices").mkdir(parents=True, exist_ok=True)
+    (sysfs / "bus/pci/devices" / device.name).symlink_to(device)
+    return device
+
+
+def add_nic(sysfs, name, gids, device=None, layer="Ethernet", state="4: ACTIVE", rate=400):
+    """A GID is an address and its RoCE version, with None for a version that cannot be read."""
+    nic = sysfs / "class/infiniband" / name
+    files = {
+        "node_type": "1: CA",
+        "node_guid": f"guid-of-{name}",
+        "ports/1/link_layer": layer,
+        "ports/1/state": state,
+        "ports/1/rate": f"{rate} Gb/sec (4X NDR)",
+        f"ports/1/gids/{len(gids)}": UNUSED_GID,
+    }
+    for index, (address, version) in enumerate(gids):
+        mapped = f"::ffff:{address}" if ip_address(address).version == 4 else address
+        digits = f"{int(IPv6Address(mapped)):032x}"
+        files[f"ports/1/gids/{index}"] = ":".join(digits[k : k + 4] for k in range(0, 32, 4))
+        if version:
+            files[f"ports/1/gid_attrs/types/{index}"] = ["IB/RoCE v1", "RoCE v2"][version - 1]
+    for path, text in files.items():
+        (nic / path).parent.mkdir(parents=True, exist_ok=True)
+        (nic / path).write_text(f"{text}\n")
+    if device:
+        (nic / "device").symlink_to(device)
+
+
+def with_nics(ranks, folder, counts=None, **behaviour):
+    """Gives each rank its own NICs. `behaviour` is described in verbs/pyverbs/__init__.py."""
+    equipped = []
+    for rank, settings in enumerate(ranks):
+        sysfs = folder / f"sysfs{rank}"
+        for nic in range(counts[rank] if counts else 1):
+            add_nic(sysfs, f"mlx5_{nic}", [(f"192.0.2.{10 * rank + nic + 1}", 2)])
+        own = {
+            name: value[rank] if isinstance(value, list) else value
+            for name, value in behaviour.items()
+        }
+        equipped.append(
+            {
+                **settings,
+                "DOUBLES": f"{settings.get('DOUBLES', '')} nics",
+                "VERBS_DOUBLE": json.dumps({"folder": str(folder), "sysfs": str(sysfs), **own}),
+            }
+        )
+    return equipped
+
+
+def install():
+    from hetccl.backends.cuda import CudaBackend
+    from hetccl.transports.rdma import ports
+
+    settings = json.loads(os.environ["VERBS_DOUBLE"])
+    ports.SYSFS = Path(settings["sysfs"])
+    verbs = str(Path(__file__).with_name("verbs"))
+    sys.path.insert(0, verbs)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [verbs, os.environ.get("PYTHONPATH")]))
+    export = CudaBackend.dma_buf
+
+    @contextmanager
+    def recorded(backend, block):
+        """Only a NIC can map a real dma-buf, so the double is told how else to reach the block."""
+        with export(backend, block) as (fd, offset):
+            note = Path(settings["folder"], f"dma-buf-{os.fstat(fd).st_ino}")
+            note.write_text(json.dumps([backend.handle(block).hex(), block.nbytes]))
+            yield fd, offset
+
+    if torch.cuda.is_available():
+        CudaBackend.dma_buf = recorded

@@ -1,0 +1,30 @@
+"""A pyverbs that enforces keys, bounds, access, queue depths and a dma-buf's offset addressing.
+
+Queue pairs talk over Unix sockets. Between two real GPUs' dma-bufs, bytes go device to device.
+VERBS_DOUBLE is a JSON object, which besides `folder` and `sysfs` may have:
+
+    dma_buf, peer_memory   whether device memory can be registered in that way
+    needs_flush            writes to device memory stay unseen until the NIC reads from it
+    hidden                 NICs that sysfs shows, but that cannot be opened
+    unplugged              NICs that reach nobody, as all do once the file `folder`/cut exists
+"""
+
+import sys
+from types import SimpleNamespace
+
+from . import fabric, memory
+
+_MODULES = {
+    "addr": ["GID", "AHAttr", "GlobalRoute"],
+    "cq": ["CQ", "CompChannel"],
+    "device": ["Context"],
+    "fork": ["fork_init"],
+    "mr": ["MR", "DmaBufMR"],
+    "pd": ["PD"],
+    "pyverbs_error": ["PyverbsError"],
+    "qp": ["QP", "QPAttr", "QPCap", "QPInitAttr"],
+    "wr": ["SGE", "RecvWR", "SendWR"],
+}
+for module, names in _MODULES.items():
+    everything = {**vars(memory), **vars(fabric)}
+    sys.modules[f"pyverbs.{module}"] = SimpleNamespace(**{n: everything[n] for n in names})

@@ -1,0 +1,199 @@
+"""Devices, completion queues and reliable-connected queue pairs."""
+
+import os
+import queue
+import secrets
+import socket
+import threading
+import zlib
+from collections import deque
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import SimpleNamespace
+
+from .memory import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, SETTINGS, PyverbsError
+
+WRITE, WRITE_WITH_IMMEDIATE, READ, SIGNALED = 0, 1, 4, 2
+LOCAL_PROTECTION, FLUSHED, REMOTE_ACCESS, RETRY_EXCEEDED, NOT_READY = 4, 5, 10, 12, 13
+AHAttr = GlobalRoute = QPAttr = QPCap = QPInitAttr = RecvWR = SimpleNamespace
+GID = str
+
+# Held while memory is touched, so that none is once its queue pair has been closed.
+_lock = threading.RLock()
+
+
+class Context:
+    def __init__(self, name):
+        self.name, self.folder = name, Path(SETTINGS["sysfs"], "class/infiniband", name)
+        if name in SETTINGS.get("hidden", ""):
+            raise PyverbsError(f"Failed to find device {name}")
+
+    def query_port(self, number):
+        return SimpleNamespace(lid=0, active_mtu=5, flags=0)
+
+    def close(self):
+        pass
+
+
+class CompChannel:
+    def __init__(self, context):
+        self.fd = os.eventfd(0)
+
+    def get_cq_event(self, expected):
+        os.eventfd_read(self.fd)
+
+
+class CQ:
+    def __init__(self, context, capacity, owner, channel):
+        self._channel, self._completions, self._armed = channel, deque(), False
+
+    def add(self, wr_id, status, imm_data=0, reaped=lambda: None):
+        with _lock:
+            completion = SimpleNamespace(wr_id=wr_id, status=status, imm_data=imm_data)
+            self._completions.append((completion, reaped))
+            if self._armed:
+                self._armed = False
+                os.eventfd_write(self._channel.fd, 1)
+
+    def poll(self, most):
+        taken = [self._completions.popleft() for _ in range(min(most, len(self._completions)))]
+        for _, reaped in taken:
+            reaped()
+        return len(taken), [completion for completion, _ in taken]
+
+    def req_notify(self):
+        with _lock:
+            self._armed = True
+
+    def ack_events(self, count):
+        pass
+
+
+class SGE:
+    def __init__(self, addr, length, lkey):
+        self.addr, self.length, self.lkey = addr, length, lkey
+
+
+class SendWR:
+    def __init__(self, opcode, num_sge, sg, send_flags):
+        self.opcode, self.num_sge, self.send_flags = opcode, num_sge, send_flags
+        self.sg_list = SGE(**vars(sg[0]))
+        self.wr_id, self.imm_data, self.next_wr = 0, 0, None
+
+    def set_wr_rdma(self, rkey, addr):
+        self.remote = rkey, addr
+
+
+class QP:
+    def __init__(self, pd, wanted, attributes):
+        self._pd, self._wanted, self.qp_num = pd, wanted, secrets.randbits(24)
+        self._receives, self._posted = deque(), queue.SimpleQueue()
+        # Requests stay in the send queue until a later completion is polled.
+        self._queued, self._closed, self._listener = deque(), False, None
+
+    def to_rts(self, attributes):
+        self._attributes, route = attributes, attributes.ah_attr.gr
+        gid = self._pd.context.folder / f"ports/{attributes.port_num}/gids/{route.sgid_index}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(_address(gid.read_text().strip(), self.qp_num, attributes.rq_psn))
+        self._listener.listen()
+        self._theirs = _address(route.dgid, attributes.dest_qp_num, attributes.sq_psn)
+        for region in list(self._pd.regions.values()):
+            region.prepare()
+        for work in (self._respond, self._request):
+            threading.Thread(target=work, daemon=True).start()
+
+    def post_recv(self, request):
+        if len(self._receives) == self._wanted.cap.max_recv_wr:
+            raise PyverbsError("Failed to post recv")
+        self._receives.append(request.wr_id)
+
+    def post_send(self, request):
+        while request:
+            if len(self._queued) == self._wanted.cap.max_send_wr or not self._listener:
+                raise PyverbsError("Failed to post send")
+            copy = SimpleNamespace(**vars(request))
+            copy.sg_list = SGE(**vars(request.sg_list))
+            self._queued.append(copy)
+            self._posted.put(copy)
+            request = request.next_wr
+
+    def close(self):
+        with _lock:
+            self._closed = True
+        self._posted.put(None)
+        if self._listener:
+            self._listener.shutdown(socket.SHUT_RDWR)
+            self._listener.close()
+
+    def _request(self):
+        peer, status = None, 0
+        while request := self._posted.get():
+            try:
+                if not peer:
+                    connection = socket.socket(socket.AF_UNIX)
+                    connection.connect(self._theirs)
+                    peer = Connection(connection.detach())
+                status = FLUSHED if status else self._carry_out(request, peer)
+            except (OSError, EOFError):
+                status = RETRY_EXCEEDED
+
+            def reaped(request=request):
+                while self._queued.popleft() is not request:
+                    pass
+
+            if status or request.send_flags & SIGNALED:
+                self._wanted.scq.add(request.wr_id, status, reaped=reaped)
+
+    def _carry_out(self, request, peer):
+        unplugged = self._pd.context.name in SETTINGS.get("unplugged", "")
+        if unplugged or Path(SETTINGS["folder"], "cut").exists():
+            return RETRY_EXCEEDED
+        part, reads, data, length = request.sg_list, request.opcode == READ, b"", 0
+        with _lock:
+            if request.num_sge:
+                length = part.length or 1 << 31
+                local = self._pd.find("local", part.lkey, part.addr, length, reads * LOCAL_WRITE)
+                if not local or self._closed:
+                    return LOCAL_PROTECTION
+                data = b"" if reads else local[0].read(local[1], length)
+        peer.send((request.opcode, *request.remote, length, data, request.imm_data))
+        status, data = peer.recv()
+        with _lock:
+            if reads and not status and not self._closed:
+                local[0].write(local[1], data)
+        return status
+
+    def _respond(self):
+        with suppress(OSError, EOFError), Connection(self._listener.accept()[0].detach()) as peer:
+            while True:
+                packet = peer.recv()
+                with _lock:
+                    answer = (RETRY_EXCEEDED, b"") if self._closed else self._answer(*packet)
+                peer.send(answer)
+
+    def _answer(self, opcode, key, address, length, data, immediate):
+        access, pd = REMOTE_READ if opcode == READ else REMOTE_WRITE, self._pd
+        if length:
+            found = pd.find("remote", key, address, length, access)
+            if not found or not self._attributes.qp_access_flags & access:
+                return REMOTE_ACCESS, b""
+            region, offset = found
+            if opcode == READ:
+                while region.on_device and pd.unflushed:
+                    pd.unflushed.pop(0)()
+                return 0, region.read(offset, length)
+            if region.on_device and SETTINGS.get("needs_flush"):
+                pd.unflushed.append(lambda: region.write(offset, data))
+            else:
+                region.write(offset, data)
+        if opcode == WRITE_WITH_IMMEDIATE:
+            if not self._receives:
+                return NOT_READY, b""
+            self._wanted.rcq.add(self._receives.popleft(), 0, immediate)
+        return 0, b""
+
+
+def _address(gid, number, sequence):
+    return f"\0verbs-double/{zlib.crc32(SETTINGS['folder'].encode())}/{gid}/{number}/{sequence}"

@@ -1,0 +1,177 @@
+"""The `rdma` transport on a real verbs stack: Soft-RoCE, in the guest of scripts/test-rdma."""
+
+import ctypes
+import gc
+import logging
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import rdma_scenarios
+import scenarios
+import torch
+import torch.distributed as dist
+import transport_suite
+from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
+from rdma_scenarios import with_warnings
+from scenarios import Suite, raises_within, reduce_until_it_raises
+
+from hetccl.errors import HetcclError, PeerError
+
+pytestmark = pytest.mark.skipif(
+    "SOFTROCE_GUEST" not in os.environ, reason="needs Soft-RoCE: scripts/test-rdma"
+)
+
+PATIENCE = {"timeout": 240, "limit": 300}
+PR_CAPBSET_DROP, CAP_IPC_LOCK = 24, 14
+
+
+def ranks_of(domains, **settings):
+    return each_with(layout(domains, **{"transport": "rdma", **settings}), SMALL_BUFFERS)
+
+
+def shell(*commands):
+    for command in commands:
+        subprocess.run(command.split(), check=True)
+
+
+@pytest.fixture
+def second_nic():
+    shell(
+        "ip link add roce1 mtu 4200 type dummy",
+        "ip address add 198.51.100.1/24 dev roce1",
+        "ip address add 2001:db8::1/64 dev roce1 nodad",
+        "ip link set roce1 up",
+        "rdma link add rxe1 type rxe netdev roce1",
+    )
+    yield
+    shell("rdma link delete rxe1", "ip link delete roce1")
+
+
+def packets_sent(nic):
+    counters = Path(f"/sys/class/infiniband/{nic}/ports/1/hw_counters")
+    (counters / "lifespan").write_text("0")
+    return int((counters / "sent_pkts").read_text())
+
+
+@pytest.mark.parametrize("case", transport_suite.CASES, ids=lambda case: case.__name__)
+def test_conformance(case):
+    ranks = layout("ab", transport="rdma", host_memory="8M")
+    transport_suite.check(case, ranks, "rdma", **PATIENCE)
+
+
+def test_every_collective_on_two_domains_of_two():
+    ranks = ranks_of("aabb", ib_sl="3", ib_tc="106")
+    results = run(scenarios.every_collective, ranks, (0, 37, 40_003), [torch.bfloat16], **PATIENCE)
+    scenarios.assert_bit_identical(results)
+    assert results[0][1]["links"] == {1: "shm", 2: "rdma", 3: "rdma"}
+
+
+def test_ddp_with_a_forked_dataloader():
+    # Importing it in each rank would take minutes.
+    import torch._dynamo  # noqa: F401
+
+    run(rdma_scenarios.trains_with_forked_workers, ranks_of("ab"), **PATIENCE)
+
+
+def test_a_link_stripes_over_two_nics(second_nic):
+    def one_long_message(rank):
+        Suite().broadcast(1 << 19, root=0)
+
+    before = [packets_sent(nic) for nic in ("rxe0", "rxe1")]
+    run(one_long_message, layout("ab", transport="rdma"), **PATIENCE)
+    # Half of 2 MiB each, in packets of 4 KiB.
+    for nic, earlier in zip(("rxe0", "rxe1"), before, strict=True):
+        assert packets_sent(nic) - earlier >= 256
+
+
+def test_ipv6(second_nic):
+    shell("ip address delete 198.51.100.1/24 dev roce1")
+
+    def path(rank):
+        Suite().everything(10_001)
+        return next(iter(dist.group.WORLD.communicator.links.existing().values())).details
+
+    for details in run(path, ranks_of("ab", ib_hca="=rxe1:1"), **PATIENCE):
+        assert details.count("rxe1:1 (GID 2001:db8::1)") == 2
+
+
+def test_a_killed_peer(tmp_path):
+    killed = rdma_scenarios.killed_with_a_forked_child
+    results, codes = outcomes(killed, ranks_of("ab"), tmp_path, 10, **PATIENCE)
+    assert results == ["raised", None], results
+    assert codes == [0, -signal.SIGKILL]
+
+
+def test_a_killed_proxy():
+    run(rdma_scenarios.loses_its_proxy, ranks_of("ab"), 10, **PATIENCE)
+
+
+def test_an_idle_proxy_sleeps():
+    assert run(rdma_scenarios.wake_ups_when_idle, ranks_of("ab"), **PATIENCE) == [0, 0]
+
+
+def test_a_low_memlock_limit_names_the_bytes_that_suffice():
+    def limited(launch, limit):
+        # Root is exempt, unless its proxy starts without this capability.
+        assert ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_IPC_LOCK) == 0
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
+        launch.init()
+        Suite().all_reduce(1000)
+
+    ranks = layout("ab", transport="rdma", host_memory="16M")
+    for raised in outcomes(limited, ranks, 1 << 20, init=False, **PATIENCE)[0]:
+        assert isinstance(raised.error, HetcclError), raised.trace
+        needed = re.search(
+            r"at least (\d+) bytes .* limit is 1048576.*ulimit -l", str(raised.error)
+        )
+        assert needed, raised.trace
+    run(limited, ranks, int(needed[1]), init=False, **PATIENCE)
+
+
+def test_a_port_that_is_down(second_nic):
+    shell("ip link set roce1 down")
+    for raised in outcomes(print, ranks_of("ab", ib_hca="^rxe0"), **PATIENCE)[0]:
+        assert "port rxe1:1 is DOWN; check the cable" in str(raised.error)
+
+
+def test_a_cut_link_names_the_peer_and_both_gids(second_nic):
+    def cut(rank):
+        Suite().all_reduce(1000)
+        if rank == 0:
+            time.sleep(2)
+            shell("ip address delete 198.51.100.1/24 dev roce1")
+        gid = re.escape("rxe1:1 (GID ::ffff:198.51.100.1)")
+        cause = rf"from {gid} to {gid} of rank \d"
+        raises_within(30, PeerError, cause, reduce_until_it_raises)
+
+    run(cut, ranks_of("ab", ib_hca="rxe1", ib_timeout="14"), **PATIENCE)
+
+
+def test_device_memory_is_registered_by_pointer_from_a_thread():
+    """Soft-RoCE has no dma-buf. The device is a double, whose memory it can register."""
+
+    def with_a_fork(rank):
+        handlers = list(logging.root.handlers)
+        Suite().everything(40_003)
+        assert rdma_scenarios.proxies() == []
+        assert logging.root.handlers == handlers
+        if not (child := os.fork()):
+            sys.modules.clear()
+            gc.collect()
+            os._exit(0)
+        os.waitpid(child, 0)
+        Suite().everything(40_003)
+
+    ranks = on_doubles(ranks_of("ab", require_direct="1"), "cuda:0 cuda:1")
+    for _, stats, warnings in run(with_warnings, ranks, with_a_fork, init=False, **PATIENCE):
+        assert set(stats["links"].values()) == {"rdma"}
+        assert stats["host_staged_bytes"] == 0
+        (warning,) = warnings
+        assert re.search("as a thread, .* by dma-buf: .*not supported", warning)

@@ -1,0 +1,1 @@
+"""RDMA WRITE from slot to slot. These modules run in the rank; `proxy/` moves the bytes."""

@@ -1,0 +1,233 @@
+"""The rank's side of its proxy: a child process, or a thread where only pointers can be shared."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from importlib import import_module, util
+from pathlib import Path
+from typing import Any
+
+from hetccl import _core
+from hetccl.control.wire import own
+
+from .proxy import messages
+from .proxy.messages import Message, VerbsError
+
+_PATIENCE_SECONDS = 60.0
+_SLICE_SECONDS = 0.1
+_EXIT_SECONDS = 5.0
+
+
+class Proxy(ABC):
+    def __init__(self) -> None:
+        """Returns once the proxy is ready. Raises VerbsError if it cannot be."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control = own(ours)
+        self._requests = itertools.count(1)
+        self._replies: dict[int, Future[Any]] = {0: Future()}
+        self._lock = threading.Lock()
+        # By link: whom to tell of its failure.
+        self.listeners: dict[int, Callable[[str], None]] = {}
+        self.gone: str | None = None
+        self._reader = threading.Thread(
+            target=self._read, args=(own(theirs),), name="hetccl-rdma", daemon=True
+        )
+        self._reader.start()
+        try:
+            self.pyverbs: Message = self._reply(0, _PATIENCE_SECONDS, lambda: None)
+        except BaseException:
+            self.close()
+            raise
+
+    def request(
+        self,
+        verb: str,
+        fds: Sequence[int] = (),
+        check: Callable[[], None] = lambda: None,
+        seconds: float = _PATIENCE_SECONDS,
+        **order: Any,
+    ) -> Any:
+        with self._lock:
+            if self.gone:
+                raise VerbsError(self.gone)
+            number = next(self._requests)
+            self._replies[number] = Future()
+            # The reader learns how it ended.
+            with suppress(ConnectionError):
+                message = {**order, "verb": verb, "request": number, "fds": len(fds)}
+                messages.send(self._control, message, fds)
+        return self._reply(number, seconds, check)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+        self._reader.join(_EXIT_SECONDS)
+        self.kill()
+        self._reader.join(_EXIT_SECONDS)
+        self._control.close()
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    def _start(self, control: socket.socket) -> None:
+        """Hands the socket over."""
+
+    @abstractmethod
+    def _outcome(self) -> str:
+        """Waits for it to end, and says how it did."""
+
+    def _reply(self, number: int, seconds: float, check: Callable[[], None]) -> Any:
+        deadline = time.monotonic() + seconds
+        try:
+            while not wait([self._replies[number]], _SLICE_SECONDS).done:
+                check()
+                if time.monotonic() > deadline:
+                    self.kill()
+                    raise VerbsError(f"the RDMA proxy did not answer within {seconds:g} s")
+            return self._replies[number].result()
+        finally:
+            with self._lock:
+                del self._replies[number]
+
+    def _read(self, theirs: socket.socket) -> None:
+        try:
+            # On this thread, since a child's parent-death signal follows the thread that made it.
+            self._start(theirs)
+        except (OSError, ImportError) as error:
+            theirs.close()
+            gone = str(error)
+        else:
+            while message := messages.receive(self._control)[0]:
+                self._take(message)
+            gone = self._outcome()
+        with self._lock:
+            self.gone = gone
+            for reply in self._replies.values():
+                if not reply.done():
+                    reply.set_exception(VerbsError(gone))
+        for listener in list(self.listeners.values()):
+            listener(gone)
+
+    def _take(self, message: Message) -> None:
+        if "failure" in message:
+            if listener := self.listeners.get(message["link"]):
+                listener(message["failure"])
+        elif reply := self._replies.get(message["request"]):
+            if "error" in message:
+                reply.set_exception(VerbsError(message["error"]))
+            else:
+                reply.set_result(message["result"])
+
+
+class ProxyProcess(Proxy):
+    def __init__(self, python: str) -> None:
+        self._python = python
+        self._child: subprocess.Popen[bytes] | None = None
+        super().__init__()
+
+    def kill(self) -> None:
+        if self._child:
+            self._child.kill()
+
+    def _start(self, control: socket.socket) -> None:
+        script, folder = Path(messages.__file__).with_name("start.py"), Path(_core.__file__).parent
+        with control:
+            # In a session of its own, so that Ctrl-C reaches only the rank, which then decides.
+            self._child = subprocess.Popen(
+                [self._python, str(script), str(folder), str(control.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[control.fileno()],
+                start_new_session=True,
+            )
+
+    def _outcome(self) -> str:
+        assert self._child
+        code = self._child.wait()
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return f"its RDMA proxy (process {self._child.pid}) {how}"
+
+
+class ProxyThread(Proxy):
+    def __init__(self, pyverbs: Message) -> None:
+        """`pyverbs` is what a proxy process has said of its own."""
+        self._elsewhere = pyverbs
+        self._error: BaseException | None = None
+        super().__init__()
+
+    def kill(self) -> None:
+        """A thread cannot be killed."""
+
+    def _start(self, control: socket.socket) -> None:
+        loop = _import_loop(self._elsewhere).Loop(control)
+
+        def serve() -> None:
+            # A forked child that freed the loop's objects would destroy this process's queue pairs.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(loop))
+            try:
+                loop.serve()
+            except Exception as error:
+                self._error = error
+            finally:
+                control.close()
+                ctypes.pythonapi.Py_DecRef(ctypes.py_object(loop))
+
+        self._thread = threading.Thread(target=serve, name="hetccl-proxy", daemon=True)
+        self._thread.start()
+
+    def _outcome(self) -> str:
+        self._thread.join()
+        return f"its RDMA proxy thread ended with {self._error!r}"
+
+
+def _import_loop(elsewhere: Message) -> Any:
+    if util.find_spec("pyverbs") is None:
+        if elsewhere["python"] != sys.implementation.cache_tag:
+            raise ImportError(f"it needs a pyverbs that is built for {sys.executable}")
+        # That one package, and not the rest of the other Python's.
+        spec = util.spec_from_file_location("pyverbs", elsewhere["pyverbs"])
+        assert spec and spec.loader
+        sys.modules["pyverbs"] = util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["pyverbs"])
+    # Importing pyverbs configures the root logger, unless that has a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        loop = import_module(".proxy.loop", __package__)
+    finally:
+        logging.root.removeHandler(placeholder)
+    # Before Linux 5.12, a fork takes the NIC's queues from this process unless it has asked so.
+    with suppress(loop.PyverbsError):
+        import_module("pyverbs.fork").fork_init()
+    return loop
+
+
+def start_with_any_python(chosen: str) -> tuple[str, ProxyProcess]:
+    """A proxy under the first Python that has pyverbs, and that Python."""
+    on_path = [Path(folder, "python3") for folder in [*os.get_exec_path(), "/usr/bin"]]
+    others = {path.parent.resolve(): str(path) for path in on_path if path.is_file()}
+    others.pop(Path(sys.executable).parent.resolve(), None)
+    # The system's is the likeliest, since that is where distributions put it.
+    ordered = sorted(others.values(), key=lambda path: not path.startswith("/usr/bin"))
+    problems = []
+    for python in [chosen] if chosen else [sys.executable, *ordered]:
+        try:
+            return python, ProxyProcess(python)
+        except VerbsError as error:
+            problems.append(f"{python}: {error}")
+    raise VerbsError(
+        f"no Python has pyverbs ({'; '.join(problems)}); install your distribution's "
+        "python3-pyverbs, or name a Python that has it in HETCCL_IB_PYTHON"
+    )

@@ -1,0 +1,49 @@
+"""The HETCCL_IB_* settings. Those that NCCL has too take the same values."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from hetccl import settings
+
+NAMES = ("IB_HCA", "IB_GID_INDEX", "IB_SL", "IB_TC", "IB_TIMEOUT", "IB_PYTHON")
+
+
+@dataclass(frozen=True)
+class Options:
+    hca: str
+    gid_index: int  # -1: the best
+    service_level: int
+    traffic_class: int
+    timeout: int
+    python: str
+
+    @classmethod
+    def from_environment(cls) -> Options:
+        options = cls(
+            hca=settings.text("IB_HCA"),
+            gid_index=settings.number("IB_GID_INDEX", -1, 255, default=-1),
+            service_level=settings.number("IB_SL", 0, 15, default=0),
+            traffic_class=settings.number("IB_TC", 0, 255, default=0),
+            timeout=settings.number("IB_TIMEOUT", 1, 31, default=20),
+            python=settings.text("IB_PYTHON"),
+        )
+        options.allows("", 1)
+        return options
+
+    def allows(self, device: str, port: int) -> bool:
+        """HETCCL_IB_HCA lists prefixes, or with = whole names; with ^ it lists what to avoid."""
+        listed = self.hca.removeprefix("^").lstrip()
+        entries = [entry.strip() for entry in listed.removeprefix("=").split(",") if entry.strip()]
+        named = False
+        for entry in entries:
+            match = re.fullmatch(r"([\w.-]+)(?::(\d{1,3}))?", entry)
+            if not match:
+                raise ValueError(
+                    f"HETCCL_IB_HCA={self.hca!r} is not a list of NICs; write it like mlx5, "
+                    "=mlx5_0:1,mlx5_1:1 or ^mlx5_2"
+                )
+            same = device == match[1] if listed.startswith("=") else device.startswith(match[1])
+            named |= same and int(match[2] or port) == port
+        return not entries or named != self.hca.startswith("^")

@@ -1,0 +1,150 @@
+"""A link's life in the proxy: opened, connected, proven, started and ended."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+
+from hetccl import _core
+from hetccl.memory import PAGE, HostMemory
+
+from .flow import Flow
+from .messages import DMA_BUF, HOST, Message, VerbsError
+from .rail import Layout, Rail
+from .verbs import Memory, Nic, explained
+
+_RETRY_EXCEEDED = 12
+_STATUSES = {
+    4: "a local protection error",
+    10: "a remote access error",
+    11: "a remote operation error",
+}
+
+
+class Connection:
+    def __init__(self, order: Message, fds: Sequence[int], nics: Sequence[Nic]) -> None:
+        """`fds` are the link's host memory and perhaps a dma-buf; `nics` has one for each rail."""
+        self.number, self._flushes = order["link"], order["flushes"]
+        rings_bytes = 2 * _core.RING_SLOTS * order["slot_bytes"]
+        host = HostMemory(os.fstat(fds[0]).st_size, fds[0])
+        if order["route"] == HOST:
+            rings = Memory(host.address + PAGE, rings_bytes)
+        else:
+            rings = Memory(
+                order["start"], rings_bytes, fds[1] if order["route"] == DMA_BUF else None
+            )
+        self.relay = _core.relay_new(host.address, order["side"], host)
+        *firsts, stride, descriptor_bytes = _core.relay_descriptors(self.relay)
+        slots = range(rings.start, rings.start + rings_bytes, order["slot_bytes"])
+        layout = Layout(
+            (list(slots[: _core.RING_SLOTS]), list(slots[_core.RING_SLOTS :])),
+            [[host.address + at + k * stride for k in range(_core.RING_SLOTS)] for at in firsts],
+            spare=host.address + PAGE - descriptor_bytes,
+        )
+        lengths = [ctypes.c_uint32.from_address(at) for at in layout.tx_descriptors]
+        self.flow = Flow(self.relay, lengths, self._flushes)
+        self.rails: list[Rail] = []
+        self.lifeline: socket.socket | None = None
+        self.ended = False
+        # By rail: completions that its test still needs, or why it failed.
+        self._proofs: dict[Rail, int | str] = {}
+        self._peer_sent: int | None = None
+        distinct = list(dict.fromkeys(nics))
+        doing = f"register {order['route']} with {', '.join(nic.name for nic in distinct)}"
+        with ExitStack() as held, explained(doing, len(distinct) * host.nbytes):
+            regions = {
+                nic: [
+                    held.enter_context(closing(nic.register(Memory(host.address, PAGE)))),
+                    # A flush relies on reads not passing writes.
+                    held.enter_context(
+                        closing(nic.register(rings, self._flushes, not self._flushes))
+                    ),
+                ]
+                for nic in distinct
+            }
+            for nic, port in zip(nics, order["ports"], strict=True):
+                page, registered = regions[nic]
+                rail = Rail(nic, port, layout, page, registered, descriptor_bytes)
+                self.rails.append(held.enter_context(closing(rail)))
+            self._held = held.pop_all()
+
+    def connect(self, addresses: Sequence[Message]) -> None:
+        for rail, theirs in zip(self.rails, addresses, strict=True):
+            try:
+                with explained(f"find a route {rail.port['path']}"):
+                    rail.connect(theirs, self._flushes)
+            except VerbsError as error:
+                self._proofs[rail] = str(error)
+
+    def prove(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            self._proofs[self.rails[index]] = self.rails[index].prove()
+
+    def problems(self) -> list[str | None]:
+        """For each rail: why it is useless, "" if nothing is wrong, or None while in its test."""
+        proofs = [self._proofs.get(rail, 0) for rail in self.rails]
+        return [proof if isinstance(proof, str) else None if proof else "" for proof in proofs]
+
+    def on_proof(self, rail: Rail) -> None:
+        if isinstance(left := self._proofs[rail], int):
+            self._proofs[rail] = left - 1
+
+    def start(self, indices: Sequence[int], lifeline: int) -> None:
+        self.flow.rails = [self.rails[index] for index in indices]
+        self.lifeline = socket.socket(fileno=os.dup(lifeline))
+        self.lifeline.setblocking(False)
+
+    def on_error(self, rail: Rail, status: int) -> str | None:
+        """Returns the cause, if the link has failed by it."""
+        if status == _RETRY_EXCEEDED:
+            cause = (
+                f"RDMA retry exceeded {rail.port['path']}; check that the fabric joins the two, "
+                "and HETCCL_IB_GID_INDEX; if it is congested, raise HETCCL_IB_TIMEOUT"
+            )
+        else:
+            cause = (
+                f"an RDMA write {rail.port['path']} ended with {_STATUSES.get(status, 'an error')} "
+                f"(status {status}); for device memory, check that ACS and the IOMMU let the NIC "
+                "reach it"
+            )
+        if rail not in self.flow.rails:
+            # The first error flushes the rest of the queue, with a status that says nothing.
+            if not isinstance(self._proofs.get(rail), str):
+                self._proofs[rail] = cause
+            return None
+        self.listen()
+        return cause if self.flow.peer_listens else None
+
+    def listen(self) -> None:
+        """A peer that closes in good order says how much it sent, which may not all be here yet."""
+        assert self.lifeline
+        if self.flow.peer_listens:
+            try:
+                farewell = self.lifeline.recv(1)
+            except BlockingIOError:
+                return
+            except OSError:
+                farewell = b""
+            self.flow.peer_listens = False
+            self._peer_sent = farewell[0] if farewell else None
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the peer has gone, and all that it sent has been handed over."""
+        if self._peer_sent is None:
+            return not self.flow.peer_listens
+        return not 0 < (self._peer_sent - self.flow.received) % 256 <= _core.RING_SLOTS
+
+    def end(self, failed: bool) -> None:
+        """Afterwards no NIC touches the link's memory."""
+        self.ended = True
+        _core.relay_end(self.relay, failed)
+        if self.lifeline:
+            with self.lifeline, suppress(OSError):
+                if not failed:
+                    self.lifeline.send(bytes([self.flow.sent % 256]))
+                self.lifeline.shutdown(socket.SHUT_RDWR)
+        self._held.close()

@@ -1,0 +1,222 @@
+"""The proxy's one thread: it takes the rank's orders, and keeps every link moving."""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import pyverbs
+from pyverbs.pyverbs_error import PyverbsError
+
+from hetccl import _core
+from hetccl.memory import PAGE, HostMemory
+
+from . import messages
+from .connection import Connection
+from .messages import Message, VerbsError
+from .rail import KIND, PROVEN, RAIL_SHIFT, Rail
+from .verbs import RAILS_A_NIC, Memory, Nic, QueuePair, explained
+
+_BATCH = 32
+# How long traffic can keep an order or a hang-up waiting.
+_SLICE_SECONDS = 0.002
+_RANKS_DOORBELL_BYTES = 8
+
+
+class Loop:
+    def __init__(self, control: socket.socket) -> None:
+        self._control, self._serving, self._spin_seconds = control, True, 0.0
+        self._events = select.epoll()
+        self._handlers: dict[int, Callable[[], object]] = {}
+        self._nics: list[Nic] = []
+        self._connections: dict[int, Connection] = {}
+        self._rails: dict[int, tuple[Connection, Rail]] = {}
+        self._started: list[Connection] = []
+        self._relays: tuple[_core.Relay, ...] = ()
+        self._doorbell = -1
+        self._watch(control.fileno(), self._obey)
+
+    def serve(self) -> None:
+        """Until the rank hangs up."""
+        where = {"pyverbs": pyverbs.__file__, "python": sys.implementation.cache_tag}
+        self._tell({"request": 0, "result": where})
+        try:
+            while self._serving:
+                self._work()
+                for fd, _ in self._events.poll(0):
+                    if handler := self._handlers.get(fd):
+                        handler()
+        finally:
+            for connection in list(self._connections.values()):
+                self._end(connection, failed=True)
+            for nic in self._nics:
+                nic.close()
+            self._events.close()
+            if self._doorbell >= 0:
+                os.close(self._doorbell)
+
+    def step(self) -> bool:
+        """Acts on whatever has happened. Returns whether anything had."""
+        moved = False
+        for nic in self._nics:
+            count, completions = nic.poll(_BATCH)
+            if count:
+                moved = True
+                self._complete(completions)
+        started = self._started
+        for index, filled, read, failed in _core.relays_news(self._relays):
+            moved = True
+            if failed:
+                self._end(started[index], failed=True)
+                continue
+            try:
+                started[index].flow.on_rank(filled, read)
+            except PyverbsError as error:
+                self._fail(started[index], f"the NIC refused a work request: {error}")
+        return moved
+
+    def _complete(self, completions: list[pyverbs.cq.WC]) -> None:
+        for completion in completions:
+            event = completion.wr_id
+            owners = self._rails.get(event >> RAIL_SHIFT)
+            if not owners:
+                continue
+            connection, rail = owners
+            if completion.status:
+                if cause := connection.on_error(rail, completion.status):
+                    self._fail(connection, cause)
+            elif event & KIND == PROVEN:
+                connection.on_proof(rail)
+            else:
+                try:
+                    connection.flow.on_completion(rail, event, completion.imm_data)
+                except PyverbsError as error:
+                    self._fail(connection, f"the NIC refused a work request: {error}")
+            if not connection.flow.peer_listens and connection.exhausted:
+                self._end(connection, failed=False)
+
+    def _work(self) -> None:
+        """Returns after a slice of traffic, or after a sleep."""
+        start = moved_at = now = time.monotonic()
+        while now - start < _SLICE_SECONDS:
+            moved = self.step()
+            now = time.monotonic()
+            if moved:
+                moved_at = now
+            elif now - moved_at >= self._spin_seconds:
+                for nic in self._nics:
+                    nic.arm()
+                # What completed before the queues were armed wakes nobody.
+                if not self.step():
+                    _core.relays_sleep(self._relays, self._events.fileno())
+                    self.step()
+                return
+
+    def _watch(self, fd: int, handler: Callable[[], object]) -> None:
+        self._handlers[fd] = handler
+        self._events.register(fd, select.EPOLLIN)
+
+    def _unwatch(self, fd: int) -> None:
+        if self._handlers.pop(fd, None):
+            self._events.unregister(fd)
+
+    def _tell(self, message: Message) -> None:
+        with suppress(ConnectionError):
+            messages.send(self._control, message)
+
+    def _nic(self, name: str) -> Nic:
+        for nic in self._nics:
+            if nic.name == name and nic.rails + messages.MOST_RAILS <= RAILS_A_NIC:
+                return nic
+        self._nics.append(nic := Nic(name))
+        self._watch(nic.fd, nic.take_event)
+        return nic
+
+    def _listen(self, connection: Connection) -> None:
+        assert connection.lifeline
+        connection.listen()
+        if connection.exhausted:
+            self._end(connection, failed=False)
+        elif not connection.flow.peer_listens:
+            self._unwatch(connection.lifeline.fileno())
+
+    def _fail(self, connection: Connection, cause: str) -> None:
+        if not connection.ended:
+            self._tell({"link": connection.number, "failure": cause})
+            self._end(connection, failed=True)
+
+    def _end(self, connection: Connection, failed: bool) -> None:
+        if self._connections.pop(connection.number, None):
+            if connection.lifeline:
+                self._unwatch(connection.lifeline.fileno())
+            for rail in connection.rails:
+                del self._rails[rail.number]
+            self._set_started([other for other in self._started if other is not connection])
+            connection.end(failed)
+
+    def _set_started(self, started: list[Connection]) -> None:
+        self._started, self._relays = started, tuple(each.relay for each in started)
+
+    def _obey(self) -> None:
+        order, fds = messages.receive(self._control)
+        if order is None:
+            self._serving = False
+            return
+        try:
+            if len(fds) < order["fds"]:
+                raise VerbsError("the RDMA proxy has no descriptors left; raise ulimit -n")
+            reply = {"result": getattr(self, f"_on_{order['verb']}")(order, fds)}
+        except (VerbsError, PyverbsError, OSError) as error:
+            reply = {"error": str(error)}
+        finally:
+            for fd in fds:
+                os.close(fd)
+        self._tell({"request": order["request"], **reply})
+
+    # The rank's orders.
+
+    def _on_prepare(self, order: Message, fds: list[int]) -> None:
+        self._spin_seconds, self._doorbell = order["spin_seconds"], os.dup(fds[0])
+        self._watch(self._doorbell, partial(os.read, self._doorbell, _RANKS_DOORBELL_BYTES))
+
+    def _on_try(self, order: Message, fds: list[int]) -> None:
+        """Whether a port can be used, and can reach a sample of memory (by default, the host's)."""
+        nic, page = self._nic(order["port"]["device"]), HostMemory(PAGE)
+        sample = Memory(order.get("start", page.address), order.get("nbytes", PAGE), *fds)
+        with explained(f"make a queue pair on {nic.name}"):
+            QueuePair(nic, order["port"]).close()
+        with explained(f"register {order['route']} with {nic.name}", PAGE):
+            nic.register(sample).close()
+
+    def _on_open(self, order: Message, fds: list[int]) -> list[Message]:
+        connection = Connection(order, fds, [self._nic(port["device"]) for port in order["ports"]])
+        self._connections[connection.number] = connection
+        self._rails.update({rail.number: (connection, rail) for rail in connection.rails})
+        return [rail.address for rail in connection.rails]
+
+    def _on_connect(self, order: Message, fds: list[int]) -> list[str | None]:
+        self._connections[order["link"]].connect(order["addresses"])
+        return self._on_problems(order, fds)
+
+    def _on_prove(self, order: Message, fds: list[int]) -> None:
+        self._connections[order["link"]].prove(order["rails"])
+
+    def _on_problems(self, order: Message, fds: list[int]) -> list[str | None]:
+        return self._connections[order["link"]].problems()
+
+    def _on_start(self, order: Message, fds: list[int]) -> None:
+        connection = self._connections[order["link"]]
+        connection.start(order["rails"], fds[0])
+        assert connection.lifeline
+        self._watch(connection.lifeline.fileno(), partial(self._listen, connection))
+        self._set_started([*self._started, connection])
+
+    def _on_close(self, order: Message, fds: list[int]) -> None:
+        if connection := self._connections.get(order["link"]):
+            self._end(connection, failed=False)

@@ -1,0 +1,174 @@
+"""A NIC, its registered memory and its queue pairs, alike on pyverbs 44 and on later releases."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import re
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from pyverbs.addr import GID, AHAttr, GlobalRoute
+from pyverbs.cq import CQ, CompChannel
+from pyverbs.device import Context
+from pyverbs.mr import MR, DmaBufMR
+from pyverbs.pd import PD
+from pyverbs.pyverbs_error import PyverbsError
+from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
+
+from .messages import Message, VerbsError
+
+# The kernel's ABI fixes these numbers, whereas pyverbs has moved their names.
+_LOCAL_WRITE, _REMOTE_WRITE, _REMOTE_READ, _RELAXED_ORDERING = 1, 2, 4, 1 << 20
+_RELIABLE_CONNECTED = 2
+_GRH_REQUIRED = 1
+
+QUEUE_DEPTH = 16
+RAILS_A_NIC = 64
+_FIRST_FIELD_OF_A_PYVERBS_OBJECT = 40
+_RETRIES = 6  # Soft-RoCE takes 7 for "for ever".
+_FOR_EVER = 7
+_RNR_DELAY = 12  # 0.64 ms
+
+
+class Memory(NamedTuple):
+    """Bytes at an address of this process or, given `dma_buf`, at an offset into that."""
+
+    start: int
+    nbytes: int
+    dma_buf: int | None = None
+
+
+@contextmanager
+def explained(doing: str, host_bytes: int = 0) -> Iterator[None]:
+    """Puts pyverbs' errors into words. `host_bytes` is what the block is about to pin."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    limited = limit != resource.RLIM_INFINITY
+    needed = host_bytes + (_pinned_bytes() if limited else 0)
+    try:
+        yield
+    except PyverbsError as error:
+        cause = str(error)
+        if limited and getattr(error, "error_code", None) in (errno.ENOMEM, errno.EPERM):
+            cause = (
+                f"it needs at least {max(needed, limit + 1)} bytes of locked memory, and the "
+                f"memlock limit is {limit}; raise that (ulimit -l unlimited; in Docker, "
+                "--ulimit memlock=-1), or lower HETCCL_HOST_MEMORY"
+            )
+        raise VerbsError(f"cannot {doing}: {cause}") from None
+
+
+def _pinned_bytes() -> int:
+    with open("/proc/self/status") as status:
+        found = re.search(r"VmPin:\s*(\d+)", status.read())
+    return int(found[1]) << 10 if found else 0
+
+
+class Nic:
+    """One completion queue serves its rails, so that polling costs the same for any number."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.rails = name, 0
+        try:
+            self._context = Context(name=name)
+        except PyverbsError as error:
+            raise VerbsError(
+                f"cannot open {name} ({error}); install ibverbs-providers, and give a container "
+                "/dev/infiniband"
+            ) from None
+        with explained(f"make a completion queue on {name}"):
+            self._domain = PD(self._context)
+            self._channel = CompChannel(self._context)
+            # A rail has a send queue, a receive queue, and a send queue that flushes.
+            self._queue = CQ(self._context, 3 * QUEUE_DEPTH * RAILS_A_NIC, None, self._channel)
+        self.poll = self._queue.poll
+        self.fd = _descriptor_of(self._channel)
+        os.set_blocking(self.fd, False)
+        self._armed = False
+
+    def arm(self) -> None:
+        """Makes the next completion wake whoever waits on `fd`."""
+        if not self._armed:
+            self._queue.req_notify()
+            self._armed = True
+
+    def take_event(self) -> None:
+        self._channel.get_cq_event(self._queue)
+        self._queue.ack_events(1)
+        self._armed = False
+
+    def register(self, memory: Memory, flushed: bool = False, relaxed: bool = False) -> Any:
+        """Work requests address the region from `memory.start`: a dma-buf's by its offsets."""
+        access = _LOCAL_WRITE | _REMOTE_WRITE | flushed * _REMOTE_READ | relaxed * _RELAXED_ORDERING
+        if memory.dma_buf is None:
+            return MR(self._domain, memory.nbytes, access, address=memory.start)
+        return DmaBufMR(
+            self._domain, memory.nbytes, access, dmabuf=memory.dma_buf, offset=memory.start
+        )
+
+    def close(self) -> None:
+        self._context.close()
+
+
+class QueuePair:
+    """`port` is a message with the port's number, its GID, and the HETCCL_IB_* settings."""
+
+    def __init__(self, nic: Nic, port: Message) -> None:
+        self._port, self._attributes = port, QPAttr(port_num=port["number"])
+        self._attributes.qp_access_flags = _REMOTE_WRITE | _REMOTE_READ
+        wanted = QPInitAttr(
+            qp_type=_RELIABLE_CONNECTED,
+            scq=nic._queue,
+            rcq=nic._queue,
+            cap=QPCap(max_send_wr=QUEUE_DEPTH, max_recv_wr=QUEUE_DEPTH),
+            sq_sig_all=0,
+        )
+        self._pair = QP(nic._domain, wanted, self._attributes)
+        self.post_send, self.post_recv = self._pair.post_send, self._pair.post_recv
+        state = nic._context.query_port(port["number"])
+        self.address: Message = {
+            "number": self._pair.qp_num,
+            # Random, so that late packets for an earlier pair of this number are dropped.
+            "sequence": int.from_bytes(os.urandom(3), "little"),
+            "lid": state.lid,
+            "gid": port["gid"],
+            "mtu": int(state.active_mtu),
+            "routed": not port["infiniband"] or bool(state.flags & _GRH_REQUIRED),
+        }
+
+    def connect(self, theirs: Message) -> None:
+        port, mine, attributes = self._port, self.address, self._attributes
+        route = GlobalRoute(
+            dgid=GID(theirs["gid"]),
+            sgid_index=port["gid_index"],
+            hop_limit=255,
+            traffic_class=port["traffic_class"],
+        )
+        attributes.ah_attr = AHAttr(
+            dlid=theirs["lid"],
+            sl=port["service_level"],
+            is_global=int(mine["routed"] or theirs["routed"]),
+            port_num=port["number"],
+            gr=route,
+        )
+        attributes.path_mtu = min(mine["mtu"], theirs["mtu"])
+        attributes.dest_qp_num = theirs["number"]
+        attributes.sq_psn, attributes.rq_psn = mine["sequence"], theirs["sequence"]
+        attributes.max_rd_atomic = attributes.max_dest_rd_atomic = 1
+        attributes.timeout, attributes.retry_cnt = port["timeout"], _RETRIES
+        attributes.min_rnr_timer, attributes.rnr_retry = _RNR_DELAY, _FOR_EVER
+        self._pair.to_rts(attributes)
+
+    def close(self) -> None:
+        self._pair.close()
+
+
+def _descriptor_of(channel: Any) -> int:
+    if hasattr(channel, "fd"):
+        return int(channel.fd)
+    # Before pyverbs 57 it is only in the C struct: a context's address, and then the descriptor.
+    struct = ctypes.c_size_t.from_address(id(channel) + _FIRST_FIELD_OF_A_PYVERBS_OBJECT).value
+    return ctypes.c_int.from_address(struct + ctypes.sizeof(ctypes.c_void_p)).value

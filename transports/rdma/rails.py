@@ -1,0 +1,54 @@
+"""Which of two ranks' ports talk to which."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from ipaddress import IPv6Address
+from typing import NamedTuple
+
+from .ports import FABRICS, INFINIBAND, Port, readable
+
+
+class End(NamedTuple):
+    port: Port
+    gid: str
+    gid_index: int
+
+    def __str__(self) -> str:
+        return f"{self.port} (GID {readable(self.gid)})"
+
+
+def pair_up(ours: Sequence[Port], theirs: Sequence[Port]) -> list[tuple[End, End]]:
+    """Rails that use every port of the side with more. Both ends must give the same side first."""
+    for fabric in FABRICS:
+        sides = [
+            [End(p, *p.gids[fabric]) for p in side if fabric in p.gids] for side in (ours, theirs)
+        ]
+        swapped = len(sides[0]) < len(sides[1])
+        more, fewer = sides[::-1] if swapped else sides
+        rails = []
+        for index, end in enumerate(more):
+            # Rails are often subnets with no route between them. Only IP can have one.
+            neighbours = [other for other in fewer if _subnet(other.gid) == _subnet(end.gid)]
+            if choices := neighbours or (fewer if fabric != INFINIBAND else []):
+                other = choices[index % len(choices)]
+                rails.append((other, end) if swapped else (end, other))
+        if rails:
+            return rails
+    return []
+
+
+def describe(ports: Sequence[Port]) -> str:
+    return ", ".join(
+        f"{port} ({fabric}, GID {readable(port.gids[fabric][0])})"
+        for port in ports
+        for fabric in [min(port.gids, key=FABRICS.index)]
+    )
+
+
+@cache
+def _subnet(gid: str) -> int:
+    """sysfs has no netmask, so this takes the usual /24 and /64."""
+    address = IPv6Address(gid)
+    return int(address) >> (8 if address.ipv4_mapped else 64)

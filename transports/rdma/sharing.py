@@ -1,0 +1,51 @@
+"""One proxy serves all of a process's links. It starts with the first, and ends with the last."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from .client import Proxy
+
+
+@dataclass
+class Running:
+    proxy: Proxy
+    doorbell: int
+    resources: ExitStack
+    users: int = 0
+
+
+class SharedProxy:
+    def __init__(self, start: Callable[[], Proxy]) -> None:
+        self._start = start
+        self._lock = threading.Lock()
+        self._running: Running | None = None
+
+    @contextmanager
+    def use(self, spin_seconds: float) -> Iterator[Running]:
+        with self._lock:
+            if self._running is None or self._running.proxy.gone:
+                self._running = self._run(spin_seconds)
+            running = self._running
+            running.users += 1
+        try:
+            yield running
+        finally:
+            with self._lock:
+                running.users -= 1
+                if not running.users:
+                    running.resources.close()
+                    if self._running is running:
+                        self._running = None
+
+    def _run(self, spin_seconds: float) -> Running:
+        with ExitStack() as held:
+            doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            held.callback(os.close, doorbell)
+            proxy = held.enter_context(closing(self._start()))
+            proxy.request("prepare", [doorbell], spin_seconds=spin_seconds)
+            return Running(proxy, doorbell, held.pop_all())

@@ -1,0 +1,92 @@
+"""Slots in device memory wherever a NIC can reach it, and else in the host's."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from hetccl.card import Card
+from hetccl.contracts import Backend, Transport, Uplink
+from hetccl.link import Link, Meeting
+from hetccl.log import warn_once
+
+from .handshake import Handshake
+from .options import NAMES, Options
+from .ports import INFINIBAND
+from .probe import Advert, probe
+from .proxy.messages import HOST, POINTER
+from .rails import End, describe, pair_up
+from .sharing import SharedProxy
+
+_BYTES_A_RAIL = 4 << 20
+_MOST_SLOT_BYTES = 16 << 20
+
+
+class RdmaTransport(Transport):
+    name = "rdma"
+    preference = 20
+    local = False
+    rings = 2
+    settings = NAMES
+
+    def __init__(self) -> None:
+        # By process, since a forked child has none of its parent's, and by route.
+        self._proxies: dict[tuple[int, str], SharedProxy] = {}
+
+    def advertise(self, backend: Backend, wanted: str) -> Any:
+        self._options = Options.from_environment()
+        if wanted not in ("auto", self.name):
+            return Advert(False, problem=f"it has HETCCL_TRANSPORT={wanted}")
+        advert, start = probe(backend, self._options)
+        if start:
+            self._proxies.setdefault((os.getpid(), advert.route), SharedProxy(start))
+        return advert
+
+    def direct(self, card: Card) -> bool:
+        return self._advert(card).route != HOST
+
+    def staging(self, card: Card) -> str | None:
+        return self._advert(card).problem
+
+    def uplinks(self, card: Card) -> list[Uplink]:
+        ports = self._advert(card).ports
+        used = [port for port in ports if INFINIBAND in port.gids] or ports
+        return [Uplink(f"{port.guid}/{port.number}", port.gigabits, port.near) for port in used]
+
+    def expected(self, one: Card, other: Card) -> bool:
+        return self._advert(one).has_devices or self._advert(other).has_devices
+
+    def refusal(self, one: Card, other: Card) -> str | None:
+        cards = sorted((one, other), key=lambda card: card.rank)
+        adverts = [self._advert(card) for card in cards]
+        for card, advert in zip(cards, adverts, strict=True):
+            if not advert.ports:
+                return f"{card} cannot use it: {advert.problem}"
+        if self._rails(one, other):
+            return None
+        sides = [f"{c} has {describe(a.ports)}" for c, a in zip(cards, adverts, strict=True)]
+        return f"they share no fabric: {', and '.join(sides)}"
+
+    def best_slot_bytes(self, one: Card, other: Card) -> int:
+        return min(_BYTES_A_RAIL * len(self._rails(one, other)), _MOST_SLOT_BYTES)
+
+    def connect(self, meeting: Meeting) -> Link:
+        advert, rails = self._advert(meeting.me), self._rails(meeting.me, meeting.peer)
+        proxies = self._proxies[os.getpid(), advert.route]
+        link = Handshake(meeting, proxies, advert.route, rails, self._options).link()
+        if advert.route == POINTER:
+            warn_once(
+                f"rank {meeting.me.rank} runs its RDMA proxy as a thread, which can lose 80-90% of "
+                "the bandwidth while the program runs Python, since its device's memory cannot be "
+                f"registered {advert.problem}"
+            )
+        return link
+
+    def _advert(self, card: Card) -> Advert:
+        return Advert.from_json(card.adverts[self.name])
+
+    def _rails(self, me: Card, peer: Card) -> list[tuple[End, End]]:
+        """This end's port first in each, and in the same order at both ends."""
+        if me.rank > peer.rank:
+            return [(mine, theirs) for theirs, mine in self._rails(peer, me)]
+        return pair_up(self._advert(me).ports, self._advert(peer).ports)
