@@ -10,13 +10,16 @@ import scenarios
 import torch
 import torch.distributed as dist
 import transport_suite
+from doubles.nics import with_nics
 from harness import each_with, layout, on_devices, outcomes, run
 from scenarios import Suite, poison, raises_within, same, values
 
 import hetccl
 from hetccl.errors import CallTimeoutError, PeerError
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.skipif(
+    not (torch.version.cuda and torch.cuda.is_available()), reason="needs an NVIDIA GPU"
+)
 
 # Rings of a few MiB, so that tensors of a few MiB make many chunks.
 SMALL = {"HETCCL_HOST_MEMORY": "16M", "HETCCL_DEVICE_MEMORY": "16M"}
@@ -66,6 +69,60 @@ def test_two_domains_of_two_nccl_ranks(gpus):
         assert [domain["library"] for domain in stats["domains"].values()] == ["nccl", "nccl"]
         assert stats["border_reductions"] > 0
         assert stats["host_staged_bytes"] == 0
+
+
+@pytest.mark.parametrize("devices", ["cuda:0 cuda:0 cuda:0", "cuda:0 cpu cuda:0"])
+def test_rdma_from_real_dma_bufs_against_the_verbs_double(gpus, devices, tmp_path):
+    ranks = with_nics(gpus("abc", devices.split(), transport="rdma", require_direct="1"), tmp_path)
+    for stats in every_collective(ranks, dtypes=(torch.bfloat16, torch.int32)):
+        assert set(stats["links"].values()) == {"rdma"}
+        assert stats["host_staged_bytes"] == 0
+        assert stats["cross_domain_bytes_sent"] > 0
+
+
+def test_rdma_between_nccl_domains(gpus, tmp_path):
+    ranks = with_nics(with_nccl(gpus("aabb", transport="rdma")), tmp_path)
+    for stats in every_collective(ranks, (100_003,), (torch.bfloat16,)):
+        assert "rdma" in stats["links"].values()
+        assert stats["border_reductions"] > 0
+        assert stats["host_staged_bytes"] == 0
+
+
+def test_a_backend_with_only_torchs_events_beside_one_with_stream_waits(gpus):
+    ranks = with_nccl(gpus("aab"))
+    ranks[:2] = each_with(ranks[:2], {"DOUBLES": "plain_torch"})
+    stats, *_ = every_collective(ranks, (1, 700_001), (torch.float16, torch.float64, torch.int16))
+    assert stats["domains"]["a"]["library"] == "nccl"
+    assert stats["border_reductions"] > 0
+
+
+def late_inputs(rank):
+    on_several_streams(rank)
+    scenarios.crossed_transfers(rank, LONG)
+    scenarios.receive_across_a_collective(rank, LONG)
+    scenarios.freed_after_an_async_call(rank, LONG)
+    scenarios.awkward_tensors(rank)
+
+
+def test_stream_order_with_only_torchs_events(gpus):
+    run(late_inputs, each_with(gpus("ab"), {"DOUBLES": "plain_torch"}))
+
+
+def test_llama_with_only_torchs_events(gpus):
+    ranks = gpus("ab", buffers={})
+    ranks[0]["DOUBLES"] = "plain_torch"
+    run(llama.matches_one_process, ranks, limit=180)
+
+
+def where_the_card_is(rank):
+    from cuda.bindings import driver
+
+    _, named = driver.cuDeviceGetPCIBusId(16, driver.cuDeviceGet(0)[1])
+    assert dist.group.WORLD.job._backend.pci_address == named.split(b"\0")[0].decode().lower()
+
+
+def test_the_pci_address_is_the_drivers(gpus):
+    run(where_the_card_is, gpus("a"))
 
 
 def all_to_nccl(rank):
@@ -145,17 +202,18 @@ def on_several_streams(rank):
 
 def stream_ordering(rank):
     not_blocking(rank)
-    on_several_streams(rank)
-    scenarios.crossed_transfers(rank, LONG)
-    scenarios.receive_across_a_collective(rank, LONG)
-    scenarios.freed_after_an_async_call(rank, LONG)
-    scenarios.awkward_tensors(rank)
+    late_inputs(rank)
     captured(rank)
 
 
-@pytest.mark.parametrize("transport", ["ipc", "tcp"])
-def test_stream_order_crossed_transfers_freed_tensors_and_capture(gpus, transport):
-    run(stream_ordering, gpus("ab", transport=transport))
+def two_ranks_over(transport, gpus, folder):
+    ranks = gpus("ab", transport=transport)
+    return with_nics(ranks, folder) if transport == "rdma" else ranks
+
+
+@pytest.mark.parametrize("transport", ["ipc", "tcp", "rdma"])
+def test_stream_order_crossed_transfers_freed_tensors_and_capture(gpus, transport, tmp_path):
+    run(stream_ordering, two_ranks_over(transport, gpus, tmp_path))
 
 
 def many_groups(rank):
@@ -170,9 +228,9 @@ def test_32_live_groups(gpus):
 
 
 @pytest.mark.parametrize("case", transport_suite.CASES, ids=lambda case: case.__name__)
-@pytest.mark.parametrize("transport", ["ipc", "shm", "tcp"])
-def test_transport_conformance(gpus, transport, case):
-    transport_suite.check(case, gpus("ab", transport=transport), transport)
+@pytest.mark.parametrize("transport", ["ipc", "shm", "tcp", "rdma"])
+def test_transport_conformance(gpus, transport, case, tmp_path):
+    transport_suite.check(case, two_ranks_over(transport, gpus, tmp_path), transport)
 
 
 def late_peer(rank):

@@ -171,7 +171,7 @@ class ProxyThread(Proxy):
         """A thread cannot be killed."""
 
     def _start(self, control: socket.socket) -> None:
-        loop = _import_loop(self._elsewhere).Loop(control)
+        loop = import_loop(self._elsewhere).Loop(control)
 
         def serve() -> None:
             # A forked child that freed the loop's objects would destroy this process's queue pairs.
@@ -192,7 +192,7 @@ class ProxyThread(Proxy):
         return f"its RDMA proxy thread ended with {self._error!r}"
 
 
-def _import_loop(elsewhere: Message) -> Any:
+def import_loop(elsewhere: Message) -> Any:
     if util.find_spec("pyverbs") is None:
         if elsewhere["python"] != sys.implementation.cache_tag:
             raise ImportError(f"it needs a pyverbs that is built for {sys.executable}")

@@ -1,0 +1,28 @@
+"""A real NVIDIA card, driven as Ascend's is: through torch alone, with no waits on its streams."""
+
+from contextlib import contextmanager
+
+from hetccl.backends.cuda import CudaBackend
+
+from hetccl import plugins
+from hetccl.backend import TorchBackend
+
+
+class PlainBackend(TorchBackend):
+    device_type = "cuda"
+    library, join = CudaBackend.library, CudaBackend.join
+
+    def __init__(self, index, rank):
+        super().__init__(index, rank)
+        self._real = CudaBackend(index, rank)
+        self.seat = self._real.seat
+
+    @contextmanager
+    def pinned(self, memory):
+        """Copies to pageable memory would block, and so hide a missing event."""
+        with self._real.pinned(memory):
+            yield memory.address
+
+
+def install():
+    plugins.open_backend = lambda device, rank: ("plain", PlainBackend(0, rank))
