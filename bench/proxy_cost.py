@@ -54,24 +54,31 @@ class Bench:
         with patch.object(self._rail, "QueuePair", lambda *_: pair):
             self._loop._on_connect({**order, "addresses": self._loop._on_open(order, [fd])}, [])
         self._loop._on_start(order, [self._sockets[1].fileno()])
-        self._ids = [number << self._rail.RAIL_SHIFT for number in self._loop._rails]
-        self._batch = proxy._BATCH
+        self._ids, self._batch = list(self._loop._rails), proxy._BATCH
+        self._credit = import_module("hetccl.transports.rdma.proxy.flow")._CREDIT + 2
 
-    def send(self, slot: int) -> int:
-        rail, detail = self._rail, len(self._ids) * _core.RING_SLOTS + slot
-        assert _core.link_room(self._link) is not None
-        _core.link_publish(self._link, CHUNK_BYTES, 0, 0, 0, 0)
-        spent = self._turn() + sum(self._turn(each | rail.SENT | detail) for each in self._ids)
-        return spent + self._turn(self._ids[0] | rail.RECEIVED, rail.CREDIT | 1)
+    def send_two(self, slots: tuple[int, int]) -> int:
+        """Credits go in pairs, so this is the shortest cycle."""
+        spent = 0
+        for slot in slots:
+            assert _core.link_room(self._link) is not None
+            _core.link_publish(self._link, CHUNK_BYTES, 0, 0, 0, 0)
+            spent += self._turn() + self._on_each_rail(self._rail.SENT + slot)
+        return spent + self._turn(self._ids[0] + self._rail.RECEIVED, self._credit)
 
-    def receive(self, slot: int) -> int:
-        rail, detail = self._rail, len(self._ids) * _core.RING_SLOTS + slot
-        spent = sum(self._turn(each | rail.RECEIVED, detail) for each in self._ids)
-        if self._flushes:
-            spent += sum(self._turn(each | rail.FLUSHED | detail) for each in self._ids)
-        assert _core.link_peek(self._link)
-        _core.link_release(self._link)
-        return spent + self._turn() + self._turn(self._ids[0] | rail.CREDITED)
+    def receive_two(self, slots: tuple[int, int]) -> int:
+        spent = 0
+        for slot in slots:
+            immediate = len(self._ids) * _core.RING_SLOTS + slot
+            spent += self._on_each_rail(self._rail.RECEIVED, immediate)
+            spent += self._on_each_rail(self._rail.FLUSHED) if self._flushes else 0
+            assert _core.link_peek(self._link)
+            _core.link_release(self._link)
+            spent += self._turn()
+        return spent + self._turn(self._ids[0] + self._rail.CREDITED)
+
+    def _on_each_rail(self, kind: int, immediate: int = 0) -> int:
+        return sum(self._turn(first + kind, immediate) for first in self._ids)
 
     def _turn(self, event: int | None = None, immediate: int = 0) -> int:
         completions = [] if event is None else [self._completion(event, imm_data=immediate)]
@@ -91,9 +98,9 @@ def main() -> None:
     print(f"{'rails':>5} {'flush':>6} {'to send (us)':>13} {'to receive (us)':>16}")
     for rails, flushes in ((1, False), (1, True), (2, False), (2, True)):
         bench = Bench(proxy, rails, flushes)
-        slots = [number % _core.RING_SLOTS for number in range(CHUNKS)]
-        times = [(bench.send(slot), bench.receive(slot)) for slot in slots]
-        send, receive = (statistics.median(side) / 1000 for side in zip(*times, strict=True))
+        pairs = [(0, 1), (2, 3)] * (CHUNKS // 4)
+        times = [(bench.send_two(slots), bench.receive_two(slots)) for slots in pairs]
+        send, receive = (statistics.median(side) / 2000 for side in zip(*times, strict=True))
         print(f"{rails:5} {'yes' if flushes else 'no':>6} {send:13.1f} {receive:16.1f}")
 
 

@@ -68,11 +68,11 @@ def relay_new(page: int, side: bool, owners: object, /) -> Relay:
 def relay_descriptors(relay: Relay, /) -> tuple[int, int, int, int]:
     """Where the tx and the rx descriptors begin in the page, their stride, and their size."""
 
-def relay_fill(relay: Relay, count: int, /) -> None:
-    """Hands the rank the next `count` slots that have arrived."""
+def relay_fill(relay: Relay, /) -> None:
+    """Hands the rank the next slot, which has arrived."""
 
-def relay_drain(relay: Relay, count: int, /) -> None:
-    """Gives the rank back the next `count` slots that have left."""
+def relay_drain(relay: Relay, /) -> None:
+    """Gives the rank back the next slot, which has left."""
 
 def relay_end(relay: Relay, failed: bool, /) -> None: ...
 def relays_news(relays: tuple[Relay, ...], /) -> list[tuple[int, int, int, bool]]:

@@ -12,6 +12,9 @@
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 #define FUNCTION(name) static PyObject *py_##name(PyObject *module, PyObject *args)
+/* The same for one argument, which then needs no tuple and no parsing. */
+#define METHOD_OF(name) {#name, py_##name, METH_O, NULL}
+#define FUNCTION_OF(name, only) static PyObject *py_##name(PyObject *module, PyObject *only)
 #define PARSE(...) \
     if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
 

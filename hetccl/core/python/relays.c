@@ -21,20 +21,19 @@ FUNCTION(relay_descriptors) {
                          (Py_ssize_t)sizeof(Descriptor));
 }
 
-FUNCTION(relay_fill) {
-    Relay *relay;
-    unsigned count;
-    PARSE("O&I", as_relay, &relay, &count);
-    if (!relay->page->failed) counter_set(&relay->rx->filled, relay->rx->filled.value + count);
+static PyObject *bump(Relay *relay, Counter *counter) {
+    if (!relay->page->failed) counter_set(counter, counter->value + 1);
     Py_RETURN_NONE;
 }
 
-FUNCTION(relay_drain) {
+FUNCTION_OF(relay_fill, capsule) {
     Relay *relay;
-    unsigned count;
-    PARSE("O&I", as_relay, &relay, &count);
-    if (!relay->page->failed) counter_set(&relay->tx->drained, relay->tx->drained.value + count);
-    Py_RETURN_NONE;
+    return as_relay(capsule, &relay) ? bump(relay, &relay->rx->filled) : NULL;
+}
+
+FUNCTION_OF(relay_drain, capsule) {
+    Relay *relay;
+    return as_relay(capsule, &relay) ? bump(relay, &relay->tx->drained) : NULL;
 }
 
 FUNCTION(relay_end) {
@@ -46,11 +45,10 @@ FUNCTION(relay_end) {
     Py_RETURN_NONE;
 }
 
-FUNCTION(relays_news) {
-    PyObject *relays;
-    PARSE("O!", &PyTuple_Type, &relays);
-    PyObject *news = PyList_New(0);
-    for (Py_ssize_t index = 0; news && index < PyTuple_Size(relays); index++) {
+FUNCTION_OF(relays_news, relays) {
+    Py_ssize_t count = PyTuple_Size(relays);
+    PyObject *news = count < 0 ? NULL : PyList_New(0);
+    for (Py_ssize_t index = 0; news && index < count; index++) {
         Relay *relay;
         if (!as_relay(PyTuple_GetItem(relays, index), &relay)) {
             Py_CLEAR(news);
@@ -82,6 +80,6 @@ FUNCTION(relays_sleep) {
 }
 
 PyMethodDef relay_functions[] = {
-    METHOD(relay_new), METHOD(relay_descriptors), METHOD(relay_fill),   METHOD(relay_drain),
-    METHOD(relay_end), METHOD(relays_news),       METHOD(relays_sleep), {NULL, NULL, 0, NULL},
+    METHOD(relay_new), METHOD(relay_descriptors), METHOD_OF(relay_fill), METHOD_OF(relay_drain),
+    METHOD(relay_end), METHOD_OF(relays_news),    METHOD(relays_sleep),  {NULL, NULL, 0, NULL},
 };

@@ -7,13 +7,14 @@ import os
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from hetccl import _core
 from hetccl.memory import PAGE, HostMemory
 
-from .flow import Flow
+from .flow import Flow, Handler
 from .messages import DMA_BUF, HOST, Message, VerbsError
-from .rail import Layout, Rail
+from .rail import PROVEN, Layout, Rail
 from .verbs import Memory, Nic, explained
 
 _RETRY_EXCEEDED = 12
@@ -37,12 +38,16 @@ class Connection:
                 order["start"], rings_bytes, fds[1] if order["route"] == DMA_BUF else None
             )
         self.relay = _core.relay_new(host.address, order["side"], host)
-        *firsts, stride, descriptor_bytes = _core.relay_descriptors(self.relay)
+        tx, rx, stride, descriptor_bytes = _core.relay_descriptors(self.relay)
         slots = range(rings.start, rings.start + rings_bytes, order["slot_bytes"])
+        page = range(host.address, host.address + PAGE)
         layout = Layout(
-            (list(slots[: _core.RING_SLOTS]), list(slots[_core.RING_SLOTS :])),
-            [[host.address + at + k * stride for k in range(_core.RING_SLOTS)] for at in firsts],
-            spare=host.address + PAGE - descriptor_bytes,
+            tx_slots=slots[: _core.RING_SLOTS],
+            rx_slots=slots[_core.RING_SLOTS :],
+            tx_descriptors=page[tx::stride][: _core.RING_SLOTS],
+            rx_descriptors=page[rx::stride][: _core.RING_SLOTS],
+            descriptor_bytes=descriptor_bytes,
+            unused=page[-descriptor_bytes],
         )
         lengths = [ctypes.c_uint32.from_address(at) for at in layout.tx_descriptors]
         self.flow = Flow(self.relay, lengths, self._flushes)
@@ -66,8 +71,7 @@ class Connection:
                 for nic in distinct
             }
             for nic, port in zip(nics, order["ports"], strict=True):
-                page, registered = regions[nic]
-                rail = Rail(nic, port, layout, page, registered, descriptor_bytes)
+                rail = Rail(nic, port, layout, *regions[nic])
                 self.rails.append(held.enter_context(closing(rail)))
             self._held = held.pop_all()
 
@@ -88,7 +92,10 @@ class Connection:
         proofs = [self._proofs.get(rail, 0) for rail in self.rails]
         return [proof if isinstance(proof, str) else None if proof else "" for proof in proofs]
 
-    def on_proof(self, rail: Rail) -> None:
+    def handlers(self, rail: Rail) -> dict[int, Handler]:
+        return {**self.flow.handlers(rail), rail.first_id + PROVEN: partial(self._on_proof, rail)}
+
+    def _on_proof(self, rail: Rail, _: int) -> None:
         if isinstance(left := self._proofs[rail], int):
             self._proofs[rail] = left - 1
 
@@ -115,7 +122,6 @@ class Connection:
             if not isinstance(self._proofs.get(rail), str):
                 self._proofs[rail] = cause
             return None
-        self.listen()
         return cause if self.flow.peer_listens else None
 
     def listen(self) -> None:

@@ -19,8 +19,9 @@ from hetccl.memory import PAGE, HostMemory
 
 from . import messages
 from .connection import Connection
+from .flow import Handler
 from .messages import Message, VerbsError
-from .rail import KIND, PROVEN, RAIL_SHIFT, Rail
+from .rail import IDS_A_RAIL, Rail
 from .verbs import RAILS_A_NIC, Memory, Nic, QueuePair, explained
 
 _BATCH = 32
@@ -33,10 +34,13 @@ class Loop:
     def __init__(self, control: socket.socket) -> None:
         self._control, self._serving, self._spin_seconds = control, True, 0.0
         self._events = select.epoll()
-        self._handlers: dict[int, Callable[[], object]] = {}
+        self._on_readable: dict[int, Callable[[], object]] = {}
         self._nics: list[Nic] = []
         self._connections: dict[int, Connection] = {}
         self._rails: dict[int, tuple[Connection, Rail]] = {}
+        self._on_completion: dict[int, Handler] = {}
+        # Those whose peer has gone, with messages that are still to be handed over.
+        self._parting: set[Connection] = set()
         self._started: list[Connection] = []
         self._relays: tuple[_core.Relay, ...] = ()
         self._doorbell = -1
@@ -50,7 +54,7 @@ class Loop:
             while self._serving:
                 self._work()
                 for fd, _ in self._events.poll(0):
-                    if handler := self._handlers.get(fd):
+                    if handler := self._on_readable.get(fd):
                         handler()
         finally:
             for connection in list(self._connections.values()):
@@ -65,41 +69,46 @@ class Loop:
         """Acts on whatever has happened. Returns whether anything had."""
         moved = False
         for nic in self._nics:
-            count, completions = nic.poll(_BATCH)
-            if count:
+            for completion in nic.poll(_BATCH)[1]:
                 moved = True
-                self._complete(completions)
+                handler = self._on_completion.get(completion.wr_id)
+                try:
+                    if completion.status:
+                        self._on_error(completion.wr_id, completion.status)
+                    elif handler:
+                        handler(completion.imm_data)
+                except PyverbsError as error:
+                    self._refused(self._owner(completion.wr_id)[0], error)
+        if self._parting:
+            for connection in [each for each in self._parting if each.exhausted]:
+                self._end(connection, failed=False)
         started = self._started
         for index, filled, read, failed in _core.relays_news(self._relays):
             moved = True
-            if failed:
-                self._end(started[index], failed=True)
-                continue
             try:
-                started[index].flow.on_rank(filled, read)
+                if failed:
+                    self._end(started[index], failed=True)
+                else:
+                    started[index].flow.on_rank(filled, read)
             except PyverbsError as error:
-                self._fail(started[index], f"the NIC refused a work request: {error}")
+                self._refused(started[index], error)
         return moved
 
-    def _complete(self, completions: list[pyverbs.cq.WC]) -> None:
-        for completion in completions:
-            event = completion.wr_id
-            owners = self._rails.get(event >> RAIL_SHIFT)
-            if not owners:
-                continue
-            connection, rail = owners
-            if completion.status:
-                if cause := connection.on_error(rail, completion.status):
-                    self._fail(connection, cause)
-            elif event & KIND == PROVEN:
-                connection.on_proof(rail)
-            else:
-                try:
-                    connection.flow.on_completion(rail, event, completion.imm_data)
-                except PyverbsError as error:
-                    self._fail(connection, f"the NIC refused a work request: {error}")
-            if not connection.flow.peer_listens and connection.exhausted:
-                self._end(connection, failed=False)
+    def _owner(self, completion: int) -> tuple[Connection, Rail]:
+        return self._rails[completion - completion % IDS_A_RAIL]
+
+    def _on_error(self, completion: int, status: int) -> None:
+        # A queue can still hold completions for a link that has ended.
+        if completion in self._on_completion:
+            connection, rail = self._owner(completion)
+            if rail in connection.flow.rails:
+                # A peer that has closed its queue pairs will have said so first.
+                self._listen(connection)
+            if cause := connection.on_error(rail, status):
+                self._fail(connection, cause)
+
+    def _refused(self, connection: Connection, error: Exception) -> None:
+        self._fail(connection, f"the NIC refused a work request: {error}")
 
     def _work(self) -> None:
         """Returns after a slice of traffic, or after a sleep."""
@@ -119,11 +128,11 @@ class Loop:
                 return
 
     def _watch(self, fd: int, handler: Callable[[], object]) -> None:
-        self._handlers[fd] = handler
+        self._on_readable[fd] = handler
         self._events.register(fd, select.EPOLLIN)
 
     def _unwatch(self, fd: int) -> None:
-        if self._handlers.pop(fd, None):
+        if self._on_readable.pop(fd, None):
             self._events.unregister(fd)
 
     def _tell(self, message: Message) -> None:
@@ -144,6 +153,7 @@ class Loop:
         if connection.exhausted:
             self._end(connection, failed=False)
         elif not connection.flow.peer_listens:
+            self._parting.add(connection)
             self._unwatch(connection.lifeline.fileno())
 
     def _fail(self, connection: Connection, cause: str) -> None:
@@ -156,7 +166,10 @@ class Loop:
             if connection.lifeline:
                 self._unwatch(connection.lifeline.fileno())
             for rail in connection.rails:
-                del self._rails[rail.number]
+                del self._rails[rail.first_id]
+                for completion in range(rail.first_id, rail.first_id + IDS_A_RAIL):
+                    del self._on_completion[completion]
+            self._parting.discard(connection)
             self._set_started([other for other in self._started if other is not connection])
             connection.end(failed)
 
@@ -197,7 +210,9 @@ class Loop:
     def _on_open(self, order: Message, fds: list[int]) -> list[Message]:
         connection = Connection(order, fds, [self._nic(port["device"]) for port in order["ports"]])
         self._connections[connection.number] = connection
-        self._rails.update({rail.number: (connection, rail) for rail in connection.rails})
+        for rail in connection.rails:
+            self._rails[rail.first_id] = connection, rail
+            self._on_completion.update(connection.handlers(rail))
         return [rail.address for rail in connection.rails]
 
     def _on_connect(self, order: Message, fds: list[int]) -> list[str | None]:

@@ -1,0 +1,44 @@
+"""Work requests, made once and filled in again only where they change.
+
+To make one costs more than a chunk may. pyverbs never frees them either, so each set goes on to
+serve a later rail.
+"""
+
+from __future__ import annotations
+
+from pyverbs.wr import SGE, RecvWR, SendWR
+
+from hetccl import _core
+
+_WRITE, _WRITE_WITH_IMMEDIATE, _READ = 0, 1, 4
+_SIGNALED = 2
+
+
+class Request:
+    def __init__(self, opcode: int, flags: int = _SIGNALED) -> None:
+        self.part = SGE(0, 0, 0)
+        self.whole = SendWR(opcode=opcode, num_sge=1, sg=[self.part], send_flags=flags)
+        self.whole.sg_list = self.part
+
+    def aim(self, local: tuple[int, int], remote: tuple[int, int], nbytes: int) -> None:
+        """Each place is a key and an address."""
+        self.part.lkey, self.part.addr = local
+        self.part.length = nbytes
+        self.whole.set_wr_rdma(*remote)
+
+
+class Requests:
+    """One rail's."""
+
+    def __init__(self) -> None:
+        self.stripes = [Request(_WRITE, flags=0) for _ in range(_core.RING_SLOTS)]
+        self.notices = [Request(_WRITE_WITH_IMMEDIATE) for _ in range(_core.RING_SLOTS)]
+        for stripe, notice in zip(self.stripes, self.notices, strict=True):
+            stripe.whole.next_wr = notice.whole
+        self.flushes = [Request(_READ) for _ in range(_core.RING_SLOTS)]
+        self.proof, self.credit = Request(_WRITE), Request(_WRITE_WITH_IMMEDIATE)
+        self.receive = RecvWR(num_sge=1, sg=[SGE(0, 0, 0)])
+        self.credit.whole.num_sge = self.receive.num_sge = 0
+
+
+spare: list[Requests] = []
