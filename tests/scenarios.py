@@ -186,7 +186,7 @@ def every_collective(rank, counts=(0, 1, 37, 40_003), dtypes=(torch.float32, tor
     for count in counts:
         suite.everything(count)
     suite.async_op = True
-    for count in (counts[0], counts[-1]):
+    for count in sorted({counts[0], counts[-1]}):
         suite.everything(count)
     suite.reductions(counts[-1] // 4, dtypes)
     return suite.digest.hexdigest(), hetccl.stats()

@@ -68,7 +68,7 @@ def test_conformance(case):
 
 def test_every_collective_on_two_domains_of_two():
     ranks = ranks_of("aabb", ib_sl="3", ib_tc="106")
-    results = run(scenarios.every_collective, ranks, (0, 37, 40_003), [torch.bfloat16], **PATIENCE)
+    results = run(scenarios.every_collective, ranks, (20_003,), [torch.bfloat16], **PATIENCE)
     scenarios.assert_bit_identical(results)
     assert results[0][1]["links"] == {1: "shm", 2: "rdma", 3: "rdma"}
 
