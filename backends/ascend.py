@@ -27,10 +27,11 @@ from .environment import overridden
 # torch_npu's average divides after the sum, where float16 may already have overflowed.
 _LACKS = frozenset({"avg", "float64", "uint8", "int16", "band", "bor", "bxor", "product:bfloat16"})
 _ALSO_LACKS_BY_CHIP = {"Ascend910(Premium|Pro)?[AB]": "bfloat16", "Ascend950.*": "product"}
+# torch_npu 2.10 knows two of these only without their prefix.
 _WITHOUT_WATCHDOG = {
-    "TORCH_HCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_HCCL_ENABLE_MONITORING": "0",
-    "TORCH_HCCL_BLOCKING_WAIT": "0",
+    f"{prefix}HCCL_{name}": "0"
+    for prefix in ("TORCH_", "")
+    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "BLOCKING_WAIT")
 }
 # NCHW, NHWC, ND and NCDHW. The other formats are tiled.
 _PLAIN_FORMATS = (0, 1, 2, 30)
@@ -41,6 +42,8 @@ class AscendBackend(TorchBackend):
     preference = 10
     device_type = "npu"
     library = Library("hccl", _LACKS)
+    # `abort_hccl_comm` only destroys the communicator, under calls that are still queued for it.
+    can_abort = False
 
     def __init__(self, index: int | None, rank: int) -> None:
         self._torch_npu: Any = import_module("torch_npu")
@@ -77,9 +80,6 @@ class AscendBackend(TorchBackend):
         options.group_id = joining.name
         with overridden(_WITHOUT_WATCHDOG):
             return hccl(joining.store, joining.rank, joining.size, options)
-
-    def abort(self, communicator: Any) -> None:
-        communicator.abort_hccl_comm("hetccl's group failed")
 
     def is_opaque(self, tensor: torch.Tensor) -> bool:
         return self._torch_npu.get_npu_format(tensor) not in _PLAIN_FORMATS

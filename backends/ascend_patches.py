@@ -1,7 +1,8 @@
-"""Keeps two of torch_npu's replacements for torch.distributed away from hetccl's groups.
+"""Keeps torch_npu's replacements for torch's collectives away from hetccl's groups.
 
 Only the Ascend ranks of a mixed group have them. Their `gather` is a broadcast and an all-gather,
 which the other ranks never make. Their `batch_isend_irecv` wants HCCL's own group, and drops tags.
+And in torch_npu 2.10, their SyncBatchNorm exchanges sums where the others' exchanges means.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import GatherOptions
+from torch.nn import SyncBatchNorm
 
 from hetccl.group import Group
 
@@ -20,6 +22,9 @@ from hetccl.group import Group
 def divert_patches(npu_c10d: Any) -> None:
     _divert(npu_c10d._gather, _gather)
     _divert(npu_c10d._batch_isend_irecv, _batch_isend_irecv)
+    normalise: Any = SyncBatchNorm.forward
+    if normalise.__module__.startswith("torch_npu"):
+        _divert(normalise, _sync_batch_norm)
 
 
 def _divert(patch: FunctionType, ours: Callable[..., Any]) -> None:
@@ -63,3 +68,15 @@ def _batch_isend_irecv(theirs: Callable[..., Any], p2p_op_list: list[dist.P2POp]
     if not (p2p_op_list and isinstance(p2p_op_list[0].group, Group)):
         return theirs(p2p_op_list)
     return [each.op(each.tensor, each.peer, each.group, each.tag) for each in p2p_op_list]
+
+
+def _sync_batch_norm(theirs: Callable[..., Any], module: SyncBatchNorm, batch: Tensor) -> Any:
+    group = module.process_group or dist.group.WORLD
+    if module.training and isinstance(group, Group):
+        vendors = {card.vendor for card in group.communicator.cards}
+        if len(vendors) > 1:
+            raise ValueError(
+                f"this torch_npu's SyncBatchNorm would get wrong statistics in a group of "
+                f"{sorted(vendors)}; give it a group of Ascend ranks, or use torch_npu 2.13"
+            )
+    return theirs(module, batch)

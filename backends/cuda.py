@@ -18,9 +18,15 @@ from hetccl.memory import PAGE, HostMemory, Place
 from hetccl.topology import Library
 
 from . import gpu
-from .gpu import GpuBackend, GpuStream, checked
+from .gpu import GpuBackend, GpuStream
 
 _ORDERED_FOR_THE_OWNER = 100
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise HetcclError(f"the CUDA driver returned {result[0].name}")
+    return result[-1]
 
 
 class CudaStream(GpuStream):
@@ -55,6 +61,7 @@ class CudaBackend(GpuBackend):
         super().__init__(index, rank)
         self._gpu = checked(self._driver.cuDeviceGet(self._index))
         self._context = checked(self._driver.cuDevicePrimaryCtxRetain(self._gpu))
+        self._packed: dict[int, int] = {}
         # As in NCCL. On Arm the NIC's data and its completion can take different paths.
         self.needs_flush = not (
             self._attribute("COMPUTE_CAPABILITY_MAJOR") >= 9
@@ -125,13 +132,16 @@ class CudaBackend(GpuBackend):
     def _allocate(self, nbytes: int) -> int:
         pointer = int(checked(self._driver.cuMemAlloc(nbytes)))
         if pointer % PAGE:
-            # A dma-buf begins at a page. Only a short block is ever packed among others.
-            self._free(pointer)
-            return int(checked(self._driver.cuMemAlloc(max(nbytes, 2 << 20))))
+            # A dma-buf begins at a page, and only a short block is ever packed among others. It is
+            # kept, since to free it now would wait for the device's streams.
+            packed, pointer = pointer, int(checked(self._driver.cuMemAlloc(max(nbytes, 2 << 20))))
+            self._packed[pointer] = packed
         return pointer
 
     def _free(self, pointer: int) -> None:
         self._driver.cuMemFree(pointer)
+        if pointer in self._packed:
+            self._driver.cuMemFree(self._packed.pop(pointer))
 
     def _open(self, handle: bytes) -> int:
         theirs = self._driver.CUipcMemHandle()

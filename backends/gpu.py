@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from hetccl.backend import TorchBackend
 from hetccl.contracts import DirectBackend, Joining, Stream
-from hetccl.errors import HetcclError
 from hetccl.memory import PAGE, HostMemory
 
 from .environment import overridden
@@ -37,13 +36,6 @@ _WITHOUT_WATCHDOG = {
 
 # Streams are reused and never destroyed, since torch's allocator may still record events on them.
 _spare_streams: dict[torch.device, list[Stream]] = {}
-
-
-def checked(result: tuple[Any, ...]) -> Any:
-    """Both bindings return a status, and then the call's result."""
-    if result[0]:
-        raise HetcclError(f"the GPU's driver returned {result[0].name}")
-    return result[-1]
 
 
 class GpuStream(Stream):
@@ -98,6 +90,9 @@ class GpuBackend(TorchBackend, DirectBackend):
                 stream = self._wrap(torch.cuda.ExternalStream(self._new_stream(), self.device))
         yield stream
         spare.append(stream)
+
+    def copying_stream(self) -> AbstractContextManager[Stream]:
+        return self.stream(lambda error: None)
 
     def callers_stream(self) -> Stream:
         current = torch.cuda.current_stream(self.device)

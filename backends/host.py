@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +15,7 @@ from hetccl.topology import Library
 class HostBackend(Backend):
     preference = 0
     device_type = "cpu"
+    can_abort = False
     library = Library(
         "gloo", frozenset({"avg", "int16", "exchange", "reduce_scatter", "read_only_reduce"})
     )
@@ -34,7 +34,3 @@ class HostBackend(Backend):
         options._timeout = timedelta(days=20)
         options._threads = 1
         return gloo(joining.store, joining.rank, joining.size, options)
-
-    def abort(self, communicator: Any) -> None:
-        # Gloo cannot abandon a call, and its destructor would wait for it for ever.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(communicator))

@@ -2,47 +2,39 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from typing import Any
+from ctypes import byref, c_int, c_uint64
 
 import torch
 
 from hetccl.contracts import Stream
-from hetccl.errors import HetcclError
 from hetccl.memory import HostMemory, Place
 from hetccl.topology import Library
 
-from . import gpu
-from .gpu import GpuBackend, GpuStream, checked
+from . import gpu, hip
+from .gpu import GpuBackend, GpuStream
 
-_AT_LEAST = 0
 _ALL_BITS = 0xFFFFFFFF
-# A NIC or another GPU writes the slots, behind the back of this GPU's cache.
-_UNCACHED = 3
 
 
 class HipStream(GpuStream):
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
-        hip, by_address = self._driver, self._driver.hipMemcpyKind.hipMemcpyDefault
-        checked(
-            hip.hipMemcpyAsync(target.address, source.address, nbytes, by_address, self._handle)
-        )
+        places = target.address, source.address
+        self._driver.call("hipMemcpyAsync", *places, nbytes, hip.COPY_BY_ADDRESS, self._handle)
 
     def wait_counter(self, address: int, value: int) -> None:
-        wait = self._driver.hipStreamWaitValue32
-        checked(wait(self._handle, address, value, _AT_LEAST, _ALL_BITS))
+        condition = value, hip.WAIT_AT_LEAST, _ALL_BITS
+        self._driver.call("hipStreamWaitValue32", self._handle, address, *condition)
 
     def set_counter(self, address: int, value: int) -> None:
-        checked(self._driver.hipStreamWriteValue32(self._handle, address, value, 0))
+        self._driver.call("hipStreamWriteValue32", self._handle, address, value, 0)
 
     def write_64(self, address: int, value: int) -> None:
-        checked(self._driver.hipStreamWriteValue64(self._handle, address, value, 0))
+        self._driver.call("hipStreamWriteValue64", self._handle, address, value, 0)
 
     def synchronize(self) -> None:
-        checked(self._driver.hipStreamSynchronize(self._handle))
+        self._driver.call("hipStreamSynchronize", self._handle)
 
 
 class RocmBackend(GpuBackend):
@@ -54,18 +46,10 @@ class RocmBackend(GpuBackend):
     )
 
     def __init__(self, index: int | None, rank: int) -> None:
-        try:
-            self._hip: Any = import_module("hip").hip
-        except (ImportError, AttributeError) as error:
-            raise ValueError(
-                "hetccl drives the GPU through hip-python; install the release that matches "
-                f"ROCm {torch.version.hip}, or set HETCCL_DEVICE=cpu"
-            ) from error
         super().__init__(index, rank)
-        # The copy that torch has loaded. HSA's functions are found through it.
-        self._library = ctypes.CDLL("libamdhip64.so")
-        attribute = self._hip.hipDeviceAttribute_t.hipDeviceAttributeCanUseStreamWaitValue
-        self._has_waits = bool(checked(self._hip.hipDeviceGetAttribute(attribute, self._index)))
+        self._hip = hip.Hip(str(torch._C.__file__))
+        asked = hip.CAN_USE_STREAM_WAIT_VALUE, self._index
+        self._has_waits = bool(self._hip.result("hipDeviceGetAttribute", *asked, kind=c_int))
 
     @classmethod
     def unavailable(cls) -> str | None:
@@ -80,58 +64,48 @@ class RocmBackend(GpuBackend):
     def enter_thread(self) -> None:
         super().enter_thread()
         # Otherwise this thread's calls would spoil a graph that another is capturing.
-        # hip-python takes the mode for a result, and so cannot pass one in.
-        relaxed = ctypes.c_int(self._hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
-        self._library.hipThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
+        self._hip.call("hipThreadExchangeStreamCaptureMode", byref(c_int(hip.CAPTURE_RELAXED)))
 
     def handle(self, block: torch.Tensor) -> bytes:
+        handle = hip.IpcHandle()
         with self.active():
-            handle = checked(self._hip.hipIpcGetMemHandle(block.data_ptr()))
-        return ctypes.string_at(int(handle), gpu.IPC_HANDLE_BYTES)
+            self._hip.call("hipIpcGetMemHandle", byref(handle), block.data_ptr())
+        return bytes(handle)
 
     @contextmanager
     def dma_buf(self, block: torch.Tensor) -> Iterator[tuple[int, int]]:
         # From HSA, since HIP's own export needs ROCm 7 and does not return the offset.
-        if not hasattr(self._library, "hsa_amd_portable_export_dmabuf"):
-            raise HetcclError(f"ROCm {torch.version.hip} has no dma-buf")
-        fd, offset = ctypes.c_int(), ctypes.c_uint64()
-        status = self._library.hsa_amd_portable_export_dmabuf(
-            ctypes.c_void_p(block.data_ptr()),
-            ctypes.c_size_t(block.nbytes),
-            ctypes.byref(fd),
-            ctypes.byref(offset),
-        )
-        if status:
-            raise HetcclError(f"HSA's dma-buf export returned {status:#x}")
+        fd, offset = c_int(), c_uint64()
+        results = byref(fd), byref(offset)
+        self._hip.call("hsa_amd_portable_export_dmabuf", block.data_ptr(), block.nbytes, *results)
         try:
             yield fd.value, offset.value
         finally:
-            self._library.hsa_amd_portable_close_dmabuf(fd)
+            self._hip.release("hsa_amd_portable_close_dmabuf", fd.value)
 
     def _new_stream(self) -> int:
-        create = self._hip.hipStreamCreateWithPriority
-        return int(checked(create(gpu.NON_BLOCKING, gpu.HIGH_PRIORITY)))
+        return self._hip.result("hipStreamCreateWithPriority", gpu.NON_BLOCKING, gpu.HIGH_PRIORITY)
 
     def _wrap(self, stream: torch.cuda.Stream) -> Stream:
         return HipStream(self._hip, stream, stream.cuda_stream)
 
     def _pin(self, memory: HostMemory) -> int:
-        checked(self._hip.hipHostRegister(memory.address, memory.nbytes, gpu.PORTABLE_AND_MAPPED))
-        return int(checked(self._hip.hipHostGetDevicePointer(memory.address, 0)))
+        self._hip.call("hipHostRegister", memory.address, memory.nbytes, gpu.PORTABLE_AND_MAPPED)
+        return self._hip.result("hipHostGetDevicePointer", memory.address, 0)
 
     def _unpin(self, memory: HostMemory) -> None:
-        self._hip.hipHostUnregister(memory.address)
+        self._hip.release("hipHostUnregister", memory.address)
 
     def _allocate(self, nbytes: int) -> int:
-        return int(checked(self._hip.hipExtMallocWithFlags(nbytes, _UNCACHED)))
+        # A NIC or another GPU writes the slots, behind the back of this GPU's cache.
+        return self._hip.result("hipExtMallocWithFlags", nbytes, hip.UNCACHED)
 
     def _free(self, pointer: int) -> None:
-        self._hip.hipFree(pointer)
+        self._hip.release("hipFree", pointer)
 
     def _open(self, handle: bytes) -> int:
-        theirs = self._hip.hipIpcMemHandle_t()
-        (ctypes.c_char * gpu.IPC_HANDLE_BYTES).from_address(int(theirs)).raw = handle
-        return int(checked(self._hip.hipIpcOpenMemHandle(theirs, gpu.LAZY_PEER_ACCESS)))
+        theirs = hip.IpcHandle.from_buffer_copy(handle)
+        return self._hip.result("hipIpcOpenMemHandle", theirs, gpu.LAZY_PEER_ACCESS)
 
     def _close(self, pointer: int) -> None:
-        self._hip.hipIpcCloseMemHandle(pointer)
+        self._hip.release("hipIpcCloseMemHandle", pointer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from .topology import Library
 from .torch_stream import TorchStream
 
 __all__ = ["Joining", "Library", "TorchBackend"]
+
+_copying_streams: dict[torch.device, Stream] = {}
 
 
 class TorchBackend(DeviceBackend):
@@ -72,8 +74,15 @@ class TorchBackend(DeviceBackend):
     @contextmanager
     def stream(self, on_error: Callable[[Exception], None]) -> Iterator[Stream]:
         own = self._runtime.Stream(self.device)
-        with closing(TorchStream(self._runtime, own, self.enter_thread, on_error)) as stream:
+        with TorchStream(self._runtime, own).followed(self.enter_thread, on_error) as stream:
             yield stream
+
+    def copying_stream(self) -> AbstractContextManager[Stream]:
+        # torch deals streams from a ring for each priority. This one is never a library's as well.
+        if self.device not in _copying_streams:
+            own = self._runtime.Stream(self.device, priority=-1)
+            _copying_streams[self.device] = TorchStream(self._runtime, own)
+        return nullcontext(_copying_streams[self.device])
 
     def callers_stream(self) -> Stream | None:
         return None

@@ -26,7 +26,8 @@ class Bytes(NamedTuple):
 
 def slots_of_link(transport: Transport, me: Card) -> Bytes:
     slots = transport.rings * RING_SLOTS
-    return Bytes(device=slots) if transport.direct(me) else Bytes(host=slots)
+    direct = transport.direct(me)
+    return Bytes(device=slots * direct, host=slots * (transport.fallible or not direct))
 
 
 class Budget:

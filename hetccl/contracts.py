@@ -44,6 +44,8 @@ class Backend(ABC):
     device: torch.device
     # Where the device sits, as in 0000:3b:00.0, if that is known.
     pci_address = ""
+    # Whether a communicator's `abort()` ends its calls. If not, a failed one is left behind.
+    can_abort = True
 
     @abstractmethod
     def __init__(self, index: int | None, rank: int) -> None:
@@ -61,10 +63,6 @@ class Backend(ABC):
     @abstractmethod
     def join(self, joining: Joining) -> Any:
         """A c10d backend of the library that never times out, nor ends the process, by itself."""
-
-    def abort(self, communicator: Any) -> None:
-        """Ends the calls of something that `join` returned, without waiting for its peers."""
-        communicator.abort()
 
     def is_opaque(self, tensor: torch.Tensor) -> bool:
         """Whether a device tensor's memory is in a private order, whatever its strides say."""
@@ -123,6 +121,10 @@ class DeviceBackend(Backend):
 
         `on_error` hears of work that fails after it was queued, before any later counter is set.
         """
+
+    @abstractmethod
+    def copying_stream(self) -> AbstractContextManager[Stream]:
+        """A stream for copies, which no collective of any group can hold up."""
 
     @abstractmethod
     def callers_stream(self) -> Stream | None:
@@ -208,6 +210,8 @@ class Transport(ABC):
     local: bool
     # How many rings of slots each end pays for.
     rings: int
+    # Whether `connect` can raise LinkError, and so leave its slots to one that stages.
+    fallible = False
     # The HETCCL_* variables that it reads.
     settings: tuple[str, ...] = ()
 

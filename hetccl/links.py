@@ -191,13 +191,12 @@ class Links:
         me, card, first = meeting.me, meeting.peer, choice.transport
         others = {name: t for name, t in plugins.transports().items() if t.local == first.local}
         failures: dict[str, str] = {}
+        # The group has already reserved for its other lanes.
+        if meeting.lane is Lane.P2P:
+            amount = Bytes().plus(slots_of_link(first, me), meeting.slot_bytes)
+            budget.reserve(amount)
+            meeting.resources.callback(budget.release, amount)
         while True:
-            slots = slots_of_link(choice.transport, me)
-            # The group has reserved for its own lanes, as it expected them to be made.
-            if meeting.lane is Lane.P2P or slots != slots_of_link(first, me):
-                amount = Bytes().plus(slots, meeting.slot_bytes)
-                budget.reserve(amount)
-                meeting.resources.callback(budget.release, amount)
             try:
                 link = choice.transport.connect(meeting)
                 link.transport = choice.transport.name

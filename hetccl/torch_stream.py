@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import queue
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -20,17 +20,23 @@ from .views import tensor_at
 class TorchStream(Stream):
     """It cannot wait for a counter, so whoever queues work has already waited on the host."""
 
-    def __init__(
-        self,
-        runtime: Any,
-        stream: Any,
-        enter_thread: Callable[[], None],
-        on_error: Callable[[Exception], None],
-    ) -> None:
+    def __init__(self, runtime: Any, stream: Any) -> None:
         self._runtime, self._stream = runtime, stream
-        self._enter_thread, self._on_error = enter_thread, on_error
         self._signals: queue.SimpleQueue[tuple[Any, int, int] | None] = queue.SimpleQueue()
-        self._follower: threading.Thread | None = None
+
+    @contextmanager
+    def followed(
+        self, enter_thread: Callable[[], None], on_error: Callable[[Exception], None]
+    ) -> Iterator[Stream]:
+        """Runs the thread that sets counters."""
+        self._enter_thread, self._on_error = enter_thread, on_error
+        follower = threading.Thread(target=self._follow, name="hetccl-event", daemon=True)
+        follower.start()
+        try:
+            yield self
+        finally:
+            self._signals.put(None)
+            follower.join()
 
     def current(self) -> AbstractContextManager[object]:
         directed: AbstractContextManager[object] = self._runtime.stream(self._stream)
@@ -42,9 +48,6 @@ class TorchStream(Stream):
             tensor_at(target, nbytes, torch.uint8).copy_(data, non_blocking=True)
 
     def set_counter(self, address: int, value: int) -> None:
-        if self._follower is None:
-            self._follower = threading.Thread(target=self._follow, name="hetccl-event", daemon=True)
-            self._follower.start()
         try:
             event = self._stream.record_event()
         except Exception as error:
@@ -57,11 +60,6 @@ class TorchStream(Stream):
 
     def synchronize(self) -> None:
         self._stream.synchronize()
-
-    def close(self) -> None:
-        self._signals.put(None)
-        if self._follower:
-            self._follower.join()
 
     def _follow(self) -> None:
         self._enter_thread()

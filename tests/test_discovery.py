@@ -6,7 +6,7 @@ import pytest
 from hetccl.transports.rdma.probe import Advert
 
 from hetccl import plugins
-from hetccl.budget import Budget, Bytes
+from hetccl.budget import Budget, Bytes, slots_of_link
 from hetccl.card import Card
 from hetccl.discovery import choose_transport, find_domains, reconcile
 
@@ -68,6 +68,13 @@ def test_each_pair_takes_its_fastest_transport():
     chosen = [choose_transport(me, peer, plugins.transports()) for peer in peers]
     assert [choice.transport.name for choice in chosen] == ["ipc", "shm", "shm", "tcp"]
     assert chosen[1].reason == "not ipc, as the devices cannot map each other's memory"
+
+
+def test_a_direct_link_that_may_fall_back_also_reserves_host_memory():
+    (card,) = cluster(("a", "0"))
+    card = replace(card, adverts={"rdma": Advert(True, route="dma-buf")})
+    assert slots_of_link(plugins.transports()["rdma"], card) == Bytes(device=8, host=8)
+    assert slots_of_link(plugins.transports()["ipc"], card) == Bytes(device=4)
 
 
 def test_two_hundred_groups_fit_the_default_budget():

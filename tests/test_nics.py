@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 from doubles.nics import add_nic, add_pci_device
@@ -66,13 +67,14 @@ def test_the_best_gid_of_each_kind_is_found_and_unreadable_ones_are_skipped(sysf
     add_nic(sysfs, "mlx5_0", gids)
 
     def indices(**settings):
-        (port,), _ = ports.find_ports("", options(**settings))
+        (port,) = ports.find_ports("", options(**settings))
         return {fabric: index for fabric, (_, index) in port.gids.items()}
 
     assert [indices()[fabric] for fabric in ports.FABRICS[1:]] == [5, 6, 3, 1, 0]
     assert indices(ib_gid_index="4") == {"RoCE v1": 4}
     assert (
-        "no GID at HETCCL_IB_GID_INDEX=7" in ports.find_ports("", options(ib_gid_index="7"))[1][0]
+        "no GID at HETCCL_IB_GID_INDEX=7"
+        in ports.find_ports("", options(ib_gid_index="7"))[0].problem
     )
 
 
@@ -80,16 +82,22 @@ def test_each_useless_port_is_explained(sysfs, options):
     add_nic(sysfs, "efa_0", [], layer="Unknown")
     add_nic(sysfs, "mlx5_0", [("fe80::1", 1)], layer="InfiniBand", state="2: INIT")
     add_nic(sysfs, "mlx5_1", [])
-    assert ports.find_ports("", options()) == (
-        [],
-        [
-            "efa_0:1 is neither InfiniBand nor RoCE",
-            "port mlx5_0:1 is INIT; check the cable, and the subnet manager",
-            "port mlx5_1:1 has no GID; give its interface an IP address",
-        ],
-    )
-    (problem,) = ports.find_ports("", options(ib_hca="mlx4"))[1]
-    assert problem == "HETCCL_IB_HCA='mlx4' selects none of efa_0:1, mlx5_0:1, mlx5_1:1"
+    assert [port.problem for port in ports.find_ports("", options())] == [
+        "port efa_0:1 is neither InfiniBand nor RoCE",
+        "port mlx5_0:1 is INIT; check the cable, and the subnet manager",
+        "port mlx5_1:1 has no GID; give its interface an IP address",
+    ]
+    with pytest.raises(LookupError, match="'mlx4' selects none of efa_0:1, mlx5_0:1, mlx5_1:1"):
+        ports.find_ports("", options(ib_hca="mlx4"))
+
+
+def test_a_useless_port_is_missed_if_it_was_named_or_would_have_been_better(options):
+    chosen, down = [port("up", 100)], port("down", 100)._replace(problem="it is down")
+    assert ports.missed([down], chosen, options()) == []
+    assert ports.missed([down], chosen, options(ib_hca="^other")) == []
+    assert ports.missed([down], chosen, options(ib_hca="up,down")) == ["it is down"]
+    for better in (down._replace(gigabits=400), down._replace(depth=1)):
+        assert ports.missed([better], chosen, options()) == ["it is down"]
 
 
 def test_each_device_takes_its_nearest_fast_nics(sysfs, options):
@@ -105,7 +113,7 @@ def test_each_device_takes_its_nearest_fast_nics(sysfs, options):
         add_nic(sysfs, name, [("192.0.2.1", 2)], add_pci_device(sysfs, path, cores), rate=rate)
 
     def nearest(path, cores):
-        found, _ = ports.find_ports(add_pci_device(sysfs, path, cores).name, options())
+        found = ports.find_ports(add_pci_device(sysfs, path, cores).name, options())
         return {port.device[-1]: port.near for port in ports.nearest(found)}
 
     assert nearest(f"{switch}/0000:12:02.0/0000:15:00.0", first) == {"0": True, "1": True}
@@ -123,7 +131,9 @@ def port(name, gigabits=400, near=True, **gids):
 
 
 def rails(ours, theirs):
-    return [f"{one.port.device}-{other.port.device}" for one, other in pair_up(ours, theirs)]
+    return [
+        f"{one.port.device}-{other.port.device}" for one, other in chain(*pair_up(ours, theirs))
+    ]
 
 
 def test_rails_stay_in_their_subnets_and_use_every_port():
@@ -132,7 +142,7 @@ def test_rails_stay_in_their_subnets_and_use_every_port():
     assert rails([a, b], [x, y]) == ["a-y", "b-x"]
     assert rails([a], [x, y]) == ["a-x", "a-y"]
     both = port("both", ipv4="::ffff:192.0.2.3", ipv6="2001:db8::3")
-    ((ours, theirs),) = pair_up([both], [port("six", ipv6="2001:db8:1::4")])
+    [[(ours, theirs)]] = pair_up([both], [port("six", ipv6="2001:db8:1::4")])
     assert (ours.gid, theirs.gid) == ("2001:db8::3", "2001:db8:1::4")
     assert rails([port("a", infiniband="fe80::1")], [port("x", infiniband="fe80::2")]) == ["a-x"]
     assert rails([port("a", infiniband="fe80::1")], [port("x", infiniband="fec0::2")]) == []

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -11,12 +12,13 @@ import scenarios
 import torch
 import torch.distributed as dist
 from doubles import needs_vendor
-from doubles.nics import with_nics
+from doubles.nics import add_nic, with_nics
 from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 from rdma_scenarios import with_warnings
-from scenarios import Suite, raises_within, reduce_until_it_raises
+from scenarios import Suite, raises_within, reduce_until_it_raises, same, values
 
 from hetccl.errors import HetcclError, PeerError
+from hetccl.topology import Lane
 
 
 def forced(domains, devices=None, **settings):
@@ -55,7 +57,9 @@ def test_stripes_between_unequal_nics_are_flushed_into_a_dma_buf_at_an_offset(tm
 
 def test_a_device_is_reached_by_pointer_or_else_staged_with_one_warning(tmp_path):
     ranks = forced("abc", "cuda:0 cuda:1 cuda:2")
-    ranks = with_nics(ranks, tmp_path, dma_buf=[True, False, False], peer_memory=[0, 1, 0])
+    ranks = with_nics(ranks, tmp_path, dma_buf=[1, 0, 1], peer_memory=[0, 1, 0], blocked=[0, 0, 1])
+    # It has no dma-buf, and must not decide for the fast NIC.
+    add_nic(tmp_path / "sysfs0", "irdma0", [("fe80::9", 1)], layer="InfiniBand", rate=25)
     (_, direct, none), (_, threaded, [cost]), (_, staged, [why]) = run(
         with_warnings, ranks, init=False
     )
@@ -63,7 +67,7 @@ def test_a_device_is_reached_by_pointer_or_else_staged_with_one_warning(tmp_path
     assert staged["host_staged_bytes"] > 0
     assert none == []
     assert re.search("rank 1 runs its RDMA proxy as a thread, .*80-90%.* open kernel modules", cost)
-    assert re.search("rank 2 stages .*by dma-buf: .* by pointer: .* nvidia-peermem", why)
+    assert re.search("rank 2 stages .*by dma-buf: .*ACS.* by pointer: .* nvidia-peermem", why)
 
 
 def test_auto_keeps_the_rails_that_work_and_else_falls_to_tcp(tmp_path):
@@ -78,6 +82,44 @@ def test_auto_keeps_the_rails_that_work_and_else_falls_to_tcp(tmp_path):
     (warning,) = unplugged
     assert re.search("rank 2 reaches rank . on .* over tcp, and not rdma, as", warning)
     assert re.search("no Python has pyverbs .* install .*python3-pyverbs", bare[0])
+
+
+def with_a_late_test_write(launch, folder):
+    from hetccl.transports.rdma import handshake
+
+    handshake._PROOF_SECONDS = 3.0
+    socket.setdefaulttimeout(0.8)
+    launch.init()
+    handshake.Handshake._prove = counted(handshake.Handshake._prove, proofs := [])
+    for salt in range(6):
+        if (launch.rank, salt) == (1, 0):
+            dist.group.WORLD.communicator.links.get(0, Lane.WIDE)
+            time.sleep(1)
+            Path(folder, "go").touch()
+            time.sleep(0.5)
+        tensor = values(launch.rank, 32, salt=salt)
+        dist.broadcast(tensor, 0)
+        same(tensor, values(0, 32, salt=salt))
+    Suite().ring(32)
+    return [len(rails) for _, rails in proofs]
+
+
+def counted(function, calls):
+    return lambda *arguments: calls.append(arguments) or function(*arguments)
+
+
+def test_a_rail_that_stalls_is_closed_and_not_tried_again(tmp_path):
+    ranks = with_nics(forced("ab"), tmp_path, counts=[2, 2], stalled=["mlx5_1", ""])
+    assert run(with_a_late_test_write, ranks, tmp_path, init=False) == [[2, 1], [2, 1]]
+
+
+def test_roce_joins_two_infiniband_fabrics_that_look_like_one(tmp_path):
+    ranks = with_nics(forced("ab"), tmp_path, unplugged="ib0")
+    for rank in range(2):
+        add_nic(tmp_path / f"sysfs{rank}", "ib0", [(f"fe80::{rank + 1}", 1)], layer="InfiniBand")
+    for _, stats, [warning] in run(with_warnings, ranks, init=False):
+        assert set(stats["links"].values()) == {"rdma"}
+        assert re.search("only 1 of its 2 RDMA rails .* from ib0:1 .*HETCCL_IB_HCA", warning)
 
 
 def test_a_forced_link_that_fails_its_test_write_raises_at_both_ends(tmp_path):

@@ -15,9 +15,10 @@ import pytest
 import scenarios
 import torch
 import torch.distributed as dist
-from doubles import ascend, device, library, needs_vendor
+from doubles import VENDORS, ascend, device, library, needs_vendor, rocm
 from doubles.nics import with_nics
 from harness import SMALL_BUFFERS, each_with, layout, on_devices, on_doubles, outcomes, run
+from hetccl.backends import gpu, hip
 from rdma_scenarios import with_warnings
 from scenarios import Suite, poison, raises_within, reduce_until_it_raises, same, values
 from torch.distributed import ReduceOp
@@ -81,6 +82,10 @@ def patched_calls(launch):
     rank, on_ascend = launch.rank, launch.rank == 0
     assert gather.__name__ == ("_gather" if on_ascend else "gather")
     store = dist.PrefixStore("gloo", dist.TCPStore("127.0.0.1", launch.port))
+    if on_ascend:
+        # As torch_npu 2.10 does.
+        torch.nn.SyncBatchNorm.forward = lambda module, batch: batch
+        torch.nn.SyncBatchNorm.forward.__module__ = "torch_npu.utils._module"
     # torch's store keys begin with the first device type that the backend is asked for.
     launch.init(["npu:hetccl", "cuda:hetccl", "hetccl"][rank])
     pair = dist.new_group([0, 2])
@@ -105,6 +110,9 @@ def patched_calls(launch):
         same(output, values((rank - 1) % 3, 30_000, salt=tag))
 
     if on_ascend:
+        normalise = torch.nn.SyncBatchNorm(3)
+        raises_within(5, ValueError, "wrong statistics", normalise, outputs[7])
+        assert normalise.eval()(outputs[7]) is outputs[7]
         # Other backends' groups still get torch_npu's own, which asks for a backend's batch.
         other = dist.ProcessGroup(store, 0, 1)
         post = type("", (), {"group": other, "tensor": outputs[7]})
@@ -166,7 +174,7 @@ def test_an_error_on_the_device_fails_the_group():
 
 def test_the_double_has_only_what_torch_npus_binaries_and_headers_have():
     hccl = library.ProcessGroupHCCL
-    names = [hccl.__name__, hccl.abort_hccl_comm.__name__, *hccl.Options.__slots__[1:]]
+    names = [hccl.__name__, *hccl.Options.__slots__[1:]]
     with open(ascend.SOURCE / "lib/libtorch_npu.so", "rb") as file:
         binary = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     for name in [*names, hccl.watchdog_setting, "get_npu_format"]:
@@ -181,6 +189,27 @@ def test_the_double_has_only_what_torch_npus_binaries_and_headers_have():
     for name, arguments in ascend.ACL.items():
         declared = re.search(rf"aclError {name}\((.*?)\);", header, re.S)[1].split(",")
         assert [types[re.sub(r"\w+$|\s", "", each)] for each in declared] == arguments
+
+
+def test_hips_prototypes_and_constants_are_hip_pythons(monkeypatch):
+    monkeypatch.syspath_prepend(VENDORS)
+    from hip import hip as real
+
+    for name, types in hip.PROTOTYPES.items():
+        declared = [hip.IpcHandle if kind is rocm.Handle else kind for kind in rocm.prototype(name)]
+        assert types == declared, name
+    waits = real.hipDeviceAttribute_t.hipDeviceAttributeCanUseStreamWaitValue
+    for ours, theirs in [
+        (hip.CAN_USE_STREAM_WAIT_VALUE, waits),
+        (hip.COPY_BY_ADDRESS, real.hipMemcpyKind.hipMemcpyDefault),
+        (hip.CAPTURE_RELAXED, real.hipStreamCaptureMode.hipStreamCaptureModeRelaxed),
+        (hip.WAIT_AT_LEAST, real.hipStreamWaitValueGte),
+        (gpu.PORTABLE_AND_MAPPED, real.hipHostRegisterPortable | real.hipHostRegisterMapped),
+        (gpu.LAZY_PEER_ACCESS, real.hipIpcMemLazyEnablePeerAccess),
+        (gpu.NON_BLOCKING, real.hipStreamNonBlocking),
+        (gpu.IPC_HANDLE_BYTES, real.HIP_IPC_HANDLE_SIZE),
+    ]:
+        assert ours == theirs
 
 
 def with_a_plug_in(launch, site):

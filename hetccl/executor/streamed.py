@@ -9,10 +9,9 @@ streams cannot wait.
 from __future__ import annotations
 
 import math
-import queue
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ from torch.futures import Future
 from .. import _core
 from ..contracts import DeviceBackend, Event, Stream
 from ..health import Health
-from ..hostdriven import host_driven
+from ..hostdriven import Driver, host_driven
 from ..link import Link
 from ..memory import PAGE, HostMemory, Place
 from ..pending import SLICE_SECONDS, Pending
@@ -39,6 +38,9 @@ from .workspace import Workspace
 _MASK = 0xFFFFFFFF
 _RELEASE_SECONDS = 10.0
 
+# Where every call is driven, one thread keeps the groups' library calls in the caller's order.
+_driver_of_all = Driver()
+
 
 class _Compiled(NamedTuple):
     binding: Binding
@@ -54,7 +56,7 @@ class _Queued(Pending):
         super().__init__(executor.health, executor.completer)
         self._executor, self.number = executor, number
         self.tensors, self.staging = tensors, staging
-        self.on_host = bool(staging and staging.has_foreign)
+        self.on_host = self.waits_for_end = bool(staging and staging.has_foreign)
         self.enqueued = threading.Event()
         self.end: Event | None = None
 
@@ -70,7 +72,7 @@ class _Queued(Pending):
         return True
 
     def wait(self, limit: float) -> None:
-        if self.on_host or limit < math.inf:
+        if self.waits_for_end or limit < math.inf:
             self._block(self.ended, limit)
         else:
             self._block(self._is_enqueued, limit)
@@ -122,8 +124,9 @@ class StreamExecutor(Executor):
         self._last_number = 0
         # Where the last call was queued, and its end.
         self._previous: tuple[Stream, Event] | None = None
-        self._deferred: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._driver: threading.Thread | None = None
+        self._driver = Driver() if backend.can_wait(0, 0) else _driver_of_all
+        self._last_enqueued = threading.Event()
+        self._last_enqueued.set()
 
     def compile(self, binding: Binding) -> _Compiled:
         plan = binding.plan
@@ -164,7 +167,11 @@ class StreamExecutor(Executor):
         self.in_flight.append(call)
         if host_driven.join_if_any() or self._join_if_waits_fail(compiled):
             start = self.backend.mark()
-            self._defer(lambda: self._enqueue(compiled, call, self.stream, start, by_host=True))
+            # A stream that followed a call which cannot be aborted would be stuck with it.
+            call.waits_for_end |= not self.backend.can_abort
+            self._last_enqueued = call.enqueued
+            enqueue = partial(self._enqueue, compiled, call, self.stream, start, by_host=True)
+            self._driver.defer(self, self.backend.enter_thread, enqueue)
         elif wait and (callers := self.backend.callers_stream()):
             # Nothing could overlap it, so it saves two hand-overs between streams.
             self._enqueue(compiled, call, callers, None)
@@ -176,14 +183,13 @@ class StreamExecutor(Executor):
         return _core.counter_wait(self._finished.address, number, limit)
 
     def close(self) -> bool:
-        self._deferred.put(None)
         while not self.wait_finished(self._last_number, SLICE_SECONDS):
             if self.health.failed:
                 self.vendor.abort()
                 if not self.wait_finished(self._last_number, _RELEASE_SECONDS):
                     return False
-        if self._driver:
-            self._driver.join()
+        self._last_enqueued.wait()
+        self._driver.release(self)
         self.reap()
         self._resources.close()
         self.scratch.release()
@@ -199,21 +205,6 @@ class StreamExecutor(Executor):
                     host_driven.join()
                     return True
         return False
-
-    def _defer(self, enqueue: Callable[[], None]) -> None:
-        self._deferred.put(enqueue)
-        if self._driver is None:
-            self._driver = threading.Thread(target=self._drive, name="hetccl-driver", daemon=True)
-            self._driver.start()
-
-    def _drive(self) -> None:
-        self.backend.enter_thread()
-        while enqueue := self._deferred.get():
-            try:
-                enqueue()
-            finally:
-                del enqueue
-                host_driven.leave()
 
     def _enqueue(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import time
 from collections.abc import Sequence
@@ -85,7 +86,7 @@ class VendorCalls:
 
     def close(self) -> None:
         self._start_closing(self._abort_all if self._health.failed else self._shut_down_all)
-        if self._closer:
+        if self._closer and self._closer.is_alive():
             self._closer.join(_CLOSE_SECONDS)
 
     def _collective(
@@ -194,14 +195,21 @@ class VendorCalls:
     def _start_closing(self, how: Any) -> None:
         if self._communicators and not self._closer:
             self._closer = threading.Thread(target=how, name="hetccl-library", daemon=True)
-            self._closer.start()
+            try:
+                self._closer.start()
+            except RuntimeError:
+                # Early releases of Python 3.12 start no thread at exit.
+                self._closer.run()
 
     def _abort_all(self) -> None:
         time.sleep(_ABORT_DELAY_SECONDS)
         for library in list(self._communicators.values()):
-            if isinstance(self._backend, DeviceBackend):
+            if isinstance(self._backend, DeviceBackend) and self._backend.can_abort:
                 self._backend.enter_thread()
-            self._backend.abort(library)
+                library.abort()
+            else:
+                # It cannot abandon a call, and its destructor would wait for that for ever.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
 
     def _shut_down_all(self) -> None:
         while self._communicators:

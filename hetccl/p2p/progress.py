@@ -75,7 +75,7 @@ class PointToPoint:
         self._resources = ExitStack()
         stream = None
         if self._device:
-            stream = self._resources.enter_context(self._device.stream(health.fail_on_device))
+            stream = self._resources.enter_context(self._device.copying_stream())
         self._protocol = Protocol(stream, backend.device, health, counters, self._finish)
         self._lock = threading.RLock()
         self._outstanding: dict[Transfer, None] = {}

@@ -62,4 +62,4 @@ def install():
         CUmemRangeHandleType=Names(),
         CUstreamCaptureMode=Names(),
     )
-    pose_as_gpu_build("nvidia", cuda="13.0")
+    pose_as_gpu_build("nvidia", {"cuda": "13.0"})

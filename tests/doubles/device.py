@@ -77,7 +77,7 @@ class Event:
 class Stream:
     cuda_stream = 0
 
-    def __init__(self, *where):
+    def __init__(self, *where, priority=0):
         pass
 
     def record_event(self):

@@ -70,10 +70,6 @@ class Library:
     def shutdown(self):
         pass
 
-    def _abort(self):
-        self._aborted = True
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
-
     def _fold(self, tensor, options):
         op = options.reduceOp.op
         if op not in _FOLDS or not self._has(op, tensor.dtype):
@@ -101,7 +97,10 @@ class Library:
 class ProcessGroupNCCL(Library):
     watchdog_setting = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     Options = SimpleNamespace
-    abort = Library._abort
+
+    def abort(self):
+        self._aborted = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
 
     def _has(self, op, dtype):
         return dtype != torch.int16
@@ -113,7 +112,7 @@ class ProcessGroupNCCL(Library):
 class ProcessGroupHCCL(Library):
     """As on an Atlas A2."""
 
-    watchdog_setting = "TORCH_HCCL_ASYNC_ERROR_HANDLING"
+    watchdog_setting = "HCCL_ASYNC_ERROR_HANDLING"
 
     class Options:
         __slots__ = ("_timeout", "global_ranks_in_group", "group_id")
@@ -125,9 +124,6 @@ class ProcessGroupHCCL(Library):
         assert store.get("name/0").decode() == options.group_id
         super().__init__(store, rank, size, options)
 
-    def abort_hccl_comm(self, reason):
-        self._abort()
-
     def _has(self, op, dtype):
         no_product = op == ReduceOp.PRODUCT and dtype in (torch.int16, torch.bfloat16)
         return dtype not in (torch.float64, torch.uint8) and not no_product
@@ -136,7 +132,7 @@ class ProcessGroupHCCL(Library):
         return SimpleNamespace(wait=lambda: True)
 
 
-def pose_as_gpu_build(vendor, **version):
+def pose_as_gpu_build(vendor, version, **more):
     """torch, as the backend of NVIDIA or of AMD sees it."""
     from hetccl.backends import gpu
 
@@ -148,5 +144,5 @@ def pose_as_gpu_build(vendor, **version):
     )
     modules = [f"hetccl.backends.{name}" for name in ("gpu", "cuda", "rocm")]
     version = SimpleNamespace(**{"cuda": None, "hip": None, **version})
-    replace_torch(modules, cuda=cuda, version=version)
+    replace_torch(modules, cuda=cuda, version=version, **more)
     gpu.dist = Overlay(dist, ProcessGroupNCCL=ProcessGroupNCCL)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from contextlib import contextmanager
 from ipaddress import IPv6Address, ip_address
 from pathlib import Path
@@ -48,7 +49,7 @@ def add_nic(sysfs, name, gids, device=None, layer="Ethernet", state="4: ACTIVE",
 
 def with_nics(ranks, folder, counts=None, **behaviour):
     """Gives each rank its own NICs. `behaviour` is described in verbs/pyverbs/__init__.py."""
-    equipped = []
+    equipped, behaviour["gpu"] = [], torch.cuda.is_available()
     for rank, settings in enumerate(ranks):
         sysfs = folder / f"sysfs{rank}"
         for nic in range(counts[rank] if counts else 1):
@@ -76,13 +77,14 @@ def install():
     verbs = str(Path(__file__).with_name("verbs"))
     sys.path.insert(0, verbs)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [verbs, os.environ.get("PYTHONPATH")]))
-    export = CudaBackend.dma_buf
+    # Some kernels give all dma-bufs one inode.
+    export, one_at_a_time = CudaBackend.dma_buf, threading.Lock()
 
     @contextmanager
     def recorded(backend, block):
         """Only a NIC can map a real dma-buf, so the double is told how else to reach the block."""
-        with export(backend, block) as (fd, offset):
-            note = Path(settings["folder"], f"dma-buf-{os.fstat(fd).st_ino}")
+        with one_at_a_time, export(backend, block) as (fd, offset):
+            note = Path(settings["sysfs"], f"dma-buf-{os.fstat(fd).st_ino}")
             note.write_text(json.dumps([backend.handle(block).hex(), block.nbytes]))
             yield fd, offset
 

@@ -1,30 +1,58 @@
-"""HIP's and HSA's C libraries. The real hip-python runs on top, and so checks every call."""
+"""HIP's and HSA's C libraries. HIP's functions take what hip-python declares that they take."""
 
 import ctypes
-import sys
-from ctypes import POINTER, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+import functools
+import re
+from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
+
+import torch
 
 from . import VENDORS
-from .device import BLOCK_OFFSET, Memory
+from .device import BLOCK_OFFSET, Memory, Overlay
 from .library import pose_as_gpu_build
 from .native import Handle, load_library
 
 _UNCACHED, _BY_ADDRESS, _AT_LEAST, _RELAXED = 3, 4, 0, 2
+_TYPES = {
+    "hipStream_t": c_void_p,
+    "hipIpcMemHandle_st": Handle,
+    **dict.fromkeys(["int", "hipDeviceAttribute_t", "hipMemcpyKind"], c_int),
+    **dict.fromkeys(["unsigned int", "uint32_t"], c_uint32),
+    **dict.fromkeys(["unsigned long", "uint64_t", "size_t"], c_uint64),
+}
+# hip-python has no HSA. These are from hsa_ext_amd.h.
+_HSA = {
+    "hsa_amd_portable_export_dmabuf": [c_void_p, c_size_t, c_void_p, c_void_p],
+    "hsa_amd_portable_close_dmabuf": [c_int],
+}
 
 
-def require(condition):
-    assert condition
+@functools.cache
+def _declarations():
+    (path,) = [*VENDORS.glob("rocm/bindings/cyhip.pxd"), *VENDORS.glob("hip/chip.pxd")]
+    return dict(re.findall(r"^cdef hipError_t (\w+)\((.*?)\)", path.read_text(), re.M))
+
+
+def prototype(name):
+    if name in _HSA:
+        return _HSA[name]
+    parameters = _declarations()[name].split(",")
+    return [c_void_p if "*" in each else _TYPES[each.rpartition(" ")[0]] for each in parameters]
+
+
+def give(out, value, kind=c_void_p):
+    kind.from_address(out).value = value
 
 
 def install():
-    memory, pointer_out = Memory(BLOCK_OFFSET), POINTER(c_void_p)
-
-    def give(out, value):
-        out[0] = value
+    memory = Memory(BLOCK_OFFSET)
 
     def allocate(out, nbytes, flags):
         assert flags == _UNCACHED
-        out[0] = memory.allocate(nbytes)
+        give(out, memory.allocate(nbytes))
+
+    def relax(mode):
+        assert c_int.from_address(mode).value == _RELAXED
 
     def copy(target, source, nbytes, kind, stream):
         assert kind == _BY_ADDRESS
@@ -36,44 +64,31 @@ def install():
         memory.wait(address, lambda counter: counter & mask >= value)
 
     def writer(kind):
-        def write(stream, address, value, flags):
-            memory.word(address, kind).value = value
-
-        return [c_void_p, c_void_p, kind, c_uint32], write
+        return lambda stream, at, value, flags: setattr(memory.word(at, kind), "value", value)
 
     def export(pointer, nbytes, fd, offset):
-        fd[0], offset[0] = memory.export(pointer, nbytes), BLOCK_OFFSET
+        give(fd, memory.export(pointer, nbytes), c_int)
+        give(offset, BLOCK_OFFSET, c_uint64)
 
-    functions = {
-        "hipDeviceGetAttribute": ([POINTER(c_int), c_int, c_int], lambda out, *_: give(out, 1)),
-        "hipThreadExchangeStreamCaptureMode": (
-            [POINTER(c_int)], lambda mode: require(mode[0] == _RELAXED)
-        ),
-        "hipStreamCreateWithPriority": ([pointer_out, c_int, c_int], lambda out, *_: give(out, 8)),
-        "hipStreamSynchronize": ([c_void_p], lambda stream: None),
-        "hipStreamWaitValue32": ([c_void_p, c_void_p, c_uint32, c_uint32, c_uint32], wait),
+    bodies = {
+        "hipDeviceGetAttribute": lambda out, attribute, gpu: give(out, 1, c_int),
+        "hipThreadExchangeStreamCaptureMode": relax,
+        "hipStreamCreateWithPriority": lambda out, flags, priority: give(out, 8),
+        "hipStreamSynchronize": lambda stream: None,
+        "hipStreamWaitValue32": wait,
         "hipStreamWriteValue32": writer(c_uint32),
         "hipStreamWriteValue64": writer(c_uint64),
-        "hipMemcpyAsync": ([c_void_p, c_void_p, c_size_t, c_int, c_void_p], copy),
-        "hipHostRegister": ([c_void_p, c_size_t, c_uint32], lambda at, n, _: memory.pin(at, n)),
-        "hipHostGetDevicePointer": (
-            [pointer_out, c_void_p, c_uint32], lambda out, at, _: give(out, memory.alias(at))
-        ),
-        "hipHostUnregister": ([c_void_p], memory.unpin),
-        "hipExtMallocWithFlags": ([pointer_out, c_size_t, c_uint32], allocate),
-        "hipFree": ([c_void_p], memory.free),
-        "hipIpcGetMemHandle": (
-            [c_void_p, c_void_p], lambda out, at: ctypes.memmove(out, memory.handle(at), 64)
-        ),
-        "hipIpcOpenMemHandle": (
-            [pointer_out, Handle, c_uint32], lambda out, h, _: give(out, memory.open(h.content))
-        ),
-        "hipIpcCloseMemHandle": ([c_void_p], memory.free),
-        "hsa_amd_portable_export_dmabuf": (
-            [c_void_p, c_size_t, POINTER(c_int), POINTER(c_uint64)], export
-        ),
-        "hsa_amd_portable_close_dmabuf": ([c_int], ctypes.CDLL(None).close),
-    }  # fmt: skip
-    load_library("libamdhip64.so", functions)
-    sys.path.insert(0, str(VENDORS))
-    pose_as_gpu_build("amd", hip="7.2")
+        "hipMemcpyAsync": copy,
+        "hipHostRegister": lambda address, nbytes, flags: memory.pin(address, nbytes),
+        "hipHostGetDevicePointer": lambda out, address, flags: give(out, memory.alias(address)),
+        "hipHostUnregister": memory.unpin,
+        "hipExtMallocWithFlags": allocate,
+        "hipFree": memory.free,
+        "hipIpcGetMemHandle": lambda out, pointer: ctypes.memmove(out, memory.handle(pointer), 64),
+        "hipIpcOpenMemHandle": lambda out, handle, flags: give(out, memory.open(handle.content)),
+        "hipIpcCloseMemHandle": memory.free,
+        "hsa_amd_portable_export_dmabuf": export,
+        "hsa_amd_portable_close_dmabuf": ctypes.CDLL(None).close,
+    }
+    load_library("libamdhip64.so", {name: (prototype(name), body) for name, body in bodies.items()})
+    pose_as_gpu_build("amd", {"hip": "7.2"}, _C=Overlay(torch._C, __file__="libamdhip64.so"))

@@ -34,6 +34,9 @@ class Proxy(ABC):
     def __init__(self) -> None:
         """Returns once the proxy is ready. Raises VerbsError if it cannot be."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        # Whatever the program has given to socket.setdefaulttimeout.
+        ours.settimeout(None)
+        theirs.settimeout(None)
         self._control = own(ours)
         self._requests = itertools.count(1)
         self._replies: dict[int, Future[Any]] = {0: Future()}
@@ -106,13 +109,12 @@ class Proxy(ABC):
         try:
             # On this thread, since a child's parent-death signal follows the thread that made it.
             self._start(theirs)
-        except (OSError, ImportError) as error:
-            theirs.close()
-            gone = str(error)
-        else:
             while message := messages.receive(self._control)[0]:
                 self._take(message)
             gone = self._outcome()
+        except Exception as error:
+            theirs.close()
+            gone = str(error)
         with self._lock:
             self.gone = gone
             for reply in self._replies.values():
@@ -229,5 +231,6 @@ def start_with_any_python(chosen: str) -> tuple[str, ProxyProcess]:
             problems.append(f"{python}: {error}")
     raise VerbsError(
         f"no Python has pyverbs ({'; '.join(problems)}); install your distribution's "
-        "python3-pyverbs, or name a Python that has it in HETCCL_IB_PYTHON"
+        "python3-pyverbs or, if its Python is older than 3.10, build rdma-core's for a newer one. "
+        "HETCCL_IB_PYTHON names the Python to use"
     )

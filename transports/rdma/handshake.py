@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import time
@@ -18,8 +19,8 @@ from hetccl.memory import PAGE, HostMemory, Place
 
 from .options import Options
 from .probe import order_for
-from .proxy.messages import DMA_BUF, HOST, POINTER, Message, VerbsError
-from .rails import End
+from .proxy.messages import DMA_BUF, HOST, POINTER, VerbsError
+from .rails import Rails
 from .sharing import SharedProxy
 
 # Longer than a 4 MiB chunk takes at 400 Gb/s, so that a busy proxy never waits for an interrupt.
@@ -36,77 +37,100 @@ class Handshake:
         meeting: Meeting,
         proxies: SharedProxy,
         route: str,
-        rails: Sequence[tuple[End, End]],
         options: Options,
+        dead_rails: dict[tuple[str, str], str],
     ) -> None:
+        """`dead_rails` has, by their GIDs, those that failed a test: each costs seconds."""
         self._meeting, self._proxies, self._route = meeting, proxies, route
-        self._number = next(_numbers)
-        self._host: HostMemory | None = None
+        self._options, self._dead_rails = options, dead_rails
         self._listeners: dict[int, Callable[[str], None]] = {}
-        self._ports = [
-            {**order_for(*mine, options), "path": f"from {mine} to {theirs} of {meeting.peer}"}
-            for mine, theirs in rails
-        ]
+        self._number = -1
+        self._ports: list[dict[str, Any]] = []
 
-    def link(self) -> Link:
-        try:
-            return self._make()
-        except LinkError:
-            self._close()
-            self._host = None
-            raise
-
-    def _make(self) -> Link:
-        meeting = self._meeting
-        _, addresses = self._together(self._open)
-        tried = range(len(self._ports))
-        problems = self._problems(lambda: self._ask("connect", addresses=addresses))
-        connected = [rail for rail in tried if not problems[rail]]
-        proofs = self._problems(lambda: self._prove(connected))
-        problems = [first or second for first, second in zip(problems, proofs, strict=True)]
-        proven = [rail for rail in tried if not problems[rail]]
-        if not proven:
-            raise LinkError(problems[0])
-        if len(proven) < len(tried):
-            warn_once(
-                f"rank {meeting.me.rank} uses only {len(proven)} of its {len(tried)} RDMA rails to "
-                f"{meeting.peer}: {next(filter(None, problems))}",
-                topic="rails",
-            )
+    def link(self, fabrics: Sequence[Rails]) -> Link:
+        """Over the first fabric that has a working rail."""
+        meeting, problems = self._meeting, []
+        with open(os.memfd_create("hetccl"), "r+b", buffering=0) as memory:
+            self._together(lambda: self._allocate(memory.fileno()))
+            for rails in fabrics:
+                try:
+                    proven, failed = self._test(rails, memory.fileno())
+                except LinkError as error:
+                    proven, failed = [], [str(error)]
+                problems += failed
+                if proven:
+                    break
+                self._close()
+            else:
+                del self._host, self._tx
+                raise LinkError(problems[0])
         with meeting.more_wires(1)[0] as lifeline:
             self._together(lambda: self._ask("start", [lifeline.socket.fileno()], rails=proven))
-        assert self._host
+        if problems:
+            warn_once(
+                f"rank {meeting.me.rank} uses only {len(proven)} of its "
+                f"{len(proven) + len(problems)} RDMA rails to {meeting.peer}: {problems[0]}",
+                topic="rails",
+            )
         link = Link(meeting, self._host, self._tx, self._tx.plus(meeting.ring_bytes), mover=True)
         link.details = f"{self._route}, {' and '.join(self._ports[k]['path'] for k in proven)}"
         _core.link_set_doorbell(link.core, self._running.doorbell)
         meeting.resources.callback(_core.link_set_doorbell, link.core, -1)
         return link
 
-    def _open(self) -> list[Message]:
-        meeting, backend, keep = self._meeting, self._meeting.backend, self._meeting.resources
+    def _allocate(self, memfd: int) -> None:
+        meeting, keep = self._meeting, self._meeting.resources
         # A thread that spun would keep the GIL from the program.
         spins = meeting.me.cores > 1 and self._route != POINTER
         self._running = keep.enter_context(self._proxies.use(_SPIN_SECONDS if spins else 0))
+        self._listeners = self._running.proxy.listeners
+        nbytes = PAGE + (2 * meeting.ring_bytes if self._route == HOST else 0)
+        os.ftruncate(memfd, nbytes)
+        self._host = HostMemory(nbytes, memfd)
+        self._tx = Place(self._host.address + PAGE)
+        if self._route != HOST:
+            assert isinstance(meeting.backend, DirectBackend)
+            block = keep.enter_context(meeting.backend.allocated(2 * meeting.ring_bytes))
+            self._tx = Place(block.data_ptr(), block)
+        # Last, so that the NIC is the first to let go of the memory.
+        keep.callback(self._close)
+
+    def _test(self, rails: Rails, memfd: int) -> tuple[list[int], list[str]]:
+        """Which of the rails that it has opened work, and what is wrong with all the others."""
+        gids = [(mine.gid, theirs.gid) for mine, theirs in rails]
+        known = self._problems(lambda: [self._dead_rails.get(pair, "") for pair in gids])
+        untried = [index for index, problem in enumerate(known) if not problem]
+        if not untried:
+            return [], known
+        peer = self._meeting.peer
+        self._ports = [
+            {**order_for(*mine, self._options), "path": f"from {mine} to {theirs} of {peer}"}
+            for mine, theirs in (rails[index] for index in untried)
+        ]
+        _, addresses = self._together(lambda: self._open(memfd))
+        refused = self._problems(lambda: self._ask("connect", addresses=addresses))
+        connected = [rail for rail, problem in enumerate(refused) if not problem]
+        unproven = self._problems(lambda: self._prove(connected))
+        proven = [rail for rail in connected if not unproven[rail]]
+        for rail, index in enumerate(untried):
+            if rail not in proven:
+                known[index] = self._dead_rails[gids[index]] = refused[rail] or unproven[rail]
+        return proven, [problem for problem in known if problem]
+
+    def _open(self, memfd: int) -> Any:
+        meeting, backend, block = self._meeting, self._meeting.backend, self._tx.base
+        self._number = next(_numbers)
+        self._listeners[self._number] = meeting.fail
+        ctypes.memset(self._host.address, 0, PAGE)
+        _core.page_init(self._host.address)
         with ExitStack() as until_registered:
-            fds, start, flushes = [os.memfd_create("hetccl")], 0, False
-            until_registered.callback(os.close, fds[0])
-            nbytes = PAGE + (2 * meeting.ring_bytes if self._route == HOST else 0)
-            os.ftruncate(fds[0], nbytes)
-            self._host = HostMemory(nbytes, fds[0])
-            _core.page_init(self._host.address)
-            self._tx = Place(self._host.address + PAGE)
-            if self._route != HOST:
-                assert isinstance(backend, DirectBackend)
-                block = keep.enter_context(backend.allocated(2 * meeting.ring_bytes))
-                start, flushes = block.data_ptr(), backend.needs_flush
-                self._tx = Place(start, block)
+            fds, start, flushes = [memfd], self._tx.address, False
+            if block is not None and isinstance(backend, DirectBackend):
+                flushes = backend.needs_flush
                 if self._route == DMA_BUF:
                     fd, start = until_registered.enter_context(backend.dma_buf(block))
                     fds.append(fd)
-            keep.callback(self._close)
-            self._listeners = self._running.proxy.listeners
-            self._listeners[self._number] = meeting.fail
-            addresses: list[Message] = self._ask(
+            return self._ask(
                 "open",
                 fds,
                 side=meeting.dialed,
@@ -116,7 +140,6 @@ class Handshake:
                 flushes=flushes,
                 ports=self._ports,
             )
-        return addresses
 
     def _prove(self, rails: list[int]) -> list[str]:
         self._ask("prove", rails=rails)
@@ -125,7 +148,7 @@ class Handshake:
             waited = time.monotonic() - start
             if waited > _PROOF_SECONDS:
                 break
-            time.sleep(waited / 4)
+            time.sleep(min(waited / 4, 0.1))
         silence = f"got no answer in {_PROOF_SECONDS:g} s; check that the fabric joins the two"
         return [
             f"a test write {port['path']} {silence}" if problem is None else problem

@@ -35,6 +35,8 @@ class Port(NamedTuple):
     near: bool
     # How many levels of the PCIe tree it shares with the rank's device.
     depth: int
+    # Why it cannot be used.
+    problem: str = ""
 
     def __str__(self) -> str:
         return f"{self.device}:{self.number}"
@@ -44,24 +46,23 @@ def has_devices() -> bool:
     return any((SYSFS / "class/infiniband").glob("*"))
 
 
-def find_ports(pci_address: str, options: Options) -> tuple[list[Port], list[str]]:
-    """The ports that could be used, and what is wrong with the others."""
+def find_ports(pci_address: str, options: Options) -> list[Port]:
+    """Raises LookupError if there is none to choose from."""
     every = sorted((SYSFS / "class/infiniband").glob("*/ports/*"), key=_natural_order)
     allowed = [path for path in every if options.allows(path.parents[1].name, int(path.name))]
     if not every:
-        return [], ["it has no RDMA device; load the NIC's driver, and ib_uverbs"]
+        raise LookupError("it has no RDMA device; load the NIC's driver, and ib_uverbs")
     if not allowed:
         names = ", ".join(f"{path.parents[1].name}:{path.name}" for path in every)
-        return [], [f"HETCCL_IB_HCA={options.hca!r} selects none of {names}"]
-    found = [_read_port(path, pci_address, options.gid_index) for path in allowed]
-    return [p for p in found if isinstance(p, Port)], [p for p in found if isinstance(p, str)]
+        raise LookupError(f"HETCCL_IB_HCA={options.hca!r} selects none of {names}")
+    return [_read_port(path, pci_address, options.gid_index) for path in allowed]
 
 
 def nearest(ports: Sequence[Port]) -> list[Port]:
     """Those that tie for nearest, among InfiniBand's and then among Ethernet's."""
     chosen: list[Port] = []
     for infiniband in (True, False):
-        alike = [port for port in ports if (INFINIBAND in port.gids) == infiniband]
+        alike = [p for p in ports if not p.problem and (INFINIBAND in p.gids) == infiniband]
         # A management NIC can be nearer than the fast ones.
         fast = [port for port in alike if 2 * port.gigabits >= max(p.gigabits for p in alike)]
         best = max(((port.near, port.depth) for port in fast), default=None)
@@ -69,31 +70,43 @@ def nearest(ports: Sequence[Port]) -> list[Port]:
     return chosen
 
 
+def missed(ports: Sequence[Port], chosen: Sequence[Port], options: Options) -> list[str]:
+    """What is wrong with ports that the user asked for, or that would have been better."""
+    asked = options.hca and not options.hca.startswith("^")
+    return [
+        port.problem
+        for port in ports
+        if port.problem
+        and (
+            asked
+            or (port.near, port.depth) > max((p.near, p.depth) for p in chosen)
+            or port.gigabits > 2 * max(p.gigabits for p in chosen)
+        )
+    ]
+
+
 def readable(gid: str) -> str:
     address = IPv6Address(gid)
     return f"::ffff:{address.ipv4_mapped}" if address.ipv4_mapped else str(address)
 
 
-def _read_port(path: Path, pci_address: str, gid_index: int) -> Port | str:
-    device = path.parents[1]
-    name, layer, state = (
-        f"{device.name}:{path.name}",
-        _read(path / "link_layer"),
-        _read(path / "state"),
-    )
-    if layer not in (INFINIBAND, "Ethernet") or "RNIC" in _read(device / "node_type"):
-        return f"{name} is neither InfiniBand nor RoCE"
-    if "ACTIVE" not in state:
-        cure = "the subnet manager" if layer == INFINIBAND else "that its interface is up"
-        return f"port {name} is {state.partition(' ')[2] or 'DOWN'}; check the cable, and {cure}"
-    gids = _best_gids(path, layer, gid_index)
-    if not gids and gid_index >= 0:
-        return f"port {name} has no GID at HETCCL_IB_GID_INDEX={gid_index}; unset that"
-    if not gids:
-        return f"port {name} has no GID; give its interface an IP address"
+def _read_port(path: Path, pci_address: str, gid_index: int) -> Port:
+    device, layer, state = path.parents[1], _read(path / "link_layer"), _read(path / "state")
     gigabits = float(_read(path / "rate").partition(" ")[0] or 1)
     place = _place(device / "device", pci_address)
-    return Port(device.name, int(path.name), _read(device / "node_guid"), gigabits, gids, *place)
+    port = Port(device.name, int(path.name), _read(device / "node_guid"), gigabits, {}, *place)
+    if layer not in (INFINIBAND, "Ethernet") or "RNIC" in _read(device / "node_type"):
+        problem = "is neither InfiniBand nor RoCE"
+    elif "ACTIVE" not in state:
+        cure = "the subnet manager" if layer == INFINIBAND else "that its interface is up"
+        problem = f"is {state.partition(' ')[2] or 'DOWN'}; check the cable, and {cure}"
+    elif gids := _best_gids(path, layer, gid_index):
+        return port._replace(gids=gids)
+    elif gid_index >= 0:
+        problem = f"has no GID at HETCCL_IB_GID_INDEX={gid_index}; unset that"
+    else:
+        problem = "has no GID; give its interface an IP address"
+    return port._replace(problem=f"port {port} {problem}")
 
 
 def _best_gids(port: Path, layer: str, wanted: int) -> dict[str, tuple[str, int]]:

@@ -13,7 +13,7 @@ from hetccl.errors import HetcclError
 from . import ports as sysfs
 from .client import Proxy, ProxyProcess, ProxyThread, start_with_any_python
 from .options import Options
-from .ports import INFINIBAND, Port
+from .ports import FABRICS, INFINIBAND, Port
 from .proxy.messages import DMA_BUF, HOST, POINTER, Message, VerbsError
 
 _SAMPLE_BYTES = 2 << 20
@@ -48,51 +48,70 @@ def order_for(port: Port, gid: str, gid_index: int, options: Options) -> Message
     }
 
 
-def probe(backend: Backend, options: Options) -> tuple[Advert, Callable[[], Proxy] | None]:
-    """Also returns how to start the proxy that the rank's links will need."""
-    active, problems = sysfs.find_ports(backend.pci_address, options)
-    if not active:
-        return Advert(sysfs.has_devices(), problem="; ".join(problems)), None
+class Findings(NamedTuple):
+    advert: Advert
+    start_proxy: Callable[[], Proxy] | None = None
+    # Why better ports than the chosen ones are not used.
+    missed: Sequence[str] = ()
+
+
+def probe(backend: Backend, options: Options) -> Findings:
     try:
+        ports = sysfs.find_ports(backend.pci_address, options)
+        _require_one(ports)
         python, proxy = start_with_any_python(options.python)
-    except VerbsError as error:
-        return Advert(True, problem=str(error)), None
+        with closing(proxy):
+            # A container sees every NIC in sysfs, but may open only those that it was given.
+            ports = _tried(proxy, ports, options)
+            _require_one(ports)
+            advert = _find_route(backend, proxy, sysfs.nearest(ports), options)
+    except (LookupError, VerbsError) as error:
+        return Findings(Advert(sysfs.has_devices(), problem=str(error)))
+    on_thread = advert.route == POINTER
+    start = partial(ProxyThread, proxy.pyverbs) if on_thread else partial(ProxyProcess, python)
+    return Findings(advert, start, sysfs.missed(ports, advert.ports, options))
 
-    def attempt(through: Proxy, tried: Sequence[Port], route: str, **sample: Any) -> None:
-        for port in tried:
-            order = order_for(port, *next(iter(port.gids.values())), options)
-            through.request("try", port=order, route=route, **sample)
 
-    in_process = partial(ProxyProcess, python)
-    with closing(proxy):
-        usable = []
-        # A container sees every NIC in sysfs, but may open only those that it was given.
-        for port in active:
-            try:
-                attempt(proxy, [port], HOST)
-                usable.append(port)
-            except VerbsError as error:
-                problems.append(str(error))
-        chosen = sysfs.nearest(usable)
-        if not chosen:
-            return Advert(True, problem="; ".join(problems)), None
-        if not isinstance(backend, DirectBackend):
-            why = f"a NIC cannot register {backend.device_type} memory, and no setting changes that"
-            return Advert(
-                True, chosen, why if isinstance(backend, DeviceBackend) else ""
-            ), in_process
-        with backend.allocated(_SAMPLE_BYTES) as block:
-            try:
-                with backend.dma_buf(block) as (fd, offset):
-                    attempt(proxy, chosen, DMA_BUF, fds=[fd], start=offset, nbytes=block.nbytes)
-                return Advert(True, chosen, route=DMA_BUF), in_process
-            except (VerbsError, HetcclError) as error:
-                why = f"by dma-buf: {error}"
-            on_thread = partial(ProxyThread, proxy.pyverbs)
-            try:
-                with closing(on_thread()) as thread:
-                    attempt(thread, chosen, POINTER, start=block.data_ptr(), nbytes=block.nbytes)
-                return Advert(True, chosen, f"{why}; {backend.direct_cure}", POINTER), on_thread
-            except VerbsError as error:
-                why = f"the NIC cannot reach the device ({why}; by pointer: {error})"
-            return Advert(True, chosen, f"{why}; {backend.direct_cure}"), in_process
+def _find_route(backend: Backend, proxy: Proxy, ports: list[Port], options: Options) -> Advert:
+    if not isinstance(backend, DirectBackend):
+        why = f"a NIC cannot register {backend.device_type} memory, and no setting changes that"
+        return Advert(True, ports, why if isinstance(backend, DeviceBackend) else "")
+
+    def reaching(through: Proxy, **sample: Any) -> list[Port]:
+        # A slow NIC for management must not decide for the fast ones.
+        tried = _tried(through, ports, options, **sample)
+        _require_one([port for port in tried if port.gigabits == max(p.gigabits for p in ports)])
+        return [port for port in tried if not port.problem]
+
+    with backend.allocated(_SAMPLE_BYTES) as block:
+        try:
+            with backend.dma_buf(block) as (fd, offset):
+                able = reaching(proxy, fds=[fd], start=offset, nbytes=block.nbytes)
+            return Advert(True, able, route=DMA_BUF)
+        except (LookupError, HetcclError) as error:
+            why = f"by dma-buf: {error}"
+        try:
+            with closing(ProxyThread(proxy.pyverbs)) as thread:
+                able = reaching(thread, start=block.data_ptr(), nbytes=block.nbytes)
+            return Advert(True, able, f"{why}; {backend.direct_cure}", POINTER)
+        except (LookupError, VerbsError) as error:
+            why = f"the NIC cannot reach the device ({why}; by pointer: {error})"
+    return Advert(True, ports, f"{why}; {backend.direct_cure}")
+
+
+def _tried(proxy: Proxy, ports: Sequence[Port], options: Options, **sample: Any) -> list[Port]:
+    tried = []
+    for port in ports:
+        try:
+            if not port.problem:
+                best = port.gids[min(port.gids, key=FABRICS.index)]
+                proxy.request("try", port=order_for(port, *best, options), **sample)
+        except VerbsError as error:
+            port = port._replace(problem=str(error))
+        tried.append(port)
+    return tried
+
+
+def _require_one(ports: Sequence[Port]) -> None:
+    if all(port.problem for port in ports):
+        raise LookupError("; ".join(port.problem for port in ports))

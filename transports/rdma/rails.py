@@ -19,24 +19,31 @@ class End(NamedTuple):
         return f"{self.port} (GID {readable(self.gid)})"
 
 
-def pair_up(ours: Sequence[Port], theirs: Sequence[Port]) -> list[tuple[End, End]]:
-    """Rails that use every port of the side with more. Both ends must give the same side first."""
-    for fabric in FABRICS:
-        sides = [
-            [End(p, *p.gids[fabric]) for p in side if fabric in p.gids] for side in (ours, theirs)
-        ]
-        swapped = len(sides[0]) < len(sides[1])
-        more, fewer = sides[::-1] if swapped else sides
-        rails = []
-        for index, end in enumerate(more):
-            # Rails are often subnets with no route between them. Only IP can have one.
-            neighbours = [other for other in fewer if _subnet(other.gid) == _subnet(end.gid)]
-            if choices := neighbours or (fewer if fabric != INFINIBAND else []):
-                other = choices[index % len(choices)]
-                rails.append((other, end) if swapped else (end, other))
-        if rails:
-            return rails
-    return []
+Rails = list[tuple[End, End]]
+
+
+def pair_up(ours: Sequence[Port], theirs: Sequence[Port]) -> list[Rails]:
+    """InfiniBand's rails, then those of the best kind of RoCE. Both ends put the same side first.
+
+    Separate InfiniBand fabrics usually have one subnet prefix, so only trying tells them apart.
+    """
+    infiniband, *roce = (_rails(ours, theirs, fabric) for fabric in FABRICS)
+    return [rails for rails in (infiniband, next(filter(None, roce), [])) if rails]
+
+
+def _rails(ours: Sequence[Port], theirs: Sequence[Port], fabric: str) -> Rails:
+    """They use every port of the side with more."""
+    sides = [[End(p, *p.gids[fabric]) for p in side if fabric in p.gids] for side in (ours, theirs)]
+    swapped = len(sides[0]) < len(sides[1])
+    more, fewer = sides[::-1] if swapped else sides
+    rails = []
+    for index, end in enumerate(more):
+        # Rails are often subnets with no route between them. Only IP can have one.
+        neighbours = [other for other in fewer if _subnet(other.gid) == _subnet(end.gid)]
+        if choices := neighbours or (fewer if fabric != INFINIBAND else []):
+            other = choices[index % len(choices)]
+            rails.append((other, end) if swapped else (end, other))
+    return rails
 
 
 def describe(ports: Sequence[Port]) -> str:

@@ -15,7 +15,7 @@ from .options import NAMES, Options
 from .ports import INFINIBAND
 from .probe import Advert, probe
 from .proxy.messages import HOST, POINTER
-from .rails import End, describe, pair_up
+from .rails import Rails, describe, pair_up
 from .sharing import SharedProxy
 
 _BYTES_A_RAIL = 4 << 20
@@ -27,6 +27,7 @@ class RdmaTransport(Transport):
     preference = 20
     local = False
     rings = 2
+    fallible = True
     settings = NAMES
 
     def __init__(self) -> None:
@@ -37,7 +38,8 @@ class RdmaTransport(Transport):
         self._options = Options.from_environment()
         if wanted not in ("auto", self.name):
             return Advert(False, problem=f"it has HETCCL_TRANSPORT={wanted}")
-        advert, start = probe(backend, self._options)
+        advert, start, self._missed = probe(backend, self._options)
+        self._dead_rails: dict[tuple[str, str], str] = {}
         if start:
             self._proxies.setdefault((os.getpid(), advert.route), SharedProxy(start))
         return advert
@@ -62,18 +64,22 @@ class RdmaTransport(Transport):
         for card, advert in zip(cards, adverts, strict=True):
             if not advert.ports:
                 return f"{card} cannot use it: {advert.problem}"
-        if self._rails(one, other):
+        if self._fabrics(one, other):
             return None
         sides = [f"{c} has {describe(a.ports)}" for c, a in zip(cards, adverts, strict=True)]
         return f"they share no fabric: {', and '.join(sides)}"
 
     def best_slot_bytes(self, one: Card, other: Card) -> int:
-        return min(_BYTES_A_RAIL * len(self._rails(one, other)), _MOST_SLOT_BYTES)
+        return min(_BYTES_A_RAIL * len(self._fabrics(one, other)[0]), _MOST_SLOT_BYTES)
 
     def connect(self, meeting: Meeting) -> Link:
-        advert, rails = self._advert(meeting.me), self._rails(meeting.me, meeting.peer)
+        advert = self._advert(meeting.me)
         proxies = self._proxies[os.getpid(), advert.route]
-        link = Handshake(meeting, proxies, advert.route, rails, self._options).link()
+        handshake = Handshake(meeting, proxies, advert.route, self._options, self._dead_rails)
+        link = handshake.link(self._fabrics(meeting.me, meeting.peer))
+        if self._missed:
+            used = ", ".join(map(str, advert.ports))
+            warn_once(f"rank {meeting.me.rank} uses only {used}: {'; '.join(self._missed)}")
         if advert.route == POINTER:
             warn_once(
                 f"rank {meeting.me.rank} runs its RDMA proxy as a thread, which can lose 80-90% of "
@@ -85,8 +91,8 @@ class RdmaTransport(Transport):
     def _advert(self, card: Card) -> Advert:
         return Advert.from_json(card.adverts[self.name])
 
-    def _rails(self, me: Card, peer: Card) -> list[tuple[End, End]]:
-        """This end's port first in each, and in the same order at both ends."""
+    def _fabrics(self, me: Card, peer: Card) -> list[Rails]:
+        """This end's port first in each rail, and in the same order at both ends."""
         if me.rank > peer.rank:
-            return [(mine, theirs) for theirs, mine in self._rails(peer, me)]
+            return [[(mine, theirs) for theirs, mine in rails] for rails in self._fabrics(peer, me)]
         return pair_up(self._advert(me).ports, self._advert(peer).ports)

@@ -101,6 +101,9 @@ class Connection:
 
     def start(self, indices: Sequence[int], lifeline: int) -> None:
         self.flow.rails = [self.rails[index] for index in indices]
+        for rail in set(self.rails) - set(self.flow.rails):
+            # It may still be sending its test write again, which would land on a message.
+            rail.close()
         self.lifeline = socket.socket(fileno=os.dup(lifeline))
         self.lifeline.setblocking(False)
 
@@ -109,7 +112,8 @@ class Connection:
         if status == _RETRY_EXCEEDED:
             cause = (
                 f"RDMA retry exceeded {rail.port['path']}; check that the fabric joins the two, "
-                "and HETCCL_IB_GID_INDEX; if it is congested, raise HETCCL_IB_TIMEOUT"
+                "and HETCCL_IB_HCA and HETCCL_IB_GID_INDEX; if it is congested, raise "
+                "HETCCL_IB_TIMEOUT"
             )
         else:
             cause = (

@@ -8,21 +8,21 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import pyverbs
 from pyverbs.pyverbs_error import PyverbsError
 
 from hetccl import _core
-from hetccl.memory import PAGE, HostMemory
 
 from . import messages
 from .connection import Connection
 from .flow import Handler
 from .messages import Message, VerbsError
 from .rail import IDS_A_RAIL, Rail
-from .verbs import RAILS_A_NIC, Memory, Nic, QueuePair, explained
+from .trial import try_out
+from .verbs import RAILS_A_NIC, Memory, Nic
 
 _BATCH = 32
 # How long traffic can keep an order or a hang-up waiting.
@@ -199,13 +199,9 @@ class Loop:
         self._watch(self._doorbell, partial(os.read, self._doorbell, _RANKS_DOORBELL_BYTES))
 
     def _on_try(self, order: Message, fds: list[int]) -> None:
-        """Whether a port can be used, and can reach a sample of memory (by default, the host's)."""
-        nic, page = self._nic(order["port"]["device"]), HostMemory(PAGE)
-        sample = Memory(order.get("start", page.address), order.get("nbytes", PAGE), *fds)
-        with explained(f"make a queue pair on {nic.name}"):
-            QueuePair(nic, order["port"]).close()
-        with explained(f"register {order['route']} with {nic.name}", PAGE):
-            nic.register(sample).close()
+        with closing(Nic(order["port"]["device"])) as nic:
+            device = Memory(order["start"], order["nbytes"], *fds) if "start" in order else None
+            try_out(nic, order["port"], device)
 
     def _on_open(self, order: Message, fds: list[int]) -> list[Message]:
         connection = Connection(order, fds, [self._nic(port["device"]) for port in order["ports"]])

@@ -44,6 +44,7 @@ class Rail:
         self._pair = QueuePair(nic, port)
         self._post = self._pair.post_send
         self._loopback: QueuePair | None = None
+        self._closed = False
         nic.rails += 1
         self._requests = work.spare.pop() if work.spare else work.Requests()
         # By slot: what its requests were last filled in for, and the one to post for that.
@@ -121,6 +122,9 @@ class Rail:
         return 2
 
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         self._nic.rails -= 1
         work.spare.append(self._requests)
         self._pair.close()

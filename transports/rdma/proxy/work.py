@@ -10,7 +10,7 @@ from pyverbs.wr import SGE, RecvWR, SendWR
 
 from hetccl import _core
 
-_WRITE, _WRITE_WITH_IMMEDIATE, _READ = 0, 1, 4
+WRITE, _WRITE_WITH_IMMEDIATE, READ = 0, 1, 4
 _SIGNALED = 2
 
 
@@ -31,12 +31,12 @@ class Requests:
     """One rail's."""
 
     def __init__(self) -> None:
-        self.stripes = [Request(_WRITE, flags=0) for _ in range(_core.RING_SLOTS)]
+        self.stripes = [Request(WRITE, flags=0) for _ in range(_core.RING_SLOTS)]
         self.notices = [Request(_WRITE_WITH_IMMEDIATE) for _ in range(_core.RING_SLOTS)]
         for stripe, notice in zip(self.stripes, self.notices, strict=True):
             stripe.whole.next_wr = notice.whole
-        self.flushes = [Request(_READ) for _ in range(_core.RING_SLOTS)]
-        self.proof, self.credit = Request(_WRITE), Request(_WRITE_WITH_IMMEDIATE)
+        self.flushes = [Request(READ) for _ in range(_core.RING_SLOTS)]
+        self.proof, self.credit = Request(WRITE), Request(_WRITE_WITH_IMMEDIATE)
         self.receive = RecvWR(num_sge=1, sg=[SGE(0, 0, 0)])
         self.credit.whole.num_sge = self.receive.num_sge = 0
 

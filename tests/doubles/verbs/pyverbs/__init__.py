@@ -1,10 +1,12 @@
 """A pyverbs that enforces keys, bounds, access, queue depths and a dma-buf's offset addressing.
 
 Queue pairs talk over Unix sockets. Between two real GPUs' dma-bufs, bytes go device to device.
-VERBS_DOUBLE is a JSON object, which besides `folder` and `sysfs` may have:
+VERBS_DOUBLE is a JSON object, which besides `folder`, `sysfs` and `gpu` may have:
 
     dma_buf, peer_memory   whether device memory can be registered in that way
     needs_flush            writes to device memory stay unseen until the NIC reads from it
+    blocked                device memory can be registered, and then not reached
+    stalled                NICs that send nothing until the file `folder`/go exists
     hidden                 NICs that sysfs shows, but that cannot be opened
     unplugged              NICs that reach nobody, as all do once the file `folder`/cut exists
 """

@@ -5,6 +5,7 @@ import queue
 import secrets
 import socket
 import threading
+import time
 import zlib
 from collections import deque
 from contextlib import suppress
@@ -12,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
-from .memory import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, SETTINGS, PyverbsError
+from .memory import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, SETTINGS, PyverbsError, warm_up
 
 WRITE, WRITE_WITH_IMMEDIATE, READ, SIGNALED = 0, 1, 4, 2
 LOCAL_PROTECTION, FLUSHED, REMOTE_ACCESS, RETRY_EXCEEDED, NOT_READY = 4, 5, 10, 12, 13
@@ -99,8 +100,7 @@ class QP:
         self._listener.bind(_address(gid.read_text().strip(), self.qp_num, attributes.rq_psn))
         self._listener.listen()
         self._theirs = _address(route.dgid, attributes.dest_qp_num, attributes.sq_psn)
-        for region in list(self._pd.regions.values()):
-            region.prepare()
+        warm_up()
         for work in (self._respond, self._request):
             threading.Thread(target=work, daemon=True).start()
 
@@ -147,7 +147,10 @@ class QP:
                 self._wanted.scq.add(request.wr_id, status, reaped=reaped)
 
     def _carry_out(self, request, peer):
-        unplugged = self._pd.context.name in SETTINGS.get("unplugged", "")
+        name = self._pd.context.name
+        while name in SETTINGS.get("stalled", "") and not Path(SETTINGS["folder"], "go").exists():
+            time.sleep(0.01)
+        unplugged = name in SETTINGS.get("unplugged", "")
         if unplugged or Path(SETTINGS["folder"], "cut").exists():
             return RETRY_EXCEEDED
         part, reads, data, length = request.sg_list, request.opcode == READ, b"", 0
@@ -180,6 +183,8 @@ class QP:
             if not found or not self._attributes.qp_access_flags & access:
                 return REMOTE_ACCESS, b""
             region, offset = found
+            if region.on_device and SETTINGS.get("blocked"):
+                return REMOTE_ACCESS, b""
             if opcode == READ:
                 while region.on_device and pd.unflushed:
                     pd.unflushed.pop(0)()

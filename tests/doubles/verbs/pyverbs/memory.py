@@ -56,9 +56,6 @@ class MR:
     def close(self):
         del self.pd.regions["local", self.lkey], self.pd.regions["remote", self.rkey]
 
-    def prepare(self):
-        pass
-
     def read(self, offset, length):
         return ctypes.string_at(self._pointer + offset, length)
 
@@ -73,7 +70,7 @@ class DmaBufMR(MR):
     on_device = True
 
     def __init__(self, pd, length, access, dmabuf, offset=0):
-        if not SETTINGS.get("dma_buf", True):
+        if not SETTINGS.get("dma_buf", True) or pd.context.name.startswith("irdma"):
             raise PyverbsError("Failed to register a dma-buf MR", errno.EOPNOTSUPP)
         self._handle, pointer = None, 0
         if "device-memory" in os.readlink(f"/proc/self/fd/{dmabuf}"):
@@ -81,15 +78,11 @@ class DmaBufMR(MR):
             size = len(self._mapping)
             pointer = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
         else:
-            note = Path(SETTINGS["folder"], f"dma-buf-{os.fstat(dmabuf).st_ino}")
+            note = Path(SETTINGS["sysfs"], f"dma-buf-{os.fstat(dmabuf).st_ino}")
             self._handle, size = json.loads(note.read_text())
         if offset + length > size:
             raise PyverbsError("Failed to register a dma-buf MR")
         self._register(pd, length, access, offset, pointer + offset)
-
-    def prepare(self):
-        if self._handle:
-            _gpu()
 
     def read(self, offset, length):
         if not self._handle:
@@ -119,6 +112,12 @@ def _context():
 
     _checked(driver.cuInit(0))
     return driver, _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(0))))
+
+
+def warm_up():
+    """CUDA takes seconds to start, which a test write does not allow."""
+    if SETTINGS["gpu"]:
+        _gpu()
 
 
 def _gpu():

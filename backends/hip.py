@@ -1,0 +1,72 @@
+"""The few HIP and HSA functions that hetccl calls, from the very libraries that torch has loaded.
+
+hip-python may load a second runtime, and before version 10 it holds the GIL while HIP blocks.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from hetccl.errors import HetcclError
+
+from .gpu import IPC_HANDLE_BYTES
+
+CAN_USE_STREAM_WAIT_VALUE = 10013
+COPY_BY_ADDRESS = 4
+CAPTURE_RELAXED = 2
+WAIT_AT_LEAST = 0
+UNCACHED = 3
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = (("content", ctypes.c_ubyte * IPC_HANDLE_BYTES),)
+
+
+PROTOTYPES: dict[str, list[Any]] = {
+    "hipDeviceGetAttribute": [c_void_p, c_int, c_int],
+    "hipThreadExchangeStreamCaptureMode": [c_void_p],
+    "hipStreamCreateWithPriority": [c_void_p, c_uint32, c_int],
+    "hipStreamSynchronize": [c_void_p],
+    "hipStreamWaitValue32": [c_void_p, c_void_p, c_uint32, c_uint32, c_uint32],
+    "hipStreamWriteValue32": [c_void_p, c_void_p, c_uint32, c_uint32],
+    "hipStreamWriteValue64": [c_void_p, c_void_p, c_uint64, c_uint32],
+    "hipMemcpyAsync": [c_void_p, c_void_p, c_size_t, c_int, c_void_p],
+    "hipHostRegister": [c_void_p, c_size_t, c_uint32],
+    "hipHostGetDevicePointer": [c_void_p, c_void_p, c_uint32],
+    "hipHostUnregister": [c_void_p],
+    "hipExtMallocWithFlags": [c_void_p, c_size_t, c_uint32],
+    "hipFree": [c_void_p],
+    "hipIpcGetMemHandle": [c_void_p, c_void_p],
+    "hipIpcOpenMemHandle": [c_void_p, IpcHandle, c_uint32],
+    "hipIpcCloseMemHandle": [c_void_p],
+    "hsa_amd_portable_export_dmabuf": [c_void_p, c_size_t, c_void_p, c_void_p],
+    "hsa_amd_portable_close_dmabuf": [c_int],
+}
+
+
+class Hip:
+    def __init__(self, dependent: str) -> None:
+        """`dependent` is a loaded library. A symbol is looked for in all that it depends on."""
+        self._library = ctypes.CDLL(dependent)
+        for name, types in PROTOTYPES.items():
+            if hasattr(self._library, name):
+                getattr(self._library, name).argtypes = types
+
+    def call(self, name: str, *arguments: Any) -> None:
+        try:
+            status = getattr(self._library, name)(*arguments)
+        except AttributeError:
+            raise HetcclError(f"this ROCm has no {name}") from None
+        if status:
+            raise HetcclError(f"ROCm's {name} returned error {status}")
+
+    def result(self, name: str, *arguments: Any, kind: Any = c_void_p) -> int:
+        """Calls a function whose first argument takes its result."""
+        result = kind()
+        self.call(name, ctypes.byref(result), *arguments)
+        return int(result.value)
+
+    def release(self, name: str, what: int) -> None:
+        getattr(self._library, name)(what)

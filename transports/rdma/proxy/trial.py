@@ -1,0 +1,46 @@
+"""Tries a port, and whether it can reach a device's memory, with no peer."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from contextlib import ExitStack, closing
+
+from hetccl.memory import PAGE, HostMemory
+
+from .messages import Message, VerbsError
+from .verbs import Memory, Nic, QueuePair, explained
+from .work import READ, WRITE, Request
+
+_PATTERN_BYTES = 256
+_SECONDS = 10.0
+_requests = Request(WRITE), Request(READ)
+
+
+def try_out(nic: Nic, port: Message, device: Memory | None) -> None:
+    """Raises VerbsError. ACS or an IOMMU can let registration pass, and stop only the bytes."""
+    page = HostMemory(PAGE)
+    with ExitStack() as held, explained(f"use {nic.name}", PAGE):
+        host = held.enter_context(closing(nic.register(Memory(page.address, PAGE))))
+        region = device and held.enter_context(closing(nic.register(device, flushed=True)))
+        pair = held.enter_context(closing(QueuePair(nic, port)))
+        if not (device and region):
+            return
+        pair.connect(pair.address)
+        pattern = os.urandom(_PATTERN_BYTES)
+        ctypes.memmove(page.address, pattern, _PATTERN_BYTES)
+        places = page.address, page.address + _PATTERN_BYTES
+        for request, place in zip(_requests, places, strict=True):
+            request.aim((host.lkey, place), (region.rkey, device.start), _PATTERN_BYTES)
+            pair.post_send(request.whole)
+            deadline = time.monotonic() + _SECONDS
+            while not (done := nic.poll(1)[1]) and time.monotonic() < deadline:
+                time.sleep(0.001)
+            if not done or done[0].status:
+                outcome = f"status {done[0].status}" if done else "no answer"
+                raise VerbsError(
+                    f"a test write from {nic.name} got {outcome}; check ACS and the IOMMU"
+                )
+        if ctypes.string_at(places[1], _PATTERN_BYTES) != pattern:
+            raise VerbsError(f"a test write from {nic.name} was lost; check ACS and the IOMMU")
