@@ -11,6 +11,7 @@ import torch
 from .contracts import DeviceBackend, Event, Joining, Stream
 from .control.address import machine_identity
 from .launch import local_rank
+from .marks import Mark
 from .memory import HostMemory
 from .topology import Library
 from .torch_stream import TorchStream
@@ -74,14 +75,16 @@ class TorchBackend(DeviceBackend):
     @contextmanager
     def stream(self, on_error: Callable[[Exception], None]) -> Iterator[Stream]:
         own = self._runtime.Stream(self.device)
-        with TorchStream(self._runtime, own).followed(self.enter_thread, on_error) as stream:
+        with TorchStream(self._runtime, own, self.device).followed(
+            self.enter_thread, on_error
+        ) as stream:
             yield stream
 
     def copying_stream(self) -> AbstractContextManager[Stream]:
         # torch deals streams from a ring for each priority. This one is never a library's as well.
         if self.device not in _copying_streams:
             own = self._runtime.Stream(self.device, priority=-1)
-            _copying_streams[self.device] = TorchStream(self._runtime, own)
+            _copying_streams[self.device] = TorchStream(self._runtime, own, self.device)
         return nullcontext(_copying_streams[self.device])
 
     def callers_stream(self) -> Stream | None:
@@ -95,11 +98,11 @@ class TorchBackend(DeviceBackend):
         return dtype in (torch.float32, torch.float16, torch.bfloat16)
 
     def mark(self) -> Event:
-        event: Event = self._runtime.current_stream(self.device).record_event()
-        return event
+        return Mark(self._runtime.current_stream(self.device), self.device)
 
     def follow(self, event: Event) -> None:
-        self._runtime.current_stream(self.device).wait_event(event)
+        assert isinstance(event, Mark)
+        self._runtime.current_stream(self.device).wait_event(event.event)
 
     def capturing(self) -> bool:
         # A device that has no graphs has no such function.

@@ -247,12 +247,12 @@ class Communicator:
     def on_tick(self) -> Message | None:
         """Housekeeping. Returns the calls made since the last time, for the ranks to compare."""
         self.health.settle()
+        if self.health.failed:
+            self._vendor.abort()
         try:
             self._executor.reap()
         except Exception as error:
             self.health.fail_on(error, "copying a result back")
-        if self.health.failed:
-            self._vendor.abort()
         recent = [(number, call) for number, call in self._recent.copy() if number > self._reported]
         if not recent:
             return None

@@ -13,6 +13,7 @@ import torch
 
 from . import _core
 from .contracts import Stream
+from .marks import Mark
 from .memory import Place
 from .views import tensor_at
 
@@ -20,9 +21,9 @@ from .views import tensor_at
 class TorchStream(Stream):
     """It cannot wait for a counter, so whoever queues work has already waited on the host."""
 
-    def __init__(self, runtime: Any, stream: Any) -> None:
-        self._runtime, self._stream = runtime, stream
-        self._signals: queue.SimpleQueue[tuple[Any, int, int] | None] = queue.SimpleQueue()
+    def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
+        self._runtime, self._stream, self._device = runtime, stream, device
+        self._signals: queue.SimpleQueue[tuple[Mark | None, int, int] | None] = queue.SimpleQueue()
 
     @contextmanager
     def followed(
@@ -49,11 +50,11 @@ class TorchStream(Stream):
 
     def set_counter(self, address: int, value: int) -> None:
         try:
-            event = self._stream.record_event()
+            mark = Mark(self._stream, self._device)
         except Exception as error:
             self._on_error(error)
-            event = None
-        self._signals.put((event, address, value))
+            mark = None
+        self._signals.put((mark, address, value))
 
     def write_64(self, address: int, value: int) -> None:
         ctypes.c_uint64.from_address(address).value = value
@@ -64,10 +65,10 @@ class TorchStream(Stream):
     def _follow(self) -> None:
         self._enter_thread()
         while signal := self._signals.get():
-            event, address, value = signal
+            mark, address, value = signal
             try:
-                if event is not None:
-                    event.synchronize()
+                if mark:
+                    mark.event.synchronize()
             except Exception as error:
                 self._on_error(error)
             _core.counter_set(address, value)

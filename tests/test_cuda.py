@@ -248,8 +248,13 @@ def test_a_timeout_releases_the_stream(gpus):
 def killed_inside_nccl(rank):
     Suite().all_reduce(1000)
     dist.barrier()
+    # The others let go of this call while they are blocked behind the next.
+    time.sleep(0.5 * (rank == 1))
+    tensor = poison(1000)
+    dist.all_reduce(tensor)
     if rank == 1:
-        time.sleep(0.5)
+        tensor.cpu()
+        time.sleep(1)
         os.kill(os.getpid(), signal.SIGKILL)
     raises_within(15, PeerError, "rank 1 on .* died", scenarios.reduce_until_it_raises)
     return "raised"

@@ -158,6 +158,20 @@ def test_a_dead_peer_ends_an_hccl_call_and_a_hip_wait():
     assert codes == [0, -signal.SIGKILL, 0]
 
 
+def counting_destroyed_events(rank):
+    made, destroyed = [], []
+    device.Event.__init__ = lambda event: made.append(1)
+    device.Event.__del__ = lambda event: destroyed.append(1)
+    for _ in range(5):
+        Suite(async_op=True).everything(1001)
+    assert 0 < len(made) < 50
+    assert not destroyed
+
+
+def test_events_are_reused_since_destroying_one_can_block():
+    run(counting_destroyed_events, found_by_vendor("ascend:0 cuda:0"))
+
+
 def with_a_broken_device(rank):
     def broken(event):
         raise RuntimeError("the card fell off the bus")

@@ -91,7 +91,7 @@ class _Queued(Pending):
         if self.on_host:
             return super().future(result)
         future = self._executor.backend.future()
-        if self.end and not self.health.failed:
+        if self.end and not (self.health.failed or self.waits_for_end):
             with self._executor.stream.current():
                 self._executor.backend.follow(self.end)
                 future.set_result(result)

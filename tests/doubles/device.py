@@ -80,8 +80,8 @@ class Stream:
     def __init__(self, *where, priority=0):
         pass
 
-    def record_event(self):
-        return Event()
+    def record_event(self, event=None):
+        return event or Event()
 
     def wait_event(self, event):
         assert isinstance(event, Event)
