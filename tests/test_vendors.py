@@ -186,14 +186,20 @@ def test_an_error_on_the_device_fails_the_group():
     run(with_a_broken_device, found_by_vendor("ascend:0 cpu"))
 
 
-def test_the_double_has_only_what_torch_npus_binaries_and_headers_have():
+def test_the_double_has_only_what_torch_npus_binary_has():
     hccl = library.ProcessGroupHCCL
     names = [hccl.__name__, *hccl.Options.__slots__[1:]]
     with open(ascend.SOURCE / "lib/libtorch_npu.so", "rb") as file:
         binary = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     for name in [*names, hccl.watchdog_setting, "get_npu_format"]:
         assert binary.find(f"{name}\0".encode()) >= 0, name
-    header = (ascend.SOURCE / "include/acl/acl_rt.h").read_text()
+
+
+def test_canns_prototypes_are_those_of_its_header():
+    path = ascend.SOURCE / "include/acl/acl_rt.h"
+    if not path.exists():
+        pytest.skip("torch_npu has CANN's whole header only from 2.13 on")
+    header = path.read_text()
     types = {
         "void*": ctypes.c_void_p,
         "void**": ctypes.POINTER(ctypes.c_void_p),

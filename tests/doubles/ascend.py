@@ -26,6 +26,7 @@ ACL = {
 }
 _PATCHES = ("gather", "gather_object", "batch_isend_irecv")
 _ND, _FRACTAL_NZ = 2, 29
+_TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 # The addresses of tensors that pose as tiled, and of pinned memory.
 tiled, pinned = set(), set()
 
@@ -77,7 +78,7 @@ def _npu():
 def _patch_torch(npu):
     patches = ModuleType("torch_npu.distributed.distributed_c10d")
     vars(patches).update(vars(distributed_c10d), torch=torch, dist=dist, npu=npu)
-    vars(patches).update(_CANN_VERSION=True, cann_version="9.0.0")
+    vars(patches).update(_CANN_VERSION=True, cann_version="9.0.0", CURRENT_VERSION=_TORCH)
     for name in _PATCHES:
         definition = _definition(_module("distributed/distributed_c10d.py").body, f"_{name}")
         for node in ast.walk(definition):
