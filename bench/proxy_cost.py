@@ -23,7 +23,7 @@ from hetccl import _core
 from hetccl.memory import PAGE, HostMemory
 
 CHUNK_BYTES = 4 << 20
-CHUNKS = 20_000
+ROUNDS, CHUNKS_A_ROUND = 101, 2000
 
 
 class Bench:
@@ -56,6 +56,12 @@ class Bench:
         self._loop._on_start(order, [self._sockets[1].fileno()])
         self._ids, self._batch = list(self._loop._rails), proxy._BATCH
         self._credit = import_module("hetccl.transports.rdma.proxy.flow")._CREDIT + 2
+
+    def round(self) -> list[float]:
+        """The median microseconds to send a chunk, and to receive one."""
+        pairs = [(0, 1), (2, 3)] * (CHUNKS_A_ROUND // 4)
+        times = [(self.send_two(slots), self.receive_two(slots)) for slots in pairs]
+        return [statistics.median(side) / 2000 for side in zip(*times, strict=True)]
 
     def send_two(self, slots: tuple[int, int]) -> int:
         """Credits go in pairs, so this is the shortest cycle."""
@@ -95,13 +101,18 @@ def main() -> None:
     _, process = start_with_any_python(os.environ.get("HETCCL_IB_PYTHON", ""))
     with closing(process):
         proxy = import_loop(process.pyverbs)
-    print(f"{'rails':>5} {'flush':>6} {'to send (us)':>13} {'to receive (us)':>16}")
-    for rails, flushes in ((1, False), (1, True), (2, False), (2, True)):
-        bench = Bench(proxy, rails, flushes)
-        pairs = [(0, 1), (2, 3)] * (CHUNKS // 4)
-        times = [(bench.send_two(slots), bench.receive_two(slots)) for slots in pairs]
-        send, receive = (statistics.median(side) / 2000 for side in zip(*times, strict=True))
-        print(f"{rails:5} {'yes' if flushes else 'no':>6} {send:13.1f} {receive:16.1f}")
+    cases = [(1, False), (1, True), (2, False), (2, True)]
+    benches = [Bench(proxy, *case) for case in cases]
+    # The cases take turns, so that a noisy moment hits them alike.
+    rounds = [[bench.round() for bench in benches] for _ in range(ROUNDS)]
+    print("Microseconds a chunk: the median round, and the best and worst.")
+    print(f"{'rails':>5} {'flush':>6} {'to send':>20} {'to receive':>20}")
+    for (rails, flushes), own in zip(cases, zip(*rounds, strict=True), strict=True):
+        send, receive = (
+            f"{statistics.median(side):.1f} ({min(side):.1f}-{max(side):.1f})"
+            for side in zip(*own, strict=True)
+        )
+        print(f"{rails:5} {'yes' if flushes else 'no':>6} {send:>20} {receive:>20}")
 
 
 if __name__ == "__main__":

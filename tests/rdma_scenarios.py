@@ -65,18 +65,26 @@ def lives_only_with_its_links(launch):
 
 
 def wake_ups_when_idle(rank):
-    Suite().everything(1001)
+    Suite().all_reduce(100_003)
+    Suite().ring(11)
     (proxy,) = proxies()
 
     def switches():
         lines = Path(f"/proc/{proxy}/status").read_text().splitlines()
         return sum(int(line.split()[1]) for line in lines if "ctxt_switches" in line)
 
-    time.sleep(0.5)
+    def meet(name):
+        """Through the store, since a barrier would wake the other's proxy."""
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"{name}/{rank}", "")
+        store.wait([f"{name}/{1 - rank}"])
+
+    meet("idle")
+    time.sleep(2)
     before = switches()
-    time.sleep(0.5)
+    time.sleep(1)
     woken = switches() - before
-    time.sleep(0.5)
+    meet("counted")
     return woken
 
 
@@ -86,12 +94,15 @@ def killed_with_a_forked_child(rank, folder, seconds):
     if rank == 1:
         Path(folder, "proxy").write_text(str(proxies()[0]))
         if not os.fork():
-            time.sleep(3)
+            deadline = time.monotonic() + 40
+            while time.monotonic() < deadline and Path(folder, "proxy").exists():
+                time.sleep(0.1)
             os._exit(0)
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     raises_within(seconds, PeerError, "rank 1 on .* died", reduce_until_it_raises)
-    assert has_ended(Path(folder, "proxy").read_text(), 2)
+    assert has_ended(Path(folder, "proxy").read_text())
+    Path(folder, "proxy").unlink()
     return "raised"
 
 

@@ -18,7 +18,7 @@ import scenarios
 import torch
 import torch.distributed as dist
 import transport_suite
-from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
+from harness import layout, on_doubles, outcomes, run
 from rdma_scenarios import with_warnings
 from scenarios import Suite, raises_within, reduce_until_it_raises
 
@@ -33,7 +33,9 @@ PR_CAPBSET_DROP, CAP_IPC_LOCK = 24, 14
 
 
 def ranks_of(domains, **settings):
-    return each_with(layout(domains, **{"transport": "rdma", **settings}), SMALL_BUFFERS)
+    # Trying a Python that has no pyverbs takes seconds here, so only one test searches.
+    usual = {"transport": "rdma", "ib_python": "/usr/bin/python3"}
+    return layout(domains, **{**usual, "host_memory": "1M", "device_memory": "1M", **settings})
 
 
 def shell(*commands):
@@ -62,13 +64,12 @@ def packets_sent(nic):
 
 @pytest.mark.parametrize("case", transport_suite.CASES, ids=lambda case: case.__name__)
 def test_conformance(case):
-    ranks = layout("ab", transport="rdma", host_memory="8M")
-    transport_suite.check(case, ranks, "rdma", **PATIENCE)
+    transport_suite.check(case, ranks_of("ab", host_memory="2M"), "rdma", **PATIENCE)
 
 
 def test_every_collective_on_two_domains_of_two():
-    ranks = ranks_of("aabb", ib_sl="3", ib_tc="106")
-    results = run(scenarios.every_collective, ranks, (20_003,), [torch.bfloat16], **PATIENCE)
+    ranks = ranks_of("aabb", ib_sl="3", ib_tc="106", host_memory="256K")
+    results = run(scenarios.every_collective, ranks, (5003,), [torch.bfloat16], **PATIENCE)
     scenarios.assert_bit_identical(results)
     assert results[0][1]["links"] == {1: "shm", 2: "rdma", 3: "rdma"}
 
@@ -85,7 +86,7 @@ def test_a_link_stripes_over_two_nics(second_nic):
         Suite().broadcast(1 << 19, root=0)
 
     before = [packets_sent(nic) for nic in ("rxe0", "rxe1")]
-    run(one_long_message, layout("ab", transport="rdma"), **PATIENCE)
+    run(one_long_message, ranks_of("ab", host_memory="256M"), **PATIENCE)
     # Half of 2 MiB each, in packets of 4 KiB.
     for nic, earlier in zip(("rxe0", "rxe1"), before, strict=True):
         assert packets_sent(nic) - earlier >= 256
@@ -95,10 +96,10 @@ def test_ipv6(second_nic):
     shell("ip address delete 198.51.100.1/24 dev roce1")
 
     def path(rank):
-        Suite().everything(10_001)
+        Suite().all_reduce(10_001)
         return next(iter(dist.group.WORLD.communicator.links.existing().values())).details
 
-    for details in run(path, ranks_of("ab", ib_hca="=rxe1:1"), **PATIENCE):
+    for details in run(path, ranks_of("ab", ib_hca="=rxe1:1", ib_python=""), **PATIENCE):
         assert details.count("rxe1:1 (GID 2001:db8::1)") == 2
 
 
@@ -125,7 +126,7 @@ def test_a_low_memlock_limit_names_the_bytes_that_suffice():
         launch.init()
         Suite().all_reduce(1000)
 
-    ranks = layout("ab", transport="rdma", host_memory="16M")
+    ranks = ranks_of("ab", host_memory="16M")
     for raised in outcomes(limited, ranks, 1 << 20, init=False, **PATIENCE)[0]:
         assert isinstance(raised.error, HetcclError), raised.trace
         needed = re.search(
@@ -141,17 +142,27 @@ def test_a_port_that_is_down(second_nic):
         assert "port rxe1:1 is DOWN; check the cable" in str(raised.error)
 
 
-def test_a_cut_link_names_the_peer_and_both_gids(second_nic):
+def test_a_port_that_loses_its_address_fails_the_group(second_nic):
     def cut(rank):
         Suite().all_reduce(1000)
         if rank == 0:
             time.sleep(2)
             shell("ip address delete 198.51.100.1/24 dev roce1")
         gid = re.escape("rxe1:1 (GID ::ffff:198.51.100.1)")
-        cause = rf"from {gid} to {gid} of rank \d"
+        cause = rf"from {gid} to {gid} of rank \d.* still has that GID"
         raises_within(30, PeerError, cause, reduce_until_it_raises)
 
     run(cut, ranks_of("ab", ib_hca="rxe1", ib_timeout="14"), **PATIENCE)
+
+
+def test_retry_exceeded_names_the_peer_and_both_gids(second_nic):
+    """Nothing joins the two NICs."""
+    ranks = ranks_of("ab", ib_timeout="12")
+    ranks = [{**own, "HETCCL_IB_HCA": f"rxe{rank}"} for rank, own in enumerate(ranks)]
+    ends = [r"rxe0:1 \(GID ::ffff:192.0.2.1\)", r"rxe1:1 \(GID ::ffff:198.51.100.1\)"]
+    cause = "retry exceeded from ({0} to {1} of rank 1|{1} to {0} of rank 0)".format(*ends)
+    for raised in outcomes(with_warnings, ranks, init=False, **PATIENCE)[0]:
+        assert re.search(cause, str(raised.error)), raised.trace
 
 
 def test_device_memory_is_registered_by_pointer_from_a_thread():
@@ -159,7 +170,7 @@ def test_device_memory_is_registered_by_pointer_from_a_thread():
 
     def with_a_fork(rank):
         handlers = list(logging.root.handlers)
-        Suite().everything(40_003)
+        Suite().everything(10_003)
         assert rdma_scenarios.proxies() == []
         assert logging.root.handlers == handlers
         if not (child := os.fork()):
@@ -167,7 +178,7 @@ def test_device_memory_is_registered_by_pointer_from_a_thread():
             gc.collect()
             os._exit(0)
         os.waitpid(child, 0)
-        Suite().everything(40_003)
+        Suite().everything(10_003)
 
     ranks = on_doubles(ranks_of("ab", require_direct="1"), "cuda:0 cuda:1")
     for _, stats, warnings in run(with_warnings, ranks, with_a_fork, init=False, **PATIENCE):

@@ -18,11 +18,8 @@ from .rail import PROVEN, Layout, Rail
 from .verbs import Memory, Nic, explained
 
 _RETRY_EXCEEDED = 12
-_STATUSES = {
-    4: "a local protection error",
-    10: "a remote access error",
-    11: "a remote operation error",
-}
+# Local protection, remote access and remote operation.
+_MEMORY_ERRORS = (4, 10, 11)
 
 
 class Connection:
@@ -109,18 +106,7 @@ class Connection:
 
     def on_error(self, rail: Rail, status: int) -> str | None:
         """Returns the cause, if the link has failed by it."""
-        if status == _RETRY_EXCEEDED:
-            cause = (
-                f"RDMA retry exceeded {rail.port['path']}; check that the fabric joins the two, "
-                "and HETCCL_IB_HCA and HETCCL_IB_GID_INDEX; if it is congested, raise "
-                "HETCCL_IB_TIMEOUT"
-            )
-        else:
-            cause = (
-                f"an RDMA write {rail.port['path']} ended with {_STATUSES.get(status, 'an error')} "
-                f"(status {status}); for device memory, check that ACS and the IOMMU let the NIC "
-                "reach it"
-            )
+        cause = _explain(status, rail.port["path"])
         if rail not in self.flow.rails:
             # The first error flushes the rest of the queue, with a status that says nothing.
             if not isinstance(self._proofs.get(rail), str):
@@ -158,3 +144,16 @@ class Connection:
                     self.lifeline.send(bytes([self.flow.sent % 256]))
                 self.lifeline.shutdown(socket.SHUT_RDWR)
         self._held.close()
+
+
+def _explain(status: int, path: str) -> str:
+    if status == _RETRY_EXCEEDED:
+        return (
+            f"RDMA retry exceeded {path}; check that the fabric joins the two, and HETCCL_IB_HCA "
+            "and HETCCL_IB_GID_INDEX; if it is congested, raise HETCCL_IB_TIMEOUT"
+        )
+    if status in _MEMORY_ERRORS:
+        cure = "a NIC could not reach the memory; for a device's, check ACS and the IOMMU"
+    else:
+        cure = "check that the port is up and still has that GID, and the kernel's log"
+    return f"an RDMA write {path} ended with status {status}; {cure}"

@@ -54,7 +54,7 @@ class Flow:
                     self._post()
             elif self._flushes:
                 flushing.append(immediate)
-                rail.flush(immediate % RING_SLOTS)
+                rail.flushes[immediate % RING_SLOTS]()
             else:
                 self._on_arrived(immediate)
 

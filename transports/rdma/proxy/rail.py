@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,6 +44,8 @@ class Rail:
         self._pair = QueuePair(nic, port)
         self._post = self._pair.post_send
         self._loopback: QueuePair | None = None
+        # By slot: a read from the device. PCIe answers once this NIC's earlier writes have landed.
+        self.flushes: list[Callable[[], None]] = []
         self._closed = False
         nic.rails += 1
         self._requests = work.spare.pop() if work.spare else work.Requests()
@@ -81,6 +83,7 @@ class Rail:
                 there = self.address["rings_key"], slot_address
                 flush.aim((self._page_key, layout.unused), there, _FLUSH_BYTES)
                 flush.whole.wr_id = self.first_id + FLUSHED
+                self.flushes.append(partial(self._loopback.post_send, flush.whole))
 
     def write(self, slot: int, aim: tuple[int, int, int]) -> None:
         """A stripe, and behind it the message's descriptor, whose arrival tells the other end.
@@ -102,11 +105,6 @@ class Rail:
         credit.imm_data = immediate
         self._post(credit)
 
-    def flush(self, slot: int) -> None:
-        """Reads from the device. PCIe answers only when this NIC's earlier writes have landed."""
-        assert self._loopback
-        self._loopback.post_send(self._requests.flushes[slot].whole)
-
     def prove(self) -> int:
         """Writes from a slot to a slot, and flushes if it will. Returns the completions to come."""
         proof, flush = self._requests.proof, self._requests.flushes[0].whole
@@ -117,7 +115,7 @@ class Rail:
         if not self._loopback:
             return 1
         flush.wr_id = self.first_id + PROVEN
-        self.flush(0)
+        self.flushes[0]()
         flush.wr_id = self.first_id + FLUSHED
         return 2
 
