@@ -9,6 +9,7 @@ import time
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib.metadata import entry_points
 from multiprocessing.connection import wait
 
 import doubles
@@ -18,7 +19,12 @@ import torch.distributed as dist
 # Importing torch takes seconds, so it is done once and the ranks are forked from there.
 # Under emulation it takes minutes, so there they are forked from the tests' own process.
 _context = multiprocessing.get_context("fork" if "SOFTROCE_GUEST" in os.environ else "forkserver")
-_context.set_forkserver_preload(["torch", "hetccl.group", "pytest"])
+_plug_ins = [
+    entry.module
+    for group in ("hetccl.backends", "hetccl.transports")
+    for entry in entry_points(group=group)
+]
+_context.set_forkserver_preload(["torch", "hetccl.group", "pytest", *_plug_ins])
 
 # Buffers this small cut a few thousand elements into many chunks.
 SMALL_BUFFERS = {"HETCCL_HOST_MEMORY": "1M", "HETCCL_DEVICE_MEMORY": "1M"}

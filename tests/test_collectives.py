@@ -46,8 +46,8 @@ def with_few_border_ranks(launch):
 
     find = survey.find_domains
 
-    def weighted(cards):
-        (first, second), reasons = find(cards)
+    def weighted(cards, transports):
+        (first, second), reasons = find(cards, transports)
         _, light, heavy = first.borders
         first = replace(first, borders=(light, heavy._replace(weight=3)))
         return (first, replace(second, borders=second.borders[1:])), reasons

@@ -16,7 +16,8 @@ from harness import layout, on_doubles
     ],
 )
 def test_conformance(transport, devices, sockets, case, tmp_path):
-    limits = {"host_memory": "64M", "device_memory": "4M"}
+    # The cases' lengths follow the slots, which must be long only to have several stripes.
+    limits = {"host_memory": "8M" if sockets == "1" else "64M", "device_memory": "4M"}
     ranks = on_doubles(layout("ab", transport=transport, sockets=sockets, **limits), devices)
     if transport == "rdma":
         ranks = with_nics(ranks, tmp_path)
