@@ -121,6 +121,7 @@ class Handshake:
         meeting, backend, block = self._meeting, self._meeting.backend, self._tx.base
         self._number = next(_numbers)
         self._listeners[self._number] = meeting.fail
+        # Anew for each fabric, since an attempt that failed has marked the page closed.
         ctypes.memset(self._host.address, 0, PAGE)
         _core.page_init(self._host.address)
         with ExitStack() as until_registered:

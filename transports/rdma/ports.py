@@ -38,6 +38,10 @@ class Port(NamedTuple):
     # Why it cannot be used.
     problem: str = ""
 
+    @property
+    def best_fabric(self) -> str:
+        return min(self.gids, key=FABRICS.index)
+
     def __str__(self) -> str:
         return f"{self.device}:{self.number}"
 

@@ -13,7 +13,7 @@ from hetccl.errors import HetcclError
 from . import ports as sysfs
 from .client import Proxy, ProxyProcess, ProxyThread, start_with_any_python
 from .options import Options
-from .ports import FABRICS, INFINIBAND, Port
+from .ports import INFINIBAND, Port
 from .proxy.messages import DMA_BUF, HOST, POINTER, Message, VerbsError
 
 _SAMPLE_BYTES = 2 << 20
@@ -104,7 +104,7 @@ def _tried(proxy: Proxy, ports: Sequence[Port], options: Options, **sample: Any)
     for port in ports:
         try:
             if not port.problem:
-                best = port.gids[min(port.gids, key=FABRICS.index)]
+                best = port.gids[port.best_fabric]
                 proxy.request("try", port=order_for(port, *best, options), **sample)
         except VerbsError as error:
             port = port._replace(problem=str(error))

@@ -48,9 +48,8 @@ def _rails(ours: Sequence[Port], theirs: Sequence[Port], fabric: str) -> Rails:
 
 def describe(ports: Sequence[Port]) -> str:
     return ", ".join(
-        f"{port} ({fabric}, GID {readable(port.gids[fabric][0])})"
+        f"{port} ({port.best_fabric}, GID {readable(port.gids[port.best_fabric][0])})"
         for port in ports
-        for fabric in [min(port.gids, key=FABRICS.index)]
     )
 
 
