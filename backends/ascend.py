@@ -10,14 +10,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from hetccl.backend import Joining, Library, TorchBackend
+from hetccl.contracts import NEVER
 from hetccl.log import warn_once
 from hetccl.memory import PAGE, HostMemory
 
@@ -71,10 +71,16 @@ class AscendBackend(TorchBackend):
     def library_version(self) -> str:
         return str(self._runtime.utils.get_cann_version())
 
+    def options_type(self) -> type:
+        return cast(type, self._torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options)
+
     def join(self, joining: Joining) -> Any:
         hccl = self._torch_npu._C._distributed_c10d.ProcessGroupHCCL
         options = hccl.Options()
-        options._timeout = timedelta(days=20)
+        if joining.options:
+            options.hccl_config = joining.options.hccl_config
+            options.is_high_priority_stream = joining.options.is_high_priority_stream
+        options._timeout = NEVER
         # Without its ranks, torch_npu would take this for the world, and apply RANK_TABLE_FILE.
         options.global_ranks_in_group = joining.world_ranks
         options.group_id = joining.name

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from hetccl.backend import TorchBackend
-from hetccl.contracts import DirectBackend, Joining, Stream
+from hetccl.contracts import NEVER, DirectBackend, Joining, Stream
 from hetccl.memory import PAGE, HostMemory
 
 from .environment import overridden
@@ -69,10 +69,13 @@ class GpuBackend(TorchBackend, DirectBackend):
     def library_version(self) -> str:
         return ".".join(map(str, torch.cuda.nccl.version()))
 
+    def options_type(self) -> type:
+        return dist.ProcessGroupNCCL.Options
+
     def join(self, joining: Joining) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
-        options = nccl.Options()
-        options._timeout = timedelta(days=20)
+        options = copy.copy(joining.options) or nccl.Options()
+        options._timeout = NEVER
         with overridden(_WITHOUT_WATCHDOG):
             return nccl(joining.store, joining.rank, joining.size, options)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from hetccl.contracts import Backend, Joining
+from hetccl.contracts import NEVER, Backend, Joining
 from hetccl.topology import Library
 
 
@@ -27,10 +26,15 @@ class HostBackend(Backend):
     def unavailable(cls) -> str | None:
         return None
 
+    def options_type(self) -> type:
+        gloo: Any = dist.ProcessGroupGloo
+        return cast(type, gloo._Options)
+
     def join(self, joining: Joining) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=joining.address)]
-        options._timeout = timedelta(days=20)
-        options._threads = 1
+        devices = joining.options._devices if joining.options else []
+        options._devices = devices or [gloo.create_device(hostname=joining.address)]
+        options._threads = joining.options._threads if joining.options else 1
+        options._timeout = NEVER
         return gloo(joining.store, joining.rank, joining.size, options)

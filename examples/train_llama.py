@@ -1,20 +1,23 @@
-"""Trains a Llama with DDP over hetccl, and then the same again over Gloo.
+"""Trains a Llama over hetccl, and then the same again over Gloo.
 
     python examples/train_llama.py                      # 4 local ranks in two domains
+    python examples/train_llama.py --mode pipeline      # or fsdp, hsdp, tp
     python examples/train_llama.py --model HuggingFaceTB/SmolLM2-135M-Instruct --steps 10
     python examples/train_llama.py --model llama-3.2-1b --layout 1+1 --batch 4 --length 2048
     torchrun --nnodes 2 --nproc-per-node 8 ... examples/train_llama.py --text corpus.txt
 
-Training needs one line of hetccl: init_process_group("hetccl"). The import is for the report.
+Training needs one line of hetccl: init_process_group("hetccl"). The import is to see the domains.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -23,7 +26,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.run
-from torch.nn.parallel import DistributedDataParallel
+from llama_modes import MODES
 
 import hetccl
 
@@ -61,6 +64,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", default="tiny", help=f"{', '.join(SHAPES)}, or a Hugging Face model's name")
+    add("--mode", choices=MODES, default="ddp", help="how the model is spread (default: ddp)")
     add("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
     add("--steps", type=positive, default=40)
     add("--batch", type=positive, default=2, help="sequences a rank")
@@ -127,28 +131,31 @@ def global_batches(
         yield tokens[starts + torch.arange(options.length)].long()
 
 
+def grid_of_ranks() -> torch.Tensor:
+    """The longest rows that each lie inside one domain."""
+    domains = [domain["ranks"] for domain in hetccl.stats()["domains"].values()]
+    ranks = torch.tensor([rank for ranks in domains for rank in ranks])
+    return ranks.view(-1, math.gcd(*map(len, domains)))
+
+
 def train(
-    options: argparse.Namespace,
-    tokens: torch.Tensor,
-    device: torch.device,
-    group: dist.ProcessGroup | None = None,
+    options: argparse.Namespace, tokens: torch.Tensor, device: torch.device, grid: torch.Tensor
 ) -> Iterator[tuple[float, float]]:
     """Yields each step's loss over the global batch, and its seconds."""
-    model = DistributedDataParallel(
-        load_model(options, device), process_group=group, gradient_as_bucket_view=True
-    )
-    optimizer = torch.optim.AdamW(model.parameters(), options.lr, fused=True)
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    for batch in global_batches(tokens, options, ranks):
+    module, backward = MODES[options.mode](load_model(options, device), grid)
+    # A fused step takes parameters of one mesh.
+    by_mesh = defaultdict(list)
+    for parameter in module.parameters():
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    groups = [{"params": parameters} for parameters in by_mesh.values()]
+    optimizer = torch.optim.AdamW(groups, options.lr, fused=True)
+    for batch in global_batches(tokens, options, grid.numel()):
         start = time.perf_counter()
-        mine = batch.chunk(ranks)[rank].to(device)
-        loss = model(input_ids=mine, labels=mine, use_cache=False).loss
-        loss.backward()
+        total = backward(batch).detach().float()
         optimizer.step()
         optimizer.zero_grad()
-        total = loss.detach().float()
-        dist.all_reduce(total, group=group)
-        yield total.item() / ranks, time.perf_counter() - start
+        dist.all_reduce(total)
+        yield total.item() / grid.numel(), time.perf_counter() - start
 
 
 def show(line: str) -> None:
@@ -188,16 +195,19 @@ def main(arguments: list[str]) -> None:
     device = torch.device(hetccl.stats()["device"])
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
-    tokens = load_tokens(options)
-    groups = (
-        {"hetccl": None}
-        if options.no_gloo
-        else {"hetccl": None, "gloo": dist.new_group(backend="gloo")}
-    )
+    tokens, grid = load_tokens(options), grid_of_ranks()
+    on_devices = torch.tensor(device.type != "cpu")
+    dist.all_reduce(on_devices)
+    if on_devices and options.mode == "pipeline" and not options.no_gloo:
+        show("Gloo cannot send a device's tensors, so there is no comparison")
+        options.no_gloo = True
     seconds = {}
-    for name, group in groups.items():
+    for name in ["hetccl"] if options.no_gloo else ["hetccl", "gloo"]:
+        if name == "gloo":
+            dist.destroy_process_group()
+            dist.init_process_group("gloo")
         times = []
-        for step, (loss, elapsed) in enumerate(train(options, tokens, device, group), 1):
+        for step, (loss, elapsed) in enumerate(train(options, tokens, device, grid), 1):
             times.append(elapsed)
             if step == 1 and name == "hetccl":
                 show_domains_and_links()

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from . import carriers
+from .carriers import Carrier
 from .planner.call import Call, Kind
 
 # A ReduceOp's hash is the number of its op, and is far quicker to get than its `op`.
 _OPS = {
     int(getattr(ReduceOp, name.upper())): name
-    for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+    for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
 }
-_SUM = next(code for code, name in _OPS.items() if name == "sum")
+_PREMUL_SUM = next(code for code, name in _OPS.items() if name == "premul_sum")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
 # Bytes of 0 and 1 stay 0 and 1 under these.
@@ -34,25 +36,45 @@ def only(tensors: Tensor | Sequence[Any], what: str = "tensor") -> Any:
     return tensors[0]
 
 
-def reduction(kind: Kind, like: Tensor, opts: Any, root: int | None = None) -> Call:
+def reduction(
+    kind: Kind, like: Tensor, opts: Any, ranks: int, root: int | None = None
+) -> tuple[Call, Carrier | None]:
     """A reducing call whose blocks are the size of `like`."""
-    code = hash(opts.reduceOp) if opts else _SUM
-    return _reduction(kind, like.numel(), like.dtype, code, root)
+    code = hash(opts.reduceOp)
+    call, carrier = _reduction(kind, like.numel(), like.dtype, code, ranks, root)
+    if code == _PREMUL_SUM:
+        _, factor = opts.reduceOp.__getstate__()
+        carrier = carriers.premultiplied(carrier, like.dtype, factor)
+    return call, carrier
 
 
 @lru_cache(maxsize=4096)
-def _reduction(kind: Kind, count: int, dtype: torch.dtype, code: int, root: int | None) -> Call:
-    op, name, itemsize = _OPS.get(code), _name(dtype), dtype.itemsize
+def _reduction(
+    kind: Kind, count: int, dtype: torch.dtype, code: int, ranks: int, root: int | None
+) -> tuple[Call, Carrier | None]:
+    op, name, itemsize, carrier = _OPS.get(code), _name(dtype), dtype.itemsize, None
     if op is None:
         known = ", ".join(_OPS.values()).upper()
         raise ValueError(f"hetccl has no {ReduceOp.RedOpType(code).name}; use one of {known}")
+    given = count, name, op
+    if op == "premul_sum" and (dtype.is_floating_point or dtype.is_complex):
+        op = "sum"
     if name == "bool" and op != "avg":
         name, op = "uint8", _BOOLEAN_OPS.get(op, op)
     elif name in _COMPLEX_PARTS and op in ("sum", "avg"):
         name, count, itemsize = _COMPLEX_PARTS[name], 2 * count, itemsize // 2
-    if name not in _INTEGERS and (name not in _FLOATS or op.startswith("b")):
-        raise ValueError(f"hetccl has no {op.upper()} of {dtype}; convert the tensor first")
-    return Call(kind, count, name, itemsize, op, root)
+    elif name in carriers.FLOAT8:
+        carrier = carriers.of_float8(dtype, op)
+    elif name in carriers.UNSIGNED and op in ("min", "max", "avg"):
+        carrier = carriers.of_unsigned(dtype, op, ranks)
+    elif name in carriers.UNSIGNED:
+        name = name.removeprefix("u")
+    if carrier:
+        name, itemsize, op = _name(carrier.dtype), carrier.dtype.itemsize, carrier.op
+    floats_have_it = name in _FLOATS and not op.startswith("b")
+    if not floats_have_it and (name not in _INTEGERS or op == "premul_sum"):
+        raise ValueError(f"hetccl has no {given[2].upper()} of {dtype}; convert the tensor first")
+    return Call(kind, count, name, itemsize, op, root, given=given), carrier
 
 
 def movement(kind: Kind, like: Tensor, root: int | None = None) -> Call:
@@ -85,8 +107,11 @@ def check_one_each(tensors: Sequence[Tensor], size: int, what: str) -> None:
         raise ValueError(f"the {what} list has {len(tensors)} tensors, but the group {size} ranks")
 
 
-def check_list(tensors: Sequence[Tensor], like: Tensor, size: int, what: str) -> list[Tensor]:
-    """One tensor a rank, each the size of `like`."""
+def check_list(
+    lists: Sequence[Any], other: Tensor | Sequence[Tensor], size: int, what: str
+) -> list[Tensor]:
+    """One tensor a rank, each the size of the `other` argument, and wrapped as that is."""
+    tensors, like = lists if isinstance(other, Tensor) else only(lists, "list"), only(other)
     check_one_each(tensors, size, what)
     check_dtypes(tensors, like)
     for index, tensor in enumerate(tensors):

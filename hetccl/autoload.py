@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 NAME = "hetccl"
@@ -17,7 +18,8 @@ def register() -> None:
     dist.Backend.backend_capability[NAME] = ["cpu", "cuda"]
 
 
-def _create_group(request: Any, _options: Any) -> Any:
+def _create_group(request: Any, pg_options: Any) -> Any:
     from .group import create_group
 
-    return create_group(request)
+    # torch passes `device_id=` on only once the group exists, and by then it has its device.
+    return create_group(request, pg_options, sys._getframe(1).f_locals.get("device_id"))

@@ -108,8 +108,8 @@ class TorchBackend(DeviceBackend):
         # A device that has no graphs has no such function.
         return bool(getattr(self._runtime, "is_current_stream_capturing", bool)())
 
-    def future(self) -> torch.futures.Future[Any]:
-        return torch.futures.Future(devices=[self.device])
+    def future_devices(self) -> list[torch.device]:
+        return [self.device]
 
     def host_tensor(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)

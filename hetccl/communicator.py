@@ -9,12 +9,15 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _core
+from .aliasing import overwrites_inputs
 from .budget import budget
 from .card import Card
+from .carriers import Carrier
 from .contracts import Backend, DeviceBackend
 from .control.rendezvous import Rendezvous
 from .control.switchboard import Switchboard
@@ -34,7 +37,7 @@ from .pending import Pending
 from .planner import plan
 from .planner.call import Call
 from .planner.steps import Fold, Plan
-from .staging import Staging
+from .staging import Staging, is_plain
 from .survey import Offer, Survey
 
 _CACHED_PLANS = 512
@@ -84,7 +87,7 @@ class Communicator:
         self._leaver = cards[rank]
         self._closed = False
 
-    def assemble(self) -> None:
+    def assemble(self, pg_options: Any) -> None:
         """Agrees with the other members on the size of the slots."""
         services, health, cards, rank = self._services, self.health, self.cards, self.rank
         store = dist.PrefixStore(self.name, services.store)
@@ -97,7 +100,9 @@ class Communicator:
 
         offers = Rendezvous(store, ranks, ranks[rank], health.timeout, health.check).exchange(offer)
         self._topology, self._reserved = surveys[0].agree(offers)
-        self._vendor = VendorCalls(self._backend, self.name, store, cards, rank, health)
+        self._domain = self._topology.domains[self._topology.domain_of[rank]]
+        options = self._honoured(pg_options)
+        self._vendor = VendorCalls(self._backend, self.name, store, cards, rank, health, options)
         # Host libraries are cheap to join now, while the store is sure to be alive.
         if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
             later = dist.PrefixStore("joined", store)
@@ -111,31 +116,60 @@ class Communicator:
         self._executor: Executor = (
             StreamExecutor(self._backend, self._topology, health, self._vendor)
             if isinstance(self._backend, DeviceBackend)
-            else NativeExecutor(self._topology.scratch_bytes, health, self._vendor)
+            else NativeExecutor(self._backend, self._topology.scratch_bytes, health, self._vendor)
         )
-        self._p2p = PointToPoint(
-            self._backend, cards, self.links, health, self._counters, self._executor.completer
-        )
+        self.completer = self._executor.completer
+        self._p2p = PointToPoint(self._backend, cards, self.links, health, self._counters)
         self.assembled.set()
 
+    def library(self, device: torch.device) -> Any:
+        """The vendor's own backend for `device`, if that spans the group."""
+        spans = self._domain.library and len(self._domain.ranks) == self.size
+        if not spans or device.type != self.device.type or self._closed:
+            return None
+        return self._vendor.expose(self._domain.ranks)
+
+    def _honoured(self, pg_options: Any) -> Any:
+        kind = self._backend.options_type()
+        if pg_options is None or (kind and isinstance(pg_options, kind) and self._domain.library):
+            return pg_options
+        if self.size > 1:
+            library = self._domain.library.name if self._domain.library else "builtin"
+            warn_once(
+                f"pg_options of type {type(pg_options).__qualname__} have no effect on "
+                f"{self.health.me}, whose library in that group is {library}"
+            )
+        return None
+
     def _join_host_library(self) -> None:
-        domain = self._topology.domains[self._topology.domain_of[self.rank]]
+        domain = self._domain
         if domain.library and not self._on_device:
             self._vendor.join(domain.ranks)
             self._vendor.join(self._topology.teams.get(self.rank, domain.ranks))
 
     def collective(
-        self, call: Call, inputs: list[Tensor], outputs: list[Tensor], wait: bool
+        self,
+        call: Call,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        wait: bool,
+        carrier: Carrier | None = None,
     ) -> tuple[Pending, ...]:
         """Starts a call. With no inputs, and some outputs, it may read those."""
         tensors, staging = inputs + outputs, None
         if self._on_device and self._capturing():
-            return self._capture(call, inputs, outputs)
+            return self._capture(call, inputs, outputs, carrier)
+        if self.completer.owed:
+            self.completer.await_callbacks()
         for tensor in tensors:
-            if not self._is_plain(tensor):
-                staging = self._stage(call, inputs, outputs)
+            if carrier or not is_plain(tensor, self._backend, self.device):
+                staging = self._stage(call, inputs, outputs, carrier)
                 tensors = staging.plain
                 break
+        if inputs:
+            reads, writes = tensors[: len(inputs)], tensors[len(inputs) :]
+            if overwrites_inputs(call, reads, writes, self.rank, self.size):
+                tensors = [tensor.detach().clone() for tensor in reads] + writes
         with self._lock:
             number = self._calls + 1
             if self._closed or self._in_call or _core.guard_failure(self.health.guard):
@@ -176,7 +210,7 @@ class Communicator:
     def repeat(self, key: Hashable, address: int) -> bool:
         """A remembered blocking call, by the shortest path. False if it needs the full one."""
         known = self._repeats.get(key)
-        if not known or not address:
+        if not known or not address or self.completer.owed:
             return False
         call, run, crossed = known
         with self._lock:
@@ -247,6 +281,7 @@ class Communicator:
     def on_tick(self) -> Message | None:
         """Housekeeping. Returns the calls made since the last time, for the ranks to compare."""
         self.health.settle()
+        self._vendor.adopt_timeout()
         if self.health.failed:
             self._vendor.abort()
         try:
@@ -259,6 +294,10 @@ class Communicator:
         self._reported = recent[-1][0]
         calls = [(number, call.signature(), self.health.me.rank) for number, call in recent]
         return {"group": self.name, "calls": calls}
+
+    @property
+    def calls(self) -> int:
+        return self._calls
 
     @property
     def busy(self) -> bool:
@@ -284,7 +323,7 @@ class Communicator:
         self._p2p.close()
         if not self._executor.close():
             return _abandoned.append(self)
-        self._executor.completer.close()
+        self.completer.close()
         self.links.flush()
         self._vendor.close()
         self._routines.clear()
@@ -319,12 +358,9 @@ class Communicator:
         self._routines[key] = _Routine(self._executor.compile(binding), tally, by_library)
         return self._routines[key]
 
-    def _is_plain(self, tensor: Tensor) -> bool:
-        if tensor.device != self.device or not tensor.is_contiguous() or not tensor.data_ptr():
-            return False
-        return not (self._on_device and self._backend.is_opaque(tensor))
-
-    def _stage(self, call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> Staging:
+    def _stage(
+        self, call: Call, inputs: list[Tensor], outputs: list[Tensor], carrier: Carrier | None
+    ) -> Staging:
         end = len(inputs) + len(outputs)
         in_place = not call.input_blocks(self.rank, self.size)
         only_gives = call.kind in ("broadcast", "reduce") and (
@@ -332,18 +368,22 @@ class Communicator:
         )
         read = range(end if in_place else len(inputs))
         written = range(end if only_gives else len(inputs), end)
-        return Staging(inputs + outputs, self._backend, self.device, read, written)
+        return Staging(inputs + outputs, self._backend, self.device, read, written, carrier)
 
     def _capturing(self) -> bool:
         return isinstance(self._backend, DeviceBackend) and self._backend.capturing()
 
-    def _capture(self, call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> tuple[()]:
+    def _capture(
+        self, call: Call, inputs: list[Tensor], outputs: list[Tensor], carrier: Carrier | None
+    ) -> tuple[()]:
         """A replayed graph would wait for counter values long past, so only a library's can."""
         assert isinstance(self._executor, StreamExecutor)
         self._refuse()
         routine = self._routines.get((call, len(inputs), len(outputs)))
         tensors = inputs + outputs
-        plain = all(not tensor.numel() or self._is_plain(tensor) for tensor in tensors)
+        plain = not carrier and all(
+            not tensor.numel() or is_plain(tensor, self._backend, self.device) for tensor in tensors
+        )
         if not (routine and routine.by_library and plain and len(self._topology.domains) == 1):
             raise _uncapturable(call.kind)
         self._executor.capture(routine.compiled, tensors)

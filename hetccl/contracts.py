@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .card import Card
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
     from .link import Link, Meeting
 
+# For a library's own timeout, since hetccl times its calls.
+NEVER = timedelta(days=20)
+
 
 @dataclass(frozen=True)
 class Joining:
@@ -32,6 +36,7 @@ class Joining:
     world_ranks: list[int]
     name: str  # the same on every member, and unique in the job
     address: str  # at which the other members reach this host
+    options: Any = None  # the group's `pg_options`, if they are of the backend's `options_type`
 
 
 class Backend(ABC):
@@ -63,6 +68,10 @@ class Backend(ABC):
     @abstractmethod
     def join(self, joining: Joining) -> Any:
         """A c10d backend of the library that never times out, nor ends the process, by itself."""
+
+    def options_type(self) -> type | None:
+        """The class of the `pg_options` that `join` honours."""
+        return None
 
     def is_opaque(self, tensor: torch.Tensor) -> bool:
         """Whether a device tensor's memory is in a private order, whatever its strides say."""
@@ -154,8 +163,8 @@ class DeviceBackend(Backend):
         """Whether the current stream is recording a graph."""
 
     @abstractmethod
-    def future(self) -> torch.futures.Future[Any]:
-        """A future that orders its consumers after the stream on which it is completed."""
+    def future_devices(self) -> list[torch.device]:
+        """Those on whose streams a future orders its consumers."""
 
     @abstractmethod
     def host_tensor(self, like: torch.Tensor) -> torch.Tensor:

@@ -2,99 +2,123 @@
 
 from __future__ import annotations
 
+import sys
+import threading
+import traceback
+from collections import deque
 from collections.abc import Sequence
+from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
-from . import arguments
+from . import arguments, monitor, profiling, sparse
 from .arguments import check_joined, check_list, movement, only, reduction
 from .autoload import NAME
+from .carriers import Carrier
 from .communicator import Communicator
-from .errors import PeerError
+from .errors import CallTimeoutError, PeerError
+from .functional import install_kernels
 from .job import Job
-from .pending import Work
-from .planner.call import BARRIER, Call
+from .overloads import short_forms
+from .own_backend import OwnBackend, OwnHostBackend
+from .pending import Pending, Work
+from .planner.call import BARRIER, Call, Kind
 
 Tensors = Tensor | Sequence[Tensor]
 
 
-class _NoSplitting:
-    """What torch asks of a group's backend before it decides how to make subgroups."""
-
-    supports_splitting = False
-    supports_coalescing = False
-
-
 class Group(dist.ProcessGroup):
-    def __init__(self, job: Job, communicator: Communicator) -> None:
+    def __init__(self, job: Job, communicator: Communicator, store: dist.Store) -> None:
         super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg]
-        self.job, self.communicator = job, communicator
+        self.job, self.communicator, self._store = job, communicator, store
         self._rank, self._size = communicator.rank, communicator.size
         self._name = ""
+        # By thread, the calls of its open coalescing block.
+        self._blocks: dict[int, list[Work]] = {}
+        self._kept: deque[Work | None] = deque(maxlen=64)
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        if type(tensors) is list and len(tensors) == 1 and opts and not opts.asyncOp:
-            tensor = tensors[0]
-            # A small all-reduce on the host takes less time than the layers of Python below.
-            if tensor.is_cpu and tensor.is_contiguous():
+    def allreduce(self, *given: Any, **named: Any) -> Work | None:
+        """A small all-reduce on the host takes less time than the layers of Python below."""
+        if len(given) == 2 and type(given[0]) is list and type(given[1]) is c10d.AllreduceOptions:
+            tensor, opts = only(given[0]), given[1]
+            if not (opts.asyncOp or self._blocks or profiling.is_on()) and _is_simple(tensor):
                 key = tensor.numel(), tensor.dtype, hash(opts.reduceOp)
                 if self.communicator.repeat(key, tensor.data_ptr()):
                     return None
-                call = reduction("all_reduce", tensor, opts)
-                work = self._run(call, [], tensors, opts)
-                self.communicator.remember(key, call)
+                call, carrier = reduction("all_reduce", tensor, opts, self._size)
+                work = self._run(call, [], [tensor], opts, carrier)
+                if not carrier:
+                    self.communicator.remember(key, call)
                 return work
-        tensor = only(tensors)
-        return self._run(reduction("all_reduce", tensor, opts), [], [tensor], opts)
+        return self._all_reduce(*given, **named)
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
+    @short_forms(c10d.AllreduceOptions, "op")
+    def _all_reduce(self, tensors: Tensors, opts: Any) -> Work | None:
         tensor = only(tensors)
-        return self._run(reduction("reduce", tensor, opts, self._root(opts)), [], [tensor], opts)
+        if tensor.layout != torch.strided:
+            sparse.all_reduce(self, tensor, opts.reduceOp)
+            return self._joined([tensor], [])
+        work = self._reduce("all_reduce", [], tensor, opts)
+        if opts.asyncOp and tensor.numel() == 1 and _is_for_join():
+            self._kept.append(work)
+        return work
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
+    @short_forms(c10d.ReduceOptions, "root", "op")
+    def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        return self._reduce("reduce", [], only(tensors), opts, self._root(opts))
+
+    @short_forms(c10d.BroadcastOptions, "root")
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
         tensor = only(tensors)
         return self._run(movement("broadcast", tensor, self._root(opts)), [], [tensor], opts)
 
-    def allgather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any = None) -> Work | None:
+    @short_forms(c10d.AllgatherOptions)
+    def allgather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any) -> Work | None:
         tensor = only(inputs)
-        listed = outputs if isinstance(inputs, Tensor) else only(outputs, "list")
-        blocks = check_list(listed, tensor, self._size, "output")
+        blocks = check_list(outputs, inputs, self._size, "output")
         return self._run(movement("all_gather", tensor), [tensor], blocks, opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
+    @short_forms(c10d.AllgatherOptions)
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
         whole = check_joined(output, tensor, self._size, "output")
         return self._run(movement("all_gather", tensor), [tensor], whole, opts)
 
-    def reduce_scatter(
-        self, outputs: Tensors, inputs: Sequence[Any], opts: Any = None
-    ) -> Work | None:
+    @short_forms(c10d.ReduceScatterOptions, "op")
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any) -> Work | None:
         output = only(outputs)
-        listed = inputs if isinstance(outputs, Tensor) else only(inputs, "list")
-        blocks = check_list(listed, output, self._size, "input")
-        return self._run(reduction("reduce_scatter", output, opts), blocks, [output], opts)
+        blocks = check_list(inputs, outputs, self._size, "input")
+        return self._reduce("reduce_scatter", blocks, output, opts)
 
-    def reduce_scatter_single(
-        self, output: Tensor, tensor: Tensor, opts: Any = None
-    ) -> Work | None:
+    @short_forms(c10d.ReduceScatterOptions, "op")
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
         whole = check_joined(tensor, output, self._size, "input")
-        return self._run(reduction("reduce_scatter", output, opts), whole, [output], opts)
+        return self._reduce("reduce_scatter", whole, output, opts)
 
-    def gather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any = None) -> Work | None:
+    @short_forms(c10d.GatherOptions, "root")
+    def gather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any) -> Work | None:
         tensor, root = only(inputs), self._root(opts)
-        blocks = self._at_root(outputs, tensor, root, "output")
+        blocks = self._at_root(outputs, inputs, root, "output")
         return self._run(movement("gather", tensor, root), [tensor], blocks, opts)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any = None) -> Work | None:
+    @short_forms(c10d.GatherOptions, "root")
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+        root = self._root(opts)
+        whole = check_joined(output, tensor, self._size, "output") if root == self._rank else []
+        return self._run(movement("gather", tensor, root), [tensor], whole, opts)
+
+    @short_forms(c10d.ScatterOptions, "root")
+    def scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any) -> Work | None:
         output, root = only(outputs), self._root(opts)
-        blocks = self._at_root(inputs, output, root, "input")
+        blocks = self._at_root(inputs, outputs, root, "input")
         return self._run(movement("scatter", output, root), blocks, [output], opts)
 
-    def alltoall(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work | None:
+    @short_forms(c10d.AllToAllOptions)
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
         arguments.check_one_each(inputs, self._size, "input")
         arguments.check_one_each(outputs, self._size, "output")
         arguments.check_dtypes([*inputs, *outputs], inputs[0])
@@ -102,13 +126,14 @@ class Group(dist.ProcessGroup):
         call = arguments.exchange(inputs[0], sends, receives, self._rank)
         return self._run(call, list(inputs), list(outputs), opts)
 
+    @short_forms(c10d.AllToAllOptions)
     def all_to_all_single(
         self,
         output: Tensor,
         tensor: Tensor,
-        output_splits: Sequence[int] | None = None,
-        input_splits: Sequence[int] | None = None,
-        opts: Any = None,
+        output_splits: Sequence[int] | None,
+        input_splits: Sequence[int] | None,
+        opts: Any,
     ) -> Work | None:
         arguments.check_dtypes([output], tensor)
         sends = arguments.split_lengths(tensor, input_splits, self._size, "input")
@@ -116,25 +141,66 @@ class Group(dist.ProcessGroup):
         call = arguments.exchange(tensor, sends, receives, self._rank)
         return self._run(call, [tensor], [output], opts)
 
-    def barrier(self, opts: Any = None) -> Work | None:
+    @short_forms(c10d.BarrierOptions)
+    def barrier(self, opts: Any) -> Work | None:
         # On the CPU, so that waiting for it blocks the host on a device rank too.
-        return self._run(BARRIER, [], [torch.zeros(1, dtype=torch.int32, device="cpu")], opts)
+        token = [torch.zeros(1, dtype=torch.int32, device="cpu")]
+        if opts.asyncOp or opts.timeout <= timedelta():
+            return self._run(BARRIER, [], token, opts)
+        try:
+            self._joined(token, [self._run(BARRIER, [], token, c10d.BarrierOptions())]).wait(
+                opts.timeout
+            )
+        except CallTimeoutError:
+            health = self.communicator.health
+            health.time_out("the others to reach a barrier", opts.timeout.total_seconds())
+            raise health.error() from None
+        return None
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return _joined(tensors, [self.allreduce(tensor, opts) for tensor in tensors])
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        seconds = self.communicator.health.timeout if timeout is None else timeout.total_seconds()
+        monitor.monitored_barrier(self.communicator, seconds, wait_all_ranks)
 
+    @short_forms(c10d.AllreduceCoalescedOptions, "op")
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
+        return self._joined(tensors, [self._all_reduce(tensor, opts) for tensor in tensors])
+
+    @short_forms(c10d.AllgatherOptions)
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
+    ) -> Work:
+        """`outputs` has a list for each rank, with a tensor for each input."""
+        by_input = zip(zip(*outputs, strict=True), inputs, strict=True)
+        works = [self.allgather([list(blocks)], [tensor], opts) for blocks, tensor in by_input]
+        return self._joined([tensor for listed in outputs for tensor in listed], works)
+
+    @short_forms(c10d.AllgatherOptions)
     def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        return _joined(outputs, [self.all_gather_single(*pair, opts) for pair in pairs])
+        return self._joined(outputs, [self.all_gather_single(*pair, opts) for pair in pairs])
 
+    @short_forms(c10d.ReduceScatterOptions)
     def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        return _joined(outputs, [self.reduce_scatter_single(*pair, opts) for pair in pairs])
+        return self._joined(outputs, [self.reduce_scatter_single(*pair, opts) for pair in pairs])
 
+    def _start_coalescing(self, device: object) -> None:
+        self._blocks[threading.get_ident()] = []
+
+    def _end_coalescing(self, device: object) -> Work:
+        works = self._blocks.pop(threading.get_ident())
+        for work in works:
+            work.held = False
+        return self._joined([tensor for work in works for tensor in work.result()], works)
+
+    startCoalescing, endCoalescing = _start_coalescing, _end_coalescing
+    gather_into_tensor = gather_single
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     alltoall_base = all_to_all_single
@@ -142,13 +208,22 @@ class Group(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._transfer(only(tensors), True, self._peer(peer, "destination"), tag)
+        return self._transfer(
+            only(tensors), True, arguments.check_rank(peer, self._size, "destination"), tag
+        )
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._transfer(only(tensors), False, self._peer(peer, "source"), tag)
+        return self._transfer(
+            only(tensors), False, arguments.check_rank(peer, self._size, "source"), tag
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self._transfer(only(tensors), False, None, tag)
+
+    recvAnysource = recv_anysource
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.communicator.health.set_timeout(timeout.total_seconds())
 
     def shutdown(self) -> None:
         self.job.destroy_group(self.communicator)
@@ -160,6 +235,12 @@ class Group(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return NAME
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.communicator.calls
 
     def _set_group_name(self, name: str) -> None:
         self._name = name
@@ -178,39 +259,74 @@ class Group(dist.ProcessGroup):
         ]
 
     def _get_backend(self, device: torch.device) -> Any:
-        return _NoSplitting()
+        # torch asks while it makes the group, and would connect the library there and then.
+        if self in dist.distributed_c10d._world.pg_map:
+            library = self.communicator.library(device)
+            if library is not None:
+                return library
+        return (OwnHostBackend if device.type == "cpu" else OwnBackend)(self.communicator)
+
+    get_backend = _get_backend
+
+    def _reduce(
+        self, kind: Kind, inputs: list[Tensor], output: Tensor, opts: Any, root: int | None = None
+    ) -> Work | None:
+        call, carrier = reduction(kind, output, opts, self._size, root)
+        return self._run(call, inputs, [output], opts, carrier)
 
     def _run(
-        self, call: Call, inputs: list[Tensor], outputs: list[Tensor], opts: Any
+        self,
+        call: Call,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        opts: Any,
+        carrier: Carrier | None = None,
     ) -> Work | None:
-        wait = opts is not None and not opts.asyncOp
-        pending = self.communicator.collective(call, inputs, outputs, wait)
+        wait = not (opts.asyncOp or threading.get_ident() in self._blocks)
+        with profiling.calling(call.kind, inputs or outputs, self._size):
+            pending = self.communicator.collective(call, inputs, outputs, wait, carrier)
         # As with NCCL, a blocking call gets no Work if it has nothing left to wait for.
-        return Work(outputs, *pending) if pending or not wait else None
+        return self._work(outputs, pending) if pending or not wait else None
 
     def _transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Work:
-        if not -(1 << 63) <= tag < 1 << 63:
-            raise ValueError(f"tag {tag} does not fit in 64 bits")
-        return Work([tensor], self.communicator.transfer(tensor, sends, peer, tag))
+        if not monitor.RESERVED_TAG < tag < 1 << 63:
+            raise ValueError(f"tag {tag} does not fit in 63 bits and a sign")
+        with profiling.calling("send" if sends else "recv", [tensor], 2):
+            return self._work([tensor], [self.communicator.transfer(tensor, sends, peer, tag)])
+
+    def _work(self, results: list[Tensor], parts: Sequence[Pending]) -> Work:
+        work = Work(self.communicator.completer, results, parts)
+        if (block := self._blocks.get(threading.get_ident())) is not None:
+            work.held = True
+            block.append(work)
+        if c10d._allow_inflight_collective_as_graph_input():
+            for tensor in results:
+                c10d._register_work(tensor, work)
+        return work
+
+    def _joined(self, results: list[Tensor], works: Sequence[Work | None]) -> Work:
+        parts = [part for work in works if work for part in work.parts]
+        return Work(self.communicator.completer, list(results), parts)
 
     def _root(self, opts: Any) -> int:
-        root = opts.rootRank if opts else 0
-        return arguments.check_rank(root, self._size, "root")
+        return arguments.check_rank(opts.rootRank, self._size, "root")
 
-    def _peer(self, peer: int, what: str) -> int:
-        if peer == self._rank:
-            raise ValueError(f"{what} {peer} is this rank itself; copy the tensor instead")
-        return arguments.check_rank(peer, self._size, what)
-
-    def _at_root(self, lists: Sequence[Any], like: Tensor, root: int, what: str) -> list[Tensor]:
-        return check_list(only(lists, "list"), like, self._size, what) if root == self._rank else []
+    def _at_root(self, lists: Sequence[Any], like: Tensors, root: int, what: str) -> list[Tensor]:
+        return check_list(lists, like, self._size, what) if root == self._rank else []
 
 
-def _joined(results: list[Tensor], works: list[Work | None]) -> Work:
-    return Work(list(results), *(part for work in works if work for part in work.parts))
+def _is_simple(tensor: Tensor) -> bool:
+    dense = tensor.is_cpu and tensor.layout is torch.strided
+    return dense and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def create_group(request: Any) -> Group:
+def _is_for_join() -> bool:
+    """DDP keeps only the C++ half of that call's Work, whose own `wait` would never return."""
+    callers = islice(traceback.walk_stack(sys._getframe()), 8)
+    return any(frame.f_code.co_name == "notify_join_context" for frame, _ in callers)
+
+
+def create_group(request: Any, pg_options: Any, device_id: torch.device | None) -> Group:
     """Subgroups of a hetccl world share its job; any other group is a job of its own."""
     ranks = list(request.global_ranks_in_group) or list(range(request.group_size))
     timeout = request.timeout.total_seconds()
@@ -218,8 +334,11 @@ def create_group(request: Any) -> Group:
     if isinstance(world, Group):
         job = world.job
     else:
-        job = Job(request.store, ranks, ranks[request.group_rank], timeout)
-    return Group(job, job.make_group(ranks, timeout))
+        job = Job(request.store, ranks, ranks[request.group_rank], timeout, device_id)
+    communicator = job.make_group(ranks, timeout, pg_options)
+    for device_type in ("cpu", communicator.device.type):
+        install_kernels(device_type)
+    return Group(job, communicator, request.store)
 
 
 def group_stats(group: dist.ProcessGroup | None) -> dict[str, Any]:

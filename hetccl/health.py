@@ -40,6 +40,12 @@ class Health:
     def failed(self) -> bool:
         return _core.guard_failure(self.guard) is not None
 
+    def set_timeout(self, seconds: float) -> None:
+        if seconds <= 0:
+            raise ValueError(f"{self.me} was given a timeout of {seconds:g} s; make it positive")
+        self.timeout = seconds
+        _core.guard_set_timeout(self.guard, seconds)
+
     def check(self) -> None:
         if _core.guard_failure(self.guard):
             raise self.error()
@@ -102,9 +108,9 @@ class Health:
         elif waited > 1.5 * EXPLANATION_SECONDS:
             self.fail(PeerError, f"{self.me} lost its link to {peer}")
 
-    def time_out(self, awaited: str) -> None:
+    def time_out(self, awaited: str, seconds: float | None = None) -> None:
         self.fail(
             CallTimeoutError,
-            f"{self.me} waited {self.timeout:g} s for {awaited}; check that every rank makes the "
-            "call, or raise the group's timeout",
+            f"{self.me} waited {seconds or self.timeout:g} s for {awaited}; check that every rank "
+            "makes the call, or raise the timeout to allow for slow ones",
         )

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from . import __version__, _core, plugins
@@ -39,11 +40,31 @@ def _error_in_hand() -> BaseException | None:
     return None if isinstance(error, SystemExit) and not error.code else error
 
 
+def _check_versions(cards: list[Message]) -> None:
+    """Ranks must make the same plans. These three fields are all that versions need share."""
+
+    def described(card: Message) -> str:
+        return f"rank {card['rank']} on {card['host']} runs hetccl {card['version']}"
+
+    for card in cards:
+        if card["version"] != cards[0]["version"]:
+            raise ValueError(
+                f"{described(cards[0])}, but {described(card)}; install one version on all ranks"
+            )
+
+
 class Job:
     """Lives until the last of its groups is destroyed."""
 
-    def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int, timeout: float) -> None:
-        self._rank, self._pid = rank, os.getpid()
+    def __init__(
+        self,
+        store: dist.Store,
+        ranks: Sequence[int],
+        rank: int,
+        timeout: float,
+        device_id: torch.device | None,
+    ) -> None:
+        self._rank, self._pid, self._device_id = rank, os.getpid(), device_id
         self._groups: dict[str, Communicator] = {}
         self._made: Counter[tuple[int, ...]] = Counter()
         self._signatures = Signatures()
@@ -60,7 +81,7 @@ class Job:
         # A forked child of multiprocessing skips atexit, but runs these.
         self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
-    def make_group(self, ranks: Sequence[int], timeout: float) -> Communicator:
+    def make_group(self, ranks: Sequence[int], timeout: float, pg_options: Any) -> Communicator:
         assert self._switchboard and self._tree
         with self._lock:
             self._made[tuple(ranks)] += 1
@@ -72,7 +93,7 @@ class Job:
         try:
             for notice in self._tree.notices():
                 group.on_notice(notice)
-            group.assemble()
+            group.assemble(pg_options)
         except BaseException as error:
             group.health.fail_on(error, "making the group")
             self._forget(group)
@@ -115,9 +136,7 @@ class Job:
         introductions = Rendezvous(self._store, ranks, self._rank, timeout).exchange(
             self._introduce
         )
-        versions = {str(entry["card"]["version"]) for entry in introductions}
-        if len(versions) > 1:
-            raise ValueError(f"the ranks run hetccl {sorted(versions)}; install one version on all")
+        _check_versions([entry["card"] for entry in introductions])
         cards = reconcile([Card(**entry["card"]) for entry in introductions])
         self._cards = {card.rank: card for card in cards}
         _core.crew_resize(self._cards[self._rank].threads)
@@ -145,7 +164,7 @@ class Job:
         )
         if settings.debug:
             show_info()
-        vendor, backend = plugins.open_backend(settings.device, self._rank)
+        vendor, backend = plugins.open_backend(settings.device, self._rank, self._device_id)
         libraries = ("auto", "builtin", backend.library.name)
         if settings.library not in libraries:
             raise ValueError(

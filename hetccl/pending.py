@@ -5,28 +5,27 @@ from __future__ import annotations
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from .errors import CallTimeoutError
-from .futures import Completer
+from . import profiling
+from .errors import CallTimeoutError, HetcclError
+from .futures import SLICE_SECONDS, Completer
 from .health import Health
-
-# Blocking waits come back to Python this often, so that Ctrl-C is seen.
-SLICE_SECONDS = 0.05
 
 
 class Pending(ABC):
     # The rank that a receive got its data from.
     source: int | None = None
+    # Whether it ends after the group's earlier collectives, and before its later ones.
+    in_turn = True
 
-    def __init__(self, health: Health, completer: Completer) -> None:
-        self.health, self.completer = health, completer
+    def __init__(self, health: Health) -> None:
+        self.health = health
 
     @abstractmethod
     def ended(self) -> bool:
@@ -36,8 +35,17 @@ class Pending(ABC):
     def wait(self, limit: float) -> None:
         """Makes the result usable by the caller, or raises. `limit` is seconds, or infinite."""
 
-    def future(self, result: list[Tensor]) -> Future[list[Tensor]]:
-        return self.completer.complete(Future(), lambda: self.wait(math.inf), result, in_turn=True)
+    def finish(self) -> None:
+        """Blocks until the result is there for any thread and stream, or raises."""
+        self.wait(math.inf)
+
+    def is_on_stream(self) -> bool:
+        """Whether the order of streams is all that a reader of the result needs."""
+        return False
+
+    def stream_future(self, result: list[Tensor]) -> Future[list[Tensor]]:
+        """A future that is complete at once, for a call that `is_on_stream`."""
+        raise NotImplementedError
 
     def _block(self, poll: Callable[[float], bool], limit: float) -> None:
         deadline = time.monotonic() + limit
@@ -50,34 +58,70 @@ class Pending(ABC):
 class Work(dist.Work):
     """The calls in `parts` are still to be waited for; with none, the call is complete."""
 
+    # In a coalescing block that is still open, whose later calls this one may need.
+    held = False
+    _waited = False
     _future: Future[list[Tensor]] | None = None
 
-    def __init__(self, result: list[Tensor], *parts: Pending) -> None:
+    def __init__(
+        self, completer: Completer, result: list[Tensor], parts: Sequence[Pending] = ()
+    ) -> None:
         super().__init__()
-        self._result, self.parts = result, parts
+        self._completer, self._result, self.parts = completer, result, parts
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for part in self.parts:
-            part.wait(timeout.total_seconds() if timeout and timeout.days >= 0 else math.inf)
+        if self.parts and not self.held:
+            limit = timeout.total_seconds() if timeout and timeout.days >= 0 else math.inf
+            with profiling.waiting():
+                for part in self.parts:
+                    part.wait(limit)
+            self._waited = True
         return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
 
     def is_completed(self) -> bool:
         return all(part.ended() for part in self.parts)
+
+    def exception(self) -> HetcclError | None:
+        try:
+            for part in self.parts:
+                if part.ended():
+                    part.finish()
+        except HetcclError as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
 
     def result(self) -> list[Tensor]:
         return self._result
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            if self.parts:
-                # A group's calls end in order, so the last stands for them all.
-                self._future = self.parts[-1].future(self._result)
-            else:
-                self._future = torch.futures.Future()
-                self._future.set_result(self._result)
+            self._future = self._make_future(self.parts)
         return self._future
 
     def _source_rank(self) -> int:
         if not self.parts or self.parts[0].source is None:
             raise ValueError("only a receive that has been waited for has a source rank")
         return self.parts[0].source
+
+    source_rank = _source_rank
+
+    def _make_future(self, parts: Sequence[Pending]) -> Future[list[Tensor]]:
+        if parts and all(part.is_on_stream() for part in parts):
+            # A group's collectives end in order, so the last stands for them all.
+            return parts[-1].stream_future(self._result)
+        if self._waited or not parts:
+            return self._completer.completed(self._result)
+
+        def finish() -> None:
+            for part in parts:
+                part.finish()
+
+        return self._completer.complete(finish, self._result, all(p.in_turn for p in parts))

@@ -5,8 +5,12 @@ from __future__ import annotations
 import re
 from functools import cache
 from importlib.metadata import entry_points
+from typing import TYPE_CHECKING
 
 from .contracts import Backend, Transport
+
+if TYPE_CHECKING:
+    import torch
 
 
 @cache
@@ -18,11 +22,12 @@ def transports() -> dict[str, Transport]:
     return {t.name: t for t in sorted(found, key=lambda t: -t.preference)}
 
 
-def open_backend(device: str, rank: int) -> tuple[str, Backend]:
-    """The vendor's name and backend for HETCCL_DEVICE, which may be empty."""
+def open_backend(device: str, rank: int, device_id: torch.device | None) -> tuple[str, Backend]:
+    """The vendor's name and backend for HETCCL_DEVICE, which may be empty, and `device_id=`."""
     vendors: dict[str, type[Backend]] = {
         entry.name: entry.load() for entry in entry_points(group="hetccl.backends")
     }
+    device = device or str(device_id or "")
     match = re.fullmatch(r"([a-z][\w-]*|)(?::(\d+))?", device)
     suited = [
         name
@@ -39,6 +44,14 @@ def open_backend(device: str, rank: int) -> tuple[str, Backend]:
     for name in sorted(suited, key=lambda name: -vendors[name].preference):
         reason = vendors[name].unavailable()
         if reason is None:
-            return name, vendors[name](int(match[2]) if match[2] else None, rank)
+            index = int(match[2]) if match[2] else None
+            if device_id and device_id.type == vendors[name].device_type and index is None:
+                index = device_id.index
+            backend = vendors[name](index, rank)
+            if device_id and device_id != backend.device:
+                raise ValueError(
+                    f"device_id={device_id} contradicts HETCCL_DEVICE={device}; give only one"
+                )
+            return name, backend
         reasons.append(reason)
     raise ValueError(f"HETCCL_DEVICE={device!r} cannot be used: {'; '.join(reasons)}")

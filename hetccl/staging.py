@@ -8,12 +8,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .carriers import Carrier
 from .contracts import Backend, DeviceBackend
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
+
+
+def is_plain(tensor: Tensor, backend: Backend, device: torch.device) -> bool:
+    """Whether the tensor is on `device`, with its values lying in order from its address."""
+    if tensor.device != device or tensor.layout != torch.strided or not tensor.is_contiguous():
+        return False
+    if not tensor.data_ptr() or tensor.is_conj() or tensor.is_neg():
+        return False
+    return device != backend.device or not backend.is_opaque(tensor)
 
 
 def check_usable(tensor: Tensor, device: torch.device, written: bool) -> None:
     if tensor.layout != torch.strided:
-        raise ValueError(f"a tensor has layout {tensor.layout}; hetccl takes dense tensors")
+        raise ValueError(
+            f"a tensor has layout {tensor.layout}; hetccl takes dense tensors, and sparse COO "
+            "ones in all_reduce"
+        )
     if tensor.device != device and not tensor.is_cpu:
         raise ValueError(
             f"a tensor is on {tensor.device}, but this rank's device is {device}; move it, or set "
@@ -32,7 +47,7 @@ def check_usable(tensor: Tensor, device: torch.device, written: bool) -> None:
 
 
 class Staging:
-    """`plain[i]` is `tensors[i]` itself where that is contiguous and on `device`."""
+    """`plain[i]` is `tensors[i]` itself where that is plain, and there is no carrier."""
 
     def __init__(
         self,
@@ -41,6 +56,7 @@ class Staging:
         device: torch.device,
         read: range,
         written: range,
+        carrier: Carrier | None = None,
     ) -> None:
         # A functional collective's result is a wrapper around the tensor that it is filling.
         tensors = [t.trigger_wait() if hasattr(t, "trigger_wait") else t for t in tensors]
@@ -48,19 +64,23 @@ class Staging:
             check_usable(tensor, device, index in written)
         self.plain = list(tensors)
         self.has_foreign = any(tensor.device != device for tensor in tensors)
+        self._carrier = carrier
         self._returns: list[tuple[Tensor, Tensor]] = []
         self._lock = threading.Lock()
         # Inference mode may write to anything: Parameters, and tensors made in that mode.
         with torch.inference_mode():
             for index, tensor in enumerate(tensors):
-                opaque = tensor.device == backend.device and backend.is_opaque(tensor)
-                if tensor.device == device and tensor.is_contiguous() and not opaque:
+                if not carrier and is_plain(tensor, backend, device):
                     continue
-                self.plain[index] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-                if index in read:
-                    self.plain[index].copy_(tensor)
+                plain = carrier.encode(tensor) if carrier and index in read else tensor
+                if plain is tensor or not is_plain(plain, backend, device):
+                    dtype = carrier.dtype if carrier else tensor.dtype
+                    values, plain = plain, torch.empty(tensor.shape, dtype=dtype, device=device)
+                    if index in read:
+                        _copy(plain, values)
+                self.plain[index] = plain
                 if index in written:
-                    self._returns.append((tensor, self.plain[index]))
+                    self._returns.append((tensor, plain))
 
     def return_on_stream(self, backend: DeviceBackend) -> None:
         """Queues the copies back. CPU tensors get as far as pinned memory, and need `finish`."""
@@ -68,7 +88,7 @@ class Staging:
             left = []
             for tensor, plain in self._returns:
                 if tensor.device == backend.device:
-                    tensor.copy_(plain)
+                    self._return(tensor, plain)
                 else:
                     left.append(
                         (tensor, backend.host_tensor(plain).copy_(plain, non_blocking=True))
@@ -79,5 +99,18 @@ class Staging:
         """Copies results back, once."""
         with self._lock, torch.inference_mode():
             for tensor, plain in self._returns:
-                tensor.copy_(plain)
+                self._return(tensor, plain)
             self._returns = []
+
+    def _return(self, tensor: Tensor, plain: Tensor) -> None:
+        # Through `data`, since autograd does not count a collective as a change in place.
+        _copy(tensor.data, self._carrier.decode(plain) if self._carrier else plain)
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    if target.dtype == source.dtype and not (target.is_neg() or source.is_neg()):
+        # Not every small dtype has a kernel for strided copies.
+        alike = _INTEGER_OF_SIZE.get(target.itemsize, target.dtype)
+        if alike != target.dtype:
+            target, source = target.view(alike), source.view(alike)
+    target.copy_(source)

@@ -12,7 +12,8 @@ from .memory import Place
 
 def window(plain: Tensor, offset: int, nbytes: int, dtype: torch.dtype) -> Tensor:
     """Bytes of a contiguous tensor, as a flat tensor of `dtype`."""
-    flat = plain.as_strided((plain.numel(),), (1,))
+    # Through `data`, since autograd does not count a collective as a change in place.
+    flat = plain.data.as_strided((plain.numel(),), (1,))
     return flat.view(torch.uint8)[offset : offset + nbytes].view(dtype)
 
 

@@ -24,7 +24,13 @@ _plug_ins = [
     for group in ("hetccl.backends", "hetccl.transports")
     for entry in entry_points(group=group)
 ]
-_context.set_forkserver_preload(["torch", "hetccl.group", "pytest", *_plug_ins])
+_built_on_torch = [
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "transformers.models.llama.modeling_llama",
+]
+_context.set_forkserver_preload(["hetccl.group", "pytest", *_plug_ins, *_built_on_torch])
 
 # Buffers this small cut a few thousand elements into many chunks.
 SMALL_BUFFERS = {"HETCCL_HOST_MEMORY": "1M", "HETCCL_DEVICE_MEMORY": "1M"}
@@ -97,7 +103,6 @@ def outcomes(function, ranks, *arguments, timeout=60, limit=90, init=True):
     """Each rank's result, Raised or None, and its exit code. A job past `limit` fails the test."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     processes, pipes, results = [], {}, [None] * len(ranks)
-    deadline = time.monotonic() + limit
     try:
         for rank, settings in enumerate(ranks):
             reader, writer = _context.Pipe(duplex=False)
@@ -107,6 +112,7 @@ def outcomes(function, ranks, *arguments, timeout=60, limit=90, init=True):
             processes[-1].start()
             writer.close()
             pipes[reader] = rank
+        deadline = time.monotonic() + limit
         while pipes and (ready := wait(list(pipes), max(0, deadline - time.monotonic()))):
             for reader in ready:
                 rank = pipes.pop(reader)

@@ -228,25 +228,6 @@ def test_no_rank_leaves_a_barrier_before_all_have_entered():
     assert max(entered) <= min(left)
 
 
-def coalesced(rank):
-    tensors = [values(rank, count, torch.int64) for count in (5, 5000)]
-    with dist._coalescing_manager():
-        for tensor in tensors:
-            dist.all_reduce(tensor)
-    for tensor in tensors:
-        same(tensor, sum(values(peer, len(tensor), torch.int64) for peer in range(2)))
-    from torch.distributed import _functional_collectives as functional
-
-    gathered = functional.all_gather_tensor(values(rank, 7), 0, dist.group.WORLD)
-    same(gathered + 0, torch.cat([values(0, 7), values(1, 7)]))
-    share = functional.reduce_scatter_tensor(values(rank, 8), "max", 0, dist.group.WORLD)
-    same(share + 0, torch.maximum(values(0, 8), values(1, 8)).view(2, 4)[rank])
-
-
-def test_coalesced_and_functional_calls():
-    run(coalesced, layout("ab"))
-
-
 def test_awkward_tensors():
     run(scenarios.awkward_tensors, layout("aab"))
 

@@ -33,17 +33,16 @@ def bad_arguments(rank):
         "root 7 is not": lambda: group.broadcast([four], far_root),
         "root 5 is not": lambda: dist.reduce(four, group_dst=5),
         "destination 9 is not": lambda: group.send([four], 9, 0),
-        "source 0 is this rank": lambda: dist.irecv(four, 0),
         "no BAND of torch.float32": lambda: dist.all_reduce(four, ReduceOp.BAND),
         "no AVG of torch.bool": lambda: dist.all_reduce(four.bool(), ReduceOp.AVG),
-        "no SUM of torch.float8": lambda: dist.all_reduce(four.to(torch.float8_e5m2)),
+        "no BOR of torch.float8": lambda: dist.all_reduce(four.to(torch.float8_e5m2), ReduceOp.BOR),
         r"splits \[1, 2\].*4 rows": lambda: dist.all_to_all_single(four, four, [1, 2], [2, 2]),
         "3 rows do not divide": lambda: dist.all_to_all_single(four[:3], four[:3]),
         "sends itself 2 elements, but expects 1": lambda: dist.all_to_all_single(
             four, four, [1, 3]
         ),
         "is on meta": lambda: group.allreduce([four.to("meta")]),
-        "sparse": lambda: dist.all_reduce(four.to_sparse()),
+        "to_sparse_coo": lambda: dist.all_reduce(torch.eye(2).to_sparse_csr()),
         "share memory": lambda: dist.all_reduce(torch.ones(1).expand(4)),
         "one tensor a rank, not 2": lambda: group.allreduce([four, four]),
     }
@@ -137,8 +136,7 @@ def one_never_calls(rank, how):
         "recv": lambda: dist.recv(poison(5), 1),
     }
     start = time.monotonic()
-    kind = RuntimeError if how == "future" else CallTimeoutError
-    raises_within(10, kind, "waited 3 s for", calls[how])
+    raises_within(10, CallTimeoutError, "waited 3 s for", calls[how])
     assert time.monotonic() - start > 2.9
 
 

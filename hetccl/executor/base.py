@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..contracts import Backend
 from ..errors import PeerError
 from ..futures import Completer
 from ..health import Health
@@ -24,11 +24,11 @@ class Executor(ABC):
     """Runs a group's calls in the order of their numbers, which count from 1."""
 
     def __init__(
-        self, device: torch.device, scratch_bytes: int, health: Health, vendor: VendorCalls
+        self, backend: Backend, scratch_bytes: int, health: Health, vendor: VendorCalls
     ) -> None:
         self.health, self.vendor = health, vendor
-        self.completer = Completer()
-        self.scratch = Workspace(device, scratch_bytes)
+        self.completer = Completer(backend)
+        self.scratch = Workspace(backend.device, scratch_bytes)
         self.in_flight: deque[Pending] = deque()
         self._reaping = threading.Lock()
 

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from .. import _core
+from ..contracts import Backend
+from ..futures import SLICE_SECONDS
 from ..health import Health
-from ..pending import SLICE_SECONDS, Pending
+from ..pending import Pending
 from ..planner.steps import Fold, Part
 from ..staging import Staging
 from .base import Executor
@@ -30,7 +32,7 @@ class _Compiled(NamedTuple):
 
 class _Queued(Pending):
     def __init__(self, executor: NativeExecutor, number: int, staging: Staging | None) -> None:
-        super().__init__(executor.health, executor.completer)
+        super().__init__(executor.health)
         self._executor, self._number, self._staging = executor, number, staging
 
     def ended(self, limit: float = 0.0) -> bool:
@@ -49,8 +51,10 @@ class _Queued(Pending):
 
 
 class NativeExecutor(Executor):
-    def __init__(self, scratch_bytes: int, health: Health, vendor: VendorCalls) -> None:
-        super().__init__(torch.device("cpu"), scratch_bytes, health, vendor)
+    def __init__(
+        self, backend: Backend, scratch_bytes: int, health: Health, vendor: VendorCalls
+    ) -> None:
+        super().__init__(backend, scratch_bytes, health, vendor)
         self.runner = _core.runner_new(health.guard)
         # The core holds only addresses; these keep a call's program and tensors alive.
         self.running: dict[int, tuple[_Compiled, list[Tensor]]] = {}

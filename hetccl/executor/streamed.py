@@ -20,11 +20,12 @@ from torch.futures import Future
 
 from .. import _core
 from ..contracts import DeviceBackend, Event, Stream
+from ..futures import SLICE_SECONDS
 from ..health import Health
 from ..hostdriven import Driver, host_driven
 from ..link import Link
 from ..memory import PAGE, HostMemory, Place
-from ..pending import SLICE_SECONDS, Pending
+from ..pending import Pending
 from ..planner.steps import Fold, Part, Traffic
 from ..staging import Staging
 from ..survey import WORKSPACE_SLOTS
@@ -53,10 +54,10 @@ class _Queued(Pending):
     def __init__(
         self, executor: StreamExecutor, number: int, tensors: list[Tensor], staging: Staging | None
     ) -> None:
-        super().__init__(executor.health, executor.completer)
+        super().__init__(executor.health)
         self._executor, self.number = executor, number
         self.tensors, self.staging = tensors, staging
-        self.on_host = self.waits_for_end = bool(staging and staging.has_foreign)
+        self.waits_for_end = bool(staging and staging.has_foreign)
         self.enqueued = threading.Event()
         self.end: Event | None = None
 
@@ -87,31 +88,26 @@ class _Queued(Pending):
         self.health.check()
         return self.enqueued.wait(limit)
 
-    def future(self, result: list[Tensor]) -> Future[list[Tensor]]:
-        if self.on_host:
-            return super().future(result)
-        future = self._executor.backend.future()
-        if self.end and not (self.health.failed or self.waits_for_end):
-            with self._executor.stream.current():
-                self._executor.backend.follow(self.end)
-                future.set_result(result)
-            return future
+    def finish(self) -> None:
+        # Not `wait`: another thread's stream orders nothing that frees the caller's tensors.
+        self._block(self.ended, math.inf)
+        self.health.check()
 
-        def wait() -> None:
-            self._executor.backend.enter_thread()
-            # The thread's own stream is not the caller's, so it orders nothing that frees tensors.
-            while not self.ended(SLICE_SECONDS):
-                pass
-            self.health.check()
+    def is_on_stream(self) -> bool:
+        return self.end is not None and not (self.health.failed or self.waits_for_end)
 
-        return self.completer.complete(future, wait, result, in_turn=True)
+    def stream_future(self, result: list[Tensor]) -> Future[list[Tensor]]:
+        assert self.end is not None
+        with self._executor.stream.current():
+            self._executor.backend.follow(self.end)
+            return self._executor.completer.completed(result)
 
 
 class StreamExecutor(Executor):
     def __init__(
         self, backend: DeviceBackend, topology: Topology, health: Health, vendor: VendorCalls
     ) -> None:
-        super().__init__(backend.device, topology.scratch_bytes, health, vendor)
+        super().__init__(backend, topology.scratch_bytes, health, vendor)
         self.backend = backend
         self._resources = ExitStack()
         self.stream = self._resources.enter_context(backend.stream(health.fail_on_device))

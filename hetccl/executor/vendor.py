@@ -17,10 +17,10 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ..card import Card
-from ..contracts import Backend, DeviceBackend, Joining
+from ..contracts import NEVER, Backend, DeviceBackend, Joining
 from ..control.rendezvous import name_of, store_host
+from ..futures import SLICE_SECONDS
 from ..health import Health
-from ..pending import SLICE_SECONDS
 from ..planner.steps import Buffer, Exchange, Span, Vendor
 from .binding import Binding
 
@@ -40,26 +40,44 @@ class VendorCalls:
         cards: Sequence[Card],
         rank: int,
         health: Health,
+        pg_options: Any,
     ) -> None:
         self._backend, self._store, self._cards = backend, store, cards
         self._name, self._rank, self._health = name, rank, health
         self._on_device = isinstance(backend, DeviceBackend)
         self._communicators: dict[tuple[int, ...], Any] = {}
+        self._pg_options = pg_options
+        self._making = threading.Lock()
+        # Those through which a call has been made.
+        self._joined: set[tuple[int, ...]] = set()
+        self._exposed: Any = None
         self._closer: threading.Thread | None = None
 
     def join(self, members: tuple[int, ...]) -> Any:
         """The communicator of `members`, who must all ask for theirs in the same order."""
-        if members not in self._communicators:
+        if members not in self._joined:
             # On a thread, since a library's start-up cannot be interrupted.
             joined: Future[None] = Future()
             thread = threading.Thread(target=self._join, args=(members, joined), daemon=True)
             thread.start()
-            deadline = time.monotonic() + self._health.timeout
+            start = time.monotonic()
             while thread.is_alive():
                 thread.join(SLICE_SECONDS)
-                self._check(deadline, members)
+                self._check(start, members)
             joined.result()
+            self._joined.add(members)
         return self._communicators[members]
+
+    def expose(self, members: tuple[int, ...]) -> Any:
+        """For the user. A device's library connects only when it gets its first call."""
+        self._exposed = self._make(members)
+        return self._exposed
+
+    def adopt_timeout(self) -> None:
+        """A timeout that the user has set on the library itself becomes the group's."""
+        if self._exposed and (timeout := self._exposed.options._timeout) != NEVER:
+            self._exposed._set_default_timeout(NEVER)
+            self._health.set_timeout(timeout.total_seconds())
 
     def run(
         self, step: Vendor | Exchange, chunk: int, binding: Binding, tensors: Sequence[Tensor]
@@ -151,15 +169,15 @@ class VendorCalls:
     def _wait(self, work: Any, members: tuple[int, ...]) -> None:
         if work is None:
             return
-        deadline = time.monotonic() + self._health.timeout
+        start = time.monotonic()
         while not self._on_device and not work.is_completed():
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=SLICE_SECONDS))
-            self._check(deadline, members)
+            self._check(start, members)
         work.wait()
 
-    def _check(self, deadline: float, members: tuple[int, ...]) -> None:
-        if time.monotonic() > deadline:
+    def _check(self, start: float, members: tuple[int, ...]) -> None:
+        if time.monotonic() - start > self._health.timeout:
             ranks = [self._cards[member].rank for member in members]
             self._health.time_out(f"{self._backend.library.name} among ranks {ranks}")
         self._health.check()
@@ -169,18 +187,7 @@ class VendorCalls:
         try:
             if isinstance(backend, DeviceBackend):
                 backend.enter_thread()
-            # A blocking wait holds a TCPStore's one connection, which other groups' joins need.
-            own = self._store.clone() if store_host(self._store) else self._store
-            joining = Joining(
-                store=dist.PrefixStore(f"library/{name_of(members)}", own),
-                rank=members.index(self._rank),
-                size=len(members),
-                world_ranks=[self._cards[member].rank for member in members],
-                name=f"hetccl_{self._name}_{name_of(members)}",
-                address=self._health.me.address,
-            )
-            library = backend.join(joining)
-            self._communicators[members] = library
+            library = self._make(members)
             if isinstance(backend, DeviceBackend):
                 # Connecting and loading kernels must not happen behind a counter wait.
                 with backend.stream(self._health.fail_on_device) as stream, stream.current():
@@ -191,6 +198,23 @@ class VendorCalls:
             joined.set_result(None)
         except Exception as error:
             joined.set_exception(error)
+
+    def _make(self, members: tuple[int, ...]) -> Any:
+        with self._making:
+            if members not in self._communicators:
+                # A blocking wait holds a TCPStore's one connection, which other groups need.
+                own = self._store.clone() if store_host(self._store) else self._store
+                joining = Joining(
+                    store=dist.PrefixStore(f"library/{name_of(members)}", own),
+                    rank=members.index(self._rank),
+                    size=len(members),
+                    world_ranks=[self._cards[member].rank for member in members],
+                    name=f"hetccl_{self._name}_{name_of(members)}",
+                    address=self._health.me.address,
+                    options=self._pg_options,
+                )
+                self._communicators[members] = self._backend.join(joining)
+            return self._communicators[members]
 
     def _start_closing(self, how: Any) -> None:
         if self._communicators and not self._closer:
@@ -212,5 +236,6 @@ class VendorCalls:
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
 
     def _shut_down_all(self) -> None:
+        self._exposed = None
         while self._communicators:
             self._communicators.popitem()[1].shutdown()

@@ -9,19 +9,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 
 from torch import Tensor
-from torch.futures import Future
 
 from .. import _core
 from ..card import Card
 from ..contracts import Backend, DeviceBackend
 from ..counters import Counters
 from ..errors import HetcclError, PeerError
-from ..futures import Completer
+from ..futures import SLICE_SECONDS
 from ..health import EXPLANATION_SECONDS, Health
 from ..hostdriven import host_driven
 from ..link import Link
 from ..links import Links
-from ..pending import SLICE_SECONDS, Pending
+from ..pending import Pending
 from ..topology import Lane
 from .protocol import Protocol
 from .transfer import Transfer
@@ -31,8 +30,10 @@ _STAND_BY_SECONDS = 0.001
 
 
 class _Posted(Pending):
+    in_turn = False
+
     def __init__(self, owner: PointToPoint, transfer: Transfer) -> None:
-        super().__init__(owner.health, owner.completer)
+        super().__init__(owner.health)
         self._owner, self._transfer = owner, transfer
 
     def ended(self) -> bool:
@@ -55,9 +56,6 @@ class _Posted(Pending):
         if transfer.error:
             raise transfer.error
 
-    def future(self, result: list[Tensor]) -> Future[list[Tensor]]:
-        return self.completer.complete(Future(), lambda: self.wait(math.inf), result, in_turn=False)
-
 
 class PointToPoint:
     def __init__(
@@ -67,16 +65,18 @@ class PointToPoint:
         links: Links,
         health: Health,
         counters: Counters,
-        completer: Completer,
     ) -> None:
-        self.health, self.completer = health, completer
+        self.health = health
         self._backend, self._cards, self._links = backend, cards, links
         self._device = backend if isinstance(backend, DeviceBackend) else None
+        self._rank = cards.index(health.me)
         self._resources = ExitStack()
         stream = None
         if self._device:
             stream = self._resources.enter_context(self._device.copying_stream())
-        self._protocol = Protocol(stream, backend.device, health, counters, self._finish)
+        self._protocol = Protocol(
+            stream, backend.device, self._rank, health, counters, self._finish
+        )
         self._lock = threading.RLock()
         self._outstanding: dict[Transfer, None] = {}
         self._dialers: dict[int, threading.Thread] = {}
@@ -99,7 +99,7 @@ class PointToPoint:
                 host_driven.join()
             self._protocol.post(transfer)
             # A receive dials too, since a link shows when its other end goes.
-            if peer is not None and peer not in self._dialers:
+            if peer is not None and peer != self._rank and peer not in self._dialers:
                 # On a thread: the peer's driver can hold up its answer, and isend must not block.
                 self._dialers[peer] = threading.Thread(target=self._dial, args=(peer,), daemon=True)
                 self._dialers[peer].start()

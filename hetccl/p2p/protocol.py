@@ -36,7 +36,7 @@ class _Arrival:
     """A message or an offer, as it came from `peer`."""
 
     peer: int
-    link: Link
+    link: Link | None  # none from this rank itself
     tag: int
     nbytes: int
     offer: int | None = None
@@ -64,11 +64,12 @@ class Protocol:
         self,
         stream: Stream | None,
         device: torch.device,
+        rank: int,
         health: Health,
         counters: Counters,
         completed: Callable[[Transfer], None],
     ) -> None:
-        self._stream, self._device, self._health = stream, device, health
+        self._stream, self._device, self._rank, self._health = stream, device, rank, health
         self._counters, self._completed = counters, completed
         self._peers: dict[int, _Peer] = defaultdict(_Peer)
         self._unready: deque[Transfer] = deque()
@@ -111,6 +112,11 @@ class Protocol:
         moved = False
         while self._unready and self._unready[0].ready():
             self._admit(self._unready.popleft())
+        own = self._peers[self._rank].unsent
+        while own and own[0].ready():
+            send, moved = own.popleft(), True
+            self._arrive(_Arrival(self._rank, None, send.tag, send.nbytes), send.rest())
+            self._completed(send)
         for peer, link in links.items():
             for _ in range(RING_SLOTS):
                 read, wrote = self._read(peer, link), self._write(peer, link)
@@ -154,7 +160,7 @@ class Protocol:
                 self._posted.remove(receive)
                 return self._deliver(receive, arrival, slot)
         if arrival.offer is None:
-            direct = arrival.link.direct
+            direct = slot.base is not None
             # From this stream's own pool, where no kernel of the caller's is still at work.
             with self._stream.current() if self._stream else nullcontext():
                 device = self._device if direct else "cpu"
@@ -165,15 +171,18 @@ class Protocol:
 
     def _deliver(self, receive: Transfer, arrival: _Arrival, source: Place) -> None:
         if arrival.nbytes != receive.nbytes:
+            sender = arrival.link.peer if arrival.link else self._health.me
             self._health.fail(
                 MismatchError,
-                f"{arrival.link.peer} sent {arrival.nbytes} bytes with tag {arrival.tag}, "
+                f"{sender} sent {arrival.nbytes} bytes with tag {arrival.tag}, "
                 f"but {self._health.me} receives {receive.nbytes}",
             )
             raise self._health.error()
         receive.peer = arrival.peer
         if arrival.offer is None:
-            self._take(receive, arrival.link, source, arrival.nbytes)
+            self._copy(receive.rest(), source, arrival.nbytes)
+            if arrival.link:
+                self._count(receive, arrival.link, arrival.nbytes)
             self._completed(receive)
         else:
             self._peers[arrival.peer].incoming[arrival.offer] = receive

@@ -26,6 +26,8 @@ class Call(NamedTuple):
     # All-to-all only: this rank's own splits.
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
+    # The count, dtype and op as the user gave them, where others carry the call.
+    given: tuple[int, str, str] | None = None
 
     @property
     def fold_op(self) -> str | None:
@@ -68,7 +70,8 @@ class Call(NamedTuple):
         if self.kind == "barrier":
             return "barrier()"
         count = None if self.kind == "all_to_all" else self.count
-        fields = {"count": count, "dtype": self.dtype, "op": self.op, "root": self.root}
+        values = *(self.given or (count, self.dtype, self.op)), self.root
+        fields = dict(zip(("count", "dtype", "op", "root"), values, strict=True))
         stated = ", ".join(f"{key}={value}" for key, value in fields.items() if value is not None)
         return f"{self.kind}({stated})"
 

@@ -129,8 +129,8 @@ def replace_torch(modules, **replaced):
         torch,
         device=lambda kind, index: torch.device("cpu"),
         empty=lambda *shape, pin_memory=False, **options: torch.empty(*shape, **options),
-        futures=SimpleNamespace(Future=lambda devices: torch.futures.Future()),
         **replaced,
     )
     for module in ("hetccl.backend", *modules):
         import_module(module).torch = overlay
+    import_module("hetccl.backend").TorchBackend.future_devices = lambda self: []

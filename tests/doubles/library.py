@@ -24,12 +24,15 @@ _FOLDS = {
 
 class Library:
     watchdog_setting = ""
+    made = 0
 
     def __init__(self, store, rank, size, options):
         assert os.environ[self.watchdog_setting] == "0"
         assert options._timeout > timedelta(days=1)
-        self._rank, self._size, self._aborted = rank, size, False
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+        type(self).made += 1
+        self._rank, self._size, self._aborted, self.options = rank, size, False, options
+        self._store = store
+        self._gloo = None
 
     def allreduce(self, tensors, options):
         tensors[0].copy_(self._fold(tensors[0], options))
@@ -70,6 +73,9 @@ class Library:
     def shutdown(self):
         pass
 
+    def _connect(self):
+        return dist.ProcessGroupGloo(self._store, self._rank, self._size, self.options._timeout)
+
     def _fold(self, tensor, options):
         op = options.reduceOp.op
         if op not in _FOLDS or not self._has(op, tensor.dtype):
@@ -82,6 +88,8 @@ class Library:
 
     def _everyones(self, tensor):
         assert tensor.is_contiguous()
+        # Like the real ones, it connects at its first call.
+        self._gloo = self._gloo or self._connect()
         everyones = [torch.empty_like(tensor) for _ in range(self._size)]
         as_bytes = [each.view(-1).view(torch.uint8) for each in (tensor, *everyones)]
         work = self._gloo.allgather([as_bytes[1:]], as_bytes[:1])
@@ -96,7 +104,9 @@ class Library:
 
 class ProcessGroupNCCL(Library):
     watchdog_setting = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    Options = SimpleNamespace
+
+    class Options:
+        pass
 
     def abort(self):
         self._aborted = True
@@ -120,9 +130,12 @@ class ProcessGroupHCCL(Library):
     def __init__(self, store, rank, size, options):
         assert len(options.global_ranks_in_group) == size
         assert options.global_ranks_in_group[rank] == int(os.environ["DOUBLES_RANK"])
-        store.set(f"name/{rank}", options.group_id)
-        assert store.get("name/0").decode() == options.group_id
         super().__init__(store, rank, size, options)
+
+    def _connect(self):
+        self._store.set(f"name/{self._rank}", self.options.group_id)
+        assert self._store.get("name/0").decode() == self.options.group_id
+        return super()._connect()
 
     def _has(self, op, dtype):
         no_product = op == ReduceOp.PRODUCT and dtype in (torch.int16, torch.bfloat16)

@@ -25,4 +25,4 @@ class PlainBackend(TorchBackend):
 
 
 def install():
-    plugins.open_backend = lambda device, rank: ("plain", PlainBackend(0, rank))
+    plugins.open_backend = lambda device, rank, device_id: ("plain", PlainBackend(0, rank))

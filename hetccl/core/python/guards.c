@@ -15,6 +15,14 @@ FUNCTION(guard_new) {
     return NULL;
 }
 
+FUNCTION(guard_set_timeout) {
+    Guard *guard;
+    int64_t timeout;
+    PARSE("O&O&", as_guard, &guard, as_ns, &timeout);
+    guard->timeout_ns = timeout;
+    Py_RETURN_NONE;
+}
+
 static int guard_keep(PyObject *args, PyObject *object) {
     return PyList_Append(PyCapsule_GetContext(PyTuple_GetItem(args, 0)), object);
 }
@@ -119,9 +127,9 @@ FUNCTION(counter_wait) {
 }
 
 PyMethodDef guard_functions[] = {
-    METHOD(guard_new),           METHOD(guard_add),       METHOD(guard_watch_stream),
-    METHOD(guard_enqueued),      METHOD(guard_fail),      METHOD(guard_failure),
-    METHOD(guard_close),         METHOD(guard_ring),      METHOD(guard_activity),
-    METHOD(guard_wait_activity), METHOD(guard_wait_link), METHOD(counter_set),
-    METHOD(counter_wait),        {NULL, NULL, 0, NULL},
+    METHOD(guard_new),           METHOD(guard_add),         METHOD(guard_watch_stream),
+    METHOD(guard_enqueued),      METHOD(guard_fail),        METHOD(guard_failure),
+    METHOD(guard_close),         METHOD(guard_ring),        METHOD(guard_activity),
+    METHOD(guard_wait_activity), METHOD(guard_wait_link),   METHOD(counter_set),
+    METHOD(counter_wait),        METHOD(guard_set_timeout), {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,49 @@
+"""Finds inputs that a call would overwrite before it has read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .planner.call import Call
+
+_Bytes = tuple[int, int]
+
+
+def overwrites_inputs(
+    call: Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rank: int, size: int
+) -> bool:
+    """False also for what NCCL calls in place, where a rank's own block is in both buffers."""
+    reads, writes = _extents(inputs), _extents(outputs)
+    if not _overlap(reads, writes):
+        return False
+    reads = _blocks(reads, call.input_blocks(rank, size), call.itemsize)
+    writes = _blocks(writes, call.output_blocks(rank, size), call.itemsize)
+    if call.kind in ("all_gather", "gather") and reads[0] == writes[rank]:
+        del writes[rank]
+    elif call.kind in ("reduce_scatter", "scatter") and reads[rank] == writes[0]:
+        del reads[rank]
+    return _overlap(reads, writes)
+
+
+def _extents(tensors: Sequence[Tensor]) -> list[_Bytes]:
+    return [(start := tensor.data_ptr(), start + tensor.nbytes) for tensor in tensors]
+
+
+def _blocks(extents: list[_Bytes], lengths: Sequence[int], itemsize: int) -> list[_Bytes]:
+    """One extent a block, where one tensor holds them all."""
+    if len(extents) > 1 or sum(map(bool, lengths)) < 2:
+        return extents
+    end = extents[0][0]
+    return [(end, end := end + length * itemsize) for length in lengths]
+
+
+def _overlap(reads: list[_Bytes], writes: list[_Bytes]) -> bool:
+    sides = [(*extent, 0) for extent in reads] + [(*extent, 1) for extent in writes]
+    reached = [0, 0]
+    for start, end, side in sorted(sides):
+        if start < end and start < reached[1 - side]:
+            return True
+        reached[side] = max(reached[side], end if start < end else 0)
+    return False
