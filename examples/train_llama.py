@@ -142,7 +142,11 @@ def train(
     options: argparse.Namespace, tokens: torch.Tensor, device: torch.device, grid: torch.Tensor
 ) -> Iterator[tuple[float, float]]:
     """Yields each step's loss over the global batch, and its seconds."""
-    module, backward = MODES[options.mode](load_model(options, device), grid)
+    model = load_model(options, device)
+    # One seed gives other weights on another kind of device, and only DDP mends that itself.
+    for parameter in model.parameters():
+        dist.broadcast(parameter, 0)
+    module, backward = MODES[options.mode](model, grid)
     # A fused step takes parameters of one mesh.
     by_mesh = defaultdict(list)
     for parameter in module.parameters():

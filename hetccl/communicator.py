@@ -28,7 +28,7 @@ from .executor.base import Executor
 from .executor.binding import Binding
 from .executor.native import NativeExecutor
 from .executor.streamed import StreamExecutor
-from .executor.vendor import VendorCalls
+from .executor.vendor import VendorCalls, honoured
 from .health import Health
 from .links import Links
 from .log import warn_once
@@ -37,7 +37,7 @@ from .pending import Pending
 from .planner import plan
 from .planner.call import Call
 from .planner.steps import Fold, Plan
-from .staging import Staging, is_plain
+from .staging import is_plain, stage
 from .survey import Offer, Survey
 
 _CACHED_PLANS = 512
@@ -101,7 +101,9 @@ class Communicator:
         offers = Rendezvous(store, ranks, ranks[rank], health.timeout, health.check).exchange(offer)
         self._topology, self._reserved = surveys[0].agree(offers)
         self._domain = self._topology.domains[self._topology.domain_of[rank]]
-        options = self._honoured(pg_options)
+        options = (
+            honoured(pg_options, self._backend, self._domain, health.me) if self.size > 1 else None
+        )
         self._vendor = VendorCalls(self._backend, self.name, store, cards, rank, health, options)
         # Host libraries are cheap to join now, while the store is sure to be alive.
         if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
@@ -129,18 +131,6 @@ class Communicator:
             return None
         return self._vendor.expose(self._domain.ranks)
 
-    def _honoured(self, pg_options: Any) -> Any:
-        kind = self._backend.options_type()
-        if pg_options is None or (kind and isinstance(pg_options, kind) and self._domain.library):
-            return pg_options
-        if self.size > 1:
-            library = self._domain.library.name if self._domain.library else "builtin"
-            warn_once(
-                f"pg_options of type {type(pg_options).__qualname__} have no effect on "
-                f"{self.health.me}, whose library in that group is {library}"
-            )
-        return None
-
     def _join_host_library(self) -> None:
         domain = self._domain
         if domain.library and not self._on_device:
@@ -163,7 +153,7 @@ class Communicator:
             self.completer.await_callbacks()
         for tensor in tensors:
             if carrier or not is_plain(tensor, self._backend, self.device):
-                staging = self._stage(call, inputs, outputs, carrier)
+                staging = stage(call, inputs, outputs, carrier, self._backend, self.rank)
                 tensors = staging.plain
                 break
         if inputs:
@@ -357,18 +347,6 @@ class Communicator:
             del self._routines[next(iter(self._routines))]
         self._routines[key] = _Routine(self._executor.compile(binding), tally, by_library)
         return self._routines[key]
-
-    def _stage(
-        self, call: Call, inputs: list[Tensor], outputs: list[Tensor], carrier: Carrier | None
-    ) -> Staging:
-        end = len(inputs) + len(outputs)
-        in_place = not call.input_blocks(self.rank, self.size)
-        only_gives = call.kind in ("broadcast", "reduce") and (
-            (call.root == self.rank) == (call.kind == "broadcast")
-        )
-        read = range(end if in_place else len(inputs))
-        written = range(end if only_gives else len(inputs), end)
-        return Staging(inputs + outputs, self._backend, self.device, read, written, carrier)
 
     def _capturing(self) -> bool:
         return isinstance(self._backend, DeviceBackend) and self._backend.capturing()

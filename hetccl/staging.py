@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .carriers import Carrier
 from .contracts import Backend, DeviceBackend
+from .planner.call import IN_PLACE, Call
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
 
@@ -105,6 +106,23 @@ class Staging:
     def _return(self, tensor: Tensor, plain: Tensor) -> None:
         # Through `data`, since autograd does not count a collective as a change in place.
         _copy(tensor.data, self._carrier.decode(plain) if self._carrier else plain)
+
+
+def stage(
+    call: Call,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    carrier: Carrier | None,
+    backend: Backend,
+    rank: int,
+) -> Staging:
+    end = len(inputs) + len(outputs)
+    only_gives = call.kind in ("broadcast", "reduce") and (
+        (call.root == rank) == (call.kind == "broadcast")
+    )
+    read = range(end if call.kind in IN_PLACE else len(inputs))
+    written = range(end if only_gives else len(inputs), end)
+    return Staging(inputs + outputs, backend, backend.device, read, written, carrier)
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint import state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
@@ -58,7 +58,7 @@ def ddp_with_hooks(rank):
     for (state, hook), tolerance in hooks.items():
         # A bucket for each parameter, so that callbacks and the backward pass both make calls.
         model = DistributedDataParallel(network(rank), bucket_cap_mb=1e-5)
-        # DDP lets only a function of another name use bfloat16 without NCCL.
+        # Wrapped, since a build of torch without NCCL refuses the bfloat16 hook by its name.
         model.register_comm_hook(state, lambda state, bucket, hook=hook: hook(state, bucket))
         got = trained(model, [rank])
         torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance)
@@ -80,6 +80,17 @@ def ddp_options(rank):
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(whole_parameters(model), whole_parameters(reference))
+
+
+def only_for_accelerators(rank):
+    data = [values(peer, 12 + 4 * peer).view(-1, 4) for peer in range(dist.get_world_size())]
+    norm, reference = nn.SyncBatchNorm(4).to(device()), nn.BatchNorm1d(4)
+    wanted = reference(torch.cat(data)).split([len(each) for each in data])[rank]
+    torch.testing.assert_close(norm(data[rank].to(device())).cpu(), wanted)
+    model = FullyShardedDataParallel(network(), use_orig_params=True)
+    trained(model, [rank])
+    with model.summon_full_params(model):
+        torch.testing.assert_close(whole_parameters(model), alone())
 
 
 def zero_redundancy(rank):
@@ -152,4 +163,6 @@ def everything(rank, folder, compiler="aot_eager"):
     zero_redundancy(rank)
     fsdp_and_checkpoints(rank, folder)
     redistributions(rank)
+    if device().type != "cpu":
+        only_for_accelerators(rank)
     compiled_collectives(rank, compiler)

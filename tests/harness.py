@@ -13,6 +13,7 @@ from importlib.metadata import entry_points
 from multiprocessing.connection import wait
 
 import doubles
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -31,6 +32,10 @@ _built_on_torch = [
     "transformers.models.llama.modeling_llama",
 ]
 _context.set_forkserver_preload(["hetccl.group", "pytest", *_plug_ins, *_built_on_torch])
+
+needs_nvidia = pytest.mark.skipif(
+    not (torch.version.cuda and torch.cuda.is_available()), reason="needs an NVIDIA GPU"
+)
 
 # Buffers this small cut a few thousand elements into many chunks.
 SMALL_BUFFERS = {"HETCCL_HOST_MEMORY": "1M", "HETCCL_DEVICE_MEMORY": "1M"}
@@ -57,6 +62,12 @@ def on_doubles(ranks, devices):
     return [{**own, "DOUBLES": vendor} for own, vendor in zip(placed, vendors, strict=True)]
 
 
+def with_nccl(ranks):
+    """NCCL refuses two ranks on a card, unless it takes them for different hosts."""
+    over_loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return [{**own, **over_loopback, "NCCL_HOSTID": f"host{r}"} for r, own in enumerate(ranks)]
+
+
 @dataclass
 class Raised:
     error: Exception
@@ -72,13 +83,14 @@ class Launch:
     port: int
     timeout: float
 
-    def init(self, backend="hetccl"):
+    def init(self, backend="hetccl", **options):
         dist.init_process_group(
             backend,
             store=dist.TCPStore("127.0.0.1", self.port),
             rank=self.rank,
             world_size=self.size,
             timeout=timedelta(seconds=self.timeout),
+            **options,
         )
 
 

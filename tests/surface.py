@@ -87,6 +87,8 @@ def short_forms(rank):
         assert work.wait()
         same(mine, wanted)
         assert work.is_success()
+    named = dist.new_group(group_desc="described")
+    assert (named.group_desc, named._get_backend_name()) == ("described", "hetccl")
     before = world._get_sequence_number_for_group()
     world.barrier().wait()
     world.monitored_barrier(timedelta(seconds=30))
@@ -159,7 +161,7 @@ def callbacks_that_make_collectives(rank):
     dist.barrier()
 
 
-def groups_on_threads(rank, count):
+def groups_on_threads(rank, count=30_001):
     """Each rank holds up a different group until the other's calls have ended."""
     groups, ended = [dist.new_group(), dist.new_group()], threading.Event()
     data = everyones(count, torch.int64)
@@ -167,6 +169,9 @@ def groups_on_threads(rank, count):
     def calls(group):
         for turn in range(3):
             dist.all_reduce(mine := own(data) * turn, group=group)
+            if mine.device.type != "cpu":
+                # A blocking copy would hold a lock of the driver's that the other thread needs.
+                torch.accelerator.current_stream().synchronize()
             same(mine, sum(data) * turn)
 
     def on_its_own_stream(index, ready):
@@ -187,7 +192,7 @@ def groups_on_threads(rank, count):
         first.result()
 
 
-def every_call(rank, count=30_001):
+def every_call(rank):
     coalesced(rank)
     blocking_calls_in_a_block(rank)
     sends_to_itself(rank)
@@ -196,5 +201,4 @@ def every_call(rank, count=30_001):
     functional_ops(rank)
     in_the_profiler(rank)
     callbacks_that_make_collectives(rank)
-    groups_on_threads(rank, count)
     raises_within(5, ValueError, "timeout of 0 s", dist.group.WORLD.set_timeout, timedelta())

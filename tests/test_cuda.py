@@ -11,15 +11,13 @@ import torch
 import torch.distributed as dist
 import transport_suite
 from doubles.nics import with_nics
-from harness import each_with, layout, on_devices, outcomes, run
+from harness import each_with, layout, needs_nvidia, on_devices, outcomes, run, with_nccl
 from scenarios import Suite, poison, raises_within, same, values
 
 import hetccl
 from hetccl.errors import CallTimeoutError, PeerError
 
-pytestmark = pytest.mark.skipif(
-    not (torch.version.cuda and torch.cuda.is_available()), reason="needs an NVIDIA GPU"
-)
+pytestmark = needs_nvidia
 
 # Rings of a few MiB, so that tensors of a few MiB make many chunks.
 SMALL = {"HETCCL_HOST_MEMORY": "16M", "HETCCL_DEVICE_MEMORY": "16M"}
@@ -33,12 +31,6 @@ def gpus(request):
         return each_with(placed, {**buffers, "CUDA_DEVICE_MAX_CONNECTIONS": request.param})
 
     return ranks
-
-
-def with_nccl(ranks):
-    """NCCL refuses two ranks on a card, unless it takes them for different hosts."""
-    over_loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    return [{**own, **over_loopback, "NCCL_HOSTID": f"host{r}"} for r, own in enumerate(ranks)]
 
 
 def every_collective(ranks, counts=(0, 1, 37, 700_001), dtypes=scenarios.REDUCIBLE):
@@ -264,8 +256,3 @@ def test_a_dead_peer_ends_an_nccl_call(gpus):
     results, codes = outcomes(killed_inside_nccl, with_nccl(gpus("aab")))
     assert results == ["raised", None, "raised"], results
     assert codes == [0, -signal.SIGKILL, 0]
-
-
-@pytest.mark.parametrize("devices", [["cuda:0", "cuda:0"], ["cuda:0", "cpu"]], ids=["gpu", "mixed"])
-def test_llama_matches_a_single_process(gpus, devices):
-    run(llama.matches_one_process, gpus("ab", devices, buffers={}), limit=180)

@@ -26,6 +26,7 @@ RANKS = {
 def everything(rank):
     tensor_kinds.every_kind(rank)
     surface.every_call(rank)
+    surface.groups_on_threads(rank)
 
 
 @pytest.mark.parametrize("name", RANKS)
@@ -107,7 +108,7 @@ def options_and_backends(rank, kind):
         assert getattr(home._get_backend(place).options, field) == 3
     if rank:
         assert across._get_backend(place).name() == "hetccl"
-        with pytest.raises(AttributeError, match="no _comm_ptr; .* only if it is one domain"):
+        with pytest.raises(AttributeError, match=r"no _comm_ptr; .* only if it is one domain"):
             across._get_backend(place)._comm_ptr()
     dist.barrier()
 

@@ -21,12 +21,26 @@ from ..contracts import NEVER, Backend, DeviceBackend, Joining
 from ..control.rendezvous import name_of, store_host
 from ..futures import SLICE_SECONDS
 from ..health import Health
+from ..log import warn_once
 from ..planner.steps import Buffer, Exchange, Span, Vendor
+from ..topology import Domain
 from .binding import Binding
 
 _CLOSE_SECONDS = 10.0
 # Streams are released, and peers told, before a library's kernels are let go on with garbage.
 _ABORT_DELAY_SECONDS = 0.3
+
+
+def honoured(pg_options: Any, backend: Backend, domain: Domain, me: Card) -> Any:
+    """The user's options if they are for the domain's library; else none, with a warning."""
+    kind = backend.options_type()
+    if pg_options is None or (kind and isinstance(pg_options, kind) and domain.library):
+        return pg_options
+    warn_once(
+        f"pg_options of type {type(pg_options).__qualname__} have no effect on {me}, whose library "
+        f"in that group is {domain.library.name if domain.library else 'builtin'}"
+    )
+    return None
 
 
 class VendorCalls:

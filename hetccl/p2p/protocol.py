@@ -59,6 +59,19 @@ class _Peer:
     arrivals: int = 0
 
 
+def _take_ready(queue: deque[Transfer]) -> Transfer | None:
+    """One whose stream has reached it. Only an earlier one with the same tag must go before it."""
+    held: set[tuple[int | None, int]] = set()
+    for transfer in queue:
+        peer, tag = transfer.peer, transfer.tag
+        behind = any(tag == other and (None in (peer, to) or peer == to) for to, other in held)
+        if not behind and transfer.ready():
+            queue.remove(transfer)
+            return transfer
+        held.add((peer, tag))
+    return None
+
+
 class Protocol:
     def __init__(
         self,
@@ -104,17 +117,16 @@ class Protocol:
 
     def waits_for_a_stream(self) -> bool:
         """No counter moves when the caller's stream reaches a transfer, so that must be polled."""
-        heads = [queue[0] for queue in (self._unready, *self._unsent()) if queue]
-        return any(transfer.on_device for transfer in heads)
+        queues = self._unready, *(state.unsent for state in self._peers.values())
+        return any(transfer.on_device for queue in queues for transfer in queue)
 
     def advance(self, links: dict[int, Link]) -> bool:
         """One bounded pass over everything that can move. Returns whether anything did."""
         moved = False
-        while self._unready and self._unready[0].ready():
-            self._admit(self._unready.popleft())
-        own = self._peers[self._rank].unsent
-        while own and own[0].ready():
-            send, moved = own.popleft(), True
+        while receive := _take_ready(self._unready):
+            self._admit(receive)
+        while send := _take_ready(self._peers[self._rank].unsent):
+            moved = True
             self._arrive(_Arrival(self._rank, None, send.tag, send.nbytes), send.rest())
             self._completed(send)
         for peer, link in links.items():
@@ -124,9 +136,6 @@ class Protocol:
                     break
                 moved = True
         return moved
-
-    def _unsent(self) -> list[deque[Transfer]]:
-        return [state.unsent for state in self._peers.values()]
 
     def _admit(self, receive: Transfer) -> None:
         for index, arrival in enumerate(self._early):
@@ -201,8 +210,8 @@ class Protocol:
         if state.claims:
             _core.link_publish(link.core, 0, _CLAIM, 0, 0, state.claims.popleft())
             return True
-        if state.unsent and state.unsent[0].ready():
-            send, kind, offer = state.unsent.popleft(), _WHOLE, next(self._offers)
+        if send := _take_ready(state.unsent):
+            kind, offer = _WHOLE, next(self._offers)
             if send.nbytes > min(_EAGER_BYTES, link.slot_bytes):
                 state.offered[offer] = send
                 _core.link_publish(link.core, 0, _OFFER, send.tag, send.nbytes, offer)

@@ -11,6 +11,7 @@ Kind = Literal[
     "barrier",
 ]  # fmt: skip
 
+IN_PLACE = ("all_reduce", "reduce", "broadcast", "barrier")
 PAIRWISE = ("gather", "scatter", "all_to_all")
 
 
