@@ -1,0 +1,1 @@
+"""Random calls under random faults, with every value checked. Run it with scripts/soak."""

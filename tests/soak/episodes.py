@@ -1,0 +1,103 @@
+"""What a seed decides. An episode is one job, from its start to a kill, a freeze or a clean end."""
+
+import random
+from dataclasses import dataclass
+
+# Ranks are played by a crew of processes. The first few are never killed, to show any growth.
+VETERANS = 2
+CREW = 6
+FEWEST_EPISODES = 4
+_KINDS = ("kill", "freeze", "pause", "kill")
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    victim: int
+    after_calls: int
+    # A further wait, so that the signal falls anywhere in a call.
+    jitter: float
+    pause_seconds: float
+
+
+@dataclass(frozen=True)
+class Episode:
+    name: str
+    # For each rank, its place in the crew and its settings.
+    places: list[int]
+    settings: list[dict[str, str]]
+    # Any pauses, and then the fault that ends the episode. With none, it ends after `calls`.
+    faults: list[Fault]
+    calls: int
+
+    def __str__(self):
+        ranks = (
+            f"  rank {rank}: " + " ".join(f"{name}={value}" for name, value in own.items())
+            for rank, own in enumerate(self.settings)
+        )
+        faults = (f"  {f.kind} rank {f.victim} after {f.after_calls} calls" for f in self.faults)
+        return "\n".join([self.name, *ranks, *faults])
+
+
+def plan(seed, job, calls, faults, devices):
+    dice = random.Random(f"{seed}/{job}")
+    kinds = [_KINDS[index % len(_KINDS)] for index in range(faults)]
+    stories = [[kind] for kind in kinds if kind != "pause"]
+    for _ in range(kinds.count("pause")):
+        dice.choice(stories).insert(0, "pause")
+    dice.shuffle(stories)
+    stories += [[]] * max(1, FEWEST_EPISODES - len(stories))
+    # Uneven, so that some faults come while the first links are being made.
+    weights = [[dice.random() for _ in story or [None]] for story in stories]
+    scale = calls / sum(map(sum, weights))
+    return [
+        _episode(
+            dice,
+            f"seed {seed}, job {job}, episode {number}",
+            story,
+            [int(scale * weight) + 1 for weight in weights[number]],
+            devices,
+        )
+        for number, story in enumerate(stories)
+    ]
+
+
+def _episode(dice, name, story, stretches, devices):
+    size = dice.randint(2, 5)
+    veterans = dice.sample(range(VETERANS), min(VETERANS, size - ("kill" in story)))
+    places = veterans + dice.sample(range(VETERANS, CREW), size - len(veterans))
+    dice.shuffle(places)
+    mortals = [rank for rank, place in enumerate(places) if place >= VETERANS]
+    faults = [
+        Fault(
+            kind=kind,
+            victim=dice.choice(mortals if kind == "kill" else range(size)),
+            after_calls=stretch,
+            jitter=dice.uniform(0, 0.02),
+            pause_seconds=dice.uniform(0.01, 0.5),
+        )
+        for kind, stretch in zip(story, stretches, strict=False)
+    ]
+    settings = _layout(dice, [devices[place % len(devices)] for place in places])
+    return Episode(name, places, settings, faults, sum(stretches))
+
+
+def _layout(dice, devices):
+    # Only `auto` gives ipc where a pair can have it, and something else where it cannot.
+    transports = ["shm", "tcp"] + ["auto"] * (set(devices) != {"cpu"})
+    shared = {"HETCCL_TRANSPORT": dice.choice(transports), "HETCCL_SOCKET_IFNAME": "lo"}
+    if dice.random() < 0.5:
+        shared |= {"HETCCL_HOST_MEMORY": "8M", "HETCCL_DEVICE_MEMORY": "8M"}
+    letters = "abc"[: dice.randint(1, min(3, len(devices)))]
+    libraries = {letter: dice.choice(["builtin", "builtin", "gloo"]) for letter in letters}
+    homes = [*letters, *dice.choices(letters, k=len(devices) - len(letters))]
+    dice.shuffle(homes)
+    return [
+        {
+            "HETCCL_DEVICE": device,
+            "HETCCL_DOMAIN": f"{device.partition(':')[0]}-{letter}",
+            "HETCCL_LIBRARY": libraries[letter] if device == "cpu" else "auto",
+            **shared,
+        }
+        for device, letter in zip(devices, homes, strict=True)
+    ]
