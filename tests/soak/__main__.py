@@ -25,6 +25,7 @@ def parse():
     add("--faults", type=int, default=200, help="this many, over all jobs")
     add("--jobs", type=int, default=1, help="independent jobs that run at once")
     add("--devices", default="cpu", help="a cycle for each job's processes, such as cuda:0,cpu")
+    add("--libraries", default="builtin,builtin,gloo", help="each CPU domain draws one of these")
     add("--episode", type=int, help="run only the episode of this number, to reproduce a problem")
     options = parser.parse_args()
     if options.calls < 1 or options.jobs < 1 or options.faults < 0:
@@ -36,6 +37,7 @@ def parse():
             calls=(options.calls + job) // options.jobs,
             faults=(options.faults + job) // options.jobs,
             devices=options.devices.split(","),
+            libraries=options.libraries.split(","),
         )
         for job in range(options.jobs)
     ]

@@ -72,8 +72,7 @@ class Call:
         return total.div(self.size, rounding_mode=None if total.is_floating_point() else "trunc")
 
     def again(self, dice):
-        """With other data, for the engine's cached plans."""
-        return replace(self, salt=dice.getrandbits(48))
+        return replace(self, async_op=dice.random() < 0.5, salt=dice.getrandbits(48))
 
 
 def draw(dice, size):
@@ -192,7 +191,7 @@ class Started:
             self._run(dist.all_to_all_single, *tensors, *splits)
 
     def _uneven_all_to_all(self, call):
-        self._all_to_all(call, lambda *pair: call.count * (hash((call.salt, *pair)) % 4) // 3)
+        self._all_to_all(call, lambda *pair: call.count * (hash((call.count, *pair)) % 4) // 3)
 
     def _barrier(self, call):
         self._run(dist.barrier)

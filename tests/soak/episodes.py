@@ -39,7 +39,7 @@ class Episode:
         return "\n".join([self.name, *ranks, *faults])
 
 
-def plan(seed, job, calls, faults, devices):
+def plan(seed, job, calls, faults, devices, libraries):
     dice = random.Random(f"{seed}/{job}")
     kinds = [_KINDS[index % len(_KINDS)] for index in range(faults)]
     stories = [[kind] for kind in kinds if kind != "pause"]
@@ -57,12 +57,13 @@ def plan(seed, job, calls, faults, devices):
             story,
             [int(scale * weight) + 1 for weight in weights[number]],
             devices,
+            libraries,
         )
         for number, story in enumerate(stories)
     ]
 
 
-def _episode(dice, name, story, stretches, devices):
+def _episode(dice, name, story, stretches, devices, libraries):
     size = dice.randint(2, 5)
     veterans = dice.sample(range(VETERANS), min(VETERANS, size - ("kill" in story)))
     places = veterans + dice.sample(range(VETERANS, CREW), size - len(veterans))
@@ -78,25 +79,27 @@ def _episode(dice, name, story, stretches, devices):
         )
         for kind, stretch in zip(story, stretches, strict=False)
     ]
-    settings = _layout(dice, [devices[place % len(devices)] for place in places])
+    settings = _layout(dice, [devices[place % len(devices)] for place in places], libraries)
     return Episode(name, places, settings, faults, sum(stretches))
 
 
-def _layout(dice, devices):
+def _layout(dice, devices, libraries):
     # Only `auto` gives ipc where a pair can have it, and something else where it cannot.
     transports = ["shm", "tcp"] + ["auto"] * (set(devices) != {"cpu"})
     shared = {"HETCCL_TRANSPORT": dice.choice(transports), "HETCCL_SOCKET_IFNAME": "lo"}
+    # Not by the machine's cores, so that a seed means the same everywhere.
+    shared |= {"HETCCL_THREADS": dice.choice("12"), "HETCCL_SOCKETS": dice.choice("12")}
     if dice.random() < 0.5:
         shared |= {"HETCCL_HOST_MEMORY": "8M", "HETCCL_DEVICE_MEMORY": "8M"}
     letters = "abc"[: dice.randint(1, min(3, len(devices)))]
-    libraries = {letter: dice.choice(["builtin", "builtin", "gloo"]) for letter in letters}
+    library_of = {letter: dice.choice(libraries) for letter in letters}
     homes = [*letters, *dice.choices(letters, k=len(devices) - len(letters))]
     dice.shuffle(homes)
     return [
         {
             "HETCCL_DEVICE": device,
             "HETCCL_DOMAIN": f"{device.partition(':')[0]}-{letter}",
-            "HETCCL_LIBRARY": libraries[letter] if device == "cpu" else "auto",
+            "HETCCL_LIBRARY": library_of[letter] if device == "cpu" else "auto",
             **shared,
         }
         for device, letter in zip(devices, homes, strict=True)

@@ -4,11 +4,13 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import logging
 import os
 import random
 import signal
 import time
 import traceback
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -44,6 +46,7 @@ def live(pipe, progress, port):
     faulthandler.register(signal.SIGUSR1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
+    logging.getLogger("hetccl").addFilter(lambda record: "gloo has no" not in record.getMessage())
     # Collections then skip all that torch imported.
     gc.freeze()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -75,7 +78,7 @@ class Rank:
         self._timeout = timedelta(seconds=PATIENT_SECONDS)
         self._groups = []
         self._busy_with = self._world
-        self._last = None
+        self._recent = defaultdict(lambda: deque(maxlen=16))
 
     def play(self, store):
         for name in [name for name in os.environ if name.startswith("HETCCL_")]:
@@ -132,16 +135,22 @@ class Rank:
             self._busy_with = sorted(dice.sample(self._world, dice.randint(2, len(self._world))))
             self._groups.append((dist.new_group(self._busy_with, self._timeout), self._busy_with))
 
+    def _draw(self, members):
+        """Mostly a recent call again, as in training: planning a new one takes far longer."""
+        recent = self._recent[tuple(members)]
+        if recent and self._dice.random() < 0.7:
+            return self._dice.choice(recent).again(self._dice)
+        recent.append(calls.draw(self._dice, len(members)))
+        return recent[-1]
+
     def _round(self):
         """Starts a few calls, and then finishes them in any order. Returns how many."""
         dice, in_flight = self._dice, []
         for _ in range(dice.randint(1, 6)):
             group, members = dice.choice([self._groups[0], *self._groups])
-            repeats = self._last and self._last.size == len(members) and dice.random() < 0.3
-            self._last = self._last.again(dice) if repeats else calls.draw(dice, len(members))
-            self._busy_with = members
+            call, self._busy_with = self._draw(members), members
             mine = self._rank in members
-            in_flight.append(mine and calls.Started(self._last, group, members, self._device))
+            in_flight.append(mine and calls.Started(call, group, members, self._device))
         dice.shuffle(in_flight)
         for started in filter(None, in_flight):
             self._busy_with = started.members

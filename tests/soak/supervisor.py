@@ -78,7 +78,7 @@ class Supervisor:
             for place in served:
                 self.tally.levels.append(growths[place].since_warm_up())
                 for excess in excesses(self.tally.levels[-1]):
-                    self._problem("growth", f"a long-lived process went {excess}")
+                    self._problem("growth", f"process {place} went {excess}", "the whole run")
         except Broken as broken:
             with _printing:
                 self._problem(*broken.args)
@@ -196,10 +196,11 @@ class Supervisor:
                 raise Broken("unexpected error", f"rank {rank}, with no cause: {details.trace}")
             self._heard[event][rank] = details
 
-    def _problem(self, kind, details):
+    def _problem(self, kind, details, where=None):
         self.tally.problems[kind] += 1
         with _printing:
-            print(f"{kind.upper()} in {self._episode}\n{details}\n", file=sys.stderr, flush=True)
+            heading = f"{kind.upper()} in {where or self._episode}"
+            print(f"{heading}\n{details}\n", file=sys.stderr, flush=True)
 
     def _print_stacks(self):
         for rank, member in self._listening.items():
