@@ -50,10 +50,11 @@ def plan(seed, job, calls, faults, devices, libraries):
     # Uneven, so that some faults come while the first links are being made.
     weights = [[dice.random() for _ in story or [None]] for story in stories]
     scale = calls / sum(map(sum, weights))
-    return [
+    name = f"seed {seed}, job {job}, episode"
+    return [_warm_up(dice, f"{name} 0", devices)] + [
         _episode(
             dice,
-            f"seed {seed}, job {job}, episode {number}",
+            f"{name} {number + 1}",
             story,
             [int(scale * weight) + 1 for weight in weights[number]],
             devices,
@@ -61,6 +62,15 @@ def plan(seed, job, calls, faults, devices, libraries):
         )
         for number, story in enumerate(stories)
     ]
+
+
+def _warm_up(dice, name, devices):
+    """A process keeps its TCP threads for life, so they are started before anything is measured."""
+    places = list(range(VETERANS))
+    widest = {"HETCCL_TRANSPORT": "tcp", "HETCCL_SOCKETS": "2"}
+    settings = _layout(dice, [devices[place % len(devices)] for place in places], ["builtin"])
+    apart = [own | widest | {"HETCCL_DOMAIN": f"own-{rank}"} for rank, own in enumerate(settings)]
+    return Episode(name, places, apart, faults=[], calls=40)
 
 
 def _episode(dice, name, story, stretches, devices, libraries):
