@@ -50,12 +50,14 @@ def live(pipe, progress, port):
     # Collections then skip all that torch imported.
     gc.freeze()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = dist.TCPStore("127.0.0.1", port)
+    store = None
     # The pipe breaks if the supervisor is gone.
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             episode, rank = pipe.recv()
             try:
+                # Not before the first order: with no supervisor, it would try for minutes.
+                store = store or dist.TCPStore("127.0.0.1", port)
                 Rank(pipe, progress, episode, rank).play(store)
             except calls.WrongResult as error:
                 pipe.send(("wrong result", str(error)))
