@@ -1,11 +1,14 @@
-"""Makes the name "hetccl" known to torch. Runs inside `import torch`, so it loads nothing else."""
+"""Makes the name "hetccl" known to torch. Runs inside `import torch`, so it loads no engine."""
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
 NAME = "hetccl"
+# Private. `hetccl run` sets it, so that the program and every process that it starts redirect.
+REDIRECTING = "_HETCCL_RUN"
 
 
 def register() -> None:
@@ -16,6 +19,10 @@ def register() -> None:
     # torch makes a backend the default for each listed device that has none. The CPU has one.
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu"])
     dist.Backend.backend_capability[NAME] = ["cpu", "cuda"]
+    if os.environ.get(REDIRECTING):
+        from . import redirect
+
+        redirect.install()
 
 
 def _create_group(request: Any, pg_options: Any) -> Any:

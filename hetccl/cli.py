@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import __version__, launch
+from . import __version__, launch, run
 from .bench import options
 
 
@@ -15,16 +15,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hetccl", description="Collectives across vendors.")
     parser.add_argument("--version", action="version", version=f"hetccl {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    bench = commands.add_parser("bench", help="time a collective and check its values")
-    options.add_to(bench)
+    commands.add_parser("run", help=run.SUMMARY)
+    options.add_to(commands.add_parser("bench", help="time a collective and check its values"))
     try:
-        chosen = options.Options.from_arguments(parser.parse_args(arguments))
-        if not launch.under_launcher():
-            chosen.check_ranks(len(chosen.local_ranks))
-            return launch.run_local_ranks(["-m", "hetccl", *arguments], chosen.local_ranks)
-        from .bench.sweep import sweep
-
-        return sweep(chosen)
+        if arguments[:1] == ["run"]:
+            run.run(arguments[1:])
+        return _bench(parser.parse_args(arguments), arguments)
     except ValueError as error:
-        print(f"hetccl bench: error: {error}", file=sys.stderr)
+        print(f"hetccl {arguments[0]}: error: {error}", file=sys.stderr)
         return 2
+
+
+def _bench(flags: argparse.Namespace, arguments: list[str]) -> int:
+    chosen = options.Options.from_arguments(flags)
+    place = launch.find()
+    # A lone task of srun is how one gets a node, and not a job to measure.
+    if place is None or (place.launcher, place.size) == ("srun", 1):
+        chosen.check_ranks(len(chosen.local_ranks))
+        return launch.run_local_ranks(["-m", "hetccl", *arguments], chosen.local_ranks)
+    from .bench.sweep import sweep
+
+    return sweep(chosen, place.rank, place.size)

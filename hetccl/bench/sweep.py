@@ -35,10 +35,9 @@ class _Result(NamedTuple):
     wrong: int
 
 
-def sweep(options: Options) -> int:
+def sweep(options: Options, rank: int, ranks: int) -> int:
     """Returns the exit status: 1 if any value was wrong."""
     flags = options.flags
-    rank, ranks = launch.rank_and_size()
     options.check_ranks(ranks)
     if flags.layout:
         os.environ.update(options.local_ranks[rank])

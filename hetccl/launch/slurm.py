@@ -1,0 +1,94 @@
+"""A task of srun."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from functools import partial
+
+from .place import LOOPBACK, Place, number, port_of, rank_within
+
+# Slurm numbers its own steps, such as salloc's shell, from here.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_RANGES = r"\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\]"
+_PATTERN = rf"(?:[\w.-]|{_RANGES})+"
+
+
+def find() -> Place | None:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it runs only once.
+    step = os.environ.get("SLURM_STEP_ID", "")
+    if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _typed_in_a_shell():
+        return None
+    # In a step over several components, these two count over all of them.
+    rank, size = rank_within("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    neighbours = os.environ.get("SLURM_GTIDS")
+    local_size = len(neighbours.split(",")) if neighbours else None
+    return Place("srun", rank, size, number("SLURM_LOCALID"), local_size, partial(_meet, rank))
+
+
+def _typed_in_a_shell() -> bool:
+    """Under `srun --pty bash`, where the step's other tasks do not run the command."""
+    if "SLURM_PTY_PORT" not in os.environ or number("SLURM_TASK_PID") == os.getpid():
+        return False
+    # The tasks of an srun typed in that shell inherit the variable, but not the terminal.
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _meet(rank: int, address: str) -> tuple[str, int]:
+    step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}"
+    return address or _first_node(rank), port_of(step)
+
+
+def _first_node(rank: int) -> str:
+    nodes = _nodes("SLURM_STEP_NODELIST")
+    if len(nodes) == 1:
+        return LOOPBACK
+    # A heterogeneous step's list is sorted by name, but its ranks are dealt by component.
+    in_step = set(nodes)
+    first = next(node for node in (*_nodes_by_component(), *nodes) if node in in_step)
+    here = os.environ.get("SLURMD_NODENAME", first)
+    if rank == 0 and here != first:
+        raise ValueError(
+            f"rank 0 runs on {here}, but Slurm's variables lead the other ranks to {first}; "
+            f"export MASTER_ADDR={here} before srun"
+        )
+    return first
+
+
+def _nodes_by_component() -> list[str]:
+    nodes: list[str] = []
+    for component in range(number("SLURM_HET_SIZE") or 0):
+        # An srun that makes its own allocation may set only the older spelling.
+        names = [f"SLURM_JOB_NODELIST_{kind}_GROUP_{component}" for kind in ("HET", "PACK")]
+        nodes += next((_nodes(name) for name in names if name in os.environ), [])
+    return nodes
+
+
+def _nodes(variable: str) -> list[str]:
+    """Expands a list such as `amd-1,nv[09-10,12],rack[1-2]n[1-4]`."""
+    text = os.environ.get(variable, "")
+    nodes = []
+    for pattern in re.findall(_PATTERN, text):
+        pieces = [_choices(piece) for piece in re.split(f"({_RANGES})", pattern)]
+        nodes += ["".join(parts) for parts in itertools.product(*pieces)]
+    if not nodes or not re.fullmatch(f"{_PATTERN}(?:,{_PATTERN})*", text):
+        raise ValueError(
+            f"{variable}={text!r} is not a list of nodes; export MASTER_ADDR as rank 0's host"
+        )
+    return nodes
+
+
+def _choices(piece: str) -> list[str]:
+    if not piece.startswith("["):
+        return [piece]
+    spans = (span.split("-") for span in piece[1:-1].split(","))
+    return [
+        str(index).zfill(len(ends[0]))
+        for ends in spans
+        for index in range(int(ends[0]), int(ends[-1]) + 1)
+    ]
