@@ -54,7 +54,7 @@ def _allow_a_world_of_one() -> None:
     def meet(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
         # Whatever the caller gave as rank or world_size is in the URL's query.
         told = "rank=" in url or "world_size=" in url
-        if told or os.environ.get("RANK") or os.environ.get("WORLD_SIZE"):
+        if told or any(os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):
             return from_environment(url, **options)
         warn_once("no launcher started this process, so it is a job of one rank")
         return iter([(dist.HashStore(), 0, 1)])

@@ -1,4 +1,4 @@
-"""What the recipes train. The global batch is fixed, so any number of ranks gives the same losses."""
+"""What the recipes train. The global batch is fixed, so the losses do not depend on the ranks."""
 
 from __future__ import annotations
 

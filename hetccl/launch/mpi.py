@@ -48,7 +48,7 @@ def _proxy_process() -> str:
 
 
 def _meet(place: Place, job: Callable[[], str], address: str) -> tuple[str, int]:
-    # MPI starts once in a rank's life, so it is left to the program wherever that is possible.
+    # Open MPI cannot start twice in a rank, so MPI is left to the program wherever possible.
     if address or place.local_size == place.size:
         return address or LOOPBACK, port_of(job())
     return _ask_rank_zero(place)
