@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -31,8 +30,8 @@ LAUNCHERS = {
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_sweep_beside_gloo(launcher):
-    if launcher == "mpirun" and not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")):
-        pytest.skip("needs mpirun and mpi4py")
+    if launcher == "mpirun" and not shutil.which("mpirun"):
+        pytest.skip("needs mpirun")
     command = [*LAUNCHERS[launcher], *BENCH]
     output = subprocess.check_output(command, text=True, env=ENVIRONMENT, timeout=120)
     rows = [line.split() for line in output.splitlines() if not line.startswith("#")]

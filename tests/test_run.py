@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from datetime import timedelta
@@ -188,6 +189,15 @@ def test_a_port_belongs_to_a_step(environment):
     assert all(1024 <= port < 32768 for port in ports)
 
 
+def test_a_command_typed_in_sruns_shell_is_not_a_task(environment, monkeypatch):
+    given = STEP | variables("SLURM_PTY_PORT=40000 SLURM_TASK_PID=1")
+    monkeypatch.setattr(os, "ctermid", lambda: os.devnull)
+    assert exported(environment, given)[0] == "-"
+    assert exported(environment, given | {"SLURM_TASK_PID": str(os.getpid())})[0] == "4"
+    monkeypatch.setattr(os, "ctermid", lambda: f"{os.devnull}/absent")
+    assert exported(environment, given)[0] == "4"
+
+
 def test_a_world_size_that_gives_way_is_reported(environment, caplog):
     assert exported(environment, STEP | {"WORLD_SIZE": "16"})[1] == "5"
     assert "rank 4: WORLD_SIZE=16 gives way to the 5 ranks that srun started" in caplog.text
@@ -219,10 +229,20 @@ def launched(launcher, folder, *target):
     return output
 
 
+SHOW = [*RUN, "sh", "-c", 'echo "$RANK/$WORLD_SIZE $MASTER_ADDR $MASTER_PORT"']
+
+
+def test_ranks_on_several_hosts_ask_rank_zero(tmp_path, environment):
+    pytest.importorskip("mpi4py")
+    environment["OMPI_MCA_btl"] = "self,vader"
+    output = launched("mpirun", tmp_path, "env", "OMPI_COMM_WORLD_LOCAL_SIZE=1", *SHOW)
+    meeting = f"{socket.getfqdn()} {int(output.split()[2])}"
+    assert sorted(output.splitlines()) == [f"{rank}/2 {meeting}" for rank in (0, 1)]
+
+
 def test_mpichs_ranks_agree_on_a_port_of_their_own(tmp_path, environment):
-    show = [*RUN, "sh", "-c", 'echo "$RANK/$WORLD_SIZE $MASTER_ADDR $MASTER_PORT"']
     # Behind a shell that stays, the ranks have different parents.
-    output = launched("mpiexec.hydra", tmp_path, "sh", "-c", '"$@" || exit', "sh", *show)
+    output = launched("mpiexec.hydra", tmp_path, "sh", "-c", '"$@" || exit', "sh", *SHOW)
     port = output.split()[2]
     assert sorted(output.splitlines()) == [f"{rank}/2 127.0.0.1 {port}" for rank in (0, 1)]
     assert int(port) != launch.place.port_of("")

@@ -1,5 +1,6 @@
 """A loop of one's own under Accelerate."""
 
+# mypy: disable-error-code="import-untyped"
 import task
 import torch
 from accelerate import Accelerator

@@ -1,5 +1,6 @@
 """DeepSpeed's engine, at the ZeRO stage that --stage gives."""
 
+# mypy: disable-error-code="import-not-found"
 import argparse
 
 import deepspeed

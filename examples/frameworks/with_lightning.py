@@ -1,5 +1,6 @@
 """Lightning's Trainer. Flags: --strategy, --devices and --nodes, as its own."""
 
+# mypy: disable-error-code="import-not-found", allow-subclassing-any
 import argparse
 
 import lightning

@@ -1,5 +1,6 @@
 """Megatron Core's GPT on GPUs: data parallel, or split by --tensor and --pipeline."""
 
+# mypy: disable-error-code="import-not-found"
 import argparse
 import os
 from collections.abc import Iterator
