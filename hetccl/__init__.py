@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 from . import autoload
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from torch.distributed import ProcessGroup
 
-__all__ = ["__version__", "stats"]
+__all__ = ["__version__", "dump", "stats"]
 __version__ = "0.1.0"
 
 
@@ -24,6 +26,13 @@ def stats(group: ProcessGroup | None = None) -> dict[str, Any]:
     from .group import group_stats
 
     return group_stats(group)
+
+
+def dump(folder: str | os.PathLike[str] | None = None) -> list[Path]:
+    """Writes this rank's recent calls to `folder` (default: HETCCL_DUMP_DIR), a file a job."""
+    from .job import dump_all
+
+    return dump_all(folder)
 
 
 if "torch" in sys.modules or os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":

@@ -7,15 +7,22 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Card:
+class Contact:
     rank: int  # in the world
     version: str
     host: str
-    machine: str  # the same for ranks under one running kernel
-    network: str  # the same for ranks that can also pass each other descriptors
+    network: str  # the same for ranks that can pass each other descriptors
     address: str
     port: int
     local_name: str  # of its Unix socket
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.host}"
+
+
+@dataclass(frozen=True)
+class Card(Contact):
+    machine: str  # the same for ranks under one running kernel
     cores: int  # that it may run on; once the job has met, that it has to itself
     machine_cores: int
 
@@ -37,6 +44,3 @@ class Card:
     require_direct: bool
     threads: int  # 0 until the job has met, unless set
     sockets: int  # likewise
-
-    def __str__(self) -> str:
-        return f"rank {self.rank} on {self.host}"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import threading
-from collections import deque
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,17 +18,17 @@ from .budget import budget
 from .card import Card
 from .carriers import Carrier
 from .contracts import Backend, DeviceBackend
+from .control.plane import ControlPlane
 from .control.rendezvous import Rendezvous
 from .control.switchboard import Switchboard
-from .control.wire import Message
 from .counters import Counters, Tally, tally_of_plan
-from .errors import BY_NAME, HetcclError, PeerError
+from .errors import HetcclError
 from .executor.base import Executor
 from .executor.binding import Binding
 from .executor.native import NativeExecutor
 from .executor.streamed import StreamExecutor
 from .executor.vendor import VendorCalls, honoured
-from .health import Health
+from .liaison import Liaison
 from .links import Links
 from .log import warn_once
 from .p2p.progress import PointToPoint
@@ -39,9 +38,10 @@ from .planner.call import Call
 from .planner.steps import Fold, Plan
 from .staging import is_plain, stage
 from .survey import Offer, Survey
+from .topology import Lane
 
 _CACHED_PLANS = 512
-_RECENT_CALLS = 64
+_PATIENT_SECONDS = 5.0
 
 # Groups whose memory a stuck stream or an interrupted call may still touch.
 _abandoned: list[object] = []
@@ -54,11 +54,13 @@ class Services:
     backend: Backend
     switchboard: Switchboard
     store: dist.Store
-    announce: Callable[[Message], None]
+    control: ControlPlane
+    after_failure: Callable[[], None]
 
 
 class _Routine(NamedTuple):
     compiled: Any
+    signature: str
     tally: Tally
     by_library: bool
 
@@ -72,20 +74,17 @@ class Communicator:
         self._services, self._backend = services, services.backend
         self.device = self._backend.device
         self._on_device = isinstance(self._backend, DeviceBackend)
-        self.health = Health(cards, cards[rank], timeout, self._announce_failure)
-        self.health.last_call = self._last_call
+        self.liaison = Liaison(name, cards, rank, timeout, services.control, services.after_failure)
+        self.liaison.unfinished = self._unfinished
+        self.health, self._note = self.liaison.health, self.liaison.history.unreported.append
         self.assembled = threading.Event()
         self._lock = threading.RLock()
         self._in_call = False
         self._routines: dict[tuple[Call, int, int], _Routine] = {}
-        self._repeats: dict[Hashable, tuple[Call, Callable[[int, list[int]], object], int]] = {}
+        self._repeats: dict[Hashable, tuple[str, Callable[[int, list[int]], object], int]] = {}
         self._counters = Counters()
-        self._calls = self._reported = 0
-        self._recent: deque[tuple[int, Call]] = deque(maxlen=_RECENT_CALLS)
-        # Calls past this number need a rank that has left, and `_leaver` is that rank.
-        self._last_possible: float = math.inf
-        self._leaver = cards[rank]
-        self._closed = False
+        self._calls = 0
+        self._closed_at = 0.0
 
     def assemble(self, pg_options: Any) -> None:
         """Agrees with the other members on the size of the slots."""
@@ -104,7 +103,10 @@ class Communicator:
         options = (
             honoured(pg_options, self._backend, self._domain, health.me) if self.size > 1 else None
         )
-        self._vendor = VendorCalls(self._backend, self.name, store, cards, rank, health, options)
+        self._vendor = VendorCalls(
+            self._backend, self.name, store, cards, rank, health, options,
+            lambda peer: self.links.needed(peer, Lane.STAMP),
+        )  # fmt: skip
         # Host libraries are cheap to join now, while the store is sure to be alive.
         if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
             later = dist.PrefixStore("joined", store)
@@ -127,7 +129,7 @@ class Communicator:
     def library(self, device: torch.device) -> Any:
         """The vendor's own backend for `device`, if that spans the group."""
         spans = self._domain.library and len(self._domain.ranks) == self.size
-        if not spans or device.type != self.device.type or self._closed:
+        if not spans or device.type != self.device.type or self._closed_at:
             return None
         return self._vendor.expose(self._domain.ranks)
 
@@ -162,17 +164,19 @@ class Communicator:
                 tensors = [tensor.detach().clone() for tensor in reads] + writes
         with self._lock:
             number = self._calls + 1
-            if self._closed or self._in_call or _core.guard_failure(self.health.guard):
+            if self._closed_at or self._in_call or _core.guard_failure(self.health.guard):
                 self._refuse()
                 raise ValueError("a signal handler cannot make a collective during another")
             key = call, len(inputs), len(outputs)
             known = self._routines.get(key) or self._plan(call)
             self._calls = number
-            self._recent.append((number, call))
+            self._note(call.signature() if isinstance(known, Plan) else known.signature)
             try:
                 self._in_call = True
-                if number > self._last_possible:
-                    self._fail_for_leaver()
+                if call.sends:
+                    self.liaison.history.note_exchange(number, call)
+                if number > self.liaison.last_possible:
+                    self.liaison.fail_for_leaver()
                     raise self.health.error()
                 routine = self._compile(key, known) if isinstance(known, Plan) else known
                 pending = self._executor.launch(routine.compiled, tensors, staging, number, wait)
@@ -195,21 +199,21 @@ class Communicator:
         if routine and isinstance(self._executor, NativeExecutor):
             run = self._executor.unaided(routine.compiled)
             if run and len(self._repeats) < _CACHED_PLANS:
-                self._repeats[key] = call, run, routine.tally.cross_domain_bytes_sent
+                self._repeats[key] = routine.signature, run, routine.tally.cross_domain_bytes_sent
 
     def repeat(self, key: Hashable, address: int) -> bool:
         """A remembered blocking call, by the shortest path. False if it needs the full one."""
         known = self._repeats.get(key)
         if not known or not address or self.completer.owed:
             return False
-        call, run, crossed = known
+        signature, run, crossed = known
         with self._lock:
             number = self._calls + 1
             queued = self._executor.in_flight
-            if queued or self._closed or self._in_call or number > self._last_possible:
+            if queued or self._closed_at or self._in_call or number > self.liaison.last_possible:
                 return False
             self._calls = number
-            self._recent.append((number, call))
+            self._note(signature)
             try:
                 self._in_call = True
                 if not run(number, [address]):
@@ -232,7 +236,8 @@ class Communicator:
         def world(ranks: Sequence[int]) -> list[int]:
             return [self.cards[rank].rank for rank in ranks]
 
-        links = sorted(self.links.existing().values(), key=lambda link: link.peer.rank)
+        carrying = [link for (_, lane), link in self.links.existing().items() if lane != Lane.STAMP]
+        links = sorted(carrying, key=lambda link: link.peer.rank)
         return {
             **self._counters.total()._asdict(),
             "links": {link.peer.rank: link.transport for link in links},
@@ -250,27 +255,21 @@ class Communicator:
             "reserved_host_bytes": budget.reserved.host,
         }
 
-    def on_notice(self, notice: Message) -> None:
-        kind, health = notice["type"], self.health
-        if kind in ("died", "exited"):
-            if notice["rank"] in health.cards and notice["rank"] not in health.left:
-                cause = f"{health.cards[notice['rank']]} {kind}; its own output may say why"
-                health.fail(PeerError, cause, tell_peers=False)
-        elif notice.get("group") != self.name:
-            return
-        elif kind == "failed":
-            health.fail(BY_NAME[notice["error"]], notice["cause"], tell_peers=False)
-        elif kind == "left" and notice["rank"] != health.me.rank:
-            health.left[notice["rank"]] = dict(notice["sent"]).get(health.me.rank, 0)
-            _core.guard_ring(health.guard)
-            if notice["calls"] < self._last_possible:
-                self._leaver, self._last_possible = health.cards[notice["rank"]], notice["calls"]
-            if self._calls > self._last_possible:
-                self._fail_for_leaver()
+    def state(self) -> dict[str, Any]:
+        """For a dump."""
+        failure, recent = self.health.failure, self.liaison.history.recent()
+        return {
+            "name": self.name,
+            "ranks": [card.rank for card in self.cards],
+            "calls": [{"number": number, "call": signature} for number, signature in recent],
+            "waiting_in": self._unfinished() or None,
+            "transfers": self._p2p.state() if self.assembled.is_set() else [],
+            "failure": failure._asdict() if failure else None,
+        }
 
-    def on_tick(self) -> Message | None:
-        """Housekeeping. Returns the calls made since the last time, for the ranks to compare."""
+    def on_tick(self) -> None:
         self.health.settle()
+        self.liaison.report()
         self._vendor.adopt_timeout()
         if self.health.failed:
             self._vendor.abort()
@@ -278,12 +277,11 @@ class Communicator:
             self._executor.reap()
         except Exception as error:
             self.health.fail_on(error, "copying a result back")
-        recent = [(number, call) for number, call in self._recent.copy() if number > self._reported]
-        if not recent:
-            return None
-        self._reported = recent[-1][0]
-        calls = [(number, call.signature(), self.health.me.rank) for number, call in recent]
-        return {"group": self.name, "calls": calls}
+        if self._closed_at and time.monotonic() - self._closed_at > _PATIENT_SECONDS and self.busy:
+            warn_once(
+                f"{self.health.me} is destroying a group, and waits up to {self.health.timeout:g} s "
+                "for its peers to finish the calls that it made; group.abort() would not wait"
+            )
 
     @property
     def calls(self) -> int:
@@ -295,11 +293,9 @@ class Communicator:
 
     def leave(self) -> None:
         """Tells the peers that this rank makes no more calls, even while a thread is in one."""
-        if not self._closed:
-            self._closed = True
-            sent = sorted(self._p2p.stop_receiving().items())
-            notice = {"type": "left", "group": self.name, "rank": self.health.me.rank}
-            self._services.announce({**notice, "calls": self._calls, "sent": sent})
+        if not self._closed_at:
+            self._closed_at = time.monotonic()
+            self.liaison.leave(self._p2p.stop_receiving())
 
     def close(self) -> None:
         """Finishes the calls that were made, unless the group fails, and frees its resources."""
@@ -308,7 +304,7 @@ class Communicator:
             interrupts_a_call = self._in_call
         if interrupts_a_call:
             # From a signal handler: the call is beneath us, and still uses the group's memory.
-            self.health.fail(PeerError, f"{self.health.me} destroyed the group during a call")
+            self.health.fail_here("destroyed the group during a call")
             return _abandoned.append(self)
         self._p2p.close()
         if not self._executor.close():
@@ -333,19 +329,15 @@ class Communicator:
 
     def _compile(self, key: tuple[Call, int, int], planned: Plan) -> _Routine:
         call, inputs, outputs = key
-        links = {}
-        for peer in sorted({*planned.traffic("sources"), *planned.traffic("targets")}):
-            try:
-                links[peer] = self.links.get(peer, planned.lane)
-            except OSError as error:
-                cause = f"{self.health.me} cannot reach {self.cards[peer]}: {error}"
-                raise self.health.fail_unless_explained(PeerError, cause) from None
+        peers = sorted({*planned.traffic("sources"), *planned.traffic("targets")})
+        links = {peer: self.links.needed(peer, planned.lane) for peer in peers}
         binding = Binding(call, planned, links, self.rank, self.size, inputs, outputs)
         tally = tally_of_plan(planned, links, self.health.me.domain, call.itemsize)
         by_library = not any(isinstance(step, Fold) for step in planned.steps)
         if len(self._routines) >= _CACHED_PLANS:
             del self._routines[next(iter(self._routines))]
-        self._routines[key] = _Routine(self._executor.compile(binding), tally, by_library)
+        compiled = self._executor.compile(binding)
+        self._routines[key] = _Routine(compiled, call.signature(), tally, by_library)
         return self._routines[key]
 
     def _capturing(self) -> bool:
@@ -370,25 +362,15 @@ class Communicator:
     def _refuse(self) -> None:
         """Raises if the group can take no more calls."""
         self.health.check()
-        if self._closed:
+        if self._closed_at:
             raise self.health.local_error(HetcclError, "the group has been destroyed")
 
-    def _fail_for_leaver(self) -> None:
-        cause = (
-            f"{self._leaver} left the group after {self._last_possible} collectives, so it will "
-            "never make this one"
-        )
-        self.health.fail(PeerError, cause)
-
-    def _announce_failure(self, kind: type[HetcclError], cause: str) -> None:
-        notice = {"type": "failed", "group": self.name, "error": kind.__name__, "cause": cause}
-        self._services.announce(notice)
-
-    def _last_call(self) -> str:
-        if not self._recent:
-            return ""
-        number, call = self._recent[-1]
-        return f", whose last collective is number {number}, {call.signature()}"
+    def _unfinished(self) -> int:
+        """The number of the oldest collective that has not ended well, or 0."""
+        number = self._calls + 1
+        while number > 1 and not self._executor.has_succeeded(number - 1):
+            number -= 1
+        return number if number <= self._calls else 0
 
 
 def _uncapturable(what: str) -> ValueError:

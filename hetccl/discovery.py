@@ -9,7 +9,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from .borders import find_borders
-from .card import Card
+from .card import Card, Contact
 from .contracts import Transport
 from .topology import Domain, Library
 
@@ -17,15 +17,19 @@ _MOST_THREADS = 8
 _MOST_SOCKETS = 4
 
 
-def reconcile(cards: Sequence[Card]) -> list[Card]:
-    """Checks that the ranks can form one job, and fills in what their settings leave open."""
-    if len({card.network for card in cards}) > 1:
-        for card in cards:
-            if ip_address(card.address).is_loopback:
+def check_addresses(ranks: Sequence[Contact]) -> None:
+    if len({rank.network for rank in ranks}) > 1:
+        for rank in ranks:
+            if ip_address(rank.address).is_loopback:
                 raise ValueError(
-                    f"{card} would listen on {card.address}, which the job's other hosts cannot "
+                    f"{rank} would listen on {rank.address}, which the job's other hosts cannot "
                     "reach; set HETCCL_SOCKET_IFNAME there to the interface that they share"
                 )
+
+
+def reconcile(cards: Sequence[Card]) -> list[Card]:
+    """Checks that the ranks can form one job, and fills in what their settings leave open."""
+    check_addresses(cards)
     versions = defaultdict(set)
     for card in cards:
         versions[card.vendor].add(card.library_version)

@@ -6,6 +6,9 @@ from torch.distributed import DistBackendError
 class HetcclError(DistBackendError):
     """The group cannot complete the call."""
 
+    # The world ranks at fault, as far as they are known.
+    ranks: tuple[int, ...] = ()
+
 
 class PeerError(HetcclError):
     """A rank that the call needs has died, left or aborted."""
@@ -17,8 +20,3 @@ class CallTimeoutError(HetcclError):
 
 class MismatchError(HetcclError):
     """Ranks made different calls."""
-
-
-BY_NAME = {
-    kind.__name__: kind for kind in (HetcclError, PeerError, CallTimeoutError, MismatchError)
-}

@@ -21,7 +21,7 @@ from .arguments import check_joined, check_list, movement, only, reduction
 from .autoload import NAME
 from .carriers import Carrier
 from .communicator import Communicator
-from .errors import CallTimeoutError, PeerError
+from .errors import CallTimeoutError
 from .functional import install_kernels
 from .job import Job
 from .overloads import short_forms
@@ -229,8 +229,7 @@ class Group(dist.ProcessGroup):
         self.job.destroy_group(self.communicator)
 
     def abort(self) -> None:
-        health = self.communicator.health
-        health.fail(PeerError, f"{health.me} aborted the group")
+        self.communicator.health.fail_here("aborted the group")
         self.shutdown()
 
     def getBackendName(self) -> str:

@@ -2,39 +2,49 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from . import _core
 from .card import Card
 from .errors import CallTimeoutError, HetcclError, MismatchError, PeerError
+from .failure import Failure
 
 # A link only shows that something went wrong. The control tree gets this long to say what.
 EXPLANATION_SECONDS = 1.0
-# A cause may quote any exception, and must fit a control message.
-_LONGEST_CAUSE = 2000
+
+
+class Observer(Protocol):
+    def last_call(self) -> str:
+        """A clause about this rank, or nothing."""
+
+    def on_failure(self, failure: Failure, is_news: bool) -> None:
+        """Before any caller hears of it. It is news unless a peer told of it."""
+
+    def on_timeout(self, lead: str, suspects: Sequence[int]) -> None:
+        """Finds out who is missing, and then fails the group. Must not block."""
+
+    def on_mismatch(self) -> None:
+        """Asks the peers for their side. Must not block."""
 
 
 class Health:
-    def __init__(
-        self,
-        cards: Sequence[Card],
-        me: Card,
-        timeout: float,
-        tell_peers: Callable[[type[HetcclError], str], None],
-    ) -> None:
+    def __init__(self, cards: Sequence[Card], me: Card, timeout: float, observer: Observer) -> None:
         self.me, self.timeout = me, timeout
         self.guard = _core.guard_new(timeout)
         self.cards = {card.rank: card for card in cards}
         # World ranks that have left in good order, and how many messages each sent to this one.
         self.left: dict[int, int] = {}
-        self.last_call: Callable[[], str] = lambda: ""
-        self._tell_peers = tell_peers
-        self._lock = threading.Lock()
-        self._failure: tuple[type[HetcclError], str] | None = None
+        self.failure: Failure | None = None
+        self._observer = observer
+        self._lock = threading.RLock()
         self._explained = threading.Event()
-        self._suspected_at: float | None = None
+        # What to say at `_due`, if nothing better has come by then.
+        self._fallback: Failure | None = None
+        self._due = math.inf
 
     @property
     def failed(self) -> bool:
@@ -50,21 +60,36 @@ class Health:
         if _core.guard_failure(self.guard):
             raise self.error()
 
-    def fail(self, kind: type[HetcclError], cause: str, tell_peers: bool = True) -> None:
-        with self._lock:
-            if self._failure:
-                return
-            cause = cause[:_LONGEST_CAUSE]
-            self._failure = kind, cause
-        _core.guard_fail(self.guard)
-        if tell_peers:
-            self._tell_peers(kind, cause)
-        self._explained.set()
+    def fail(self, kind: type[HetcclError], cause: str, ranks: Iterable[int] = ()) -> None:
+        self.accept(Failure.of(kind, cause, ranks), is_news=True)
 
-    def fail_unless_explained(self, kind: type[HetcclError], cause: str) -> HetcclError:
+    def accept(self, failure: Failure, is_news: bool) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            self.failure = failure
+        _core.guard_fail(self.guard)
+        try:
+            self._observer.on_failure(failure, is_news)
+        finally:
+            self._explained.set()
+
+    def suspect(self, failure: Failure, seconds: float) -> bool:
+        """Ends all waits now, but leaves time for a better cause. Returns whether it was first.
+
+        Any cause outranks a lost link, which is only what a peer's failure looks like from here.
+        """
+        with self._lock:
+            outranks = self._fallback and self._fallback.error == PeerError.__name__
+            first = not self._fallback or bool(outranks and failure.error != PeerError.__name__)
+            if first:
+                self._fallback, self._due = failure, time.monotonic() + seconds
+        _core.guard_fail(self.guard)
+        return first and not self.failure
+
+    def fail_unless_explained(self, cause: str, ranks: Iterable[int] = ()) -> HetcclError:
         """For a symptom, such as a refused connection, whose cause may be on its way."""
-        self._explained.wait(EXPLANATION_SECONDS)
-        self.fail(kind, cause)
+        self.suspect(Failure.of(PeerError, cause, ranks), EXPLANATION_SECONDS)
         return self.error()
 
     def hears_that_it_left(self, rank: int) -> bool:
@@ -74,43 +99,69 @@ class Health:
                 break
         return rank in self.left
 
+    def fail_here(self, what_happened: str) -> None:
+        self.fail(PeerError, f"{self.me} {what_happened}", [self.me.rank])
+
     def fail_on(self, error: BaseException, doing: str) -> None:
         """For an exception that leaves a call half done."""
-        self.fail(HetcclError, f"{self.me} stopped while {doing}: {error!r}")
+        self.fail(HetcclError, f"{self.me} stopped while {doing}: {error!r}", [self.me.rank])
 
     def fail_on_device(self, error: Exception) -> None:
         self.fail_on(error, "waiting for its device")
 
     def error(self) -> HetcclError:
         """The failure, which the guard must already hold."""
-        while not self._failure:
+        while not self.failure:
             self.settle()
             self._explained.wait(0.02)
-        return self.local_error(*self._failure)
+        # The caller may exit on it, so the peers are told and the dump is written first.
+        self._explained.wait(EXPLANATION_SECONDS)
+        return self.failure.raised(self._prefix())
 
-    def local_error(self, kind: type[HetcclError], cause: str) -> HetcclError:
-        return kind(f"hetccl rank {self.me.rank}{self.last_call()}: {cause}")
+    def local_error(
+        self, kind: type[HetcclError], cause: str, ranks: Iterable[int] = ()
+    ) -> HetcclError:
+        return Failure.of(kind, cause, ranks).raised(self._prefix())
 
     def settle(self) -> None:
         """Puts a failure that the core found into words, once no better ones are likely to come."""
         found = _core.guard_failure(self.guard)
-        if self._failure or not found:
+        if self.failure or not found:
+            return
+        if self._fallback:
+            if time.monotonic() > self._due:
+                self.accept(self._fallback, is_news=True)
             return
         cause, rank = found
-        peer = self.cards.get(rank, "its peers")
-        self._suspected_at = self._suspected_at or time.monotonic()
-        waited = time.monotonic() - self._suspected_at
+        peer = self.cards.get(rank)
         if cause == _core.TIMED_OUT:
-            self.time_out(f"{peer}")
-        elif cause == _core.MISMATCH and waited > EXPLANATION_SECONDS:
-            self.fail(MismatchError, f"{self.me} and {peer} disagree on a call or its split sizes")
-        # Longer, so that the peer can first give up on its own explanation and pass on its words.
-        elif waited > 1.5 * EXPLANATION_SECONDS:
-            self.fail(PeerError, f"{self.me} lost its link to {peer}")
+            self.time_out(f"{peer or 'its peers'}")
+        elif cause == _core.MISMATCH:
+            self.mismatch(rank)
+        else:
+            lost = f"{self.me} lost its link to {peer or 'its peers'}"
+            # Longer, so that the peer can first give up on its own explanation and pass that on.
+            self.suspect(
+                Failure.of(PeerError, lost, [rank] * bool(peer)), 1.5 * EXPLANATION_SECONDS
+            )
 
-    def time_out(self, awaited: str, seconds: float | None = None) -> None:
-        self.fail(
-            CallTimeoutError,
-            f"{self.me} waited {seconds or self.timeout:g} s for {awaited}; check that every rank "
-            "makes the call, or raise the timeout to allow for slow ones",
-        )
+    def mismatch(self, rank: int) -> None:
+        cause = f"{self.me} and {self.cards[rank]} disagree on a call or its split sizes"
+        if self.suspect(
+            Failure.of(MismatchError, cause, [self.me.rank, rank]), EXPLANATION_SECONDS
+        ):
+            self._observer.on_mismatch()
+
+    def time_out(
+        self, awaited: str, seconds: float | None = None, suspects: Sequence[int] = ()
+    ) -> None:
+        """`suspects` are at fault whatever collectives they have made."""
+        lead = f"{self.me} waited {seconds or self.timeout:g} s for {awaited}"
+        if self.await_roll_call(lead):
+            self._observer.on_timeout(lead, suspects)
+
+    def await_roll_call(self, lead: str) -> bool:
+        return self.suspect(Failure.of(CallTimeoutError, lead, ()), 8 * EXPLANATION_SECONDS)
+
+    def _prefix(self) -> str:
+        return f"hetccl rank {self.me.rank}{self._observer.last_call()}: "

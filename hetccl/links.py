@@ -28,6 +28,7 @@ from .survey import Survey, require_direct
 from .topology import Lane, Topology
 
 _P2P_SHARE = 0.25
+_STAMP_SLOT_BYTES = 1024
 _RACE_SECONDS = 0.1
 
 
@@ -81,6 +82,17 @@ class Links:
                     raise TimeoutError("it did not finish connecting")
             return self._links[key]
 
+    def needed(self, peer: int, lane: Lane) -> Link:
+        """The same, but a peer that cannot be reached fails the group."""
+        try:
+            return self._links.get((peer, lane)) or self.get(peer, lane)
+        except OSError as error:
+            card = self._cards[peer]
+            if isinstance(error, TimeoutError) and not self._closed:
+                self._health.time_out(f"{card} to answer a connection")
+            cause = f"{self._health.me} cannot reach {card}: {error}"
+            raise self._health.fail_unless_explained(cause, [card.rank]) from None
+
     def answer(self, wire: Wire, hello: Message) -> None:
         peer, lane = hello["rank"], Lane(hello["lane"])
         wire.timeout, wire.check = self._health.timeout, self._health.check
@@ -109,7 +121,7 @@ class Links:
                 self._backend.enter_thread()
             self._make(self._meeting(wire, False, peer, lane, slot_bytes, more_wires), peer)
             wire.send()
-        except OSError:
+        except (ConnectionError, TimeoutError):
             raise  # The dialer, or the control tree, reports that.
         except Exception as error:
             self._health.fail_on(error, f"connecting to {self._cards[peer]}")
@@ -154,6 +166,8 @@ class Links:
     def _slot_bytes(self, peer: int, lane: Lane) -> int:
         choice, me, card = self._survey.choices[peer], self._health.me, self._cards[peer]
         require_direct(me, card, choice)
+        if lane is Lane.STAMP:
+            return _STAMP_SLOT_BYTES
         if lane is not Lane.P2P:
             return self._topology.slot_bytes(lane)
         best = choice.transport.best_slot_bytes(me, card)
@@ -165,7 +179,7 @@ class Links:
         me, card = self._health.me, self._cards[peer]
 
         def fail(cause: str) -> None:
-            self._health.fail(PeerError, f"{me} lost its link to {card}: {cause}")
+            self._health.fail(PeerError, f"{me} lost its link to {card}: {cause}", [card.rank])
 
         return Meeting(wire, dialed, self._backend, me, card, lane, slot_bytes, more, fail)
 

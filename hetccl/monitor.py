@@ -47,7 +47,8 @@ def monitored_barrier(group: Communicator, seconds: float, names_all: bool) -> N
             f"so Rank 0 timed out in monitoredBarrier after {seconds:g} s; see the output of "
             + ", ".join(str(group.cards[peer]) for peer in named)
         )
-        health.fail(CallTimeoutError, cause)
-        raise health.local_error(CallTimeoutError, cause)
+        ranks = [group.cards[peer].rank for peer in absent]
+        health.fail(CallTimeoutError, cause, ranks)
+        raise health.local_error(CallTimeoutError, cause, ranks)
     for pending in [post(True, peer) for peer in range(1, group.size)]:
         pending.wait(math.inf)

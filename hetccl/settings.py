@@ -7,13 +7,14 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from . import _core
 from .log import warn_once
 
 _NAMES = (
     "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "SOCKET_IFNAME", "REQUIRE_DIRECT",
-    "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
+    "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS", "DUMP_DIR",
 )  # fmt: skip
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -41,6 +42,7 @@ class Settings:
     host_memory: int
     threads: int  # 0: decided from the cores
     sockets: int
+    dump_folder: Path | None
 
     @classmethod
     def from_environment(cls, transports: Mapping[str, Iterable[str]]) -> Settings:
@@ -65,11 +67,16 @@ class Settings:
             host_memory=_size("HOST_MEMORY", 256 << 20),
             threads=number("THREADS", 1, 64, default=0),
             sockets=number("SOCKETS", 1, _core.MAX_SOCKETS, default=0),
+            dump_folder=dump_folder(),
         )
 
 
 def text(name: str) -> str:
     return os.environ.get(f"HETCCL_{name}", "").strip()
+
+
+def dump_folder() -> Path | None:
+    return Path(text("DUMP_DIR")).expanduser().absolute() if text("DUMP_DIR") else None
 
 
 def _choice(name: str, choices: list[str]) -> str:

@@ -52,16 +52,18 @@ def _entries_of_each(group: Any, mine: Tensor) -> list[int]:
     outline = torch.tensor([len(mine.values()), mine.sparse_dim(), *sizes], device="cpu")
     outlines = _gathered(group, outline).tolist()
 
+    cards = group.communicator.cards
+
     def described(rank: int) -> str:
         _, sparse, *shape = outlines[rank]
         sizes = [size for size in shape if size >= 0]
-        return f"{group.communicator.cards[rank]} has shape {sizes} with {sparse} sparse dimensions"
+        return f"{cards[rank]} has shape {sizes} with {sparse} sparse dimensions"
 
     for rank, theirs in enumerate(outlines):
         if theirs[1:] != outlines[0][1:]:
             health = group.communicator.health
             cause = f"in a sparse all_reduce, {described(0)}, but {described(rank)}"
-            health.fail(MismatchError, cause)
+            health.fail(MismatchError, cause, [cards[0].rank, cards[rank].rank])
             raise health.error()
     return [theirs[0] for theirs in outlines]
 

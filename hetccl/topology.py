@@ -16,6 +16,7 @@ class Lane(Enum):
     WIDE = "wide"  # large slots, to the few ranks that hierarchical plans use
     MESH = "mesh"  # small slots, to any rank
     P2P = "p2p"  # send and receive
+    STAMP = "stamp"  # no data: ranks compare their calls before they enter a host library
 
 
 class Library(NamedTuple):

@@ -110,7 +110,9 @@ def where_the_card_is(rank):
     from cuda.bindings import driver
 
     _, named = driver.cuDeviceGetPCIBusId(16, driver.cuDeviceGet(0)[1])
-    assert dist.group.WORLD.job._backend.pci_address == named.split(b"\0")[0].decode().lower()
+    assert (
+        dist.group.WORLD.communicator._backend.pci_address == named.split(b"\0")[0].decode().lower()
+    )
 
 
 def test_the_pci_address_is_the_drivers(gpus):

@@ -7,18 +7,6 @@ from hetccl.control.rendezvous import Rendezvous
 from hetccl.errors import HetcclError
 
 
-class FirstWriteOnly:
-    """A store that a rank has been descheduled from after one write."""
-
-    def __init__(self, store):
-        self.store, self.writes = store, 0
-
-    def set(self, key, value):
-        self.writes += 1
-        if self.writes == 1:
-            self.store.set(key, value)
-
-
 def refuse():
     raise ValueError("no room")
 
@@ -29,7 +17,7 @@ def test_a_refusal_outranks_the_failure_that_it_causes(waiter):
 
     def hears_of_the_failure():
         with pytest.raises(ValueError, match="no room"):
-            Rendezvous(FirstWriteOnly(store), [0, 1, 2], 1, 5).exchange(refuse)
+            Rendezvous(store, [0, 1, 2], 1, 5).exchange(refuse)
         raise HetcclError("a rank stopped while making the group")
 
     with pytest.raises(ValueError, match="rank 1: no room"):

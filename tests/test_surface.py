@@ -123,10 +123,10 @@ def test_one_domain_honours_its_options_and_shows_its_backend(kind):
 
 
 def of_another_version(launch):
-    from hetccl import job
+    from hetccl import startup
 
     if launch.rank:
-        job.__version__ = "9.9"
+        startup.__version__ = "9.9"
     launch.init()
 
 

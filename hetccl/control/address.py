@@ -7,10 +7,11 @@ import os
 import socket
 import struct
 from contextlib import suppress
-from ipaddress import IPv6Address
+from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 
 _SIOCGIFADDR = 0x8915
+_PROBE_SECONDS = 0.5
 
 
 def machine_identity() -> str:
@@ -21,6 +22,17 @@ def machine_identity() -> str:
 def network_identity() -> str:
     """Abstract Unix sockets reach exactly the processes of one network namespace."""
     return f"{machine_identity()}/{os.readlink('/proc/self/ns/net')}"
+
+
+def has_gone(address: str, port: int, network: str) -> bool:
+    """Whether a rank that was listening there no longer is."""
+    if ip_address(address).is_loopback and network != network_identity():
+        return False
+    try:
+        socket.create_connection((address, port), _PROBE_SECONDS).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def address_of_interface(name: str) -> str:

@@ -4,34 +4,65 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch.distributed import PrefixStore, Store
+from torch.distributed import DistNetworkError, PrefixStore, Store
 
-from ..errors import CallTimeoutError, HetcclError
+from ..errors import CallTimeoutError, HetcclError, PeerError
+from ..failure import Failure
+
+_MOST_NAMED = 32
+_EXPLANATION_SECONDS = 1.0
 
 
 def name_of(ranks: Sequence[int]) -> str:
     return hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:12]
 
 
-def job_store(given: Store, ranks: Sequence[int], rank: int) -> Store:
-    """Keys that no earlier job has used, and that all vendors and torch versions agree on."""
-    # torch wraps the user's store in the group's name and a device type, and both can differ.
-    for _ in range(2):
-        given = getattr(given, "underlying_store", given)
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"hetccl/{attempt}/{name_of(ranks)}"
-    return PrefixStore(f"{prefix}/{given.add(f'{prefix}/starts/{rank}', 1)}", given)
-
-
 def store_host(store: Store) -> str | None:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     return getattr(store, "host", None)
+
+
+def pause(waited: float) -> None:
+    """Between looks at the store, whose own wait could not be ended by a death or by Ctrl-C."""
+    time.sleep(min(0.0005 + waited / 8, 0.25))
+
+
+def refusal_of(error: BaseException, rank: int) -> str:
+    """What the other ranks are to raise."""
+    if isinstance(error, HetcclError):
+        failure = Failure.of(type(error), str(error), error.ranks)
+    elif isinstance(error, ValueError):
+        failure = Failure.of(ValueError, f"rank {rank}: {error}", [rank])
+    else:
+        failure = Failure.of(HetcclError, f"rank {rank} stopped at start-up: {error!r}", [rank])
+    return json.dumps(failure._asdict())
+
+
+def refused(message: dict[str, Any]) -> Exception:
+    failure = Failure.read(message)
+    return ValueError(failure.cause) if failure.error == ValueError.__name__ else failure.raised()
+
+
+@contextmanager
+def losing_the_store(store: Store, rank: int, check: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except DistNetworkError as error:
+        # The news of why it went is likely on its way.
+        deadline = time.monotonic() + _EXPLANATION_SECONDS
+        while time.monotonic() < deadline:
+            check()
+            time.sleep(0.02)
+        raise PeerError(
+            f"hetccl rank {rank} lost the store on {store_host(store)}. Its host, which is rank 0 "
+            "unless a launcher holds it, has died or exited; it must outlive the making of groups"
+        ) from error
 
 
 class Rendezvous:
@@ -50,48 +81,67 @@ class Rendezvous:
 
     def exchange(self, prepare: Callable[[], Any]) -> list[Any]:
         """Every rank's `prepare()`. If one raises, so does every rank, and none is left waiting."""
-        try:
-            value = prepare()
-        except Exception as error:
-            invalid = isinstance(error, ValueError)
-            refusal = json.dumps({"error": f"rank {self._rank}: {error}", "invalid": invalid})
-            self._store.set("all", f"[{refusal}]")
-            raise
-        self._store.set(str(self._rank), json.dumps({"value": value}))
-        leads = self._rank == self._ranks[0]
-        if leads:
-            keys = [str(rank) for rank in self._ranks]
-            if self._wait(keys, unless="all"):
-                self._store.set("all", f"[{b','.join(self._store.multi_get(keys)).decode()}]")
-        self._wait(["all"])
-        entries = json.loads(self._store.get("all"))
-        if "error" in entries[0]:
-            raise (ValueError if entries[0]["invalid"] else HetcclError)(entries[0]["error"])
-        # The store may live in the first rank, so that one goes on only when all have read it.
-        if self._store.add("readers", 1) == len(self._ranks):
-            self._store.set("read", "")
-        if leads:
-            self._wait(["read"])
-        return [entry["value"] for entry in entries]
+        with losing_the_store(self._store, self._rank, self._check):
+            try:
+                values = self._gather(prepare)
+            except DistNetworkError:
+                raise
+            except BaseException as error:
+                refusal = refusal_of(error, self._rank)
+                with suppress(DistNetworkError):
+                    # The first cause stands: a later one is most likely its effect.
+                    first = json.loads(self._store.compare_set("all", "", refusal))
+                    is_own = first == json.loads(refusal) and not isinstance(error, OSError)
+                    if isinstance(first, dict) and isinstance(error, Exception) and not is_own:
+                        raise refused(first) from error
+                raise
+            # The store may live in the first rank, so that one goes on only when all have read it.
+            if self._store.add("readers", 1) == len(self._ranks):
+                self._store.set("read", "")
+            if self._rank == self._ranks[0]:
+                self._wait(["read"], unless=None)
+            return values
 
-    def _wait(self, keys: list[str], unless: str | None = None) -> bool:
-        # The store's own wait could not be ended by a peer's death, nor by Ctrl-C.
+    def read(self, key: str) -> Any:
+        """For `prepare`: the JSON that another rank's `prepare` sets."""
+        self._wait([key])
+        return json.loads(self._store.get(key))
+
+    def _gather(self, prepare: Callable[[], Any]) -> list[Any]:
+        self._store.set(str(self._rank), json.dumps(prepare()))
+        if self._rank == self._ranks[0]:
+            keys = [str(rank) for rank in self._ranks]
+            self._wait(keys)
+            values = b",".join(self._store.multi_get(keys)).decode()
+            self._store.compare_set("all", "", f"[{values}]")
+        self._wait(["all"], unless=None)
+        return self._outcome()
+
+    def _outcome(self) -> list[Any]:
+        outcome: list[Any] | dict[str, Any] = json.loads(self._store.get("all"))
+        if isinstance(outcome, dict):
+            raise refused(outcome)
+        return outcome
+
+    def _wait(self, keys: list[str], unless: str | None = "all") -> None:
         start = time.monotonic()
         while not self._store.check(keys):
             if unless and self._store.check([unless]):
-                return False
-            try:
-                self._check()
-            except HetcclError:
-                # A rank that reads a refusal also fails the group, and the refusal says more.
-                if not self._store.check([unless] if unless else keys):
-                    raise
+                self._outcome()
+            self._check()
             waited = time.monotonic() - start
             if waited > self._timeout:
-                absent = [rank for rank in self._ranks if not self._store.check([str(rank)])]
-                raise CallTimeoutError(
-                    f"hetccl rank {self._rank}: ranks {absent} did not join the group within "
-                    f"{self._timeout:g} s; every member must make the call that creates it"
-                )
-            time.sleep(min(0.0005 + waited / 8, 0.5))
-        return True
+                raise self._timed_out()
+            pause(waited)
+
+    def _timed_out(self) -> HetcclError:
+        def has_come(rank: int) -> bool:
+            return self._store.check([str(rank)]) or self._store.check([f"contact/{rank}"])
+
+        absent = [rank for rank in self._ranks if not has_come(rank)]
+        absent = absent or [rank for rank in self._ranks if not self._store.check([str(rank)])]
+        cause = (
+            f"hetccl rank {self._rank}: ranks {absent[:_MOST_NAMED]} did not join the group within "
+            f"{self._timeout:g} s; every member must make the call that creates it"
+        )
+        return Failure.of(CallTimeoutError, cause, absent).raised()

@@ -11,18 +11,21 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
-from ..card import Card
+from ..card import Contact
+from ..log import log
 from .switchboard import Switchboard
 from .wire import MAX_MESSAGE_BYTES, Message, Wire, encode, own, take_message
 
 FAN_OUT = 4
 TICK_SECONDS = 0.2
 _REMEMBERED_NOTICES = 1 << 15
+_REMEMBERED_GROUPS = 1024
 _GOODBYE_SECONDS = 1.0
 _HEAL_SECONDS = 10.0
 
@@ -38,9 +41,12 @@ class Listener(Protocol):
 @dataclass(eq=False)
 class _Neighbour:
     rank: int
+    host: str
     socket: socket.socket
     inbox: bytearray = field(default_factory=bytearray)
     outbox: bytearray = field(default_factory=bytearray)
+    # By group, the number and signature of the last call that it told of.
+    progress: dict[str, tuple[int, str]] = field(default_factory=dict)
     # Until it has greeted, it may have been leaving as we connected.
     greeted: bool = False
 
@@ -54,27 +60,52 @@ class _Neighbour:
             self.outbox.clear()
 
 
+def neighbours_of(index: int, size: int) -> list[int]:
+    """The parent, if there is one, and then the children, in a tree that has lost no rank."""
+    children = range(index * FAN_OUT + 1, min(size, (index + 1) * FAN_OUT + 1))
+    return [*[(index - 1) // FAN_OUT] * bool(index), *children]
+
+
 class Tree:
-    def __init__(
-        self, cards: Sequence[Card], index: int, switchboard: Switchboard, listener: Listener
-    ) -> None:
-        self._cards, self._index, self._rank = cards, index, cards[index].rank
-        self._switchboard, self._listener = switchboard, listener
+    def __init__(self, me: Contact, switchboard: Switchboard, listener: Listener) -> None:
+        self._me, self._switchboard, self._listener = me, switchboard, listener
+        self._everyone: Sequence[Contact] = ()
         self._lock = threading.RLock()
         self._neighbours: list[_Neighbour] = []
         self._parent: _Neighbour | None = None
+        self.ever_joined: set[int] = set()
         self._notices: dict[str, Message] = {}
         self._gone: set[int] = set()
         self._closing = False
         self._healer: threading.Thread | None = None
         self._alarm, self._bell = map(own, socket.socketpair())
         self._thread = threading.Thread(target=self._run, name="hetccl-control", daemon=True)
+        self._thread.start()
         switchboard.handlers["tree"] = self._adopt
 
-    def start(self, timeout: float) -> None:
-        self._thread.start()
-        if self._index:
-            self._attach(self._cards[(self._index - 1) // FAN_OUT], timeout)
+    @property
+    def has_parent(self) -> bool:
+        return self._parent is not None
+
+    def attach(self, parent: Contact, timeout: float) -> None:
+        hello: Message = {"to": "tree", "rank": self._me.rank, "host": self._me.host}
+        with self._switchboard.dial(parent, False, timeout, **hello) as wire:
+            self._add(wire, parent.rank, parent.host, is_parent=True)
+
+    def meet(self, everyone: Sequence[Contact]) -> None:
+        """The tree can heal from here on."""
+        self._everyone = everyone
+
+    def tell_neighbours(self, group: str, last_call: tuple[int, str]) -> None:
+        """So that they can say how far this rank had got, should it freeze."""
+        with self._lock:
+            for neighbour in self._neighbours:
+                if not neighbour.outbox:
+                    self._send(neighbour, {"progress": [group, *last_call]})
+
+    def heard_of(self, group: str) -> list[tuple[int, int, str]]:
+        with self._lock:
+            return [(n.rank, *n.progress[group]) for n in self._neighbours if group in n.progress]
 
     def notices(self) -> list[Message]:
         with self._lock:
@@ -102,9 +133,9 @@ class Tree:
                 self._send(self._parent, {"report": report})
 
     def close(self) -> None:
-        self.announce({"type": "exited", "rank": self._rank})
+        self.announce({"type": "exited", "rank": self._me.rank})
         # With no parent, the goodbye would not reach the rest of the tree.
-        if self._healer:
+        if self._healer and self._everyone:
             self._healer.join(_GOODBYE_SECONDS)
         with self._lock:
             self._closing = True
@@ -125,21 +156,17 @@ class Tree:
         neighbour.outbox += encode(message)
         neighbour.flush()
 
-    def _attach(self, parent: Card, timeout: float) -> None:
-        dial = self._switchboard.dial
-        with dial(parent, False, timeout, lambda: None, to="tree", rank=self._rank) as wire:
-            self._add(wire, parent.rank, is_parent=True)
-
     def _adopt(self, wire: Wire, hello: Message) -> None:
-        self._add(wire, hello["rank"], is_parent=False)
+        self._add(wire, hello["rank"], hello["host"], is_parent=False)
 
-    def _add(self, wire: Wire, rank: int, is_parent: bool) -> None:
+    def _add(self, wire: Wire, rank: int, host: str, is_parent: bool) -> None:
         with self._lock:
             if self._closing:
                 return
-            neighbour = _Neighbour(rank, wire.twin())
+            neighbour = _Neighbour(rank, host, wire.twin())
             neighbour.socket.setblocking(False)
             self._neighbours.append(neighbour)
+            self.ever_joined.add(rank)
             if is_parent:
                 self._parent = neighbour
             for notice in self._notices.values():
@@ -151,16 +178,21 @@ class Tree:
         """Joins the nearest ancestor that is left, else any earlier rank; so no loop can form."""
         # At the end of a job all ranks leave at about the same time, and need not reconnect.
         time.sleep(0.05)
-        ancestors, index = [], self._index
+        while not self._everyone:
+            if self._closing:
+                return
+            time.sleep(0.05)
+        own_index = [contact.rank for contact in self._everyone].index(self._me.rank)
+        ancestors, index = [], own_index
         while index:
             index = (index - 1) // FAN_OUT
             ancestors.append(index)
-        for index in dict.fromkeys([*ancestors, *range(self._index)]):
+        for index in dict.fromkeys([*ancestors, *range(own_index)]):
             if self._closing:
                 return
-            if self._cards[index].rank not in self._gone:
+            if self._everyone[index].rank not in self._gone:
                 with suppress(OSError):
-                    return self._attach(self._cards[index], _HEAL_SECONDS)
+                    return self.attach(self._everyone[index], _HEAL_SECONDS)
 
     def _run(self) -> None:
         next_tick = 0.0
@@ -173,11 +205,11 @@ class Tree:
                     poller.register(fd, select.POLLIN | (select.POLLOUT if neighbour.outbox else 0))
             for fd, _ in poller.poll(max(0.0, next_tick - time.monotonic()) * 1000):
                 if fd in neighbours:
-                    self._serve(neighbours[fd])
+                    _despite_errors(partial(self._serve, neighbours[fd]))
                 else:
                     self._alarm.recv(4096)
             if time.monotonic() >= next_tick:
-                self._listener.on_tick()
+                _despite_errors(self._listener.on_tick)
                 next_tick = time.monotonic() + TICK_SECONDS
 
     def _serve(self, neighbour: _Neighbour) -> None:
@@ -192,12 +224,25 @@ class Tree:
         if not data:
             return self._lose(neighbour)
         neighbour.inbox += data
-        while (message := take_message(neighbour.inbox)) is not None:
-            neighbour.greeted = True
-            if "notice" in message:
-                self.announce(message["notice"], neighbour)
-            elif "report" in message:
-                self._listener.on_report(message["report"])
+        try:
+            while (message := take_message(neighbour.inbox)) is not None:
+                neighbour.greeted = True
+                _despite_errors(partial(self._handle, message, neighbour))
+        except ConnectionError:
+            self._lose(neighbour)
+
+    def _handle(self, message: Message, sender: _Neighbour) -> None:
+        if "notice" in message:
+            self.announce(message["notice"], sender)
+        elif "report" in message:
+            self._listener.on_report(message["report"])
+        elif "progress" in message:
+            group, number, signature = message["progress"]
+            with self._lock:
+                sender.progress.pop(group, None)
+                sender.progress[group] = number, signature
+                if len(sender.progress) > _REMEMBERED_GROUPS:
+                    del sender.progress[next(iter(sender.progress))]
 
     def _lose(self, neighbour: _Neighbour) -> None:
         with self._lock:
@@ -209,4 +254,12 @@ class Tree:
                 healer.start()
                 self._healer = healer
         if neighbour.greeted and neighbour.rank not in self._gone:
-            self.announce({"type": "died", "rank": neighbour.rank})
+            self.announce({"type": "died", "rank": neighbour.rank, "host": neighbour.host})
+
+
+def _despite_errors(work: Callable[[], None]) -> None:
+    """If the tree's thread ended, no failure would be heard of again."""
+    try:
+        work()
+    except Exception:
+        log.exception("hetccl: the control thread met an error, and goes on")

@@ -1,11 +1,9 @@
-"""Length-prefixed JSON over a socket, after a challenge that proves the job's secret."""
+"""Length-prefixed JSON over a socket."""
 
 from __future__ import annotations
 
-import hmac
 import json
 import os
-import secrets
 import socket
 import struct
 import time
@@ -18,7 +16,6 @@ Message = dict[str, Any]
 
 MAX_MESSAGE_BYTES = 1 << 20
 _LENGTH = struct.Struct("!I")
-_NONCE_BYTES = _PROOF_BYTES = 32
 _SLICE_SECONDS = 0.1
 
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -83,28 +80,11 @@ class Wire:
         """A second handle, which keeps the connection open after this wire is closed."""
         return own(self.socket.dup())
 
-    def authenticate(self, secret: bytes, dialed: bool) -> None:
-        mine = secrets.token_bytes(_NONCE_BYTES)
-        self.socket.sendall(mine)
-        theirs = self._read(_NONCE_BYTES)
-        nonces = mine + theirs if dialed else theirs + mine
-
-        def proof(as_dialer: bool) -> bytes:
-            return hmac.digest(secret, nonces + bytes([as_dialer]), "sha256")
-
-        # The listener proves nothing to a stranger.
-        if dialed:
-            self.socket.sendall(proof(True))
-        if not hmac.compare_digest(self._read(_PROOF_BYTES), proof(not dialed)):
-            raise ConnectionError("the other end does not know this job's secret")
-        if not dialed:
-            self.socket.sendall(proof(False))
-
     def send(self, **message: Any) -> None:
         self.socket.sendall(encode(message))
 
     def receive(self) -> Message:
-        message: Message = json.loads(self._read(_checked_length(self._read(_LENGTH.size))))
+        message: Message = json.loads(self.read(_checked_length(self.read(_LENGTH.size))))
         return message
 
     def send_descriptor(self, fd: int) -> None:
@@ -117,7 +97,7 @@ class Wire:
         os.set_inheritable(fds[0], False)
         return int(fds[0])
 
-    def _read(self, count: int) -> bytes:
+    def read(self, count: int) -> bytes:
         data = bytearray()
         while len(data) < count:
             more = self._patiently(partial(self.socket.recv, count - len(data)))

@@ -22,7 +22,7 @@ static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32
         }
         if (!receives) continue;
         const Descriptor *got = ring_descriptor(link->rx, link->received);
-        if (got->stamp != stamp ||
+        if (got->stamp != stamp + (uint32_t)operands[i].salt ||
             (operands[i].last && got->length != operands[i].offset + bytes)) {
             guard_fail(guard, MISMATCH, link->peer);
             break;
@@ -87,7 +87,7 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
         if (i < step->sources)
             link_release(link);
         else
-            link_publish(link, (Descriptor){length, stamp, 0, 0, 0});
+            link_publish(link, (Descriptor){length, stamp + (uint32_t)operands[i].salt, 0, 0, 0});
     }
     return OK;
 }

@@ -16,6 +16,7 @@ typedef struct {
     int64_t tensor, offset, stride, wrap; /* in bytes, but for `tensor` and `wrap` */
     int64_t last, scaled;
     int64_t lender; /* the operand from which a mover may send this part in place, or -1 */
+    int64_t salt;   /* what this pair of ranks adds to the call's stamp */
 } Operand;
 
 typedef struct {

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from ..contracts import Backend
-from ..errors import PeerError
 from ..futures import Completer
 from ..health import Health
 from ..pending import Pending
@@ -51,6 +50,10 @@ class Executor(ABC):
         self.reap()
         return bool(self.in_flight)
 
+    @abstractmethod
+    def has_succeeded(self, number: int) -> bool:
+        """Whether that call ended before any failure."""
+
     def reap(self) -> None:
         """Lets go of the tensors of calls that have ended, whether or not anyone waited."""
         with self._reaping:
@@ -61,6 +64,6 @@ class Executor(ABC):
         """A library often notices a dead peer first, and cannot say which."""
         if isinstance(error, RuntimeError) and not self.health.failed:
             cause = f"{self.health.me} failed in a collective: {error}"
-            self.health.fail_unless_explained(PeerError, cause)
+            self.health.fail_unless_explained(cause)
         elif not self.health.failed:
             self.health.fail_on(error, "in a collective")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..link import Link
 from ..planner.call import Call
-from ..planner.steps import SCRATCH, Buffer, Plan, Span
+from ..planner.steps import SCRATCH, Buffer, Operand, Plan, Span
 from ..views import window
 
 
@@ -62,6 +62,12 @@ class Binding:
         itemsize = self.call.itemsize
         offset += span.advance(chunk) * itemsize
         return window(tensors[index], offset, length * itemsize, self.dtype)
+
+    def salt(self, operand: Operand, sends: bool) -> int:
+        """For a message's stamp. An all-to-all's signature has no sizes, so each pair adds its own."""
+        if self.call.kind != "all_to_all" or isinstance(operand, Span):
+            return 0
+        return (self.call.sends if sends else self.call.receives)[operand.peer] & 0xFFFFFFFF
 
     def is_listed(self, buffer: Buffer) -> bool:
         return len(self._tensors[buffer]) > 1

@@ -80,6 +80,7 @@ class NativeExecutor(Executor):
                     operands.extend((-1, *binding.locate(operand), stride, operand.wrap, 0))
                 lender = plan.lender(step, operand) if position >= len(step.sources) else None
                 operands.extend((position in step.scaled, -1 if lender is None else lender))
+                operands.append(binding.salt(operand, sends=position >= len(step.sources)))
                 count += 1
         program = _core.program_new(
             steps.tobytes(),
@@ -128,6 +129,9 @@ class NativeExecutor(Executor):
             return None
         return partial(_core.runner_launch, self.runner, compiled.program, True, self._vendor_step)
 
+    def has_succeeded(self, number: int) -> bool:
+        return _core.runner_succeeded(self.runner, number & _MASK)
+
     def close(self) -> bool:
         _core.runner_stop(self.runner)
         while self._server and self._server.is_alive():
@@ -156,6 +160,7 @@ class NativeExecutor(Executor):
         step = binding.plan.steps[index]
         assert not isinstance(step, Fold)
         try:
+            self.vendor.agree(step.members, _core.call_stamp(binding.signature, number), number)
             with torch.inference_mode():
                 self.vendor.run(step, chunk, binding, tensors)
         except Exception as error:

@@ -178,6 +178,10 @@ class StreamExecutor(Executor):
     def wait_finished(self, number: int, limit: float) -> bool:
         return _core.counter_wait(self._finished.address, number, limit)
 
+    def has_succeeded(self, number: int) -> bool:
+        # Asked as a failure is found, and so before the stream is released.
+        return self.wait_finished(number & _MASK, 0.0)
+
     def close(self) -> bool:
         while not self.wait_finished(self._last_number, SLICE_SECONDS):
             if self.health.failed:
@@ -284,7 +288,8 @@ class _Run:
                 if link.needs_descriptors:
                     descriptor = link.descriptors + number % RING_SLOTS * link.descriptor_stride
                     length = (part.offset + step.length) * itemsize
-                    stream.write_64(descriptor + link.device_shift, self._stamp << 32 | length)
+                    stamp = (self._stamp + binding.salt(part, sends=True)) & _MASK
+                    stream.write_64(descriptor + link.device_shift, stamp << 32 | length)
                 self._sent[part.peer] = number = (number + 1) & _MASK
                 stream.set_counter(link.tx_filled + link.device_shift, number)
         for part in step.sources:

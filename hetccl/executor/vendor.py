@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,14 +22,28 @@ from ..contracts import NEVER, Backend, DeviceBackend, Joining
 from ..control.rendezvous import name_of, store_host
 from ..futures import SLICE_SECONDS
 from ..health import Health
+from ..link import Link
 from ..log import warn_once
 from ..planner.steps import Buffer, Exchange, Span, Vendor
 from ..topology import Domain
+from .agreement import agree
 from .binding import Binding
 
 _CLOSE_SECONDS = 10.0
 # Streams are released, and peers told, before a library's kernels are let go on with garbage.
 _ABORT_DELAY_SECONDS = 0.3
+
+# Libraries that cannot abandon a call, each with that call if it is known. A destructor would wait
+# for it for ever, so this list outlives the interpreter.
+_stranded: list[tuple[Any, Any]] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stranded))
+
+
+def free_stranded() -> None:
+    for entry in _stranded.copy():
+        if entry[1] is not None and entry[1].is_completed():
+            with suppress(ValueError):
+                _stranded.remove(entry)
 
 
 def honoured(pg_options: Any, backend: Backend, domain: Domain, me: Card) -> Any:
@@ -55,12 +70,16 @@ class VendorCalls:
         rank: int,
         health: Health,
         pg_options: Any,
+        stamp_link: Callable[[int], Link],
     ) -> None:
         self._backend, self._store, self._cards = backend, store, cards
         self._name, self._rank, self._health = name, rank, health
         self._on_device = isinstance(backend, DeviceBackend)
         self._communicators: dict[tuple[int, ...], Any] = {}
-        self._pg_options = pg_options
+        self._pg_options, self._stamp_link = pg_options, stamp_link
+        # By members, the number of the last call on which they agreed.
+        self._agreed: dict[tuple[int, ...], int] = {}
+        self._last_work: dict[tuple[int, ...], Any] = {}
         self._making = threading.Lock()
         # Those through which a call has been made.
         self._joined: set[tuple[int, ...]] = set()
@@ -93,6 +112,13 @@ class VendorCalls:
             self._exposed._set_default_timeout(NEVER)
             self._health.set_timeout(timeout.total_seconds())
 
+    def agree(self, members: tuple[int, ...], stamp: int, number: int) -> None:
+        """On the host, before a call's steps among `members`."""
+        if self._agreed.get(members) != number:
+            check = partial(self._check, time.monotonic(), members)
+            agree(stamp, members, self._rank, self._stamp_link, self._health, check)
+            self._agreed[members] = number
+
     def run(
         self, step: Vendor | Exchange, chunk: int, binding: Binding, tensors: Sequence[Tensor]
     ) -> None:
@@ -114,9 +140,12 @@ class VendorCalls:
         self._wait(library.alltoall(receives, sends, options), step.members)
 
     def abort(self) -> None:
-        self._start_closing(self._abort_all)
+        if self._on_device:
+            self._start_closing(self._abort_all)
 
     def close(self) -> None:
+        if self._health.failed and not self._on_device:
+            return self._let_go()
         self._start_closing(self._abort_all if self._health.failed else self._shut_down_all)
         if self._closer and self._closer.is_alive():
             self._closer.join(_CLOSE_SECONDS)
@@ -184,10 +213,12 @@ class VendorCalls:
         if work is None:
             return
         start = time.monotonic()
+        self._last_work[members] = work
         while not self._on_device and not work.is_completed():
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=SLICE_SECONDS))
             self._check(start, members)
+        del self._last_work[members]
         work.wait()
 
     def _check(self, start: float, members: tuple[int, ...]) -> None:
@@ -245,9 +276,15 @@ class VendorCalls:
             if isinstance(self._backend, DeviceBackend) and self._backend.can_abort:
                 self._backend.enter_thread()
                 library.abort()
-            else:
-                # It cannot abandon a call, and its destructor would wait for that for ever.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+            elif self._on_device:
+                _stranded.append((library, None))
+
+    def _let_go(self) -> None:
+        """Closing an idle one's sockets also ends the calls in which the peers are stuck."""
+        _stranded.extend((self._communicators[m], work) for m, work in self._last_work.items())
+        self._exposed = None
+        self._communicators.clear()
+        free_stranded()
 
     def _shut_down_all(self) -> None:
         self._exposed = None

@@ -48,7 +48,8 @@ class _Posted(Pending):
 
         def drive(seconds: float) -> bool:
             if time.monotonic() - start > self.health.timeout:
-                self.health.time_out(self._owner.describe(transfer))
+                owner = self._owner
+                self.health.time_out(owner.describe(transfer), suspects=owner.awaited(transfer))
             self._owner.drive(transfer, seconds)
             return self.ended()
 
@@ -79,6 +80,7 @@ class PointToPoint:
         )
         self._lock = threading.RLock()
         self._outstanding: dict[Transfer, None] = {}
+        self._at_failure: list[Transfer] = []
         self._dialers: dict[int, threading.Thread] = {}
         self._closed_since: dict[int, float] = {}
         self._last_moved = time.monotonic()
@@ -128,6 +130,23 @@ class PointToPoint:
         verb = "receive" if transfer.sends else "send"
         return f"{peer} to {verb} a message with tag {transfer.tag}"
 
+    def awaited(self, transfer: Transfer) -> list[int]:
+        """The world ranks that could end it."""
+        others = [card.rank for card in self._cards if card is not self.health.me]
+        return others if transfer.peer is None else [self._cards[transfer.peer].rank]
+
+    def state(self) -> list[dict[str, object]]:
+        """For a dump: the transfers that are outstanding, or were when the group failed."""
+        return [
+            {
+                "call": "send" if transfer.sends else "recv",
+                "peer": None if transfer.peer is None else self._cards[transfer.peer].rank,
+                "tag": transfer.tag,
+                "bytes": transfer.nbytes,
+            }
+            for transfer in self._at_failure or list(self._outstanding)
+        ]
+
     def stop_receiving(self) -> dict[int, int]:
         """Returns how many messages each world rank has been sent or is still owed."""
         with self._lock:
@@ -154,9 +173,13 @@ class PointToPoint:
             if self._device:
                 self._device.enter_thread()
             self._links.get(peer, Lane.P2P)
+        except TimeoutError:
+            if not self._closed:
+                self.health.time_out(f"{card} to answer a connection", suspects=[card.rank])
         except OSError as error:
             if not self.health.hears_that_it_left(card.rank) and not self._closed:
-                self.health.fail(PeerError, f"{self.health.me} cannot reach {card}: {error}")
+                cause = f"{self.health.me} cannot reach {card}: {error}"
+                self.health.fail(PeerError, cause, [card.rank])
         except Exception as error:
             self.health.fail_on(error, f"connecting to {card}")
 
@@ -203,6 +226,7 @@ class PointToPoint:
         except BaseException as error:
             if not self.health.failed:
                 self.health.fail_on(error, "sending or receiving")
+            self._at_failure = self._at_failure or list(self._outstanding)
             for transfer in list(self._outstanding):
                 self._finish(transfer, self.health.error())
             if not isinstance(error, Exception):
@@ -225,7 +249,9 @@ class PointToPoint:
                 hopeless = sends_no_more(transfer.peer)
             if hopeless and (transfer.sends or self._protocol.is_unmatched(transfer)):
                 cause = f"it waits for {self.describe(transfer)}, but that rank has left the group"
-                self._finish(transfer, self.health.local_error(PeerError, cause))
+                self._finish(
+                    transfer, self.health.local_error(PeerError, cause, self.awaited(transfer))
+                )
             elif transfer.peer in closed and transfer.ready():
                 self._suspect(transfer.peer, closed[transfer.peer])
 
@@ -233,7 +259,8 @@ class PointToPoint:
         """The notice that says why a link closed can be lost when several ranks go at once."""
         now = time.monotonic()
         if now - self._closed_since.setdefault(peer, now) > EXPLANATION_SECONDS:
-            self.health.fail(PeerError, f"{self.health.me} lost its link to {closed.peer}")
+            cause = f"{self.health.me} lost its link to {closed.peer}"
+            self.health.fail_unless_explained(cause, [closed.peer.rank])
 
     def _finish(self, transfer: Transfer, error: HetcclError | None = None) -> None:
         del self._outstanding[transfer]

@@ -185,6 +185,7 @@ class Protocol:
                 MismatchError,
                 f"{sender} sent {arrival.nbytes} bytes with tag {arrival.tag}, "
                 f"but {self._health.me} receives {receive.nbytes}",
+                {sender.rank, self._health.me.rank},
             )
             raise self._health.error()
         receive.peer = arrival.peer

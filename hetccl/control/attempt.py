@@ -1,0 +1,92 @@
+"""Finds this start's own keys, in a store that may hold those of earlier ones.
+
+No count of restarts will do, since torchrun's can differ between hosts. Instead each rank takes a
+ticket as it arrives, and the first rank keeps showing the last ticket that it has seen. A rank
+believes it only once that is its own or later, which no earlier first rank can have seen.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from torch.distributed import DistError, PrefixStore, Store
+
+from ..errors import CallTimeoutError
+from ..failure import Failure
+from .rendezvous import losing_the_store, name_of, pause, refusal_of, refused
+
+# A first rank may still be showing the attempt that this process has only just left.
+_left: set[str] = set()
+
+
+class Attempt(NamedTuple):
+    name: str
+    secret: str
+    store: Store
+
+
+@contextmanager
+def attempt(given: Store, ranks: Sequence[int], rank: int, timeout: float) -> Iterator[Attempt]:
+    """Ranks can join it until the first rank leaves this block."""
+    # torch wraps the user's store in the group's name and a device type, and both can differ.
+    for _ in range(2):
+        given = getattr(given, "underlying_store", given)
+    store = PrefixStore(f"hetccl/{name_of(ranks)}", given)
+    done = threading.Event()
+    with losing_the_store(store, rank, lambda: None):
+        # For ranks that come after their attempt has failed, and its first rank has gone.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        failed = f"failed/{restarts}/{store.add(f'starts/{restarts}/{rank}', 1)}"
+        if rank == ranks[0]:
+            name, secret = secrets.token_hex(6), secrets.token_hex(16)
+            beacon = threading.Thread(target=_show, args=(store, name, secret, done), daemon=True)
+            beacon.start()
+        else:
+            name, secret = _await_first_rank(store, failed, ranks[0], rank, timeout)
+    _left.add(name)
+    try:
+        yield Attempt(name, secret, PrefixStore(name, store))
+    except Exception as error:
+        with suppress(DistError):
+            store.compare_set(failed, "", refusal_of(error, rank))
+        raise
+    finally:
+        done.set()
+        if rank == ranks[0]:
+            beacon.join()
+
+
+def _show(store: Store, name: str, secret: str, done: threading.Event) -> None:
+    shown, since = None, time.monotonic()
+    with suppress(DistError):
+        while not done.wait(min(0.0005 + (time.monotonic() - since) / 8, 0.1)):
+            if (ticket := store.add("tickets", 0)) != shown:
+                store.set("attempt", json.dumps([name, secret, ticket]))
+                shown, since = ticket, time.monotonic()
+
+
+def _await_first_rank(
+    store: Store, failed: str, first: int, rank: int, timeout: float
+) -> tuple[str, str]:
+    ticket, start = store.add("tickets", 1), time.monotonic()
+    while (waited := time.monotonic() - start) < timeout:
+        if store.check(["attempt"]):
+            name, secret, seen = json.loads(store.get("attempt"))
+            if seen >= ticket and name not in _left:
+                return name, secret
+        # A live first rank would have answered by now.
+        if waited > 0.3 and store.check([failed]):
+            raise refused(json.loads(store.get(failed)))
+        pause(waited)
+    cause = (
+        f"hetccl rank {rank}: ranks [{first}] did not join the group within {timeout:g} s; every "
+        "member must make the call that creates it"
+    )
+    raise Failure.of(CallTimeoutError, cause, [first]).raised()

@@ -1,0 +1,82 @@
+"""A job's control traffic: what goes over the tree, and the questions that peers dial in with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from ..card import Card, Contact
+from ..failure import Failure
+from .rollcall import Last, RollCall
+from .signatures import Run, Signatures
+from .splits import Balances, Entry
+from .switchboard import Switchboard
+from .tree import Tree
+from .wire import Message, Wire
+
+
+class Groups(Protocol):
+    def on_notice(self, notice: Message) -> None: ...
+
+    def on_tick(self) -> None: ...
+
+    def last_call(self, group: str) -> Last: ...
+
+
+class ControlPlane:
+    def __init__(self, me: Contact, switchboard: Switchboard, groups: Groups) -> None:
+        self._switchboard, self._groups = switchboard, groups
+        self._cards: Sequence[Card] = ()
+        self._signatures, self._balances = Signatures(), Balances()
+        self.tree = Tree(me, switchboard, self)
+        self.announce = self.tree.announce
+        switchboard.handlers["roll"] = self._answer_roll_call
+        switchboard.handlers["notice"] = lambda _, hello: self.announce(hello["notice"])
+
+    def meet(self, cards: Sequence[Card]) -> None:
+        self._cards = cards
+        self.tree.meet(cards)
+
+    def roll_call(self, group: str) -> RollCall:
+        return RollCall(self._switchboard, self._cards, group)
+
+    def report_calls(self, group: str, own: Run) -> None:
+        self.tree.tell_neighbours(group, (own.end - 1, own.signatures[-1]))
+        self.compare(group, own)
+
+    def compare(self, group: str, run: Run) -> None:
+        outcome = self._signatures.compare(group, run)
+        if isinstance(outcome, Failure):
+            return self.announce({"type": "failed", "group": group, **outcome._asdict()})
+        for report in outcome.reports(group):
+            self.tree.report(report)
+
+    def add_balances(self, entries: Iterable[Entry]) -> None:
+        for group, number in self._balances.add(entries)[:1]:
+            self.announce({"type": "unbalanced", "group": group, "number": number})
+
+    def on_notice(self, notice: Message) -> None:
+        self._groups.on_notice(notice)
+
+    def on_report(self, report: Message) -> None:
+        if report["type"] == "calls":
+            self.compare(report["group"], Run.read(report))
+        else:
+            self.add_balances(report["entries"])
+
+    def on_tick(self) -> None:
+        self._groups.on_tick()
+        self._pass_on_balances()
+
+    def close(self) -> None:
+        self._pass_on_balances()
+        self.tree.close()
+
+    def _pass_on_balances(self) -> None:
+        for entries in self._balances.take_open() if self.tree.has_parent else ():
+            self.tree.report({"type": "balances", "entries": entries})
+
+    def _answer_roll_call(self, wire: Wire, hello: Message) -> None:
+        group = hello["group"]
+        self._groups.on_notice({"type": "roll call", "group": group})
+        wire.send(last=self._groups.last_call(group), neighbours=self.tree.heard_of(group))

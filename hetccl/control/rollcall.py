@@ -1,0 +1,110 @@
+"""After a timeout, asks a group's ranks for their last calls, to name those that are missing.
+
+They are dialed directly, since a frozen rank cuts the control tree in two.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+
+from ..card import Card
+from .switchboard import Switchboard
+from .tree import neighbours_of
+
+_ANSWER_SECONDS = 1.0
+_CALLERS = 64
+_MOST_NAMED = 8
+
+# A call's number and signature. Number 0 is no call.
+Last = tuple[int, str]
+
+
+class RollCall:
+    def __init__(self, switchboard: Switchboard, job: Sequence[Card], group: str) -> None:
+        self._switchboard, self._job, self._group = switchboard, job, group
+        # By world rank: what each said of itself, and what its neighbours last heard from it.
+        self.answers: dict[int, Last] = {}
+        self.hearsay: dict[int, Last] = {}
+
+    def ask(self, members: Iterable[Card]) -> None:
+        members = list(members)
+        self._call_all(members, self._ask)
+        silent = [card for card in members if card.rank not in self.answers]
+        asked = {card.rank for card in members}
+        self._call_all([c for c in self._neighbours(silent) if c.rank not in asked], self._ask)
+
+    def tell_the_cut_off(self, members: Iterable[Card], notice: Mapping[str, object]) -> None:
+        """Each part of the tree then hears the notice from one of its own."""
+
+        def tell(card: Card) -> None:
+            with self._switchboard.dial(card, False, _ANSWER_SECONDS, to="notice", notice=notice):
+                pass
+
+        silent = [card for card in members if card.rank not in self.answers]
+        self._call_all([c for c in self._neighbours(silent) if c.rank in self.answers], tell)
+
+    def _ask(self, card: Card) -> None:
+        dial = self._switchboard.dial
+        with dial(card, False, _ANSWER_SECONDS, to="roll", group=self._group) as wire:
+            reply = wire.receive()
+        self.answers[card.rank] = tuple(reply["last"])
+        for rank, *last in reply["neighbours"]:
+            self.hearsay[rank] = max(tuple(last), self.hearsay.get(rank, (0, "")))
+
+    def _neighbours(self, cards: Iterable[Card]) -> list[Card]:
+        places = {card.rank: index for index, card in enumerate(self._job)}
+        size = len(self._job)
+        near = {at for card in cards for at in neighbours_of(places[card.rank], size)}
+        return [self._job[at] for at in near]
+
+    def _call_all(self, cards: Iterable[Card], call: Callable[[Card], None]) -> None:
+        waiting = deque(cards)
+
+        def work() -> None:
+            with suppress(IndexError):
+                while card := waiting.popleft():
+                    with suppress(OSError):
+                        call(card)
+
+        threads = [threading.Thread(target=work, daemon=True) for _ in waiting][:_CALLERS]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+
+def verdict(
+    roll: RollCall, members: Sequence[Card], stuck: int, made_by_all: Last, suspects: Sequence[int]
+) -> tuple[str, list[int]]:
+    """Who keeps call number `stuck` from ending, in words, and the ranks most at fault."""
+    silent = [card for card in members if card.rank not in roll.answers]
+    answered = [card for card in members if card.rank in roll.answers]
+    behind = [c for c in answered if c.rank in suspects or roll.answers[c.rank][0] < stuck]
+    behind.sort(key=lambda card: roll.answers[card.rank])
+    lines = [
+        f"{card} does not answer, so it is frozen or cut off, and "
+        + _last(max(roll.hearsay.get(card.rank, (0, "")), made_by_all), "known ")
+        for card in silent[:_MOST_NAMED]
+    ]
+    lines += [
+        f"{card} is alive, and {_last(roll.answers[card.rank])}"
+        for card in behind[: _MOST_NAMED - len(lines)]
+    ]
+    if not lines:
+        cure = "check the link between them, and whether a device is stuck or slow"
+        return f"Every rank has made the call; {cure}", []
+    unnamed = len(silent) + len(behind) - len(lines)
+    lines += [f"and {unnamed} more"] * bool(unnamed)
+    furthest = [c for c in behind if roll.answers[c.rank][0] == roll.answers[behind[0].rank][0]]
+    cure = "Check that every rank makes the call, or raise the timeout to allow for slow ones"
+    return f"Missing: {'; '.join(lines)}. {cure}", [card.rank for card in silent or furthest]
+
+
+def _last(last: Last, known: str = "") -> str:
+    number, signature = last
+    if not number:
+        return f"has made no {known}collective in the group"
+    return f"its last {known}collective is number {number}, {signature}"

@@ -1,0 +1,184 @@
+"""How a process meets the others of its job.
+
+It joins the control tree first, so that a death during the slower steps is noticed at once.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import resource
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from . import __version__, plugins
+from .card import Card, Contact
+from .contracts import DeviceBackend
+from .control import address
+from .control.attempt import Attempt
+from .control.plane import ControlPlane, Groups
+from .control.rendezvous import Rendezvous, store_host
+from .control.switchboard import Switchboard
+from .control.tree import neighbours_of
+from .discovery import check_addresses, reconcile
+from .errors import PeerError
+from .failure import Failure
+from .log import show_info
+from .settings import Settings
+
+_PROBE_SECONDS = 0.5
+
+
+class Startup:
+    """What it opens goes into `resources`."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        ranks: Sequence[int],
+        rank: int,
+        timeout: float,
+        resources: ExitStack,
+    ) -> None:
+        self._attempt, self._ranks, self._rank, self._timeout = attempt, ranks, rank, timeout
+        self._resources = resources
+        self._rendezvous = Rendezvous(attempt.store, ranks, rank, timeout, self._check)
+        index = ranks.index(rank)
+        self._neighbours = [ranks[at] for at in neighbours_of(index, len(ranks))]
+        self._parent = self._neighbours[0] if index else None
+        self._next_probe = time.monotonic() + _PROBE_SECONDS
+        self._hosts: dict[int, str] = {}
+        self._joined = False
+
+    def meet(self, groups: Groups, device_id: torch.device | None) -> list[Card]:
+        def introduce() -> dict[str, Any]:
+            return asdict(self._card(self._join_tree(groups), device_id))
+
+        cards = reconcile([Card(**card) for card in self._rendezvous.exchange(introduce)])
+        self.control.meet(cards)
+        return cards
+
+    def _join_tree(self, groups: Groups) -> Contact:
+        self.settings = settings = Settings.from_environment(
+            {name: transport.settings for name, transport in plugins.transports().items()}
+        )
+        if settings.debug:
+            show_info()
+        # As NCCL does: a link to each of a thousand peers would pass the usual soft limit.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self.switchboard = switchboard = Switchboard(self._address())
+        self._resources.callback(switchboard.close)
+        me = Contact(
+            rank=self._rank,
+            version=__version__,
+            host=socket.gethostname(),
+            network=address.network_identity(),
+            address=switchboard.address,
+            port=switchboard.port,
+            local_name=switchboard.local_name,
+        )
+        self.control = ControlPlane(me, switchboard, groups)
+        self._resources.callback(self.control.close)
+        self._joined = True
+        switchboard.open((settings.secret + self._attempt.secret).encode())
+        self._attempt.store.set(f"contact/{self._rank}", json.dumps(asdict(me)))
+        if self._parent is not None:
+            self._attach(me, self._rendezvous.read(f"contact/{self._parent}"))
+        return me
+
+    def _address(self) -> str:
+        if self.settings.interface:
+            return address.address_of_interface(self.settings.interface)
+        target = store_host(self._attempt.store) or os.environ.get("MASTER_ADDR")
+        return address.address_towards(target or socket.gethostname())
+
+    def _attach(self, me: Contact, found: dict[str, Any]) -> None:
+        # Ranks must make the same plans. These three fields are all that versions need share.
+        if found["version"] != me.version:
+            raise ValueError(
+                f"rank {found['rank']} on {found['host']} runs hetccl {found['version']}, but {me} "
+                f"runs hetccl {me.version}; install one version on all ranks"
+            )
+        parent = Contact(**found)
+        check_addresses([parent, me])
+        try:
+            self.control.tree.attach(parent, self._timeout)
+        except ConnectionRefusedError:
+            cause = (
+                f"{parent} died at start-up, or a firewall keeps {me} from its port {parent.port}"
+            )
+            raise Failure.of(PeerError, cause, [parent.rank]).raised() from None
+        except OSError as error:
+            cause = (
+                f"{me} cannot reach {parent} at {parent.address} port {parent.port}: {error}; "
+                "check HETCCL_SOCKET_IFNAME and HETCCL_SECRET on both, and the firewall"
+            )
+            raise Failure.of(PeerError, cause, [parent.rank, me.rank]).raised() from None
+
+    def _check(self) -> None:
+        if not self._joined:
+            return
+        self._probe_children()
+        for notice in self.control.tree.notices():
+            if notice["type"] == "died":
+                cause = (
+                    f"rank {notice['rank']} on {notice['host']} died; its own output may say why"
+                )
+                raise Failure.of(PeerError, cause, [notice["rank"]]).raised()
+
+    def _probe_children(self) -> None:
+        """One that died while it waited for this rank has no connection to show it."""
+        store, tree = self._attempt.store, self.control.tree
+        if time.monotonic() < self._next_probe:
+            return
+        for rank in set(self._neighbours) - tree.ever_joined - {self._parent}:
+            if store.check([f"contact/{rank}"]):
+                child = json.loads(store.get(f"contact/{rank}"))
+                if address.has_gone(child["address"], child["port"], child["network"]):
+                    tree.announce({"type": "died", "rank": rank, "host": child["host"]})
+        self._next_probe = time.monotonic() + _PROBE_SECONDS
+
+    def _card(self, me: Contact, device_id: torch.device | None) -> Card:
+        settings = self.settings
+        vendor, backend = plugins.open_backend(settings.device, self._rank, device_id)
+        libraries = ("auto", "builtin", backend.library.name)
+        if settings.library not in libraries:
+            raise ValueError(
+                f"HETCCL_LIBRARY={settings.library!r} cannot be used on {backend.device}; "
+                f"use one of: {', '.join(libraries)}"
+            )
+        self.backend = backend
+        device = backend if isinstance(backend, DeviceBackend) else None
+        return Card(
+            **asdict(me),
+            machine=address.machine_identity(),
+            cores=len(os.sched_getaffinity(0)),
+            machine_cores=os.cpu_count() or 1,
+            vendor=vendor,
+            architecture=platform.machine(),
+            device=device.identity if device else "",
+            reaches=device.reaches if device else [],
+            seat=device.seat if device else "",
+            library=backend.library.name,
+            library_version=backend.library_version(),
+            library_lacks=sorted(backend.library.lacks),
+            adverts={
+                name: transport.advertise(backend, settings.transport)
+                for name, transport in plugins.transports().items()
+            },
+            domain=settings.domain,
+            wants_library=settings.library,
+            wants_transport=settings.transport,
+            wants_reduce=settings.reduce,
+            require_direct=settings.require_direct,
+            threads=settings.threads,
+            sockets=settings.sockets,
+        )
