@@ -32,13 +32,12 @@ class Raised:
     at: float
     kind: type
     words: str
-    ranks: tuple[int, ...] | None
+    ranks: tuple[int, ...]
     trace: str
 
     @classmethod
     def now(cls, error):
-        ranks = getattr(error, "ranks", None)
-        return cls(time.monotonic(), type(error), str(error), ranks, traceback.format_exc())
+        return cls(time.monotonic(), type(error), str(error), error.ranks, traceback.format_exc())
 
 
 def live(pipe, progress, port):
@@ -88,7 +87,7 @@ class Rank:
         os.environ.update(self._episode.settings[self._rank])
         dist.init_process_group(
             "hetccl",
-            store=dist.PrefixStore(self._episode.name, store),
+            store=store,
             rank=self._rank,
             world_size=len(self._world),
             timeout=self._timeout,

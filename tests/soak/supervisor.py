@@ -150,7 +150,7 @@ class Supervisor:
             raised = self._heard["raised"][rank]
             self.tally.delays[fault.kind].append(raised.at - self._struck_at)
             named = re.search(rf"\brank {fault.victim} on ", raised.words)
-            blamed = raised.ranks is None or fault.victim in raised.ranks
+            blamed = fault.victim in raised.ranks
             if not (named and blamed and issubclass(raised.kind, _ERRORS[fault.kind])):
                 wrong.append(f"{raised.kind.__name__}, ranks={raised.ranks}: {raised.words}")
         if wrong:
