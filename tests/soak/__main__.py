@@ -14,7 +14,7 @@ from importlib.metadata import entry_points
 from .episodes import plan
 from .growth import BOUNDS
 
-PROBLEMS = ("wrong result", "hang", "wrong error", "unexpected error", "growth")
+PROBLEMS = ("wrong result", "hang", "wrong error", "unexpected error", "logged error", "growth")
 
 
 def parse():

@@ -40,12 +40,31 @@ class Raised:
         return cls(time.monotonic(), type(error), str(error), error.ranks, traceback.format_exc())
 
 
+class _Log(logging.StreamHandler):
+    """The engine's threads log their errors and go on, which must not pass for success."""
+
+    def __init__(self):
+        super().__init__()
+        self._errors = []
+
+    def emit(self, record):
+        if record.levelno >= logging.ERROR:
+            self._errors.append(self.format(record))
+        elif "gloo has no" not in record.getMessage():
+            super().emit(record)
+
+    def take_errors(self):
+        errors, self._errors = self._errors, []
+        return errors
+
+
 def live(pipe, progress, port):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
-    logging.getLogger("hetccl").addFilter(lambda record: "gloo has no" not in record.getMessage())
+    log = _Log()
+    logging.getLogger("hetccl").addHandler(log)
     # Collections then skip all that torch imported.
     gc.freeze()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -66,7 +85,7 @@ def live(pipe, progress, port):
                 # What the allocators merely keep is not growth.
                 gc.collect()
                 ctypes.CDLL(None).malloc_trim(0)
-                pipe.send(("destroyed", None))
+                pipe.send(("destroyed", log.take_errors()))
 
 
 class Rank:

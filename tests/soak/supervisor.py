@@ -107,6 +107,8 @@ class Supervisor:
             self._await_calls(episode.calls)
         self._await("destroyed", self._listening)
         self.tally.calls += self._calls()
+        if logged := [error for errors in self._heard["destroyed"].values() for error in errors]:
+            self._problem("logged error", f"{len(logged)} in all, the first being: {logged[0]}")
 
     def _pause(self, fault, victim):
         time.sleep(fault.jitter)
