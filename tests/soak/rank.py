@@ -158,7 +158,7 @@ class Rank:
     def _draw(self, members):
         """Mostly a recent call again, as in training: planning a new one takes far longer."""
         recent = self._recent[tuple(members)]
-        if recent and self._dice.random() < 0.7:
+        if recent and self._dice.random() < 0.8:
             return self._dice.choice(recent).again(self._dice)
         recent.append(calls.draw(self._dice, len(members)))
         return recent[-1]
