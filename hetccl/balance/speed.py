@@ -1,0 +1,107 @@
+"""How long a rank takes over a batch, and measuring that."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .. import stats
+from .agreement import gather, integer
+from .stopwatch import Stopwatch
+
+# DDP rebuilds its buckets in the second pass; compilers and allocators settle by then too.
+_WARM_UP_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One pass over `n` samples takes `fixed_seconds + n / samples_per_second`."""
+
+    samples_per_second: float
+    fixed_seconds: float = 0.0
+
+
+def measure(
+    model: nn.Module,
+    run_pass: Callable[[int], object],
+    batch_sizes: Sequence[int],
+    *,
+    repeats: int = 5,
+    group: dist.ProcessGroup | None = None,
+) -> Speed:
+    """This rank's own speed. Every rank of `group` must call it.
+
+    Time in hetccl's collectives is left out, so the model may already be under DDP or FSDP2. Its
+    gradients and buffers, and torch's random generators, are left as they were.
+
+    Args:
+        model: The module that `run_pass` uses.
+        run_pass: Runs forward and backward on a batch of the given size. It should not step the
+            optimiser, since parameters are not restored.
+        batch_sizes: Sizes on both sides of this rank's likely share. They may differ between
+            ranks, but their number may not. With one size the fixed part is taken as zero.
+        repeats: Timed passes at each size, of which the median counts.
+        group: The ranks that take part (default: the world).
+    """
+    sizes: list[int] = []
+
+    def check() -> None:
+        if not isinstance(model, nn.Module) or not callable(run_pass):
+            given = f"{type(model).__name__} and {type(run_pass).__name__}"
+            raise ValueError(f"measure takes a module and then a function, not {given}")
+        if not isinstance(batch_sizes, Sequence) or not batch_sizes:
+            raise ValueError(f"batch_sizes is {batch_sizes!r}; give some sizes, such as (2, 8)")
+        sizes.extend(integer("a batch size", size) for size in batch_sizes)
+        integer("repeats", repeats)
+
+    gather(check, group, lambda: {"the number of batch sizes": len(sizes), "repeats": repeats})
+    device = torch.device(stats(group)["device"])
+    stopwatch = Stopwatch(device)
+    seconds: dict[int, list[float]] = {size: [] for size in sizes}
+    with _restoring(model, device):
+        # Sizes take turns, so that a slow spell does not pass for the cost of one of them.
+        for round_number in range(_WARM_UP_ROUNDS + repeats):
+            for size in sizes:
+                model.zero_grad()
+                elapsed = stopwatch.time(partial(run_pass, size))
+                if round_number >= _WARM_UP_ROUNDS:
+                    seconds[size].append(elapsed)
+    return fit({size: statistics.median(times) for size, times in seconds.items()})
+
+
+def fit(seconds: Mapping[int, float]) -> Speed:
+    """The line through the times at each size; proportional if that line makes no sense."""
+    if len(seconds) > 1:
+        per_sample, fixed = statistics.linear_regression(list(seconds), list(seconds.values()))
+        if per_sample > 0 and fixed >= 0:
+            return Speed(1 / per_sample, fixed)
+    return Speed(max(seconds) / seconds[max(seconds)])
+
+
+@contextmanager
+def _restoring(model: nn.Module, device: torch.device) -> Iterator[None]:
+    # Copies, since a gradient may be a view of one of DDP's buckets.
+    gradients = [(p, p.grad if p.grad is None else p.grad.clone()) for p in model.parameters()]
+    buffers = [
+        (module, name, buffer, buffer.detach().clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    accelerators = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(accelerators, device_type=device.type):
+            yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for module, name, buffer, saved in buffers:
+            buffer.detach().copy_(saved)
+            # A module may replace a buffer instead of updating it.
+            setattr(module, name, buffer)
