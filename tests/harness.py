@@ -24,7 +24,9 @@ _plug_ins = [
     for group in ("hetccl.backends", "hetccl.transports")
     for entry in entry_points(group=group)
 ]
-_context.set_forkserver_preload(["torch", "hetccl.group", "pytest", *_plug_ins])
+# The first optimiser imports dynamo, which with FSDP2 takes as long again as torch.
+_slow = ["torch", "torch._dynamo", "torch.distributed.fsdp"]
+_context.set_forkserver_preload([*_slow, "hetccl.group", "pytest", *_plug_ins])
 
 # Buffers this small cut a few thousand elements into many chunks.
 SMALL_BUFFERS = {"HETCCL_HOST_MEMORY": "1M", "HETCCL_DEVICE_MEMORY": "1M"}
