@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import functools
+import hashlib
 import itertools
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -418,7 +420,18 @@ def drift_on_two_dimensions(rank):
     assert torch.equal(model.both.to_local(), data)
 
 
-DRIFT = [drift_under_ddp, drift_in_a_subgroup_and_bad_calls]
+def the_device_fingerprints_as_numpy_does(rank):
+    # Longer than one chunk.
+    data = values(rank, (5 if device().type == "cpu" else 300) * 2**14 + 5)
+    words = data.numpy().view(np.int16)
+    weights = np.resize(fingerprinting._weights(torch.device("cpu")).numpy(), len(words))
+    sums = np.add.reduceat(words * weights, range(0, len(words), 2**14))
+    digest = hashlib.blake2b(sums.tobytes(), digest_size=8).digest()
+    wanted = int.from_bytes(digest, "little") >> 1
+    assert fingerprinting.fingerprints([data.to(device())]) == [wanted]
+
+
+DRIFT = [the_device_fingerprints_as_numpy_does, drift_under_ddp, drift_in_a_subgroup_and_bad_calls]
 
 
 # The mesh

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -11,9 +12,9 @@ import torch
 
 from ..group import Group
 
-# How torch's names for a group's collectives start. A send or receive cannot be made to block
-# without a risk of deadlock, so those are left alone.
-_COLLECTIVES = ("all", "_all", "barrier", "broadcast", "gather", "reduce", "_reduce", "scatter")
+# torch's names for a group's collectives, in each release's spelling. A send or receive cannot be
+# made to block without a risk of deadlock, so those are left alone.
+_COLLECTIVE = re.compile("_?(all_?(reduce|gather|to)|barrier|broadcast|gather|reduce|scatter)")
 
 
 class Stopwatch:
@@ -36,9 +37,7 @@ class Stopwatch:
     @contextmanager
     def _pausing_for_collectives(self) -> Iterator[None]:
         """DDP, FSDP2 and DTensor have no hook in common, but all end in a method of Group."""
-        methods = {
-            name: method for name, method in vars(Group).items() if name.startswith(_COLLECTIVES)
-        }
+        methods = {name: method for name, method in vars(Group).items() if _COLLECTIVE.match(name)}
         try:
             for name, method in methods.items():
                 setattr(Group, name, self._untimed(method))
