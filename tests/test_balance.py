@@ -279,14 +279,16 @@ class Pretence:
 def speed_is_the_ranks_own(rank, wrap):
     model, clock = wrap(network(nn.BatchNorm1d(5), nn.Dropout())), Pretence()
     inputs, labels, _ = corpus(9)
-    loss_of(model, inputs[rank:], labels[rank:]).backward()
+    # Twice, so that the gradients are views of the buckets that DDP keeps.
+    for _ in range(2):
+        loss_of(model, inputs[rank:], labels[rank:]).backward()
     gradients = [whole(each.grad).clone() for each in model.parameters()]
     buffers = [each.clone() for each in model.buffers()]
     calls = itertools.count()
 
     def run_pass(size):
-        # Slow at first, as a real model is, and once more later.
-        clock.queued += 0.25 + (rank + 1) * size / 8 + (50 if next(calls) in (0, 1, 2, 7) else 0)
+        # Slow at first, as a real model is, and now and then later.
+        clock.queued += 0.25 + (rank + 1) * size / 8 + (50 if next(calls) in (0, 1, 2, 5, 7) else 0)
         loss_of(model, inputs[:size], labels[:size]).backward()
         clock.queued += 0.25
 
