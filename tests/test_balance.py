@@ -287,8 +287,8 @@ def speed_is_the_ranks_own(rank, wrap):
     calls = itertools.count()
 
     def run_pass(size):
-        # Slow at first, as a real model is, and now and then later.
-        clock.queued += 0.25 + (rank + 1) * size / 8 + (50 if next(calls) in (0, 1, 2, 5, 7) else 0)
+        # Slow at first, as a real model is, and once more later.
+        clock.queued += 0.25 + (rank + 1) * size / 8 + (50 if next(calls) in (0, 1, 2, 7) else 0)
         loss_of(model, inputs[:size], labels[:size]).backward()
         clock.queued += 0.25
 

@@ -33,7 +33,7 @@ def measure(
     run_pass: Callable[[int], object],
     batch_sizes: Sequence[int],
     *,
-    repeats: int = 5,
+    repeats: int = 9,
     group: dist.ProcessGroup | None = None,
 ) -> Speed:
     """This rank's own speed. Every rank of `group` must call it.
@@ -47,7 +47,7 @@ def measure(
             optimiser, since parameters are not restored.
         batch_sizes: Sizes on both sides of this rank's likely share. They may differ between
             ranks, but their number may not. With one size the fixed part is taken as zero.
-        repeats: Timed passes at each size, of which the quickest counts.
+        repeats: Timed passes at each size, of which the median counts.
         group: The ranks that take part (default: the world).
     """
     sizes: list[int] = []
@@ -73,8 +73,7 @@ def measure(
                 elapsed = stopwatch.time(partial(run_pass, size))
                 if round_number >= _WARM_UP_ROUNDS:
                     seconds[size].append(elapsed)
-    # Interference only ever adds time, and the split would keep its error for the whole run.
-    return fit({size: min(times) for size, times in seconds.items()})
+    return fit({size: statistics.median(times) for size, times in seconds.items()})
 
 
 def fit(seconds: Mapping[int, float]) -> Speed:
