@@ -52,10 +52,10 @@ def parse() -> argparse.Namespace:
     add("--slowdown", type=int, default=3, help="1 leaves the devices as they are")
     add("--fsdp", action="store_true", help="FSDP2 in place of DDP")
     add("--batch", type=int, default=64, help="sequences a rank, when batches are equal")
-    add("--length", type=int, default=32, help="tokens a sequence")
+    add("--length", type=int, default=16, help="tokens a sequence")
     add("--width", type=int, default=128, help="a multiple of 32")
     add("--layers", type=int, default=2)
-    add("--rounds", type=int, default=9, help="timed steps of each case")
+    add("--rounds", type=int, default=21, help="timed steps of each case")
     options = parser.parse_args()
     if "RANK" not in os.environ:
         parser.error("start it with torchrun")
@@ -79,7 +79,7 @@ def parallel(model: nn.Sequential, fsdp: bool, device: torch.device) -> nn.Modul
     if not fsdp:
         return DistributedDataParallel(model, gradient_as_bucket_view=True)
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
-    for module in (*model[1:-1], model):
+    for module in [*list(model)[1:-1], model]:
         fully_shard(module, mesh=mesh)
     return model
 
@@ -139,8 +139,10 @@ def main() -> None:
     tokens = torch.randint(VOCABULARY, (total * (warm_up + options.rounds), options.length))
     dist.broadcast(tokens, 0)
     data, model = TensorDataset(tokens), parallel(build(), options.fsdp, device)
-    sizes = max(1, options.batch // 4), options.batch * 3 // 2
-    speed = balance.measure(model, lambda size: loss_of(model, tokens[:size]).backward(), sizes)
+    measure = partial(balance.measure, model, lambda n: loss_of(model, tokens[:n]).backward())
+    first = balance.BalancedBatchSampler(data, total, measure([options.batch], repeats=3))
+    # Again at those shares, where the ranks are all busy at once as they are in training.
+    speed = measure([first.shares[rank]], repeats=options.rounds)
     sampler = balance.BalancedBatchSampler(data, total, speed)
 
     # Each case's samples a step, and its steps if this rank takes part.
