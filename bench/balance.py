@@ -149,6 +149,8 @@ def main() -> None:
     cases: dict[object, tuple[int, Iterator[None] | None]] = {
         "equal": (total, plain_steps(parallel(build(), options.fsdp, device), data, options.batch)),
         "balanced": (total, balanced_steps(model, data, sampler)),
+        # With no collectives: what this loses to the sum, the ranks lose by sharing a machine.
+        "unconnected": (total, plain_steps(build(), data, sampler.shares[rank])),
     }
     for who, share in enumerate(sampler.shares):
         for size in sorted({share, options.batch}):
@@ -169,7 +171,8 @@ def main() -> None:
             summed += best
             print(f"{f'rank {who} alone, batch {size}':32} {best:9.1f} samples/s")
         print(f"{'sum':32} {summed:9.1f} samples/s")
-        for name, split in (("equal", [options.batch] * ranks), ("balanced", sampler.shares)):
+        for name in ("equal", "balanced", "unconnected"):
+            split = [options.batch] * ranks if name == "equal" else list(sampler.shares)
             label = f"{name} batches, {'+'.join(map(str, split))}"
             print(f"{label:32} {rates[name]:9.1f} samples/s {rates[name] / summed:6.1%} of the sum")
     dist.destroy_process_group()
