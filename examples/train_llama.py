@@ -5,6 +5,7 @@
     python examples/train_llama.py --model HuggingFaceTB/SmolLM2-135M-Instruct --steps 10
     python examples/train_llama.py --model llama-3.2-1b --layout 1+1 --batch 4 --length 2048
     torchrun --nnodes 2 --nproc-per-node 8 ... examples/train_llama.py --text corpus.txt
+    srun hetccl run examples/train_llama.py             # or mpirun, or mpiexec
 
 Training needs one line of hetccl: init_process_group("hetccl"). The import is to see the domains.
 """

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import autoload
@@ -24,6 +25,12 @@ def stats(group: ProcessGroup | None = None) -> dict[str, Any]:
     from .group import group_stats
 
     return group_stats(group)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "balance":
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 if "torch" in sys.modules or os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":

@@ -1,9 +1,10 @@
-"""Finds inputs that a call would overwrite before it has read them."""
+"""Finds tensors that share memory, in one call or in two."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .planner.call import Call
@@ -25,6 +26,18 @@ def overwrites_inputs(
     elif call.kind in ("reduce_scatter", "scatter") and reads[rank] == writes[0]:
         del reads[rank]
     return _overlap(reads, writes)
+
+
+def share_memory(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether they may. A strided tensor is taken to own all from its first element to its last."""
+
+    def reach(tensor: Tensor) -> _Bytes:
+        if tensor.layout != torch.strided or not tensor.numel():
+            return 0, 0
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    return _overlap(list(map(reach, some)), list(map(reach, others)))
 
 
 def _extents(tensors: Sequence[Tensor]) -> list[_Bytes]:

@@ -108,16 +108,20 @@ def check_one_each(tensors: Sequence[Tensor], size: int, what: str) -> None:
 
 
 def check_list(
-    lists: Sequence[Any], other: Tensor | Sequence[Tensor], size: int, what: str
+    lists: Sequence[Any],
+    other: Tensor | Sequence[Tensor],
+    size: int,
+    what: str,
+    only_at: int | None = None,
 ) -> list[Tensor]:
-    """One tensor a rank, each the size of the `other` argument, and wrapped as that is."""
+    """One tensor a rank, wrapped as `other` is. All have its size, or the one `only_at`."""
     tensors, like = lists if isinstance(other, Tensor) else only(lists, "list"), only(other)
     check_one_each(tensors, size, what)
     check_dtypes(tensors, like)
     for index, tensor in enumerate(tensors):
-        if tensor.numel() != like.numel():
+        if tensor.numel() != like.numel() and only_at in (None, index):
             raise ValueError(
-                f"{what} {index} has {tensor.numel()} elements, but each needs {like.numel()}"
+                f"{what} {index} has {tensor.numel()} elements, but needs {like.numel()}"
             )
     return list(tensors)
 

@@ -29,6 +29,7 @@ from .executor.binding import Binding
 from .executor.native import NativeExecutor
 from .executor.streamed import StreamExecutor
 from .executor.vendor import VendorCalls, honoured
+from .futures import await_callbacks, debts
 from .health import Health
 from .links import Links
 from .log import warn_once
@@ -37,7 +38,7 @@ from .pending import Pending
 from .planner import plan
 from .planner.call import Call
 from .planner.steps import Fold, Plan
-from .staging import is_plain, stage
+from .staging import Staging, is_plain, stage
 from .survey import Offer, Survey
 
 _CACHED_PLANS = 512
@@ -146,20 +147,10 @@ class Communicator:
         carrier: Carrier | None = None,
     ) -> tuple[Pending, ...]:
         """Starts a call. With no inputs, and some outputs, it may read those."""
-        tensors, staging = inputs + outputs, None
         if self._on_device and self._capturing():
             return self._capture(call, inputs, outputs, carrier)
-        if self.completer.owed:
-            self.completer.await_callbacks()
-        for tensor in tensors:
-            if carrier or not is_plain(tensor, self._backend, self.device):
-                staging = stage(call, inputs, outputs, carrier, self._backend, self.rank)
-                tensors = staging.plain
-                break
-        if inputs:
-            reads, writes = tensors[: len(inputs)], tensors[len(inputs) :]
-            if overwrites_inputs(call, reads, writes, self.rank, self.size):
-                tensors = [tensor.detach().clone() for tensor in reads] + writes
+        await_callbacks()
+        tensors, staging = self._plain(call, inputs, outputs, carrier)
         with self._lock:
             number = self._calls + 1
             if self._closed or self._in_call or _core.guard_failure(self.health.guard):
@@ -189,6 +180,12 @@ class Communicator:
             )
         return pending
 
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """On this rank alone, but after the calls in flight that use either."""
+        self._executor.follow_overlapping([target, source], staged=True)
+        with torch.inference_mode():
+            target.data.copy_(source.reshape(target.shape))
+
     def remember(self, key: Hashable, call: Call) -> None:
         """Lets `repeat` make an in-place call again, if the core can run it alone."""
         routine = self._routines.get((call, 0, 1))
@@ -200,7 +197,7 @@ class Communicator:
     def repeat(self, key: Hashable, address: int) -> bool:
         """A remembered blocking call, by the shortest path. False if it needs the full one."""
         known = self._repeats.get(key)
-        if not known or not address or self.completer.owed:
+        if not known or not address or debts.turns:
             return False
         call, run, crossed = known
         with self._lock:
@@ -320,6 +317,24 @@ class Communicator:
         self._repeats.clear()
         self.links.close()
         budget.release(self._reserved)
+
+    def _plain(
+        self, call: Call, inputs: list[Tensor], outputs: list[Tensor], carrier: Carrier | None
+    ) -> tuple[list[Tensor], Staging | None]:
+        """The tensors that the plan runs on."""
+        tensors, backend, count = inputs + outputs, self._backend, len(inputs)
+        staged = bool(carrier) or not all(is_plain(t, backend, self.device) for t in tensors)
+        staging = None
+        if self._executor.in_flight:
+            self._executor.follow_overlapping(tensors, staged)
+        if staged:
+            staging = stage(call, inputs, outputs, carrier, backend, self.rank)
+            tensors = staging.plain
+        reads, writes = tensors[:count], tensors[count:]
+        if reads and overwrites_inputs(call, reads, writes, self.rank, self.size):
+            self._executor.follow_overlapping(reads, staged=True)
+            tensors = [tensor.detach().clone() for tensor in reads] + writes
+        return tensors, staging
 
     def _plan(self, call: Call) -> Plan:
         for domain in self._topology.domains:

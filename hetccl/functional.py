@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from .autoload import NAME
+from .eager import never_traced
 
 
 @cache
@@ -27,6 +28,7 @@ def install_kernels(device_type: str) -> torch.library.Library:
 
 
 def _for_our_groups(kernel: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    @never_traced
     def dispatch(keys: Any, *arguments: Any, **named: Any) -> Any:
         *rest, group = arguments
         if isinstance(group, str):
@@ -51,8 +53,6 @@ def _batch_p2p_ops(
         work = {"isend": group.send, "irecv": group.recv}[op]([tensor], peer, tag)
         results.append(tensor if op == "irecv" else tensor.new_empty(0))
         c10d._register_work(results[-1], work)
-        if op == "isend":
-            c10d._register_work(tensor, work)
     return results
 
 

@@ -1,24 +1,30 @@
 """A group's futures. They end away from the threads that move data, since callbacks run there.
 
 With NCCL a future is complete at once, so its callback runs as it is attached, and the collectives
-that it makes (as PowerSGD's do) come before the caller's next. Here a callback may run later, on
+that it makes (as PowerSGD's do) come before the thread's next. Here a callback may run later, on
 another thread, so that next collective waits for it. All ranks then make theirs in one order.
 """
 
 from __future__ import annotations
 
+import itertools
 import queue
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 from torch.futures import Future
 
 from .contracts import Backend, DeviceBackend
+from .eager import never_traced
+from .errors import HetcclError
+from .health import Health
 
-_THREAD_NAME = "hetccl-future"
 # Blocking waits come back to Python this often, so that Ctrl-C is seen.
 SLICE_SECONDS = 0.05
 
@@ -33,34 +39,71 @@ class _Failure:
         raise self._error
 
 
-class _InTurn(Future[list[Tensor]]):
-    """Tells the completer when it gets a callback."""
-
+class _Turn(NamedTuple):
     owner: Completer
-    # Set once it has ended and its callbacks have returned.
+    number: int
+    # Set once the future has ended and its callbacks have returned.
     settled: threading.Event
 
+    def wait(self) -> None:
+        health, start = self.owner.health, time.monotonic()
+        while not self.settled.wait(SLICE_SECONDS):
+            if time.monotonic() - start > health.timeout:
+                health.time_out("a future and its callback, which may need a lock held here")
+            health.check()
+
+
+class _Debts(threading.local):
+    def __init__(self) -> None:
+        # The futures to which this thread has attached callbacks that may be yet to run.
+        self.turns: deque[_Turn] = deque()
+        self.runs_callbacks = False
+
+
+debts = _Debts()
+
+
+def await_callbacks() -> None:
+    while debts.turns:
+        debts.turns.popleft().wait()
+
+
+@never_traced
+class _InTurn(Future[list[Tensor]]):
+    """Keeps a thread's callbacks in the order in which it attaches them."""
+
+    turn: _Turn
+
     def then(self, callback: Callable[[Any], Any]) -> Any:
-        self._expect_callback()
-        return super().then(callback)
+        return super().then(self._in_order(callback))
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        self._expect_callback()
-        super().add_done_callback(callback)
+        super().add_done_callback(self._in_order(callback))
 
-    def _expect_callback(self) -> None:
-        if self.done():
-            # It will run here and now, and must follow those that are running.
-            _await(self.settled)
-        else:
-            self.owner.owed.append(self.settled)
+    def _in_order(self, callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        turn, with_grad = self.turn, torch.is_grad_enabled()
+        if not debts.runs_callbacks:
+            # A failure reaches the callback through the future.
+            with suppress(HetcclError):
+                last = debts.turns[-1] if debts.turns else turn
+                if last.owner is not turn.owner or last.number > turn.number:
+                    await_callbacks()
+                debts.turns.append(turn)
+                if self.done():
+                    await_callbacks()
+
+        def run(future: Any) -> Any:
+            # Left so, for the callbacks that are chained to this one.
+            torch.set_grad_enabled(with_grad)
+            return callback(future)
+
+        return run
 
 
 class Completer:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, health: Health) -> None:
         self._device = backend if isinstance(backend, DeviceBackend) else None
-        # For each callback that the group's next collective must follow.
-        self.owed: list[threading.Event] = []
+        self.health, self._numbers = health, itertools.count()
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._serving = self._closed = False
@@ -79,7 +122,7 @@ class Completer:
         future: Future[Any] = self._new(_InTurn if in_turn else Future)
         settled = threading.Event()
         if isinstance(future, _InTurn):
-            future.owner, future.settled = self, settled
+            future.turn = _Turn(self, next(self._numbers), settled)
 
         def settle() -> None:
             try:
@@ -94,7 +137,7 @@ class Completer:
 
         if not in_turn or self._closed:
             self._start(settle)
-        elif _in_callback():
+        elif debts.runs_callbacks:
             # A callback may wait for this future, and so could never get its turn.
             settle()
         else:
@@ -104,13 +147,6 @@ class Completer:
             if starts:
                 self._start(self._serve)
         return future
-
-    def await_callbacks(self) -> None:
-        if not _in_callback():
-            for settled in self.owed.copy():
-                _await(settled)
-                with suppress(ValueError):
-                    self.owed.remove(settled)
 
     def close(self) -> None:
         """Waits for callbacks: a thread that is inside torch at exit aborts the process."""
@@ -125,11 +161,12 @@ class Completer:
 
     def _start(self, work: Callable[[], None]) -> None:
         def run() -> None:
+            debts.runs_callbacks = True
             if self._device:
                 self._device.enter_thread()
             work()
 
-        thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=True)
+        thread = threading.Thread(target=run, name="hetccl-future", daemon=True)
         thread.start()
         with self._lock:
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
@@ -139,12 +176,3 @@ class Completer:
             settle()
             # It holds the call's tensors.
             del settle
-
-
-def _in_callback() -> bool:
-    return threading.current_thread().name == _THREAD_NAME
-
-
-def _await(settled: threading.Event) -> None:
-    while not (_in_callback() or settled.wait(SLICE_SECONDS)):
-        pass

@@ -21,6 +21,7 @@ from .arguments import check_joined, check_list, movement, only, reduction
 from .autoload import NAME
 from .carriers import Carrier
 from .communicator import Communicator
+from .eager import never_traced
 from .errors import CallTimeoutError, PeerError
 from .functional import install_kernels
 from .job import Job
@@ -32,6 +33,7 @@ from .planner.call import BARRIER, Call, Kind
 Tensors = Tensor | Sequence[Tensor]
 
 
+@never_traced
 class Group(dist.ProcessGroup):
     def __init__(self, job: Job, communicator: Communicator, store: dist.Store) -> None:
         super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg]
@@ -46,7 +48,7 @@ class Group(dist.ProcessGroup):
         """A small all-reduce on the host takes less time than the layers of Python below."""
         if len(given) == 2 and type(given[0]) is list and type(given[1]) is c10d.AllreduceOptions:
             tensor, opts = only(given[0]), given[1]
-            if not (opts.asyncOp or self._blocks or profiling.is_on()) and _is_simple(tensor):
+            if not (opts.asyncOp or profiling.is_on()) and _is_simple(tensor):
                 key = tensor.numel(), tensor.dtype, hash(opts.reduceOp)
                 if self.communicator.repeat(key, tensor.data_ptr()):
                     return None
@@ -80,8 +82,12 @@ class Group(dist.ProcessGroup):
     @short_forms(c10d.AllgatherOptions)
     def allgather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any) -> Work | None:
         tensor = only(inputs)
-        blocks = check_list(outputs, inputs, self._size, "output")
-        return self._run(movement("all_gather", tensor), [tensor], blocks, opts)
+        blocks = check_list(outputs, inputs, self._size, "output", only_at=self._rank)
+        if all(block.numel() == tensor.numel() for block in blocks):
+            return self._run(movement("all_gather", tensor), [tensor], blocks, opts)
+        self.communicator.copy(blocks[self._rank], tensor)
+        calls = [(movement("broadcast", block, root), block) for root, block in enumerate(blocks)]
+        return self._joined(blocks, [self._run(call, [], [block], opts) for call, block in calls])
 
     @short_forms(c10d.AllgatherOptions)
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
@@ -91,8 +97,14 @@ class Group(dist.ProcessGroup):
     @short_forms(c10d.ReduceScatterOptions, "op")
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any) -> Work | None:
         output = only(outputs)
-        blocks = check_list(inputs, outputs, self._size, "input")
-        return self._reduce("reduce_scatter", blocks, output, opts)
+        blocks = check_list(inputs, outputs, self._size, "input", only_at=self._rank)
+        if all(block.numel() == output.numel() for block in blocks):
+            return self._reduce("reduce_scatter", blocks, output, opts)
+        reduction("reduce", output, opts, self._size)  # A refused op must leave the output alone.
+        self.communicator.copy(output, blocks[self._rank])
+        blocks[self._rank] = output
+        works = [self._reduce("reduce", [], block, opts, root) for root, block in enumerate(blocks)]
+        return self._joined([output], works)
 
     @short_forms(c10d.ReduceScatterOptions, "op")
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
@@ -282,7 +294,7 @@ class Group(dist.ProcessGroup):
         opts: Any,
         carrier: Carrier | None = None,
     ) -> Work | None:
-        wait = not (opts.asyncOp or threading.get_ident() in self._blocks)
+        wait = not opts.asyncOp
         with profiling.calling(call.kind, inputs or outputs, self._size):
             pending = self.communicator.collective(call, inputs, outputs, wait, carrier)
         # As with NCCL, a blocking call gets no Work if it has nothing left to wait for.
@@ -297,11 +309,11 @@ class Group(dist.ProcessGroup):
     def _work(self, results: list[Tensor], parts: Sequence[Pending]) -> Work:
         work = Work(self.communicator.completer, results, parts)
         if (block := self._blocks.get(threading.get_ident())) is not None:
-            work.held = True
+            # A blocking send may need a receive that comes later in the block.
+            work.held = not all(part.in_turn for part in parts)
             block.append(work)
         if c10d._allow_inflight_collective_as_graph_input():
-            for tensor in results:
-                c10d._register_work(tensor, work)
+            work.register()
         return work
 
     def _joined(self, results: list[Tensor], works: Sequence[Work | None]) -> Work:

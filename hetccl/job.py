@@ -12,6 +12,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -30,7 +31,8 @@ from .control.switchboard import Switchboard
 from .control.tree import Tree
 from .control.wire import Message, Wire
 from .discovery import reconcile
-from .errors import MismatchError, PeerError
+from .errors import HetcclError, MismatchError, PeerError
+from .futures import await_callbacks
 from .log import show_info
 from .settings import Settings
 
@@ -38,6 +40,12 @@ from .settings import Settings
 def _error_in_hand() -> BaseException | None:
     error = sys.exc_info()[1]
     return None if isinstance(error, SystemExit) and not error.code else error
+
+
+def _let_callbacks_end() -> None:
+    """They may have collectives still to make."""
+    with suppress(HetcclError):
+        await_callbacks()
 
 
 def _check_versions(cards: list[Message]) -> None:
@@ -107,6 +115,7 @@ class Job:
         if (error := _error_in_hand()) and group.busy:
             group.health.fail(PeerError, f"{group.health.me} ended with {error!r}")
         try:
+            _let_callbacks_end()
             group.close()
         except BaseException as interruption:
             group.health.fail_on(interruption, "destroying the group")
@@ -239,6 +248,8 @@ class Job:
         error = _error_in_hand() or (
             None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         )
+        if not error:
+            _let_callbacks_end()
         for group in groups:
             if error:
                 group.health.fail(PeerError, f"{group.health.me} ended with {error!r}")

@@ -8,11 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
 from . import profiling
+from .eager import never_traced
 from .errors import CallTimeoutError, HetcclError
 from .futures import SLICE_SECONDS, Completer
 from .health import Health
@@ -55,12 +57,13 @@ class Pending(ABC):
                 raise self.health.local_error(CallTimeoutError, cause)
 
 
+@never_traced
 class Work(dist.Work):
     """The calls in `parts` are still to be waited for; with none, the call is complete."""
 
     # In a coalescing block that is still open, whose later calls this one may need.
     held = False
-    _waited = False
+    _waited = _registered = False
     _future: Future[list[Tensor]] | None = None
 
     def __init__(
@@ -76,7 +79,18 @@ class Work(dist.Work):
                 for part in self.parts:
                     part.wait(limit)
             self._waited = True
+        if self._registered and not self.held:
+            self._registered = False
+            # The only way to make torch forget it.
+            for tensor in self._result:
+                torch.ops._c10d_functional.wait_tensor(tensor)
         return True
+
+    def register(self) -> None:
+        """Lets `wait_tensor` on any of the results wait for this."""
+        self._registered = True
+        for tensor in self._result:
+            torch._C._distributed_c10d._register_work(tensor, self)
 
     def synchronize(self) -> None:
         self.wait()

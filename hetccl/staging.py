@@ -30,6 +30,10 @@ def check_usable(tensor: Tensor, device: torch.device, written: bool) -> None:
             f"a tensor has layout {tensor.layout}; hetccl takes dense tensors, and sparse COO "
             "ones in all_reduce"
         )
+    if tensor.is_meta:
+        raise ValueError(
+            "a tensor is on meta, and so has no values; give it memory with to_empty()"
+        )
     if tensor.device != device and not tensor.is_cpu:
         raise ValueError(
             f"a tensor is on {tensor.device}, but this rank's device is {device}; move it, or set "
@@ -63,7 +67,7 @@ class Staging:
         tensors = [t.trigger_wait() if hasattr(t, "trigger_wait") else t for t in tensors]
         for index, tensor in enumerate(tensors):
             check_usable(tensor, device, index in written)
-        self.plain = list(tensors)
+        self.originals, self.plain = tensors, list(tensors)
         self.has_foreign = any(tensor.device != device for tensor in tensors)
         self._carrier = carrier
         self._returns: list[tuple[Tensor, Tensor]] = []

@@ -157,6 +157,20 @@ def compiled_collectives(rank, backend):
         same(swapped, torch.cat([each.view(size, 2)[rank] for each in shares]))
 
 
+def compiled_with_graph_breaks(rank):
+    model = torch.compile(DistributedDataParallel(network(rank)), backend="eager")
+    torch.testing.assert_close(trained(model, [rank]), alone())
+
+    @torch.compile(backend="eager")
+    def calls(mine):
+        dist.all_reduce(mine.mul_(2), async_op=True).wait()
+        dist.barrier()
+        return mine + 1
+
+    data = [values(peer, 5, torch.int64) for peer in range(dist.get_world_size())]
+    same(calls(data[rank].to(device(), copy=True)), 2 * sum(data) + 1)
+
+
 def everything(rank, folder, compiler="aot_eager"):
     ddp_with_hooks(rank)
     ddp_options(rank)
@@ -166,3 +180,4 @@ def everything(rank, folder, compiler="aot_eager"):
     if device().type != "cpu":
         only_for_accelerators(rank)
     compiled_collectives(rank, compiler)
+    compiled_with_graph_breaks(rank)

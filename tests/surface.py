@@ -38,12 +38,15 @@ def blocking_calls_in_a_block(rank):
     """Every rank sends first, which would deadlock outside the block."""
     size, data = dist.get_world_size(), everyones(40_000)
     output, shared = poison(40_000), own(data)
+    sparse = own(everyones(5, torch.int64)).to_sparse()
     with dist._coalescing_manager(device=device()):
         dist.send(own(data), (rank + 1) % size)
         dist.broadcast(shared, 1)
+        dist.all_reduce(sparse)
         dist.recv(output, (rank - 1) % size)
     same(output, data[rank - 1])
     same(shared, data[1])
+    same(sparse.to_dense(), sum(everyones(5, torch.int64)))
 
 
 def sends_to_itself(rank):
@@ -127,6 +130,8 @@ def functional_ops(rank):
         time.sleep(0.1 * (rank == 1))
         dist.all_reduce(mine := own(data), async_op=True)
         same(ops.wait_tensor(mine), sum(data))
+        dist.all_reduce(mine, async_op=True).wait()
+    assert torch._C._distributed_c10d._get_work_registry_size() == 0
 
 
 def in_the_profiler(rank):
@@ -159,6 +164,28 @@ def callbacks_that_make_collectives(rank):
     for turn, future in enumerate(futures):
         same(future.wait()[0], sum(data) * turn * (2 * len(data)) ** 2)
     dist.barrier()
+
+
+def callbacks_across_groups(rank):
+    """Attached out of order, making calls in another group, and still due at its destruction."""
+    data, other = everyones(9, torch.int64), dist.new_group()
+    tensors = [own(data) * turn for turn in range(1, 5)]
+    time.sleep(0.1 * (rank == 1))
+    futures = [dist.all_reduce(tensor, async_op=True).get_future() for tensor in tensors[:2]]
+
+    def across(future):
+        assert not torch.is_grad_enabled()
+        dist.all_reduce(future.value()[0], group=other)
+
+    with torch.no_grad():
+        chained = [future.then(across) for future in futures[::-1]]
+        dist.all_reduce(tensors[2], group=other)
+        time.sleep(0.1 * (rank == 1))
+        chained.append(dist.all_reduce(tensors[3], async_op=True).get_future().then(across))
+    dist.destroy_process_group(other)
+    torch.futures.wait_all(chained)
+    for tensor, factor in zip(tensors, (len(data), 2 * len(data), 3, 4 * len(data)), strict=True):
+        same(tensor, sum(data) * factor)
 
 
 def groups_on_threads(rank, count=30_001):
@@ -201,4 +228,5 @@ def every_call(rank):
     functional_ops(rank)
     in_the_profiler(rank)
     callbacks_that_make_collectives(rank)
+    callbacks_across_groups(rank)
     raises_within(5, ValueError, "timeout of 0 s", dist.group.WORLD.set_timeout, timedelta())

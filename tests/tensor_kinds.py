@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import time
 
 import torch
 import torch.distributed as dist
@@ -201,6 +202,41 @@ def aliased_buffers(rank, count):
     same(whole, torch.cat([each[rank] for each in blocks]))
 
 
+def calls_in_flight_on_one_tensor(rank):
+    """With no wait between them, as NCCL allows, and though some are staged."""
+    size = dist.get_world_size()
+    data = everyones(600 * size, torch.int64)
+    matrix, whole, swapped = own(data).view(-1, 2), own(data).float(), own(data)
+    share = whole[:600].clone()
+    time.sleep(0.1 * (rank == 1))
+    works = [
+        dist.all_reduce(matrix[:, 0], async_op=True),
+        dist.all_reduce(matrix[:, 0], async_op=True),
+        dist.all_reduce(matrix, async_op=True),
+        dist.reduce_scatter_tensor(share, whole, dist._make_nccl_premul_sum(2.0), async_op=True),
+        dist.all_gather_into_tensor(whole, share, async_op=True),
+        dist.all_reduce(swapped, async_op=True),
+        dist.all_to_all_single(swapped, swapped, async_op=True),
+    ]
+    for work in works:
+        work.wait()
+    same(matrix, sum(data).view(-1, 2) * torch.tensor([size**2, 1]))
+    same(whole.long(), 2 * sum(data))
+    same(swapped, sum(data).view(size, -1)[rank].repeat(size))
+
+
+def uneven_lists(rank):
+    data = everyones(40, torch.int64)
+    lengths = [7 * peer for peer in range(len(data))]
+    gathered = [own(data)[:length] for length in lengths]
+    dist.all_gather(gathered, own(data)[: lengths[rank]])
+    same(torch.cat(gathered), torch.cat([d[:n] for d, n in zip(data, lengths, strict=True)]))
+    mine, share = own(data), own(data)[: lengths[rank]] * 0
+    dist.reduce_scatter(share, list(mine[: sum(lengths)].split(lengths)), async_op=True).wait()
+    same(share, sum(data)[: sum(lengths)].split(lengths)[rank])
+    same(mine, data[rank])
+
+
 def autograd_is_undisturbed(rank):
     data = everyones(50_000, torch.int64)
     weight = torch.nn.Parameter(own(data).double().view(-1, 2))
@@ -241,6 +277,8 @@ def every_kind(rank, count=30_001):
     premultiplied_sums(rank)
     sparse_sums(rank)
     aliased_buffers(rank, count)
+    calls_in_flight_on_one_tensor(rank)
+    uneven_lists(rank)
     autograd_is_undisturbed(rank)
     scalars_and_empties(rank)
 

@@ -7,6 +7,7 @@ import llama
 import pytest
 import surface
 import tensor_kinds
+import test_balance as balancing
 import torch
 import torch.distributed as dist
 from harness import each_with, layout, needs_nvidia, on_devices, outcomes, run, with_nccl
@@ -83,6 +84,11 @@ def test_llama_in_each_mode_matches_a_single_process(name):
 def test_llama_in_each_mode_over_two_nccl_domains():
     modes = ("ddp", "fsdp", "hsdp", "tp", "pipeline")
     run(llama.matches_one_process, with_nccl(gpus("aabb")), modes, 6, limit=180)
+
+
+def test_balancing():
+    cases = balancing.TRAINING + balancing.MEASURING + balancing.DRIFT + balancing.MESH
+    run(balancing.in_turn, gpus("abab"), cases)
 
 
 def as_nccl_is_started(launch):

@@ -29,7 +29,7 @@ def bad_arguments(rank):
             four.repeat(2).double(), four
         ),
         "list has 3 tensors": lambda: dist.all_gather([four] * 3, four),
-        "output 1 has 5 elements": lambda: dist.all_gather([four, torch.ones(5)], four),
+        "output 0 has 5 elements": lambda: dist.all_gather([torch.ones(5), four], four),
         "root 7 is not": lambda: group.broadcast([four], far_root),
         "root 5 is not": lambda: dist.reduce(four, group_dst=5),
         "destination 9 is not": lambda: group.send([four], 9, 0),
@@ -205,6 +205,8 @@ def test_a_rank_that_exits_is_an_error_only_for_calls_that_need_it():
 
 def interrupted(rank):
     if rank == 0:
+        # A shell's background jobs ignore the signal.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         raises_within(5, KeyboardInterrupt, None, dist.barrier)
     else:

@@ -1,5 +1,6 @@
 """torch.distributed's whole surface, and a group's options."""
 
+import threading
 import time
 from datetime import timedelta
 
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 from rdma_scenarios import with_warnings
-from scenarios import Suite, poison, raises_within
+from scenarios import Suite, poison, raises_within, same
 
 import hetccl
 from hetccl.errors import CallTimeoutError, MismatchError, PeerError
@@ -19,7 +20,7 @@ from hetccl.errors import CallTimeoutError, MismatchError, PeerError
 RANKS = {
     "gloo-and-builtin": layout("aab", library="gloo"),
     "two-ranks": layout("ab"),
-    "doubles": on_doubles(layout("aab"), "cuda:0 cuda:1 rocm:0"),
+    "doubles": on_doubles(layout("aab"), "cuda:0 cuda:1 cuda:2"),
 }
 
 
@@ -55,6 +56,17 @@ def started_again(launch):
         Suite(dist.new_group()).all_gather(9)
         assert hetccl.stats()["cross_domain_bytes_sent"] == 396
         dist.destroy_process_group()
+
+
+def under_autocast(rank):
+    data, share = tensor_kinds.everyones(8, torch.float16), poison(4, torch.float16)
+    with torch.autocast("cpu"):
+        dist.reduce_scatter(share, list(data[rank].split(4)))
+    same(share, (data[0] + data[1]).split(4)[rank])
+
+
+def test_autocast_does_not_reach_a_librarys_call():
+    run(under_autocast, layout("aa", library="gloo"))
 
 
 def test_a_mixed_backend_string_and_starting_again():
@@ -157,6 +169,21 @@ def disagreements(rank):
 
 def test_ranks_that_disagree_on_a_carried_or_sparse_call():
     run(disagreements, layout("ab"))
+
+
+def callback_needs_a_held_lock(rank):
+    lock = threading.Lock()
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    time.sleep(0.2 * rank)
+    with lock:
+        future = dist.all_reduce(poison(1), async_op=True).get_future()
+        if rank == 0:
+            future.then(lambda _: lock.acquire())
+        raises_within(9, CallTimeoutError, "waited 1 s", dist.barrier)
+
+
+def test_a_callback_that_cannot_run_times_out():
+    run(callback_needs_a_held_lock, layout("ab"), limit=30)
 
 
 def failed_futures(rank):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -9,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..aliasing import share_memory
 from ..contracts import Backend
 from ..errors import PeerError
 from ..futures import Completer
@@ -20,6 +22,13 @@ from .vendor import VendorCalls
 from .workspace import Workspace
 
 
+class Queued(Pending):
+    """A collective. Until it ends it has its plain tensors, and its staging if it has one."""
+
+    tensors: list[Tensor]
+    staging: Staging | None
+
+
 class Executor(ABC):
     """Runs a group's calls in the order of their numbers, which count from 1."""
 
@@ -27,9 +36,9 @@ class Executor(ABC):
         self, backend: Backend, scratch_bytes: int, health: Health, vendor: VendorCalls
     ) -> None:
         self.health, self.vendor = health, vendor
-        self.completer = Completer(backend)
+        self.completer = Completer(backend, health)
         self.scratch = Workspace(backend.device, scratch_bytes)
-        self.in_flight: deque[Pending] = deque()
+        self.in_flight: deque[Queued] = deque()
         self._reaping = threading.Lock()
 
     @abstractmethod
@@ -50,6 +59,15 @@ class Executor(ABC):
     def busy(self) -> bool:
         self.reap()
         return bool(self.in_flight)
+
+    def follow_overlapping(self, tensors: list[Tensor], staged: bool) -> None:
+        """Staging copies outside the queue's order, so a call first waits for those it needs."""
+        for call in self.in_flight.copy():
+            staging = call.staging
+            if (staged or staging) and share_memory(
+                tensors, staging.originals if staging else call.tensors
+            ):
+                call.wait(math.inf)
 
     def reap(self) -> None:
         """Lets go of the tensors of calls that have ended, whether or not anyone waited."""

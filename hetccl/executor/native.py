@@ -18,7 +18,7 @@ from ..health import Health
 from ..pending import Pending
 from ..planner.steps import Fold, Part
 from ..staging import Staging
-from .base import Executor
+from .base import Executor, Queued
 from .binding import Binding
 from .vendor import VendorCalls
 
@@ -30,18 +30,20 @@ class _Compiled(NamedTuple):
     binding: Binding
 
 
-class _Queued(Pending):
+class _Queued(Queued):
     def __init__(self, executor: NativeExecutor, number: int, staging: Staging | None) -> None:
         super().__init__(executor.health)
-        self._executor, self._number, self._staging = executor, number, staging
+        self._executor, self._number = executor, number
+        self.tensors, self.staging = executor.running[number][1], staging
 
     def ended(self, limit: float = 0.0) -> bool:
         runner = self._executor.runner
         if not _core.runner_wait(runner, self._number, limit):
             return False
         self._executor.running.pop(self._number, None)
-        if self._staging and _core.runner_succeeded(runner, self._number):
-            self._staging.finish()
+        if (staging := self.staging) and _core.runner_succeeded(runner, self._number):
+            staging.finish()
+        self.tensors, self.staging = [], None
         return True
 
     def wait(self, limit: float) -> None:

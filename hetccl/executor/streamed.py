@@ -30,7 +30,7 @@ from ..planner.steps import Fold, Part, Traffic
 from ..staging import Staging
 from ..survey import WORKSPACE_SLOTS
 from ..topology import RING_SLOTS, Topology
-from .base import Executor
+from .base import Executor, Queued
 from .binding import Binding
 from .device_fold import DeviceFolder, load_kernels
 from .vendor import VendorCalls
@@ -50,7 +50,7 @@ class _Compiled(NamedTuple):
     folds_on_host: bool
 
 
-class _Queued(Pending):
+class _Queued(Queued):
     def __init__(
         self, executor: StreamExecutor, number: int, tensors: list[Tensor], staging: Staging | None
     ) -> None:

@@ -43,6 +43,11 @@ def honoured(pg_options: Any, backend: Backend, domain: Domain, me: Card) -> Any
     return None
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    # With `out`, so that the caller's autocast leaves the dtype alone.
+    return torch.cat(parts, out=parts[0].new_empty(len(parts) * len(parts[0])))
+
+
 class VendorCalls:
     """A group's communicators in its domain's library. hetccl, not the library, times them out."""
 
@@ -161,7 +166,7 @@ class VendorCalls:
                 work = library._allgather_base(gathered, one(step.source), options)
         else:
             parts = listed(step.source)
-            whole = torch.cat(parts) if parts else one(step.source, len(members))
+            whole = _joined(parts) if parts else one(step.source, len(members))
             if "reduce_scatter" in lacks:
                 all_reduce(whole := whole if parts else whole.clone())
                 one(step.target).copy_(whole.view(len(members), -1)[members.index(self._rank)])
