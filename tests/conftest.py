@@ -1,3 +1,12 @@
 import pytest
 
-pytest.register_assert_rewrite("harness", "llama", "rdma_scenarios", "scenarios", "transport_suite")
+pytest.register_assert_rewrite(
+    "built_on_torch",
+    "harness",
+    "llama",
+    "rdma_scenarios",
+    "scenarios",
+    "surface",
+    "tensor_kinds",
+    "transport_suite",
+)

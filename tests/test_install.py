@@ -17,9 +17,14 @@ def output_of(*command, folder):
     return subprocess.check_output(command, cwd=folder, env=environment, text=True, timeout=300)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a git checkout")
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param("git", marks=pytest.mark.slow),
+        pytest.param("wheel", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_it_installs_and_runs_the_benchmark(source, tmp_path):
     home, target = tmp_path / "environment", f"git+{CHECKOUT.as_uri()}"
     venv.create(home)

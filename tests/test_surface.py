@@ -39,12 +39,12 @@ def test_what_torch_builds_on_collectives(tmp_path):
     run(built_on_torch.everything, layout("aab"), tmp_path, limit=180)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_collectives_compiled_by_inductor():
     run(built_on_torch.compiled_collectives, layout("ab"), "inductor", limit=240, timeout=200)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_more_than_two_to_the_31_elements():
     run(tensor_kinds.past_two_to_the_31, layout("ab"), limit=180)
 
