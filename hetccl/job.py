@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ from .control.attempt import attempt
 from .control.rendezvous import name_of
 from .control.rollcall import Last
 from .control.wire import Message, Wire
+from .errors import HetcclError
 from .executor.vendor import free_stranded
+from .futures import await_callbacks
 from .log import log
 from .settings import dump_folder
 from .startup import Startup
@@ -42,6 +44,12 @@ def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
 def _error_in_hand() -> BaseException | None:
     error = sys.exc_info()[1]
     return None if isinstance(error, SystemExit) and not error.code else error
+
+
+def _let_callbacks_end() -> None:
+    """They may have collectives still to make."""
+    with suppress(HetcclError):
+        await_callbacks()
 
 
 class Job:
@@ -101,6 +109,7 @@ class Job:
         if (error := _error_in_hand()) and group.busy:
             group.health.fail_here(f"ended with {error!r}")
         try:
+            _let_callbacks_end()
             group.close()
         except BaseException as interruption:
             group.health.fail_on(interruption, "destroying the group")
@@ -163,6 +172,8 @@ class Job:
         error = _error_in_hand() or (
             None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         )
+        if not error:
+            _let_callbacks_end()
         for group in groups:
             if error:
                 group.health.fail_here(f"ended with {error!r}")

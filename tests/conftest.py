@@ -1,3 +1,13 @@
 import pytest
 
-pytest.register_assert_rewrite("harness", "llama", "rdma_scenarios", "scenarios", "transport_suite")
+pytest.register_assert_rewrite(
+    "built_on_torch",
+    "faults",
+    "harness",
+    "llama",
+    "rdma_scenarios",
+    "scenarios",
+    "surface",
+    "tensor_kinds",
+    "transport_suite",
+)

@@ -64,7 +64,7 @@ class Binding:
         return window(tensors[index], offset, length * itemsize, self.dtype)
 
     def salt(self, operand: Operand, sends: bool) -> int:
-        """For a message's stamp. An all-to-all's signature has no sizes, so each pair adds its own."""
+        """An all-to-all's signature has no sizes, so each pair adds its own to the stamp."""
         if self.call.kind != "all_to_all" or isinstance(operand, Span):
             return 0
         return (self.call.sends if sends else self.call.receives)[operand.peer] & 0xFFFFFFFF
