@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from . import __version__, launch, run
+from . import __version__, doctor, launch, run
 from .bench import options
 
 
@@ -17,10 +18,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help=run.SUMMARY)
     options.add_to(commands.add_parser("bench", help="time a collective and check its values"))
+    doctors = commands.add_parser("doctor", help="read a job's dumps, and name the culprit")
+    doctors.add_argument("DUMP_DIR", type=Path, help="where the ranks' dumps are, at any depth")
     try:
         if arguments[:1] == ["run"]:
             run.run(arguments[1:])
-        return _bench(parser.parse_args(arguments), arguments)
+        flags = parser.parse_args(arguments)
+        if flags.command == "doctor":
+            return doctor.examine(flags.DUMP_DIR.expanduser())
+        return _bench(flags, arguments)
     except ValueError as error:
         print(f"hetccl {arguments[0]}: error: {error}", file=sys.stderr)
         return 2

@@ -5,17 +5,16 @@ import signal
 import socket
 import threading
 import time
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import layout, outcomes, run
-from scenarios import Suite, poison, raises_within, reduce_until_it_raises
+from scenarios import Suite, poison, raises_within
 from torch.distributed import ReduceOp
 
 import hetccl
-from hetccl.errors import CallTimeoutError, HetcclError, MismatchError, PeerError
+from hetccl.errors import HetcclError, PeerError
 
 
 def bad_arguments(rank):
@@ -29,7 +28,7 @@ def bad_arguments(rank):
             four.repeat(2).double(), four
         ),
         "list has 3 tensors": lambda: dist.all_gather([four] * 3, four),
-        "output 1 has 5 elements": lambda: dist.all_gather([four, torch.ones(5)], four),
+        "output 0 has 5 elements": lambda: dist.all_gather([torch.ones(5), four], four),
         "root 7 is not": lambda: group.broadcast([four], far_root),
         "root 5 is not": lambda: dist.reduce(four, group_dst=5),
         "destination 9 is not": lambda: group.send([four], 9, 0),
@@ -100,86 +99,6 @@ def test_a_job_can_start_again_on_the_same_store():
     run(mended_setting, layout("ab", socket_ifname="lo"), init=False)
 
 
-def one_dies(rank, victim, fork_a_child):
-    Suite().all_reduce(300_000)
-    if rank == victim:
-        if fork_a_child and not os.fork():
-            time.sleep(6)
-            os._exit(0)
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
-    raises_within(5, PeerError, f"rank {victim} on .* died", reduce_until_it_raises, 300_000)
-    raises_within(1, PeerError, f"rank {victim} on .* died", dist.barrier)
-    return "raised"
-
-
-@pytest.mark.parametrize(
-    ("settings", "victim", "fork_a_child"),
-    [
-        ({"transport": "shm"}, 0, True),
-        ({"transport": "tcp"}, 5, False),
-        ({"library": "gloo"}, 1, False),
-    ],
-)
-def test_every_survivor_names_a_dead_rank(settings, victim, fork_a_child):
-    results, codes = outcomes(one_dies, layout("aaabbb", **settings), victim, fork_a_child)
-    assert results == [None if rank == victim else "raised" for rank in range(6)]
-    assert codes == [-signal.SIGKILL if rank == victim else 0 for rank in range(6)]
-
-
-def one_never_calls(rank, how):
-    Suite().all_reduce(5)
-    if rank == 1:
-        return time.sleep(4.5)
-    calls = {
-        "blocking": lambda: dist.all_reduce(poison(5)),
-        "future": lambda: dist.all_reduce(poison(5), async_op=True).get_future().wait(),
-        "recv": lambda: dist.recv(poison(5), 1),
-    }
-    start = time.monotonic()
-    raises_within(10, CallTimeoutError, "waited 3 s for", calls[how])
-    assert time.monotonic() - start > 2.9
-
-
-@pytest.mark.parametrize(
-    ("how", "library"),
-    [("blocking", "builtin"), ("future", "gloo"), ("recv", "builtin")],
-)
-def test_a_missing_call_times_out(how, library):
-    run(one_never_calls, layout("aa", library=library), how, timeout=3)
-
-
-def impatient(rank):
-    time.sleep(0.6 * rank)
-    tensor = torch.tensor([rank + 1.0])
-    work = dist.all_reduce(tensor, async_op=True)
-    if rank == 0:
-        raises_within(5, CallTimeoutError, "0.05 s", work.wait, timedelta(seconds=0.05))
-    work.wait()
-    assert tensor.item() == 3
-
-
-def test_a_wait_that_runs_out_leaves_the_call_running():
-    run(impatient, layout("ab"))
-
-
-def disagree(rank, what):
-    if what == "count":
-        call, words = (dist.all_reduce, poison(5 + rank)), "rank 0 .*count=5.* rank 1 .*count=6"
-    elif what == "root":
-        call, words = (dist.broadcast, poison(5), 1 - rank), "rank 0 .*root=1.* rank 1 .*root=0"
-    else:
-        words = "sent 20 bytes with tag 0, but rank 1 .* receives 24"
-        if rank == 0:
-            dist.send(poison(5), 1)
-        call = (dist.recv, poison(6), 1 - rank)
-    raises_within(5, MismatchError, words, *call)
-
-
-@pytest.mark.parametrize("what", ["count", "root", "message"])
-def test_ranks_that_disagree_get_both_values(what):
-    run(disagree, layout("ab"), what)
-
-
 def first_ranks_leave(rank):
     rest = dist.new_group([2, 3, 4, 5])
     dist.barrier()
@@ -205,6 +124,8 @@ def test_a_rank_that_exits_is_an_error_only_for_calls_that_need_it():
 
 def interrupted(rank):
     if rank == 0:
+        # A shell's background jobs ignore the signal.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         raises_within(5, KeyboardInterrupt, None, dist.barrier)
     else:

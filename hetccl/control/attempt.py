@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.distributed import DistError, PrefixStore, Store
 
@@ -22,6 +22,8 @@ from ..errors import CallTimeoutError
 from ..failure import Failure
 from .rendezvous import losing_the_store, name_of, pause, refusal_of, refused
 
+# A first rank that is starting shows a ticket well within this.
+_ANSWER_SECONDS = 0.5
 # A first rank may still be showing the attempt that this process has only just left.
 _left: set[str] = set()
 
@@ -72,18 +74,24 @@ def _show(store: Store, name: str, secret: str, done: threading.Event) -> None:
                 shown, since = ticket, time.monotonic()
 
 
+def _read(store: Store, key: str) -> Any:
+    return json.loads(store.get(key)) if store.check([key]) else None
+
+
 def _await_first_rank(
     store: Store, failed: str, first: int, rank: int, timeout: float
 ) -> tuple[str, str]:
     ticket, start = store.add("tickets", 1), time.monotonic()
     while (waited := time.monotonic() - start) < timeout:
-        if store.check(["attempt"]):
-            name, secret, seen = json.loads(store.get("attempt"))
-            if seen >= ticket and name not in _left:
-                return name, secret
-        # A live first rank would have answered by now.
-        if waited > 0.3 and store.check([failed]):
-            raise refused(json.loads(store.get(failed)))
+        name, secret, seen = _read(store, "attempt") or ("", "", -1)
+        refusal = _read(store, failed)
+        # Ranks that mend a bad setting and try again must keep in step.
+        if refusal and isinstance(error := refused(refusal), ValueError):
+            raise error
+        if seen >= ticket and name not in _left:
+            return name, secret
+        if refusal and waited > _ANSWER_SECONDS:
+            raise error
         pause(waited)
     cause = (
         f"hetccl rank {rank}: ranks [{first}] did not join the group within {timeout:g} s; every "

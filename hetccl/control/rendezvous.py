@@ -18,6 +18,10 @@ _MOST_NAMED = 32
 _EXPLANATION_SECONDS = 1.0
 
 
+class _Refused(ValueError):
+    """A bad setting, in the words of the rank that has it."""
+
+
 def name_of(ranks: Sequence[int]) -> str:
     return hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:12]
 
@@ -35,7 +39,9 @@ def pause(waited: float) -> None:
 
 def refusal_of(error: BaseException, rank: int) -> str:
     """What the other ranks are to raise."""
-    if isinstance(error, HetcclError):
+    if isinstance(error, _Refused):
+        failure = Failure.of(ValueError, str(error), ())
+    elif isinstance(error, HetcclError):
         failure = Failure.of(type(error), str(error), error.ranks)
     elif isinstance(error, ValueError):
         failure = Failure.of(ValueError, f"rank {rank}: {error}", [rank])
@@ -46,7 +52,7 @@ def refusal_of(error: BaseException, rank: int) -> str:
 
 def refused(message: dict[str, Any]) -> Exception:
     failure = Failure.read(message)
-    return ValueError(failure.cause) if failure.error == ValueError.__name__ else failure.raised()
+    return _Refused(failure.cause) if failure.error == ValueError.__name__ else failure.raised()
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from ..planner.steps import Fold, Part, Traffic
 from ..staging import Staging
 from ..survey import WORKSPACE_SLOTS
 from ..topology import RING_SLOTS, Topology
-from .base import Executor
+from .base import Executor, Queued
 from .binding import Binding
 from .device_fold import DeviceFolder, load_kernels
 from .vendor import VendorCalls
@@ -50,7 +50,7 @@ class _Compiled(NamedTuple):
     folds_on_host: bool
 
 
-class _Queued(Pending):
+class _Queued(Queued):
     def __init__(
         self, executor: StreamExecutor, number: int, tensors: list[Tensor], staging: Staging | None
     ) -> None:
@@ -117,7 +117,7 @@ class StreamExecutor(Executor):
         self._finished = HostMemory(PAGE)
         self._finished_on_device = self._resources.enter_context(backend.pinned(self._finished))
         _core.guard_watch_stream(health.guard, self._finished.address, self._finished)
-        self._last_number = 0
+        self._last_number = self._succeeded = 0
         # Where the last call was queued, and its end.
         self._previous: tuple[Stream, Event] | None = None
         self._driver = Driver() if backend.can_wait(0, 0) else _driver_of_all
@@ -179,8 +179,10 @@ class StreamExecutor(Executor):
         return _core.counter_wait(self._finished.address, number, limit)
 
     def has_succeeded(self, number: int) -> bool:
-        # Asked as a failure is found, and so before the stream is released.
-        return self.wait_finished(number & _MASK, 0.0)
+        # Remembered, since a failed stream is released, and then finishes all its calls.
+        if self.wait_finished(number & _MASK, 0.0) and not self.health.failed:
+            self._succeeded = max(self._succeeded, number)
+        return number <= self._succeeded
 
     def close(self) -> bool:
         while not self.wait_finished(self._last_number, SLICE_SECONDS):

@@ -1,0 +1,66 @@
+"""A rank is killed in mid-training, and the others go on without it, in the same processes.
+
+    python examples/survive.py
+
+The store lives in the launcher, so that any rank may die. torchrun would not do here, since it
+ends all workers when one fails.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import sys
+
+import torch
+import torch.distributed as dist
+
+from hetccl.errors import PeerError
+
+WORKERS, STEPS, VICTIM, FATAL_STEP = 4, 10, 0, 4
+
+
+def join(port: int, workers: list[int], me: int) -> None:
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("hetccl", store=store, rank=workers.index(me), world_size=len(workers))
+
+
+def work(port: int, me: int) -> None:
+    os.environ.update(HETCCL_DOMAIN="ab"[me % 2], HETCCL_DEVICE="cpu")
+    workers = list(range(WORKERS))
+    join(port, workers, me)
+    # The step and the weight. Each worker pulls the weight towards its own number.
+    state = torch.zeros(2)
+    while state[0] < STEPS:
+        if (me, state[0]) == (VICTIM, FATAL_STEP):
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            gradient = state[1] - me
+            dist.all_reduce(gradient, dist.ReduceOp.AVG)
+            state += torch.stack([torch.tensor(1.0), -gradient])
+        except PeerError as error:
+            print(f"worker {me} caught: {error}", flush=True)
+            dist.destroy_process_group()
+            workers = [worker for rank, worker in enumerate(workers) if rank not in error.ranks]
+            join(port, workers, me)
+            # Some may have finished the step in which the others failed.
+            dist.broadcast(state, 0)
+    print(f"worker {me} ended step {state[0]:.0f} among {workers}, at {state[1]:.1f}", flush=True)
+    dist.destroy_process_group()
+
+
+def main() -> int:
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    workers = [context.Process(target=work, args=(store.port, me)) for me in range(WORKERS)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    return int(any(worker.exitcode for me, worker in enumerate(workers) if me != VICTIM))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,103 @@
+"""Ranks that freeze, or never make the call."""
+
+import os
+import signal
+import subprocess
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from faults import raised_by
+from harness import layout, run
+from scenarios import Suite, poison
+
+from hetccl.errors import CallTimeoutError
+
+TIMEOUT = timedelta(seconds=1.5)
+
+
+def freeze_for(seconds):
+    waker = subprocess.Popen(["sh", "-c", f"sleep {seconds}; kill -CONT {os.getpid()}"])
+    os.kill(os.getpid(), signal.SIGSTOP)
+    waker.wait()
+
+
+def some_never_call(rank):
+    Suite().all_reduce(5)
+    dist.group.WORLD.set_timeout(TIMEOUT)
+    if rank != 3:
+        dist.broadcast(poison(0), 1)
+    if rank in (1, 3):
+        return time.sleep(3)
+    start = time.monotonic()
+    missing = (
+        r"waited 1.5 s for .* Missing: rank 3 on \S+ is alive, and its last collective is number 1, "
+        r"all_reduce\(count=5"
+    )
+    error = raised_by(CallTimeoutError, missing, dist.all_reduce, poison(5))
+    assert time.monotonic() - start > 1.4
+    assert error.ranks == (3,)
+    assert "rank 0 on" not in str(error).partition("Missing")[2]
+    return str(error)
+
+
+def test_a_timeout_names_every_missing_rank_and_its_last_call():
+    said = run(some_never_call, layout("abcd"))[0]
+    assert "is alive, and its last collective is number 2, broadcast(count=0" in said
+
+
+def one_never_calls(rank, how):
+    Suite().all_reduce(5)
+    dist.group.WORLD.set_timeout(TIMEOUT)
+    if rank == 1:
+        return time.sleep(2.5)
+    calls = {
+        "future": lambda: dist.all_reduce(poison(5), async_op=True).get_future().wait(),
+        "recv": lambda: dist.recv(poison(5), 1),
+    }
+    start = time.monotonic()
+    missing = r"waited 1.5 s for .* Missing: rank 1 on \S+ is alive, and its last .* number 1,"
+    assert raised_by(CallTimeoutError, missing, calls[how]).ranks == (1,)
+    assert time.monotonic() - start > 1.4
+
+
+@pytest.mark.parametrize(("how", "library"), [("future", "gloo"), ("recv", "builtin")])
+def test_a_missing_call_times_out(how, library):
+    run(one_never_calls, layout("aa", library=library), how)
+
+
+def one_freezes(rank, victim):
+    Suite().all_reduce(5)
+    if rank == victim:
+        freeze_for(0.5)
+    dist.barrier()
+    dist.group.WORLD.set_timeout(TIMEOUT)
+    if rank == victim:
+        return freeze_for(4.5)
+    missing = rf"Missing: rank {victim} on \S+ does not answer.* last known .* number 2, barrier"
+    error = raised_by(CallTimeoutError, missing, dist.all_reduce, poison(50_000), within=8)
+    assert error.ranks == (victim,)
+
+
+@pytest.mark.parametrize(
+    ("victim", "settings"),
+    [(0, {"transport": "tcp"}), pytest.param(4, {"library": "gloo"}, marks=pytest.mark.slow)],
+)
+def test_a_short_freeze_is_no_failure_and_a_long_one_is_named_on_every_rank(victim, settings):
+    run(one_freezes, layout("aaabbb", **settings), victim)
+
+
+def impatient(rank):
+    time.sleep(0.6 * rank)
+    tensor = torch.tensor([rank + 1.0])
+    work = dist.all_reduce(tensor, async_op=True)
+    if rank == 0:
+        raised_by(CallTimeoutError, "0.05 s", work.wait, timedelta(seconds=0.05))
+    work.wait()
+    assert tensor.item() == 3
+
+
+def test_a_wait_that_runs_out_leaves_the_call_running():
+    run(impatient, layout("ab"))
