@@ -50,9 +50,26 @@ def take_message(buffer: bytearray) -> Message | None:
     end = _LENGTH.size + _checked_length(buffer)
     if len(buffer) < end:
         return None
-    message: Message = json.loads(buffer[_LENGTH.size : end])
+    message = _parse(buffer[_LENGTH.size : end])
     del buffer[:end]
     return message
+
+
+def _parse(body: bytes | bytearray) -> Message:
+    try:
+        message = json.loads(body.decode(), parse_int=_checked_integer)
+    except (ValueError, RecursionError) as error:
+        raise ConnectionError(f"a control message is malformed: {error}") from None
+    if not isinstance(message, dict):
+        raise ConnectionError("a control message is not a JSON object")
+    return message
+
+
+def _checked_integer(digits: str) -> int:
+    # Conversion takes quadratic time, and Python's own limit is recent and can be lifted.
+    if len(digits) > 100:
+        raise ValueError(f"an integer has {len(digits)} digits")
+    return int(digits)
 
 
 def _checked_length(header: bytes | bytearray) -> int:
@@ -104,8 +121,7 @@ class Wire:
         self.socket.sendall(encode(message))
 
     def receive(self) -> Message:
-        message: Message = json.loads(self._read(_checked_length(self._read(_LENGTH.size))))
-        return message
+        return _parse(self._read(_checked_length(self._read(_LENGTH.size))))
 
     def send_descriptor(self, fd: int) -> None:
         socket.send_fds(self.socket, [b"\0"], [fd])
