@@ -1,5 +1,6 @@
 #include "channel.h"
 
+#include <sched.h>
 #include <sys/eventfd.h>
 
 void link_page_init(LinkPage *page) {
@@ -23,7 +24,15 @@ void counter_set(Counter *counter, uint32_t value) {
 void link_ring_doorbell(Link *link) {
     if (link->doorbell < 0) return;
     link->tx->booked = link->sent;
-    eventfd_write(link->doorbell, 1);
+    link->ringers++;
+    int doorbell = link->doorbell;
+    if (doorbell >= 0) eventfd_write(doorbell, 1);
+    link->ringers--;
+}
+
+void link_drop_doorbell(Link *link) {
+    link->doorbell = -1;
+    while (link->ringers) sched_yield();
 }
 
 static void wake_all(LinkPage *page) {

@@ -45,11 +45,12 @@ typedef struct Link {
     char *tx_slots, *rx_slots;
     size_t slot_bytes;
     int peer;
-    bool polled;   /* a device bumps the other end's counters, which wakes no thread */
-    bool spins;    /* whatever bumps them runs without this thread's core */
-    bool trades;   /* both rings are one shared array, and both ends are run by the core */
-    bool drafting; /* the next message to send is partly written */
-    int doorbell;  /* an eventfd that wakes the mover, or -1 */
+    bool polled;         /* a device bumps the other end's counters, which wakes no thread */
+    bool spins;          /* whatever bumps them runs without this thread's core */
+    bool trades;         /* both rings are one shared array, and both ends are run by the core */
+    bool drafting;       /* the next message to send is partly written */
+    atomic_int doorbell; /* an eventfd that wakes the mover, or -1 */
+    atomic_int ringers;  /* threads that may be writing to it */
     /* Messages that this end has sent and taken, or has queued on a device to send and take. */
     Word sent, received;
     /* With a mover: by slot, where a message lies that is sent in place, or NULL. */
@@ -66,6 +67,8 @@ typedef struct Link {
 void link_page_init(LinkPage *page);
 void counter_set(Counter *counter, uint32_t value);
 void link_ring_doorbell(Link *link);
+/* Once this returns, no thread writes to the doorbell for this link, so it may be closed. */
+void link_drop_doorbell(Link *link);
 void link_page_close(LinkPage *page, Ring *rx);
 void link_page_fail(LinkPage *page);
 

@@ -2,7 +2,8 @@
 #pragma once
 #include <stddef.h>
 
-/* How many threads may share one job, the caller included. */
+/* How many threads may share one job, the caller included. Helpers start with the first long job.
+ * If there are now too many, this waits for the job under way and ends them. */
 void crew_resize(int threads);
 
 /* Calls `work` once for each piece, and returns when all are done. */

@@ -22,11 +22,18 @@ static void mark_failed(Link *link) {
     link_ring_doorbell(link);
 }
 
-void guard_fail(Guard *guard, Cause cause, int peer) {
+static void fail_locked(Guard *guard, Cause cause, int peer) {
     uint64_t none = 0, failure = (uint64_t)(uint32_t)peer << 32 | cause;
     if (!atomic_compare_exchange_strong(&guard->failure, &none, failure)) return;
     for (Link *link = guard->links; link; link = link->next) mark_failed(link);
     word_wake(&guard->bell.value);
+}
+
+/* The lock keeps another thread from closing the guard and freeing the links meanwhile. */
+void guard_fail(Guard *guard, Cause cause, int peer) {
+    pthread_mutex_lock(&lock);
+    fail_locked(guard, cause, peer);
+    pthread_mutex_unlock(&lock);
 }
 
 void guard_add(Guard *guard, Link *link) {
@@ -117,11 +124,11 @@ static void watch_link(Guard *guard, Link *link) {
     struct pollfd lifeline = {link->lifeline, POLLRDHUP, 0};
     if (!link->rx->closed && link->lifeline >= 0 && poll(&lifeline, 1, 0) > 0)
         link_page_close(link->page, link->rx);
-    if (link->page->failed) guard_fail(guard, PEER_FAILED, link->peer);
+    if (link->page->failed) fail_locked(guard, PEER_FAILED, link->peer);
     if (link->rx->closed && link->streamed &&
         !(reached(link->rx->filled.value, link->received) &&
           reached(link->tx->drained.value, link->sent - RING_SLOTS)))
-        guard_fail(guard, PEER_CLOSED, link->peer);
+        fail_locked(guard, PEER_CLOSED, link->peer);
 }
 
 static void watch_stream(Guard *guard, int64_t now) {
@@ -129,7 +136,7 @@ static void watch_stream(Guard *guard, int64_t now) {
     bool idle = finished == guard->enqueued;
     if (idle || finished != guard->last_finished) guard->last_progress = now;
     guard->last_finished = finished;
-    if (now - guard->last_progress > guard->timeout_ns) guard_fail(guard, TIMED_OUT, -1);
+    if (now - guard->last_progress > guard->timeout_ns) fail_locked(guard, TIMED_OUT, -1);
     if (!guard->failure) return;
     if (!guard->failed_at) guard->failed_at = now;
     if (idle || now - guard->failed_at < GRACE_NS) return;
@@ -166,9 +173,15 @@ void guard_forget_all(void) {
     sentinel_running = false;
 }
 
+static int start_sentinel(void) {
+    pthread_t thread;
+    int error = start_thread(&thread, "hetccl-sentinel", sentinel, NULL);
+    return error ? error : pthread_detach(thread);
+}
+
 int guard_open(Guard *guard) {
     pthread_mutex_lock(&lock);
-    int error = sentinel_running ? 0 : start_thread("hetccl-sentinel", sentinel, NULL);
+    int error = sentinel_running ? 0 : start_sentinel();
     if (!error) {
         sentinel_running = true;
         guard->last_progress = now_ns();

@@ -8,6 +8,7 @@
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 enum { MIN_STRIPE_BYTES = 256 << 10 };
 
@@ -32,7 +33,7 @@ typedef struct Flow {
     Frame frame;
     size_t moved; /* bytes of the frame and its stripe */
     uint32_t cursor;
-    bool sending, blocked, ended;
+    bool sending, admitted, blocked, ended;
 } Flow;
 
 typedef struct {
@@ -41,22 +42,27 @@ typedef struct {
     Flow *flows;
     size_t flow_count;
     int doorbell;
-    bool started, sends;
+    pthread_t thread;
+    bool started, stopping, sends;
 } Mover;
 
 enum { SEND, RECEIVE };
 
 struct Pump {
+    Pump *next;
     Link *link;
     int sockets;
     pthread_mutex_t lock;
     int stripes_done[2][RING_SLOTS];
+    uint32_t stripes_admitted[RING_SLOTS]; /* a bit for each */
     atomic_int open_receivers;
     Flow flows[2][MAX_SOCKETS];
 };
 
+/* Held while a pump starts or stops. No mover takes it. */
 static pthread_mutex_t movers_lock = PTHREAD_MUTEX_INITIALIZER;
 static Mover movers[2][MAX_SOCKETS];
+static Pump *pumps;
 
 static int stripes_of(const Pump *pump, const Descriptor *descriptor) {
     uint32_t stripes = descriptor->length / MIN_STRIPE_BYTES;
@@ -77,11 +83,11 @@ static void finish_stripe(Flow *flow, int direction, Ring *ring, Counter *counte
     Pump *pump = flow->pump;
     int *done = pump->stripes_done[direction];
     pthread_mutex_lock(&pump->lock);
-    if (direction == RECEIVE) *ring_descriptor(ring, flow->frame.number) = flow->frame.descriptor;
     done[flow->frame.number % RING_SLOTS]++;
     for (uint32_t next = counter->value; done[next % RING_SLOTS]; next++) {
         if (done[next % RING_SLOTS] < stripes_of(pump, ring_descriptor(ring, next))) break;
         done[next % RING_SLOTS] = 0;
+        if (direction == RECEIVE) pump->stripes_admitted[next % RING_SLOTS] = 0;
         counter_set(counter, next + 1);
     }
     pthread_mutex_unlock(&pump->lock);
@@ -147,6 +153,40 @@ static State send_some(Flow *flow) {
     return state;
 }
 
+/* Every message has a first stripe, so on the first socket none is skipped. */
+static bool frame_is_plausible(Flow *flow) {
+    const Frame *frame = &flow->frame;
+    Link *link = flow->pump->link;
+    return frame->descriptor.length <= link->slot_bytes &&
+           flow->stripe < stripes_of(flow->pump, &frame->descriptor) &&
+           reached(frame->number, link->rx->filled.value) &&
+           (flow->stripe || frame->number == flow->cursor++);
+}
+
+/* A stripe that came twice, late, or with another descriptor than its fellows would leave a hole in
+ * the message, or write to a slot that is being read. */
+static bool admit_stripe(Flow *flow) {
+    Pump *pump = flow->pump;
+    const Frame *frame = &flow->frame;
+    Ring *ring = pump->link->rx;
+    Descriptor *descriptor = ring_descriptor(ring, frame->number);
+    uint32_t *admitted = &pump->stripes_admitted[frame->number % RING_SLOTS];
+    uint32_t own = UINT32_C(1) << flow->stripe;
+    pthread_mutex_lock(&pump->lock);
+    if (frame->number - ring->filled.value < RING_SLOTS && !(*admitted & own)) {
+        if (!*admitted) *descriptor = frame->descriptor;
+        flow->admitted = !memcmp(descriptor, &frame->descriptor, sizeof *descriptor);
+        *admitted |= own;
+    }
+    pthread_mutex_unlock(&pump->lock);
+    return flow->admitted;
+}
+
+static State refuse(Link *link) {
+    link_page_fail(link->page);
+    return MOVED;
+}
+
 static State receive_some(Flow *flow) {
     Link *link = flow->pump->link;
     const Frame *frame = &flow->frame;
@@ -155,14 +195,12 @@ static State receive_some(Flow *flow) {
         State state =
             after_io(flow, RECEIVE, recv(flow->socket, rest, sizeof(Frame) - flow->moved, 0));
         if (flow->moved < sizeof(Frame)) return state;
-        if (frame->descriptor.length > link->slot_bytes ||
-            flow->stripe >= stripes_of(flow->pump, &frame->descriptor) ||
-            !reached(frame->number, link->rx->filled.value)) {
-            link->page->failed = 1;
-            return MOVED;
-        }
+        if (!frame_is_plausible(flow)) return refuse(link);
     }
-    if (!reached(link->rx->drained.value, frame->number + 1 - RING_SLOTS)) return POLLING;
+    if (!flow->admitted) {
+        if (!reached(link->rx->drained.value, frame->number + 1 - RING_SLOTS)) return POLLING;
+        if (!admit_stripe(flow)) return refuse(link);
+    }
     const char *slot = link_slot(link, link->rx_slots, frame->number);
     struct iovec rest = stripe_rest(flow, slot, flow->moved - sizeof(Frame));
     if (rest.iov_len) {
@@ -170,6 +208,7 @@ static State receive_some(Flow *flow) {
         State state = after_io(flow, RECEIVE, result);
         if (state != MOVED || (size_t)result < rest.iov_len) return state;
     }
+    flow->admitted = false;
     finish_stripe(flow, RECEIVE, link->rx, &link->rx->filled);
     return MOVED;
 }
@@ -193,7 +232,7 @@ static void *move(void *argument) {
     int64_t last_moved = now_ns();
     prctl(PR_SET_TIMERSLACK, 1000);
     pthread_mutex_lock(&mover->lock);
-    for (;;) {
+    while (!mover->stopping) {
         struct pollfd watched[mover->flow_count + 1];
         nfds_t count = 0;
         bool moved = false, polling = false;
@@ -228,20 +267,24 @@ static void *move(void *argument) {
             flow->blocked = found && !watched[index++].revents;
         }
     }
+    pthread_mutex_unlock(&mover->lock);
     return NULL;
+}
+
+static void free_mover(Mover *mover) {
+    close(mover->doorbell);
+    pthread_mutex_destroy(&mover->lock);
+    mover->started = false;
 }
 
 static int start_mover(Mover *mover, bool sends) {
     if (mover->started) return 0;
-    if (!mover->doorbell) {
-        int doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-        if (doorbell < 0) return errno;
-        pthread_mutex_init(&mover->lock, NULL);
-        mover->doorbell = doorbell;
-        mover->sends = sends;
-    }
-    int error = start_thread(sends ? "hetccl-send" : "hetccl-receive", move, mover);
-    mover->started = !error;
+    int doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (doorbell < 0) return errno;
+    *mover = (Mover){.doorbell = doorbell, .started = true, .sends = sends};
+    pthread_mutex_init(&mover->lock, NULL);
+    int error = start_thread(&mover->thread, sends ? "hetccl-send" : "hetccl-receive", move, mover);
+    if (error) free_mover(mover);
     return error;
 }
 
@@ -249,6 +292,19 @@ static void pause_mover(Mover *mover) {
     mover->lock_wanted++;
     pthread_mutex_lock(&mover->lock);
     mover->lock_wanted--;
+}
+
+static void stop_unused_movers(void) {
+    for (int k = 0; k < 2 * MAX_SOCKETS; k++) {
+        Mover *mover = &movers[k % 2][k / 2];
+        if (!mover->started || mover->flows) continue;
+        pause_mover(mover);
+        mover->stopping = true;
+        pthread_mutex_unlock(&mover->lock);
+        eventfd_write(mover->doorbell, 1);
+        pthread_join(mover->thread, NULL);
+        free_mover(mover);
+    }
 }
 
 /* Adds the pump's flows to their movers, or takes them away. */
@@ -267,14 +323,8 @@ static void enrol(Pump *pump, bool joining) {
     }
 }
 
-Pump *pump_start(Link *link, const int *sockets, int count) {
-    int error = 0;
-    pthread_mutex_lock(&movers_lock);
-    for (int k = 0; k < 2 * count && !error; k++)
-        error = start_mover(&movers[k % 2][k / 2], k % 2 == SEND);
-    pthread_mutex_unlock(&movers_lock);
-    errno = error;
-    Pump *pump = error ? NULL : calloc(1, sizeof *pump);
+static Pump *new_pump(Link *link, const int *sockets, int count) {
+    Pump *pump = calloc(1, sizeof *pump);
     if (!pump) return NULL;
     pump->link = link;
     pump->sockets = pump->open_receivers = count;
@@ -282,10 +332,33 @@ Pump *pump_start(Link *link, const int *sockets, int count) {
     for (int k = 0; k < count; k++)
         pump->flows[SEND][k] = pump->flows[RECEIVE][k] =
             (Flow){.pump = pump, .socket = sockets[k], .stripe = k, .cursor = COUNTER_START};
-    link->pump = pump;
-    link->doorbell = movers[SEND][0].doorbell;
-    enrol(pump, true);
     return pump;
+}
+
+static void free_pump(Pump *pump) {
+    pthread_mutex_destroy(&pump->lock);
+    free(pump);
+}
+
+Pump *pump_start(Link *link, const int *sockets, int count) {
+    Pump *pump = new_pump(link, sockets, count);
+    if (!pump) return NULL;
+    int error = 0;
+    pthread_mutex_lock(&movers_lock);
+    for (int k = 0; k < 2 * count && !error; k++)
+        error = start_mover(&movers[k % 2][k / 2], k % 2 == SEND);
+    if (error) {
+        stop_unused_movers();
+        free_pump(pump);
+    } else {
+        pump->next = pumps;
+        pumps = link->pump = pump;
+        link->doorbell = movers[SEND][0].doorbell;
+        enrol(pump, true);
+    }
+    pthread_mutex_unlock(&movers_lock);
+    errno = error;
+    return error ? NULL : pump;
 }
 
 void pump_settle(Pump *pump) {
@@ -296,13 +369,29 @@ void pump_settle(Pump *pump) {
 }
 
 void pump_stop(Pump *pump) {
+    pthread_mutex_lock(&movers_lock);
+    Pump **entry = &pumps;
+    while (*entry != pump) entry = &(*entry)->next;
+    *entry = pump->next;
     pump->link->pump = NULL;
+    link_drop_doorbell(pump->link);
     enrol(pump, false);
-    pthread_mutex_destroy(&pump->lock);
-    free(pump);
+    stop_unused_movers();
+    pthread_mutex_unlock(&movers_lock);
+    free_pump(pump);
 }
 
+void pump_before_fork(void) { pthread_mutex_lock(&movers_lock); }
+void pump_after_fork(void) { pthread_mutex_unlock(&movers_lock); }
+
 void pump_forget_all(void) {
-    pthread_mutex_init(&movers_lock, NULL);
+    for (Pump *pump = pumps; pump; pump = pump->next) {
+        pump->sockets = 0;
+        pump->link->doorbell = -1;
+        pump->link->ringers = 0;
+    }
+    for (int k = 0; k < 2 * MAX_SOCKETS; k++)
+        if (movers[k % 2][k / 2].started) close(movers[k % 2][k / 2].doorbell);
     memset(movers, 0, sizeof movers);
+    pthread_mutex_unlock(&movers_lock);
 }

@@ -1,7 +1,7 @@
 /* Moves a link's messages over TCP. A long message is striped over the link's sockets.
  *
  * Socket k of every link belongs to the process's k-th sending and k-th receiving thread, so the
- * threads do not multiply with the links. */
+ * threads do not multiply with the links. Each ends with the last pump that uses it. */
 #pragma once
 #include "channel.h"
 
@@ -17,4 +17,8 @@ void pump_stop(Pump *pump);
 /* Waits for the sends now under way. Once the link has failed, no more follow. */
 void pump_settle(Pump *pump);
 
+/* Fork handlers, for before, the parent and the child. There, pumps move nothing and can be
+ * stopped. */
+void pump_before_fork(void);
+void pump_after_fork(void);
 void pump_forget_all(void);

@@ -34,16 +34,12 @@ int64_t poll_interval(int64_t waited_ns) {
     return interval < 2 * MILLISECOND ? interval : 2 * MILLISECOND;
 }
 
-int start_thread(const char *name, void *(*body)(void *), void *argument) {
+int start_thread(pthread_t *thread, const char *name, void *(*body)(void *), void *argument) {
     sigset_t all, before;
-    pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, body, argument);
+    int error = pthread_create(thread, NULL, body, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (!error) {
-        pthread_setname_np(thread, name);
-        pthread_detach(thread);
-    }
+    if (!error) pthread_setname_np(*thread, name);
     return error;
 }

@@ -26,5 +26,6 @@ static inline bool reached(uint32_t value, uint32_t target) {
 /* How long to sleep between polls of something that wakes nobody: a share of the time waited. */
 int64_t poll_interval(int64_t waited_ns);
 
-/* Starts a detached thread that takes no signals. Returns 0 or an errno. */
-int start_thread(const char *name, void *(*body)(void *), void *argument);
+/* Starts a thread that takes no signals, for the caller to join or detach. Returns 0 or an errno.
+ */
+int start_thread(pthread_t *thread, const char *name, void *(*body)(void *), void *argument);

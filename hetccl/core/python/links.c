@@ -95,6 +95,11 @@ FUNCTION(link_peek) {
     PARSE("O&", as_link, &link);
     if (!reached(link->rx->filled.value, link_message_target(link))) Py_RETURN_NONE;
     Descriptor d = *ring_descriptor(link->rx, link->received);
+    /* Over shared memory and RDMA, nothing has yet checked what the peer wrote. */
+    if (d.length > link->slot_bytes) {
+        link_page_fail(link->page);
+        Py_RETURN_NONE;
+    }
     uintptr_t slot = (uintptr_t)link_slot(link, link->rx_slots, link->received);
     return Py_BuildValue("KIILKK", (unsigned long long)slot, d.length, d.stamp, (long long)d.tag,
                          (unsigned long long)d.total, (unsigned long long)d.transfer);

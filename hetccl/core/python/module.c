@@ -20,7 +20,7 @@ int as_address(PyObject *number, void **out) {
 
 int as_ns(PyObject *number, int64_t *out) {
     double seconds = PyFloat_AsDouble(number);
-    *out = (int64_t)((seconds < 1e9 ? seconds : 1e9) * 1e9);
+    *out = (int64_t)((seconds < 0 ? 0 : seconds < 1e9 ? seconds : 1e9) * 1e9);
     return !PyErr_Occurred();
 }
 
@@ -58,17 +58,23 @@ PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t 
     return PyBool_FromLong(done);
 }
 
-static void after_fork(void) {
+static void in_forked_child(void) {
     guard_forget_all();
     crew_forget_all();
     pump_forget_all();
+}
+
+static void watch_forks(void) {
+    pthread_atfork(pump_before_fork, pump_after_fork, in_forked_child);
 }
 
 PyMODINIT_FUNC PyInit__core(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hetccl._core", .m_size = -1};
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
-    pthread_atfork(NULL, NULL, after_fork);
+    /* A second pump_before_fork would wait for the first's lock. */
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
     if (PyModule_AddFunctions(module, link_functions) ||
         PyModule_AddFunctions(module, guard_functions) ||
         PyModule_AddFunctions(module, relay_functions) ||

@@ -11,7 +11,7 @@ FUNCTION(call_stamp) {
 FUNCTION(crew_resize) {
     int threads;
     PARSE("i", &threads);
-    crew_resize(threads);
+    WITHOUT_GIL(crew_resize(threads));
     Py_RETURN_NONE;
 }
 
