@@ -32,6 +32,7 @@ class ControlPlane:
         self.announce = self.tree.announce
         switchboard.handlers["roll"] = self._answer_roll_call
         switchboard.handlers["notice"] = lambda _, hello: self.announce(hello["notice"])
+        self.tree.start()
 
     def meet(self, cards: Sequence[Card]) -> None:
         self._cards = cards

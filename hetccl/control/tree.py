@@ -80,8 +80,10 @@ class Tree:
         self._healer: threading.Thread | None = None
         self._alarm, self._bell = map(own, socket.socketpair())
         self._thread = threading.Thread(target=self._run, name="hetccl-control", daemon=True)
+
+    def start(self) -> None:
+        self._switchboard.handlers["tree"] = self._adopt
         self._thread.start()
-        switchboard.handlers["tree"] = self._adopt
 
     @property
     def has_parent(self) -> bool:
