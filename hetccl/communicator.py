@@ -266,6 +266,7 @@ class Communicator:
 
     def on_tick(self) -> None:
         self.health.settle()
+        self.health.log_if_unheard(time.monotonic())
         self._unfinished()  # A device's executor learns of progress only when asked.
         self.liaison.report()
         self._vendor.adopt_timeout()

@@ -67,9 +67,19 @@ class _Job:
         failures = [s.failure for d in self.dumps.values() for s in d.groups.values() if s.failure]
         told = [Finding(ranks, [f"{error}: {cause}"]) for error, cause, ranks in failures]
         direct = [
-            f for f, (error, *_) in zip(told, failures, strict=True) if "Timeout" not in error
+            finding
+            for finding, failure in zip(told, failures, strict=True)
+            if "Timeout" not in failure[0] and not self._is_an_effect(failure)
         ]
         return next(self._mismatches(), None) or next(iter(direct or self._stall() or told), None)
+
+    def _is_an_effect(self, failure: tuple[str, str, list[int]]) -> bool:
+        """Whether it blames a rank that had already failed in some other way."""
+        for rank in self.dumps.keys() & failure[2]:
+            own = [state.failure for state in self.dumps[rank].groups.values() if state.failure]
+            if own and failure not in own:
+                return True
+        return False
 
     def _mismatches(self) -> Iterator[Finding]:
         for group, states in self._groups.items():

@@ -12,6 +12,7 @@ from . import _core
 from .card import Card
 from .errors import CallTimeoutError, HetcclError, MismatchError, PeerError
 from .failure import Failure
+from .log import warn_once
 
 # A link only shows that something went wrong. The control tree gets this long to say what.
 EXPLANATION_SECONDS = 1.0
@@ -45,6 +46,8 @@ class Health:
         # What to say at `_due`, if nothing better has come by then.
         self._fallback: Failure | None = None
         self._due = math.inf
+        # When to log the failure, unless a call has raised it by then.
+        self._unheard_at = math.inf
 
     @property
     def failed(self) -> bool:
@@ -67,6 +70,9 @@ class Health:
         with self._lock:
             if self.failure:
                 return
+            # A rank that aborts, or ends with an exception, knows why.
+            if (failure.error, failure.ranks, is_news) != ("PeerError", [self.me.rank], True):
+                self._unheard_at = time.monotonic() + EXPLANATION_SECONDS
             self.failure = failure
         _core.guard_fail(self.guard)
         try:
@@ -116,7 +122,14 @@ class Health:
             self._explained.wait(0.02)
         # The caller may exit on it, so the peers are told and the dump is written first.
         self._explained.wait(EXPLANATION_SECONDS)
+        self._unheard_at = math.inf
         return self.failure.raised(self._prefix())
+
+    def log_if_unheard(self, by: float) -> None:
+        """A program may make no further call, and would never learn that its last was wrong."""
+        if self.failure and self._unheard_at < by:
+            self._unheard_at, cause = math.inf, self.failure.cause
+            warn_once(f"rank {self.me.rank} is in a group that has failed: {cause}")
 
     def local_error(
         self, kind: type[HetcclError], cause: str, ranks: Iterable[int] = ()

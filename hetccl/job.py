@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import multiprocessing.util
 import os
 import sys
@@ -67,6 +68,7 @@ class Job:
         self._groups: dict[str, Communicator] = {}
         self._made: Counter[tuple[int, ...]] = Counter()
         self._lock = threading.RLock()
+        self._has_dumped = False
         with ExitStack() as resources:
             with attempt(store, ranks, rank, timeout) as this:
                 start = Startup(this, ranks, rank, timeout, resources)
@@ -87,6 +89,7 @@ class Job:
 
     def make_group(self, ranks: Sequence[int], timeout: float, pg_options: Any) -> Communicator:
         with self._lock:
+            self._has_dumped = False
             self._made[tuple(ranks)] += 1
             name = f"{name_of(ranks)}.{self._made[tuple(ranks)]}"
         cards = [self._cards[rank] for rank in ranks]
@@ -116,6 +119,7 @@ class Job:
             raise
         finally:
             self._forget(group)
+            group.health.log_if_unheard(math.inf)
 
     def dump(self, folder: Path) -> Path:
         with self._lock:
@@ -139,8 +143,11 @@ class Job:
         return [group for group in list(self._groups.values()) if group.assembled.is_set()]
 
     def _dump_on_failure(self) -> None:
+        """Later failures only follow from the first, unless the program goes on to a new group."""
+        with self._lock:
+            has_dumped, self._has_dumped = self._has_dumped, True
         try:
-            if self._dump_folder:
+            if self._dump_folder and not has_dumped:
                 self.dump(self._dump_folder)
         except OSError as error:
             log.warning("hetccl: rank %d cannot write to HETCCL_DUMP_DIR: %s", self._rank, error)

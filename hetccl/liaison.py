@@ -23,7 +23,7 @@ from .history import History
 # No rank ends one of these before every rank has begun it.
 _MADE_BY_ALL = ("all_reduce(", "all_gather(", "reduce_scatter(", "barrier(")
 _CALLS_IN_A_GOODBYE = 8
-_STAGGER_SECONDS = 0.15
+_STAGGER_SECONDS = 0.05
 
 
 class Liaison:
@@ -52,10 +52,10 @@ class Liaison:
         first, signatures, exchanges = self.history.take_news()
         if signatures and len(self._cards) > 1:
             self._control.report_calls(self._name, Run(self.health.me.rank, first, signatures))
-            self._control.add_balances(
-                (self._name, len(self._cards), n, 1, balance(self._rank, call.sends, call.receives))
-                for n, call in exchanges
-            )
+        self._control.add_balances(
+            (self._name, len(self._cards), n, 1, balance(self._rank, call.sends, call.receives))
+            for n, call in exchanges
+        )
 
     def leave(self, sent: dict[int, int]) -> None:
         """`sent` has how many messages each world rank is to get from this one."""

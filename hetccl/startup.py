@@ -111,12 +111,15 @@ class Startup:
         check_addresses([parent, me])
         try:
             self.control.tree.attach(parent, self._timeout)
-        except ConnectionRefusedError:
-            cause = (
-                f"{parent} died at start-up, or a firewall keeps {me} from its port {parent.port}"
-            )
-            raise Failure.of(PeerError, cause, [parent.rank]).raised() from None
         except OSError as error:
+            # Some interfaces, such as docker0, have the same address on every host.
+            dialed_itself = parent.address == me.address and parent.network != me.network
+            if isinstance(error, ConnectionRefusedError) and not dialed_itself:
+                cause = (
+                    f"{parent} died at start-up, or a firewall keeps {me} from {parent.address} "
+                    f"port {parent.port}"
+                )
+                raise Failure.of(PeerError, cause, [parent.rank]).raised() from None
             cause = (
                 f"{me} cannot reach {parent} at {parent.address} port {parent.port}: {error}; "
                 "check HETCCL_SOCKET_IFNAME and HETCCL_SECRET on both, and the firewall"

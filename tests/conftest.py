@@ -5,6 +5,7 @@ pytest.register_assert_rewrite(
     "faults",
     "harness",
     "llama",
+    "namespaces",
     "rdma_scenarios",
     "scenarios",
     "surface",

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from harness import outcomes
 from scenarios import Suite, device, poison
 from torch.distributed import ReduceOp
 
@@ -23,6 +24,14 @@ def raised_by(kind, pattern, function, *arguments, within=PROMPTLY, **options):
         function(*arguments, **options)
     assert time.monotonic() - start < within
     return caught.value
+
+
+def survivors_of(victim, function, ranks, *arguments, **options):
+    results, codes = outcomes(function, ranks, *arguments, limit=60, **options)
+    assert codes == [-signal.SIGKILL if rank == victim else 0 for rank in range(len(ranks))]
+    traces = [result.trace for result in results if hasattr(result, "trace")]
+    assert not traces, "\n".join(traces)
+    return results
 
 
 def signal_later(seconds, number):
@@ -85,9 +94,10 @@ def every_disagreement(rank):
     cases = disagreements(size)
     groups = [dist.new_group() for _ in cases]
     for (pattern, call), group in zip(cases.items(), groups, strict=True):
-        Suite(group).all_reduce(9)
 
         def disagree(call=call, group=group):
+            # The group can fail while a slow rank is still in this one.
+            Suite(group).all_reduce(9)
             call(group, odd=rank == size - 1)
             until_the_group_fails(group)
 

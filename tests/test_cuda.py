@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import faults
 import llama
 import pytest
 import scenarios
@@ -231,12 +232,24 @@ def late_peer(rank):
     Suite().all_reduce(1000)
     if rank == 1:
         return time.sleep(8)
-    raises_within(8, CallTimeoutError, "waited 5 s", scenarios.reduce_until_it_raises)
+    words = "waited 5 s .* Missing: rank 1 on .* is alive"
+    raises_within(8, CallTimeoutError, words, scenarios.reduce_until_it_raises)
     assert torch.ones(3, device="cuda").sum().item() == 3
 
 
 def test_a_timeout_releases_the_stream(gpus):
     run(late_peer, gpus("ab"), timeout=5)
+
+
+@pytest.mark.parametrize("transport", ["ipc", "shm", "tcp", "rdma"])
+def test_a_killed_rank_is_named_and_the_stream_released(gpus, transport, tmp_path):
+    ranks = two_ranks_over(transport, gpus, tmp_path)
+    print(faults.survivors_of(1, faults.killed, ranks, 1, "in a call"))
+
+
+@pytest.mark.parametrize("libraries", ["ipc", "nccl"])
+def test_every_rank_gets_both_values_of_a_mismatch(gpus, libraries):
+    run(faults.every_disagreement, with_nccl(gpus("aa")) if libraries == "nccl" else gpus("abb"))
 
 
 def killed_inside_nccl(rank):

@@ -11,19 +11,12 @@ from pathlib import Path
 import faults
 import pytest
 import torch.distributed as dist
-from faults import raised_by, signal_later
-from harness import layout, outcomes
-from scenarios import Suite
+from faults import raised_by, signal_later, survivors_of
+from harness import layout, outcomes, run
+from scenarios import Suite, poison
 
 from hetccl.errors import CallTimeoutError, PeerError
-
-
-def survivors_of(victim, function, ranks, *arguments, **options):
-    results, codes = outcomes(function, ranks, *arguments, limit=40, **options)
-    assert codes == [-signal.SIGKILL if rank == victim else 0 for rank in range(len(ranks))]
-    traces = [result.trace for result in results if hasattr(result, "trace")]
-    assert not traces, "\n".join(traces)
-    return results
+from hetccl.gathering import gather_json
 
 
 @pytest.mark.parametrize(
@@ -116,3 +109,36 @@ def test_the_example_survives_a_death():
     output = subprocess.check_output([sys.executable, example], text=True, timeout=120)
     assert output.count("rank 0 on") == 3
     assert output.count("ended step 10 among [1, 2, 3], at 2.0") == 3
+
+
+def killed_with_its_only_neighbour(rank):
+    pair = dist.new_group([0, 5])
+    pids = gather_json(os.getpid())
+    time.sleep(0.3)
+    if rank == 0:
+        os.kill(pids[1], signal.SIGKILL)
+        os.kill(pids[5], signal.SIGKILL)
+        raised_by(PeerError, "rank 5 on .* died", dist.recv, poison(1), None, pair)
+        return "raised"
+    time.sleep(1)
+
+
+def test_a_death_that_no_living_neighbour_sees():
+    assert outcomes(killed_with_its_only_neighbour, layout("aaabbb"), limit=20)[0][0] == "raised"
+
+
+def leaves_while_the_tree_heals(rank):
+    group = dist.group.WORLD
+    # As many as a thousand ranks with six groups each would leave behind.
+    for index in range(6000 * (rank == 0)):
+        notice = {"type": "left", "group": "other", "rank": 99 + index, "last": ["x" * 300]}
+        group.job._services.control.announce(notice)
+    dist.barrier()
+    time.sleep({1: 1.5, 5: 1.53}.get(rank, 3.5))
+    if rank in (0, 3):
+        dist.send(poison(1), 0) if rank else dist.recv(poison(1), 3)
+
+
+@pytest.mark.slow
+def test_a_clean_exit_is_never_taken_for_a_death():
+    run(leaves_while_the_tree_heals, layout("aaabbb"))

@@ -32,6 +32,11 @@ def goes_wrong(rank, how):
         dist.barrier(pairs[1, 2])
     if how == "circle" and rank == 2:
         dist.recv(poison(1), 0)
+    if how == "bystander":
+        # Rank 0 hears only that rank 1 has ended with its error.
+        if rank == 1:
+            pairs[1, 2].set_timeout(timedelta(seconds=0.5))
+        return time.sleep(2) if rank == 2 else dist.barrier(pairs[rank, rank + 1])
     dist.all_reduce(poison(5 + (how == "mismatch" and rank == 1)))
 
 
@@ -45,6 +50,7 @@ def goes_wrong(rank, how):
             "rank 2 on HOST\n",
             "ranks 1 wait in barrier(), number 1 of the group of ranks 1, 2",
         ),
+        ("bystander", "rank 2 on HOST\n", "ranks 1 wait in barrier()"),
         (
             "circle",
             "rank 0 on HOST, rank 2 on HOST\n",

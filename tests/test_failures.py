@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import threading
 import time
 
@@ -13,7 +12,6 @@ from harness import layout, outcomes, run
 from scenarios import Suite, poison, raises_within
 from torch.distributed import ReduceOp
 
-import hetccl
 from hetccl.errors import HetcclError, PeerError
 
 
@@ -145,37 +143,3 @@ def aborts(rank):
 
 def test_abort_reaches_every_rank():
     run(aborts, layout("aab"))
-
-
-def with_a_stranger(rank):
-    card = dist.group.WORLD.communicator.cards[rank]
-    with socket.create_connection((card.address, card.port), timeout=10) as stranger:
-        stranger.sendall(bytes(64))
-        received = b"".join(iter(lambda: stranger.recv(999), b""))
-    assert len(received) == 32, "only the challenge"
-    Suite().all_reduce(99)
-
-
-def test_a_caller_without_the_secret_is_dropped():
-    run(with_a_stranger, layout("ab", transport="tcp"))
-
-
-def made_and_destroyed(rank):
-    def in_use():
-        group = dist.new_group()
-        Suite(group, async_op=True).everything(11)
-        dist.destroy_process_group(group)
-        dist.barrier()
-        return hetccl.stats()["reserved_host_bytes"], len(os.listdir("/proc/self/fd"))
-
-    reserved, descriptors = in_use()
-    for _ in range(15):
-        last = in_use()
-    assert last[0] == reserved
-    # The peer may already be connecting for the next round.
-    assert last[1] <= descriptors + 4
-
-
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_a_destroyed_group_gives_back_what_it_took(transport):
-    run(made_and_destroyed, layout("ab", transport=transport))

@@ -1,5 +1,10 @@
 """Ranks that disagree on a call."""
 
+import io
+import logging
+import re
+import time
+
 import faults
 import pytest
 import torch
@@ -67,6 +72,19 @@ def buried_in_a_burst(rank):
 
 def test_one_odd_call_among_thousands():
     run(buried_in_a_burst, layout("aaabbb"))
+
+
+def wrong_in_its_last_call(rank):
+    logging.getLogger("hetccl").addHandler(logging.StreamHandler(said := io.StringIO()))
+    dist.barrier()
+    dist.broadcast(poison(0), rank)
+    time.sleep(0.7)
+    dist.destroy_process_group()
+    assert re.search("group that has failed: ranks disagree .*root=0.*root=1", said.getvalue())
+
+
+def test_a_failure_that_no_call_raises_is_logged():
+    run(wrong_in_its_last_call, layout("ab"))
 
 
 def message_of_another_size(rank):

@@ -33,8 +33,8 @@ def some_never_call(rank):
         return time.sleep(3)
     start = time.monotonic()
     missing = (
-        r"waited 1.5 s for .* Missing: rank 3 on \S+ is alive, and its last collective is number 1, "
-        r"all_reduce\(count=5"
+        r"waited 1.5 s for .* Missing: rank 3 on \S+ is alive, and its last collective is "
+        r"number 1, all_reduce\(count=5"
     )
     error = raised_by(CallTimeoutError, missing, dist.all_reduce, poison(5))
     assert time.monotonic() - start > 1.4
@@ -101,3 +101,17 @@ def impatient(rank):
 
 def test_a_wait_that_runs_out_leaves_the_call_running():
     run(impatient, layout("ab"))
+
+
+def a_bystander_is_busy(rank):
+    dist.barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+    if rank == 0:
+        assert raised_by(CallTimeoutError, "rank 1", dist.recv, poison(1), 1).ranks == (1,)
+    else:
+        (time.sleep if rank == 1 else freeze_for)(2.5)
+
+
+@pytest.mark.slow
+def test_a_receives_timeout_blames_only_its_sender():
+    run(a_bystander_is_busy, layout("aab"))

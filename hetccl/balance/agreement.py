@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ..gathering import gather_json
+
 T = TypeVar("T")
 
 
@@ -16,7 +18,7 @@ def gather(
     group: dist.ProcessGroup | None,
     common: Callable[[], Mapping[str, object]] = dict,
 ) -> dict[int, T]:
-    """What `prepare` returns on each member, by world rank and in the group's order.
+    """What `prepare` returns on each member, through JSON, by world rank and in the group's order.
 
     Every member raises ValueError if a callback raises on one, or if a value of `common` differs.
     """
@@ -29,9 +31,7 @@ def gather(
         failure = error
         mine = str(error) if isinstance(error, ValueError) else repr(error), None, None
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
-    everyone: list[Any] = [None] * len(ranks)
-    dist.all_gather_object(everyone, mine, group)
-    complaints, results, values = zip(*everyone, strict=True)
+    complaints, results, values = zip(*gather_json(mine, group), strict=True)
     for rank, complaint in zip(ranks, complaints, strict=True):
         if complaint is not None:
             raise ValueError(f"rank {rank}: {complaint}") from failure

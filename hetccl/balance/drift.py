@@ -63,7 +63,7 @@ def _compare(
         group = model.process_group
     replicas: list[Replica] = []
 
-    def survey() -> tuple[bytes, list[tuple[int, int]]]:
+    def survey() -> tuple[str, list[tuple[int, int]]]:
         ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
         tensors = replicated_tensors(model, optimizers, ignore, running_stats)
         replicas.extend(Replica(name, tensor, ranks) for name, tensor in tensors)
@@ -71,7 +71,7 @@ def _compare(
         # A shard with no other copy need not be read.
         prints = iter(fingerprints(each.local for each in replicas if len(each.ranks) > 1))
         votes = [(each.ranks[0], next(prints) if len(each.ranks) > 1 else 0) for each in replicas]
-        return listing.digest(), votes
+        return listing.hexdigest(), votes
 
     surveys = gather(survey, group, lambda: {"the call": "resync" if repair else "find_drift"})
     if len({listing for listing, _ in surveys.values()}) > 1:

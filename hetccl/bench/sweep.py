@@ -9,7 +9,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ import torch.distributed as dist
 import hetccl
 
 from .. import launch
+from ..gathering import gather_json
 from .cases import Case
 from .options import DTYPES, OPS, Options
 
@@ -90,7 +91,7 @@ def _measure(case: Case, contenders: list[_Contender], flags: argparse.Namespace
         if flags.iters:
             shares = [(flags.iters + turn) // _ROUNDS for turn in range(_ROUNDS)]
         else:
-            slowest = max(_gathered(_time(call, 1, case.device, flags)))
+            slowest = max(gather_json(_time(call, 1, case.device, flags)))
             shares = [max(1, min(2000, int(_SECONDS_A_ROUND / slowest)))] * _ROUNDS
         repeats.append([share * flags.agg_iters for share in shares])
     times: list[list[float]] = [[] for _ in calls]
@@ -99,7 +100,7 @@ def _measure(case: Case, contenders: list[_Contender], flags: argparse.Namespace
             times[index].append(_time(call, repeats[index][turn], case.device, flags))
     combine = (lambda every: every[0], statistics.fmean, min, max)[flags.average]
     return [
-        _Result(combine(_gathered(statistics.median(own))), sum(_gathered(count)))
+        _Result(combine(gather_json(statistics.median(own))), sum(gather_json(count)))
         for own, count in zip(times, wrong, strict=True)
     ]
 
@@ -122,12 +123,6 @@ def _time(
     return (time.perf_counter() - start) / repeats
 
 
-def _gathered(value: Any) -> list[Any]:
-    everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, value)
-    return everyone
-
-
 def _heading(flags: argparse.Namespace, device: torch.device) -> str:
     stats = hetccl.stats()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
@@ -139,7 +134,7 @@ def _heading(flags: argparse.Namespace, device: torch.device) -> str:
     lines = [
         f"hetccl {hetccl.__version__} torch {torch.__version__} {flags.collective} "
         f"minBytes {flags.minbytes} maxBytes {flags.maxbytes} validation: {flags.check}",
-        *(f" Rank {rank:2} {place}" for rank, place in enumerate(_gathered(mine))),
+        *(f" Rank {rank:2} {place}" for rank, place in enumerate(gather_json(mine))),
         *(
             [f"{flags.against} is timed in place where there is that column"]
             if flags.against
@@ -156,7 +151,7 @@ def _heading(flags: argparse.Namespace, device: torch.device) -> str:
 
 
 def _stages(flags: argparse.Namespace) -> bool:
-    devices = _gathered(hetccl.stats()["device"])
+    devices = gather_json(hetccl.stats()["device"])
     return bool(flags.against) and flags.collective == "sendrecv" and set(devices) != {"cpu"}
 
 
@@ -188,7 +183,7 @@ def _row(
 
 def _traffic() -> str:
     lines = []
-    for rank, stats in enumerate(_gathered(hetccl.stats())):
+    for rank, stats in enumerate(gather_json(hetccl.stats())):
         links = ", ".join(f"{peer} by {name}" for peer, name in stats["links"].items())
         lines.append(
             f"#  Rank {rank:2} links: {links or 'none'}; "

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.distributed import DistError, PrefixStore, Store
@@ -57,7 +58,9 @@ def attempt(given: Store, ranks: Sequence[int], rank: int, timeout: float) -> It
         yield Attempt(name, secret, PrefixStore(name, store))
     except Exception as error:
         with suppress(DistError):
-            store.compare_set(failed, "", refusal_of(error, rank))
+            # A rank that missed one start could take its timeout for that of the next.
+            if not isinstance(error, CallTimeoutError):
+                store.set(failed, json.dumps([time.time(), refusal_of(error, rank)]))
         raise
     finally:
         done.set()
@@ -78,13 +81,22 @@ def _read(store: Store, key: str) -> Any:
     return json.loads(store.get(key)) if store.check([key]) else None
 
 
+def _birth() -> float:
+    """When this process began, by the wall clock."""
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
+
+
 def _await_first_rank(
     store: Store, failed: str, first: int, rank: int, timeout: float
 ) -> tuple[str, str]:
-    ticket, start = store.add("tickets", 1), time.monotonic()
+    ticket, start, born = store.add("tickets", 1), time.monotonic(), _birth()
     while (waited := time.monotonic() - start) < timeout:
         name, secret, seen = _read(store, "attempt") or ("", "", -1)
-        refusal = _read(store, failed)
+        when, told = _read(store, failed) or (0, "")
+        # A process that is younger than the failure belongs to a later start.
+        refusal = json.loads(told) if when > born else None
         # Ranks that mend a bad setting and try again must keep in step.
         if refusal and isinstance(error := refused(refusal), ValueError):
             raise error

@@ -17,6 +17,11 @@ class Dropped(ConnectionError):
     """The listener hung up: on a wrong proof, or because strangers were crowding it."""
 
 
+def key_of(secret: bytes, address: str, port: int, local_name: str) -> bytes:
+    """Each listener has its own, so a proof that is passed on to another is worth nothing."""
+    return hmac.digest(secret, f"{address} {port} {local_name}".encode(), "sha256")
+
+
 def prove(wire: Wire, key: bytes) -> None:
     mine = secrets.token_bytes(_NONCE_BYTES)
     try:

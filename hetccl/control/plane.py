@@ -53,7 +53,8 @@ class ControlPlane:
             self.tree.report(report)
 
     def add_balances(self, entries: Iterable[Entry]) -> None:
-        for group, number in self._balances.add(entries)[:1]:
+        first_of_each = dict(reversed(self._balances.add(entries)))
+        for group, number in first_of_each.items():
             self.announce({"type": "unbalanced", "group": group, "number": number})
 
     def on_notice(self, notice: Message) -> None:

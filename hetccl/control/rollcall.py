@@ -6,6 +6,7 @@ They are dialed directly, since a frozen rank cuts the control tree in two.
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,8 @@ from .tree import neighbours_of
 
 _ANSWER_SECONDS = 1.0
 _CALLERS = 64
+# When hundreds are silent, naming some in time is worth more than naming all.
+_ROUND_SECONDS = 1.5
 _MOST_NAMED = 8
 
 # A call's number and signature. Number 0 is no call.
@@ -28,13 +31,16 @@ class RollCall:
         # By world rank: what each said of itself, and what its neighbours last heard from it.
         self.answers: dict[int, Last] = {}
         self.hearsay: dict[int, Last] = {}
+        self._asked: set[int] = set()
+
+    def silent(self, members: Iterable[Card]) -> list[Card]:
+        return [c for c in members if c.rank in self._asked and c.rank not in self.answers]
 
     def ask(self, members: Iterable[Card]) -> None:
         members = list(members)
         self._call_all(members, self._ask)
-        silent = [card for card in members if card.rank not in self.answers]
-        asked = {card.rank for card in members}
-        self._call_all([c for c in self._neighbours(silent) if c.rank not in asked], self._ask)
+        near = self._neighbours(self.silent(members))
+        self._call_all([card for card in near if card.rank not in self._asked], self._ask)
 
     def tell_the_cut_off(self, members: Iterable[Card], notice: Mapping[str, object]) -> None:
         """Each part of the tree then hears the notice from one of its own."""
@@ -43,10 +49,11 @@ class RollCall:
             with self._switchboard.dial(card, False, _ANSWER_SECONDS, to="notice", notice=notice):
                 pass
 
-        silent = [card for card in members if card.rank not in self.answers]
-        self._call_all([c for c in self._neighbours(silent) if c.rank in self.answers], tell)
+        near = self._neighbours(self.silent(members))
+        self._call_all([card for card in near if card.rank in self.answers], tell)
 
     def _ask(self, card: Card) -> None:
+        self._asked.add(card.rank)
         dial = self._switchboard.dial
         with dial(card, False, _ANSWER_SECONDS, to="roll", group=self._group) as wire:
             reply = wire.receive()
@@ -61,11 +68,11 @@ class RollCall:
         return [self._job[at] for at in near]
 
     def _call_all(self, cards: Iterable[Card], call: Callable[[Card], None]) -> None:
-        waiting = deque(cards)
+        waiting, deadline = deque(cards), time.monotonic() + _ROUND_SECONDS
 
         def work() -> None:
             with suppress(IndexError):
-                while card := waiting.popleft():
+                while time.monotonic() < deadline and (card := waiting.popleft()):
                     with suppress(OSError):
                         call(card)
 
@@ -80,10 +87,13 @@ def verdict(
     roll: RollCall, members: Sequence[Card], stuck: int, made_by_all: Last, suspects: Sequence[int]
 ) -> tuple[str, list[int]]:
     """Who keeps call number `stuck` from ending, in words, and the ranks most at fault."""
-    silent = [card for card in members if card.rank not in roll.answers]
+    silent = [card for card in roll.silent(members) if not suspects or card.rank in suspects]
     answered = [card for card in members if card.rank in roll.answers]
     behind = [c for c in answered if c.rank in suspects or roll.answers[c.rank][0] < stuck]
     behind.sort(key=lambda card: roll.answers[card.rank])
+    if behind and not suspects:
+        # These have made the call, and are likelier busy than at fault.
+        silent = [card for card in silent if roll.hearsay.get(card.rank, (0, ""))[0] < stuck]
     lines = [
         f"{card} does not answer, so it is frozen or cut off, and "
         + _last(max(roll.hearsay.get(card.rank, (0, "")), made_by_all), "known ")

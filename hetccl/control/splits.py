@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from itertools import count, islice, repeat
 
-_MODULUS = 1 << 52
+_MODULUS = (1 << 61) - 1
 _REMEMBERED_CALLS = 1 << 15
 _CALLS_A_REPORT = 4096
 
@@ -19,8 +19,13 @@ Entry = tuple[str, int, int, int, int]
 
 
 def balance(rank: int, sends: Sequence[int], receives: Sequence[int]) -> int:
-    sent = sum(map(hash, zip(repeat(rank), count(), sends)))
-    return (sent - sum(map(hash, zip(count(), repeat(rank), receives)))) % _MODULUS
+    sent = _digest(zip(repeat(rank), count(), sends))
+    return (sent - _digest(zip(count(), repeat(rank), receives))) % _MODULUS
+
+
+def _digest(blocks: Iterable[tuple[int, int, int]]) -> int:
+    # A tuple's hash is nearly linear in its last item, so swapped lengths would cancel.
+    return sum(map(pow, map(hash, blocks), repeat(3)))
 
 
 class Balances:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..card import Contact
-from .challenge import Challenge, Dropped, prove
+from .challenge import Challenge, Dropped, key_of, prove
 from .wire import Message, Wire, own
 
 Handler = Callable[[Wire, Message], None]
@@ -34,7 +34,7 @@ class Switchboard:
             for kind, where in ((family, (address, 0)), (socket.AF_UNIX, f"\0{self.local_name}"))
         ]
         self.port: int = self._listeners[0].getsockname()[1]
-        self._key = b""
+        self._secret = self._key = b""
         # By the "to" of a caller's first message. A handler runs on a thread of its own.
         self.handlers: dict[str, Handler] = {}
         # Hears that a caller cannot be taken, who would otherwise wait for its timeout.
@@ -44,8 +44,9 @@ class Switchboard:
         self._closed = False
         self._thread = threading.Thread(target=self._listen, name="hetccl-listen", daemon=True)
 
-    def open(self, key: bytes) -> None:
-        self._key = key
+    def open(self, secret: bytes) -> None:
+        self._secret = secret
+        self._key = key_of(secret, self.address, self.port, self.local_name)
         self._thread.start()
 
     def dial(
@@ -84,7 +85,7 @@ class Switchboard:
                 on_error.enter_context(connection)
             wire = Wire(connection, timeout)
             wire.check = check
-            prove(wire, self._key)
+            prove(wire, key_of(self._secret, peer.address, peer.port, peer.local_name))
             wire.send(**hello)
             on_error.pop_all()
         return wire

@@ -11,6 +11,7 @@ import select
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from typing import Protocol
 
 from ..card import Contact
 from ..log import log
+from .address import has_gone
 from .switchboard import Switchboard
 from .wire import MAX_MESSAGE_BYTES, Message, Wire, encode, own, take_message
 
@@ -28,6 +30,7 @@ _REMEMBERED_NOTICES = 1 << 15
 _REMEMBERED_GROUPS = 1024
 _GOODBYE_SECONDS = 1.0
 _HEAL_SECONDS = 10.0
+_INQUEST_SECONDS = 0.2
 
 
 class Listener(Protocol):
@@ -58,6 +61,18 @@ class _Neighbour:
             pass
         except OSError:
             self.outbox.clear()
+
+    def hang_up(self, deadline: float) -> None:
+        self.socket.settimeout(max(0.0, deadline - time.monotonic()))
+        self.socket.sendall(self.outbox, socket.MSG_NOSIGNAL)
+        self.socket.shutdown(socket.SHUT_WR)
+
+    def await_hang_up(self, deadline: float) -> None:
+        """Closing with input unread would reset the connection, and could lose the goodbye."""
+        while (left := deadline - time.monotonic()) > 0:
+            self.socket.settimeout(left)
+            if not self.socket.recv(1 << 16):
+                return
 
 
 def neighbours_of(index: int, size: int) -> list[int]:
@@ -145,10 +160,12 @@ class Tree:
         if self._thread.is_alive():
             self._thread.join()
         deadline = time.monotonic() + _GOODBYE_SECONDS
+        for step in (_Neighbour.hang_up, _Neighbour.await_hang_up):
+            for neighbour in self._neighbours:
+                with suppress(OSError):
+                    step(neighbour, deadline)
         for neighbour in self._neighbours:
-            with neighbour.socket, suppress(OSError):
-                neighbour.socket.settimeout(max(0.0, deadline - time.monotonic()))
-                neighbour.socket.sendall(neighbour.outbox, socket.MSG_NOSIGNAL)
+            neighbour.socket.close()
         self._neighbours.clear()
         self._parent = None
         self._alarm.close()
@@ -171,10 +188,14 @@ class Tree:
             self.ever_joined.add(rank)
             if is_parent:
                 self._parent = neighbour
-            for notice in self._notices.values():
+            # This rank may leave before all of these have gone, so what matters most is first.
+            for notice in sorted(self._notices.values(), key=self._is_anothers_goodbye):
                 neighbour.outbox += encode({"notice": notice})
             self._send(neighbour, {})
             self._bell.send(b"\0")
+
+    def _is_anothers_goodbye(self, notice: Message) -> bool:
+        return notice["type"] in ("left", "exited") and notice["rank"] != self._me.rank
 
     def _heal(self) -> None:
         """Joins the nearest ancestor that is left, else any earlier rank; so no loop can form."""
@@ -189,12 +210,30 @@ class Tree:
         while index:
             index = (index - 1) // FAN_OUT
             ancestors.append(index)
-        for index in dict.fromkeys([*ancestors, *range(own_index)]):
-            if self._closing:
-                return
-            if self._everyone[index].rank not in self._gone:
-                with suppress(OSError):
-                    return self.attach(self._everyone[index], _HEAL_SECONDS)
+        candidates = deque(dict.fromkeys([*ancestors, *range(own_index)]))
+        while candidates and not self._closing:
+            index = candidates.popleft()
+            with suppress(OSError):
+                try:
+                    if self._everyone[index].rank not in self._gone:
+                        return self.attach(self._everyone[index], _HEAL_SECONDS)
+                except TimeoutError:
+                    candidates.append(index)  # It may only be busy.
+
+    def _inquire_around(self, dead: int) -> None:
+        """Ranks that died together with all their neighbours have nobody else to report them."""
+        time.sleep(_INQUEST_SECONDS)
+        everyone = self._everyone
+        found = [index for index, contact in enumerate(everyone) if contact.rank == dead]
+        for index in found:
+            for near in neighbours_of(index, len(everyone)):
+                other = everyone[near]
+                if self._closing or near in found:
+                    continue
+                if has_gone(other.address, other.port, other.network):
+                    found.append(near)
+                    if other.rank not in self._gone:
+                        self.announce({"type": "died", "rank": other.rank, "host": other.host})
 
     def _run(self) -> None:
         next_tick = 0.0
@@ -257,6 +296,8 @@ class Tree:
                 self._healer = healer
         if neighbour.greeted and neighbour.rank not in self._gone:
             self.announce({"type": "died", "rank": neighbour.rank, "host": neighbour.host})
+            inquest = partial(self._inquire_around, neighbour.rank)
+            threading.Thread(target=inquest, name="hetccl-inquest", daemon=True).start()
 
 
 def _despite_errors(work: Callable[[], None]) -> None:

@@ -85,6 +85,10 @@ class Wire:
         self.check: Callable[[], None] = lambda: None
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # So that a firewall remembers an idle link. Only the timeout is to give up on one.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
+                connection.setsockopt(socket.IPPROTO_TCP, option, 120)
         connection.settimeout(_SLICE_SECONDS)
 
     def __enter__(self) -> Wire:
