@@ -31,7 +31,7 @@ def domain_mesh(inside: Mapping[str, int], across: str = "replicate") -> DeviceM
         return "sort_ranks" in inspect.signature(dist.new_group).parameters
 
     def common() -> dict[str, object]:
-        return {"inside": _checked(inside, across), "across": across}
+        return {"inside": str(_checked(inside, across)), "across": across}
 
     all_can_order = all(gather(can_order_groups, None, common).values())
     own = stats()

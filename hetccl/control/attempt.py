@@ -91,12 +91,12 @@ def _birth() -> float:
 def _await_first_rank(
     store: Store, failed: str, first: int, rank: int, timeout: float
 ) -> tuple[str, str]:
-    ticket, start, born = store.add("tickets", 1), time.monotonic(), _birth()
+    ticket, start = store.add("tickets", 1), time.monotonic()
     while (waited := time.monotonic() - start) < timeout:
         name, secret, seen = _read(store, "attempt") or ("", "", -1)
         when, told = _read(store, failed) or (0, "")
         # A process that is younger than the failure belongs to a later start.
-        refusal = json.loads(told) if when > born else None
+        refusal = json.loads(told) if told and when > _birth() else None
         # Ranks that mend a bad setting and try again must keep in step.
         if refusal and isinstance(error := refused(refusal), ValueError):
             raise error
