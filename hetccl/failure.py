@@ -6,7 +6,6 @@ import errno
 import os
 import resource
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from .errors import CallTimeoutError, HetcclError, MismatchError, PeerError
@@ -23,7 +22,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, kind: type[Exception], cause: str, ranks: Iterable[int]) -> Failure:
-        return cls(kind.__name__, cause[:_LONGEST_CAUSE] + _cure(kind, cause), sorted(ranks))
+        return cls(kind.__name__, cause[:_LONGEST_CAUSE] + _cure(cause), sorted(ranks))
 
     @classmethod
     def read(cls, message: Mapping[str, Any]) -> Failure:
@@ -35,21 +34,9 @@ class Failure(NamedTuple):
         return error
 
 
-def _cure(kind: type[Exception], cause: str) -> str:
+def _cure(cause: str) -> str:
     """For the one that can come from any call that opens anything."""
-    # Libraries have their own words for it, such as that an address cannot be resolved.
-    is_likely = os.strerror(errno.EMFILE) in cause or (kind is HetcclError and _is_near_limit())
-    if not is_likely or "ulimit" in cause:
+    if os.strerror(errno.EMFILE) not in cause or "ulimit" in cause:
         return ""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return f"; raise `ulimit -n` there from {most} (in Docker, --ulimit nofile=65536)"
-
-
-def _is_near_limit() -> bool:
-    try:
-        with ExitStack() as files:
-            for _ in range(8):
-                files.enter_context(open(os.devnull))
-    except OSError as error:
-        return error.errno == errno.EMFILE
-    return False

@@ -6,6 +6,7 @@ peer's call in order to connect.
 
 from __future__ import annotations
 
+import errno
 import queue
 import secrets
 import threading
@@ -88,6 +89,8 @@ class Links:
             return self._links.get((peer, lane)) or self.get(peer, lane)
         except OSError as error:
             card = self._cards[peer]
+            if error.errno == errno.EMFILE:
+                self._health.fail_on(error, f"connecting to {card}")
             if isinstance(error, TimeoutError) and not self._closed:
                 self._health.time_out(f"{card} to answer a connection")
             cause = f"{self._health.me} cannot reach {card}: {error}"

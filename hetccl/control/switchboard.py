@@ -135,7 +135,11 @@ class Switchboard:
             self._unproven.pop(fd).socket.close()
 
     def _answer(self, wire: Wire) -> None:
-        with wire, suppress(OSError):
-            hello = wire.receive()
-            if handler := self.handlers.get(hello["to"]):
-                handler(wire, hello)
+        with wire:
+            try:
+                hello = wire.receive()
+                if handler := self.handlers.get(hello["to"]):
+                    handler(wire, hello)
+            except OSError as error:
+                if error.errno == errno.EMFILE:
+                    self.on_error(error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import socket
@@ -111,9 +112,12 @@ class Wire:
         socket.send_fds(self.socket, [b"\0"], [fd])
 
     def receive_descriptor(self) -> int:
-        _, fds, _, _ = self._patiently(lambda: socket.recv_fds(self.socket, 1, 1))
+        data, fds, _, _ = self._patiently(lambda: socket.recv_fds(self.socket, 1, 1))
         if not fds:
-            raise ConnectionError("no descriptor arrived; the peer left, or `ulimit -n` is too low")
+            # The kernel drops one for which there is no room.
+            if data:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            raise ConnectionError("the connection was closed")
         os.set_inheritable(fds[0], False)
         return int(fds[0])
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -30,6 +31,7 @@ from .agreement import agree
 from .binding import Binding
 
 _CLOSE_SECONDS = 10.0
+_LIBRARYS_DESCRIPTORS = 16
 # Streams are released, and peers told, before a library's kernels are let go on with garbage.
 _ABORT_DELAY_SECONDS = 0.3
 
@@ -56,6 +58,13 @@ def honoured(pg_options: Any, backend: Backend, domain: Domain, me: Card) -> Any
         f"in that group is {domain.library.name if domain.library else 'builtin'}"
     )
     return None
+
+
+def _require_descriptors(count: int) -> None:
+    """Without them, torch's store retries in silence, and Gloo blames the address."""
+    with ExitStack() as files:
+        for _ in range(count):
+            files.enter_context(open(os.devnull, "rb", buffering=0))
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -252,6 +261,7 @@ class VendorCalls:
     def _make(self, members: tuple[int, ...]) -> Any:
         with self._making:
             if members not in self._communicators:
+                _require_descriptors(len(members) + _LIBRARYS_DESCRIPTORS)
                 # A blocking wait holds a TCPStore's one connection, which other groups need.
                 own = self._store.clone() if store_host(self._store) else self._store
                 joining = Joining(
