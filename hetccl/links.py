@@ -23,6 +23,7 @@ from .control.wire import Message, Wire
 from .discovery import Choice, choose_transport
 from .errors import HetcclError, PeerError
 from .health import Health
+from .lingering import free_unclaimed
 from .link import Link, LinkError, Meeting, MoreWires
 from .log import log, warn_once
 from .survey import Survey, require_direct
@@ -145,6 +146,7 @@ class Links:
         for link in self._links.values():
             link.close()
         self._links.clear()
+        free_unclaimed()
 
     def _dial(self, peer: int, lane: Lane) -> None:
         card, local = self._cards[peer], self._survey.transports[peer].local

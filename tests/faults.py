@@ -4,6 +4,8 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from harness import outcomes
 from scenarios import Suite, device, poison
 from torch.distributed import ReduceOp
 
+from hetccl import lingering
 from hetccl.errors import MismatchError, PeerError
 
 # The promise is 2 s. Tests share their cores with each other.
@@ -94,10 +97,11 @@ def every_disagreement(rank):
     cases = disagreements(size)
     groups = [dist.new_group() for _ in cases]
     for (pattern, call), group in zip(cases.items(), groups, strict=True):
+        # The group can fail while a slow rank is still in this call.
+        with suppress(MismatchError):
+            Suite(group).all_reduce(9)
 
         def disagree(call=call, group=group):
-            # The group can fail while a slow rank is still in this one.
-            Suite(group).all_reduce(9)
             call(group, odd=rank == size - 1)
             until_the_group_fails(group)
 
@@ -129,3 +133,17 @@ def killed(rank, victim, when):
     raised_by(PeerError, f"rank {victim} on .* died", dist.barrier, within=1)
     assert torch.ones(3, device=device()).sum().item() == 3
     return delay
+
+
+def destroys_ahead_of_its_peer(rank):
+    """Rank 0's second block would get the address of its first, which rank 1 still maps."""
+    groups = [dist.new_group() for _ in range(3)]
+    for first, second in pairwise(groups):
+        Suite(first).all_reduce(99_999)
+        if rank == 0:
+            dist.destroy_process_group(first)
+            assert len(lingering._blocks) == 1
+        Suite(second).all_reduce(99_999)
+        if rank == 1:
+            dist.destroy_process_group(first)
+        dist.barrier(second)

@@ -252,6 +252,10 @@ def test_every_rank_gets_both_values_of_a_mismatch(gpus, libraries):
     run(faults.every_disagreement, with_nccl(gpus("aa")) if libraries == "nccl" else gpus("abb"))
 
 
+def test_a_rank_may_destroy_a_group_long_before_its_peer(gpus):
+    run(faults.destroys_ahead_of_its_peer, gpus("ab"))
+
+
 def killed_inside_nccl(rank):
     Suite().all_reduce(1000)
     dist.barrier()

@@ -5,10 +5,11 @@ import signal
 import time
 from pathlib import Path
 
+import faults
 import pytest
 import torch.distributed as dist
 from doubles.nics import with_nics
-from harness import each_with, layout, outcomes, run
+from harness import each_with, layout, on_doubles, outcomes, run
 from scenarios import Suite
 
 import hetccl
@@ -59,6 +60,10 @@ def made_and_destroyed(launch):
 )
 def test_200_groups_and_then_the_job_leave_nothing(ranks):
     run(made_and_destroyed, ranks, init=False)
+
+
+def test_device_memory_stays_until_the_peer_has_unmapped_it_and_no_longer():
+    run(faults.destroys_ahead_of_its_peer, on_doubles(layout("ab"), "cuda:0 cuda:1"))
 
 
 def all_killed(rank, folder):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hetccl.card import Card
 from hetccl.contracts import DirectBackend, Transport
+from hetccl.lingering import lent
 from hetccl.link import Link, Meeting
 from hetccl.memory import PAGE, Place
 
@@ -36,7 +37,7 @@ class IpcTransport(Transport):
         backend, keep = meeting.backend, meeting.resources.enter_context
         assert isinstance(backend, DirectBackend)
         counters = meeting.shared_memory(PAGE)
-        rx = keep(backend.allocated(meeting.ring_bytes))
+        rx = keep(lent(backend.allocated(meeting.ring_bytes), meeting.wire))
         meeting.wire.send(handle=backend.handle(rx).hex())
         theirs = bytes.fromhex(meeting.wire.receive()["handle"])
         tx = keep(backend.opened(theirs, meeting.ring_bytes))
