@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,7 +93,7 @@ class _Job:
                     fewer = [ranks for ranks in sides.values() if len(ranks) < most]
                     culprits = sorted(rank for ranks in fewer or sides.values() for rank in ranks)
                     heading = f"Ranks disagree on call number {number} of {self._describe(group)}:"
-                    lines = [f"ranks {_some(ranks)} called {call}" for call, ranks in sides.items()]
+                    lines = [f"{_ranks(ranks)} called {call}" for call, ranks in sides.items()]
                     yield Finding(culprits, [heading, *lines])
 
     def _stall(self) -> list[Finding]:
@@ -108,7 +108,7 @@ class _Job:
         awaited_by_any = {rank for _, awaited in waiters for rank in awaited}
         idle = sorted(awaited_by_any - waiting)
         lines = [
-            f"ranks {_some(sorted(ranks))} wait in {what}, for ranks {_some(sorted(awaited))}"
+            f"{_ranks(ranks)} waited in {what}, for {_ranks(awaited)}"
             for (what, awaited), ranks in waiters.items()
         ]
         if idle:
@@ -138,13 +138,17 @@ class _Job:
         return f"{self.name(rank)} was alive, but waiting in no hetccl call; see its own stack"
 
     def _describe(self, group: str) -> str:
-        return f"the group of ranks {_some(self._members[group])}"
+        return f"the group of {_ranks(self._members[group])}"
 
 
 def _some(things: Iterable[object]) -> str:
     words = list(map(str, things))
     more = f" and {len(words) - _MOST_NAMED} more" if len(words) > _MOST_NAMED else ""
     return ", ".join(words[:_MOST_NAMED]) + more
+
+
+def _ranks(ranks: Collection[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {_some(sorted(ranks))}"
 
 
 def _say(line: str) -> None:

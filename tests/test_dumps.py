@@ -48,13 +48,13 @@ def goes_wrong(rank, how):
         (
             "chain",
             "rank 2 on HOST\n",
-            "ranks 1 wait in barrier(), number 1 of the group of ranks 1, 2",
+            "rank 1 waited in barrier(), number 1 of the group of ranks 1, 2",
         ),
-        ("bystander", "rank 2 on HOST\n", "ranks 1 wait in barrier()"),
+        ("bystander", "rank 2 on HOST\n", "rank 1 waited in barrier()"),
         (
             "circle",
             "rank 0 on HOST, rank 2 on HOST\n",
-            "ranks 2 wait in recv with tag 0, for ranks 0",
+            "rank 2 waited in recv with tag 0, for rank 0",
         ),
     ],
 )
