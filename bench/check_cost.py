@@ -4,7 +4,7 @@
 
 On hetccl's channels the cost is below the noise of a timing, so its parts are added up: the
 caller's note of the call, and all the processor time of the control thread, which compares them.
-With HETCCL_LIBRARY=gloo, calls with and without the ranks' handshake take turns.
+With HETCCL_LIBRARY=gloo, calls with and without the check before Gloo take turns.
 """
 
 from __future__ import annotations

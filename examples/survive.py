@@ -33,7 +33,7 @@ def work(port: int, me: int) -> None:
     # The step and the weight. Each worker pulls the weight towards its own number.
     state = torch.zeros(2)
     while state[0] < STEPS:
-        if (me, state[0]) == (VICTIM, FATAL_STEP):
+        if (me, int(state[0])) == (VICTIM, FATAL_STEP):
             os.kill(os.getpid(), signal.SIGKILL)
         try:
             gradient = state[1] - me

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -354,7 +355,7 @@ class Communicator:
         if len(self._routines) >= _CACHED_PLANS:
             del self._routines[next(iter(self._routines))]
         compiled = self._executor.compile(binding)
-        self._routines[key] = _Routine(compiled, call.signature(), tally, by_library)
+        self._routines[key] = _Routine(compiled, sys.intern(call.signature()), tally, by_library)
         return self._routines[key]
 
     def _capturing(self) -> bool:

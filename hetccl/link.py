@@ -93,7 +93,8 @@ class Link:
             meeting.slot_bytes,
             meeting.peer.rank,
             by_stream and not mover,
-            meeting.me.cores > mover,
+            # A host library's own threads need the core while its ranks compare stamps.
+            meeting.me.cores > mover and meeting.lane is not Lane.STAMP,
             by_core and not mover and abs(tx.address - rx.address) == meeting.ring_bytes,
             lifeline,
             meeting.lane is Lane.P2P,

@@ -99,7 +99,9 @@ def every_disagreement(rank):
     for (pattern, call), group in zip(cases.items(), groups, strict=True):
         # The group can fail while a slow rank is still in this call.
         with suppress(MismatchError):
-            Suite(group).all_reduce(9)
+            # Enough of them for a host library's ranks to expect another, and not compare it.
+            for _ in range(3):
+                Suite(group).all_reduce(8)
 
         def disagree(call=call, group=group):
             call(group, odd=rank == size - 1)

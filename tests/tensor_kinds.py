@@ -226,7 +226,7 @@ def calls_in_flight_on_one_tensor(rank):
 
 
 def uneven_lists(rank):
-    data = everyones(40, torch.int64)
+    data = everyones(99, torch.int64)
     lengths = [7 * peer for peer in range(len(data))]
     gathered = [own(data)[:length] for length in lengths]
     dist.all_gather(gathered, own(data)[: lengths[rank]])

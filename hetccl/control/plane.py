@@ -49,7 +49,7 @@ class ControlPlane:
         outcome = self._signatures.compare(group, run)
         if isinstance(outcome, Failure):
             return self.announce({"type": "failed", "group": group, **outcome._asdict()})
-        for report in outcome.reports(group):
+        for report in outcome.reports(group) if self.tree.has_parent else ():
             self.tree.report(report)
 
     def add_balances(self, entries: Iterable[Entry]) -> None:

@@ -20,6 +20,7 @@ _REMEMBERED_CALLS = 1 << 18
 _REMEMBERED_RUNS = 256
 _REMEMBERED_GROUPS = 1024
 _CALLS_A_REPORT = 4096
+_LETTERS = "".join(map(chr, range(ord("0"), ord("0") + _CALLS_A_REPORT)))
 
 
 class Run(NamedTuple):
@@ -37,11 +38,11 @@ class Run(NamedTuple):
         return self.signatures[first - self.first : end - self.first]
 
     def reports(self, group: str) -> Iterator[Message]:
-        """Programs repeat a few calls, so each signature is sent once."""
+        """Programs repeat a few calls, so a signature is sent once, and a call as a letter."""
         for first in range(self.first, self.end, _CALLS_A_REPORT):
             signatures = self.between(first, first + _CALLS_A_REPORT)
-            table = {each: index for index, each in enumerate(dict.fromkeys(signatures))}
-            calls = list(map(table.__getitem__, signatures))
+            table = dict(zip(dict.fromkeys(signatures), _LETTERS, strict=False))
+            calls = "".join(map(table.__getitem__, signatures))
             yield {
                 "type": "calls", "group": group, "rank": self.rank,
                 "first": first, "table": list(table), "calls": calls,
@@ -49,7 +50,7 @@ class Run(NamedTuple):
 
     @classmethod
     def read(cls, report: Message) -> Run:
-        table = list(map(sys.intern, report["table"]))
+        table = dict(zip(_LETTERS, map(sys.intern, report["table"]), strict=False))
         return cls(report["rank"], report["first"], list(map(table.__getitem__, report["calls"])))
 
 

@@ -128,6 +128,20 @@ static bool recall_loans(Guard *guard, const Program *program, const Interrupt *
     return recalled;
 }
 
+Cause stamps_agree(Guard *guard, Link *after, Link *before, uint32_t stamp,
+                   const Interrupt *interrupt) {
+    if (guard_wait_link(guard, after, &after->tx->drained, link_room_target(after), interrupt))
+        return guard_cause(guard);
+    link_publish(after, (Descriptor){0, stamp, 0, 0, 0});
+    if (guard_wait_link(guard, before, &before->rx->filled, link_message_target(before), interrupt))
+        return guard_cause(guard);
+    if (ring_descriptor(before->rx, before->received)->stamp == stamp)
+        link_release(before);
+    else
+        guard_fail(guard, MISMATCH, before->peer);
+    return guard_cause(guard);
+}
+
 void runner_init(Runner *runner, Guard *guard) {
     runner->guard = guard;
     pthread_mutex_init(&runner->lock, NULL);

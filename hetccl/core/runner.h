@@ -58,6 +58,10 @@ static inline uint32_t call_stamp(uint32_t signature, uint32_t number) {
     return signature + number * UINT32_C(0x9E3779B1);
 }
 
+/* Shows `stamp` to one peer, and fails the guard unless another shows the same. */
+Cause stamps_agree(Guard *guard, Link *after, Link *before, uint32_t stamp,
+                   const Interrupt *interrupt);
+
 void runner_init(Runner *runner, Guard *guard);
 void runner_execute(Runner *runner, const Task *task, const Hooks *hooks);
 void runner_submit(Runner *runner, Task *task); /* takes over the task's memory */

@@ -162,7 +162,7 @@ class NativeExecutor(Executor):
         step = binding.plan.steps[index]
         assert not isinstance(step, Fold)
         try:
-            self.vendor.agree(step.members, _core.call_stamp(binding.signature, number), number)
+            self.vendor.agree(step.members, binding.signature, number)
             with torch.inference_mode():
                 self.vendor.run(step, chunk, binding, tensors)
         except Exception as error:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ from ..link import Link
 from ..log import warn_once
 from ..planner.steps import Buffer, Exchange, Span, Vendor
 from ..topology import Domain
-from .agreement import agree
+from .agreement import Agreement
 from .binding import Binding
 
 _CLOSE_SECONDS = 10.0
@@ -91,8 +90,7 @@ class VendorCalls:
         self._on_device = isinstance(backend, DeviceBackend)
         self._communicators: dict[tuple[int, ...], Any] = {}
         self._pg_options, self._stamp_link = pg_options, stamp_link
-        # By members, the number of the last call on which they agreed.
-        self._agreed: dict[tuple[int, ...], int] = {}
+        self._agreed: dict[tuple[int, ...], Agreement] = {}
         self._last_work: dict[tuple[int, ...], Any] = {}
         self._making = threading.Lock()
         # Those through which a call has been made.
@@ -126,12 +124,11 @@ class VendorCalls:
             self._exposed._set_default_timeout(NEVER)
             self._health.set_timeout(timeout.total_seconds())
 
-    def agree(self, members: tuple[int, ...], stamp: int, number: int) -> None:
+    def agree(self, members: tuple[int, ...], signature: int, number: int) -> None:
         """On the host, before a call's steps among `members`."""
-        if self._agreed.get(members) != number:
-            check = partial(self._check, time.monotonic(), members)
-            agree(stamp, members, self._rank, self._stamp_link, self._health, check)
-            self._agreed[members] = number
+        if members not in self._agreed:
+            self._agreed[members] = Agreement(members, self._rank, self._stamp_link, self._health)
+        self._agreed[members].reach(signature, number)
 
     def run(
         self, step: Vendor | Exchange, chunk: int, binding: Binding, tensors: Sequence[Tensor]
@@ -158,6 +155,7 @@ class VendorCalls:
             self._start_closing(self._abort_all)
 
     def close(self) -> None:
+        self._agreed.clear()
         if self._health.failed and not self._on_device:
             return self._let_go()
         self._start_closing(self._abort_all if self._health.failed else self._shut_down_all)

@@ -80,6 +80,18 @@ static bool call_vendor(void *context, uint32_t number, size_t step, int64_t chu
     return succeeded;
 }
 
+FUNCTION(stamps_agree) {
+    Guard *guard;
+    Link *after, *before;
+    unsigned signature, number;
+    PARSE("O&O&O&II", as_guard, &guard, as_link, &after, as_link, &before, &signature, &number);
+    Reentry reentry = {PyEval_SaveThread(), NULL};
+    Cause cause = stamps_agree(guard, after, before, call_stamp(signature, number),
+                               &(Interrupt){signal_raised, &reentry});
+    PyEval_RestoreThread(reentry.thread);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(cause == OK);
+}
+
 FUNCTION(runner_new) {
     Guard *guard;
     Runner *runner;
@@ -154,7 +166,7 @@ FUNCTION(runner_stop) {
 }
 
 PyMethodDef runner_functions[] = {
-    METHOD(call_stamp),    METHOD(crew_resize),   METHOD(program_new),      METHOD(runner_new),
-    METHOD(runner_launch), METHOD(runner_wait),   METHOD(runner_succeeded), METHOD(runner_serve),
-    METHOD(runner_stop),   {NULL, NULL, 0, NULL},
+    METHOD(call_stamp),    METHOD(crew_resize),  METHOD(program_new),      METHOD(runner_new),
+    METHOD(runner_launch), METHOD(runner_wait),  METHOD(runner_succeeded), METHOD(runner_serve),
+    METHOD(runner_stop),   METHOD(stamps_agree), {NULL, NULL, 0, NULL},
 };
