@@ -75,6 +75,8 @@ def one_freezes(rank, victim):
     dist.barrier()
     dist.group.WORLD.set_timeout(TIMEOUT)
     if rank == victim:
+        # Its part of the barrier may not have left yet.
+        time.sleep(0.3)
         return freeze_for(4.5)
     missing = rf"Missing: rank {victim} on \S+ does not answer.* last known .* number 2, barrier"
     error = raised_by(CallTimeoutError, missing, dist.all_reduce, poison(50_000), within=8)
