@@ -100,6 +100,9 @@ class Job:
                 group.liaison.on_notice(notice)
             group.assemble(pg_options)
         except BaseException as error:
+            if isinstance(error, HetcclError):
+                # Peers that got further must blame the same ranks, and not this one.
+                group.health.fail(type(error), str(error), error.ranks)
             group.health.fail_on(error, "making the group")
             self._forget(group)
             raise
@@ -169,6 +172,7 @@ class Job:
             self._finalizer.cancel()
             self._resources.close()
             _jobs.remove(self)
+            free_stranded()
             if not _jobs:
                 _core.crew_resize(1)
 

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from hetccl.control.rendezvous import Rendezvous
-from hetccl.errors import HetcclError
+from hetccl.errors import CallTimeoutError, HetcclError
 
 
 def refuse():
@@ -30,3 +30,18 @@ def test_a_failure_with_no_refusal_ends_the_wait():
 
     with pytest.raises(HetcclError, match="rank 1 died"):
         Rendezvous(dist.HashStore(), [0, 1], 0, 5, failed).exchange(dict)
+
+
+@pytest.mark.parametrize(
+    ("waiter", "has_given"),
+    [(0, False), (0, True), (1, False), (1, True)],
+    ids=["never came", "never read", "the first never came", "the first never collected"],
+)
+def test_a_timeout_names_the_rank_that_froze_and_its_host(waiter, has_given):
+    store, frozen = dist.HashStore(), 1 - waiter
+    if has_given:
+        store.set(str(frozen), "{}")
+    cards = {0: "rank 0 on east", 1: "rank 1 on west"}
+    with pytest.raises(CallTimeoutError, match=rf"0.05 s \({cards[frozen]}\); every") as caught:
+        Rendezvous(store, [0, 1], waiter, 0.05, cards=cards).exchange(dict)
+    assert caught.value.ranks == (frozen,)

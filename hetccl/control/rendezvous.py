@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -81,7 +81,10 @@ class Rendezvous:
         rank: int,
         timeout: float,
         check: Callable[[], None] = lambda: None,
+        cards: Mapping[int, object] | None = None,
     ) -> None:
+        """`cards` say where the ranks are, once the job has met."""
+        self._cards = cards
         self._store, self._ranks, self._rank = store, ranks, rank
         self._timeout, self._check = timeout, check
 
@@ -102,6 +105,7 @@ class Rendezvous:
                         raise refused(first) from error
                 raise
             # The store may live in the first rank, so that one goes on only when all have read it.
+            self._store.set(f"read/{self._rank}", "")
             if self._store.add("readers", 1) == len(self._ranks):
                 self._store.set("read", "")
             if self._rank == self._ranks[0]:
@@ -141,13 +145,17 @@ class Rendezvous:
             pause(waited)
 
     def _timed_out(self) -> HetcclError:
-        def has_come(rank: int) -> bool:
-            return self._store.check([str(rank)]) or self._store.check([f"contact/{rank}"])
+        def without(*keys: str) -> list[int]:
+            has = self._store.check
+            return [rank for rank in self._ranks if not any(has([f"{k}{rank}"]) for k in keys)]
 
-        absent = [rank for rank in self._ranks if not has_come(rank)]
-        absent = absent or [rank for rank in self._ranks if not self._store.check([str(rank)])]
+        # A rank may also have frozen halfway: before it read the others' values, or collected them.
+        absent = without("", "contact/") or without("")
+        absent = absent or (without("read/") if self._store.check(["all"]) else [self._ranks[0]])
+        named = absent[:_MOST_NAMED]
+        where = f" ({', '.join(str(self._cards[rank]) for rank in named)})" if self._cards else ""
         cause = (
-            f"hetccl rank {self._rank}: ranks {absent[:_MOST_NAMED]} did not join the group within "
-            f"{self._timeout:g} s; every member must make the call that creates it"
+            f"hetccl rank {self._rank}: ranks {named} did not join the group within "
+            f"{self._timeout:g} s{where}; every member must make the call that creates it"
         )
         return Failure.of(CallTimeoutError, cause, absent).raised()

@@ -51,7 +51,8 @@ def plan(seed, job, calls, faults, devices, libraries):
     weights = [[dice.random() for _ in story or [None]] for story in stories]
     scale = calls / sum(map(sum, weights))
     name = f"seed {seed}, job {job}, episode"
-    return [_warm_up(dice, f"{name} 0", devices)] + [
+    first = _calm(dice, f"{name} 0", devices)
+    middle = [
         _episode(
             dice,
             f"{name} {number + 1}",
@@ -62,10 +63,11 @@ def plan(seed, job, calls, faults, devices, libraries):
         )
         for number, story in enumerate(stories)
     ]
+    return [first, *middle, _calm(dice, f"{name} {len(stories) + 1}", devices)]
 
 
-def _warm_up(dice, name, devices):
-    """A process keeps its TCP threads for life, so they are started before anything is measured."""
+def _calm(dice, name, devices):
+    """The first warms the veterans up. The last frees a Gloo call that a fault left behind."""
     places = list(range(VETERANS))
     widest = {"HETCCL_TRANSPORT": "tcp", "HETCCL_SOCKETS": "2"}
     settings = _layout(dice, [devices[place % len(devices)] for place in places], ["builtin"])
