@@ -35,6 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _bench(flags: argparse.Namespace, arguments: list[str]) -> int:
     chosen = options.Options.from_arguments(flags)
     place = launch.find()
+    if place is None or place.rank == 0:
+        chosen.check_outputs()
+    if "mpi" in flags.against and (place is None or place.launcher == "torchrun"):
+        raise ValueError("--against mpi needs MPI's launcher; run `mpirun -n 2 hetccl bench ...`")
     # A lone task of srun is how one gets a node, and not a job to measure.
     if place is None or (place.launcher, place.size) == ("srun", 1):
         chosen.check_ranks(len(chosen.local_ranks))

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -8,8 +9,10 @@ import torch
 import torch.distributed as dist
 from harness import layout, run
 
+from hetccl import launch
 from hetccl.bench.cases import Case
 from hetccl.bench.options import COLLECTIVES, OPS
+from hetccl.bench.rivals import Mpi
 from hetccl.cli import main
 from hetccl.settings import parse_bytes
 
@@ -47,6 +50,47 @@ def test_a_sweep_beside_gloo(launcher):
     assert output.count("minBytes") == 1, "one job, and not one for each launched process"
 
 
+def test_a_sweep_beside_mpi_as_json_and_as_a_plot(tmp_path):
+    if not shutil.which("mpirun"):
+        pytest.skip("needs mpirun")
+    figures, picture = tmp_path / "my figures.json", tmp_path / "sweep.svg"
+    command = [*LAUNCHERS["mpirun"], *BENCH, "--against=gloo,mpi"]
+    command += ["--json", figures, "--plot", picture]
+    output = subprocess.check_output(command, text=True, env=ENVIRONMENT, timeout=120)
+    printed = [line.split() for line in output.splitlines() if not line.startswith("#")]
+    stored = json.loads(figures.read_text())
+    assert (stored["format"], stored["version"]) == ("hetccl-bench", 1)
+    assert [row["nbytes"] for row in stored["rows"]] == [8, 2048, 524288]
+    for line, row in zip(printed, stored["rows"], strict=True):
+        timings = row["timings"]
+        assert [timing["library"] for timing in timings] == ["hetccl", "hetccl", "gloo", "mpi"]
+        assert [timing["wrong"] for timing in timings] == [0] * 4
+        assert [f"{t['seconds'] * 1e6:.1f}" for t in timings] == [line[i] for i in (5, 9, 13, 18)]
+        assert line[22] == f"{timings[3]['seconds'] / timings[1]['seconds']:.2f}x"
+    for label in ("hetccl", "gloo", "mpi", "bus bandwidth (GB/s)"):
+        assert f"<!-- {label} -->" in picture.read_text()
+
+
+@pytest.mark.slow
+def test_mpi_is_given_each_collective_rightly():
+    if not shutil.which("mpirun"):
+        pytest.skip("needs mpirun")
+    command = [*LAUNCHERS["mpirun"], __file__]
+    command[command.index("-n") + 1] = "3"
+    subprocess.run(command, env=ENVIRONMENT, timeout=120, check=True)
+
+
+def every_case_by_mpi():
+    launch.init_world()
+    rival = Mpi()
+    for collective in COLLECTIVES:
+        case = Case(collective, 60_000, torch.float32, "SUM", 1, torch.device("cpu"))
+        case.fill(rival.in_place(case))
+        rival.call(case)()
+        assert case.wrong(rival.in_place(case)) == 0, collective
+    dist.destroy_process_group()
+
+
 def every_case(rank):
     for collective in COLLECTIVES:
         kinds = [(torch.float32, "SUM")]
@@ -72,6 +116,10 @@ def test_each_case_passes_its_check_only_once_it_has_run():
     [
         ("-b 1G -e 1M", "-b 1073741824 is above -e 1048576"),
         ("-b 8X", "'8X' is not a size"),
+        ("--against nccl", "'nccl' is not gloo, mpi or gloo,mpi"),
+        ("--against mpi", "run `mpirun -n 2 hetccl bench"),
+        ("--plot sweep.txt", "does not end in .png, .svg or .pdf"),
+        ("--json no/such/folder/a.json", "cannot write 'no/such/folder/a.json'"),
         ("-n 0", "'0' is not a whole number of at least 1"),
         ("-i 0", "-i 0 never reaches"),
         ("-r 2", "-r 2 is not one of the 2 ranks"),
@@ -89,3 +137,7 @@ def test_bad_flags_are_named(flags, words, capsys):
 def test_sizes_as_people_write_them():
     sizes = {"8": 8, "64k": 65536, "256M": 1 << 28, " 1.5 GiB": 3 << 29, "2MB": 2 << 20, "7 b": 7}
     assert {text: parse_bytes(text) for text in sizes} == sizes
+
+
+if __name__ == "__main__":
+    every_case_by_mpi()

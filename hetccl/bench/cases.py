@@ -27,14 +27,23 @@ class Case:
     op: str
     root: int
     device: torch.device
+    pinned: bool = False
 
     def __post_init__(self) -> None:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         blocks = 1 if self.collective in _ONE_BLOCK else self.ranks
         self.count = self.nbytes // self.dtype.itemsize // blocks
         self.nbytes = self.count * blocks * self.dtype.itemsize
-        self._first = torch.empty(blocks * self.count, dtype=self.dtype, device=self.device)
-        self._second = torch.empty_like(self._first)
+        self._first, self._second = (
+            torch.empty(
+                blocks * self.count, dtype=self.dtype, device=self.device, pin_memory=self.pinned
+            )
+            for _ in range(2)
+        )
+
+    @property
+    def reduces(self) -> bool:
+        return "reduce" in self.collective
 
     @property
     def bus_factor(self) -> float:
@@ -48,12 +57,12 @@ class Case:
         return self.collective not in ("all_to_all", "sendrecv")
 
     def fill(self, in_place: bool) -> None:
-        source, target = self._tensors(in_place)
+        source, target = self.tensors(in_place)
         target.fill_(-1 if self.dtype.is_signed else 255)
         source.copy_(self._tiled(self._patterns[self.rank], 0, len(source)))
 
     def call(self, in_place: bool, group: dist.ProcessGroup | None) -> Callable[[], object]:
-        source, target = self._tensors(in_place)
+        source, target = self.tensors(in_place)
         root, op = self.root, getattr(dist.ReduceOp, self.op)
 
         def blocks(tensor: Tensor) -> list[Tensor] | None:
@@ -79,32 +88,19 @@ class Case:
         """How many elements of the result are not what they should be."""
         if self.collective in ("reduce", "gather") and self.rank != self.root:
             return 0
-        _, target = self._tensors(in_place)
+        _, target = self.tensors(in_place)
         wrong = 0
         for index, (pattern, start) in enumerate(self._expected()):
             got = target[index * self.count : (index + 1) * self.count]
             wanted = self._tiled(pattern, start, self.count)
-            if "reduce" in self.collective and self.dtype.is_floating_point:
+            if self.reduces and self.dtype.is_floating_point:
                 right = torch.isclose(got, wanted, self.ranks * torch.finfo(self.dtype).eps, 0)
             else:
                 right = got == wanted
             wrong += self.count - int(right.sum())
         return wrong
 
-    def _pass_on(self, source: Tensor, target: Tensor, group: dist.ProcessGroup | None) -> None:
-        staged = dist.get_backend(group) == "gloo" and not source.is_cpu
-        outgoing = source.cpu() if staged else source
-        incoming = torch.empty_like(outgoing) if staged else target
-        works = [
-            dist.irecv(incoming, (self.rank - 1) % self.ranks, group),
-            dist.isend(outgoing, (self.rank + 1) % self.ranks, group),
-        ]
-        for work in filter(None, works):
-            work.wait()
-        if staged:
-            target.copy_(incoming)
-
-    def _tensors(self, in_place: bool) -> tuple[Tensor, Tensor]:
+    def tensors(self, in_place: bool) -> tuple[Tensor, Tensor]:
         source, target = self._first, self._first if in_place else self._second
         own = slice(self.rank * self.count, (self.rank + 1) * self.count)
         if self.collective in ("all_gather", "gather"):
@@ -113,10 +109,18 @@ class Case:
             return source, target[own]
         return source, target
 
+    def _pass_on(self, source: Tensor, target: Tensor, group: dist.ProcessGroup | None) -> None:
+        works = [
+            dist.irecv(target, (self.rank - 1) % self.ranks, group),
+            dist.isend(source, (self.rank + 1) % self.ranks, group),
+        ]
+        for work in filter(None, works):
+            work.wait()
+
     def _expected(self) -> list[tuple[Tensor, int]]:
         """For each block of the result, the pattern that it repeats and where in that it starts."""
         patterns, own = self._patterns, self.rank * self.count
-        if "reduce" in self.collective:
+        if self.reduces:
             return [(self._reduced(), own if self.collective == "reduce_scatter" else 0)]
         return {
             "broadcast": [(patterns[self.root], 0)],

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 
 from ..settings import parse_bytes
 
@@ -53,6 +56,23 @@ def _layout(text: str) -> list[int]:
     return sizes
 
 
+def _rivals(text: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if not {*names} <= {"gloo", "mpi"}:
+        raise argparse.ArgumentTypeError(f"{text!r} is not gloo, mpi or gloo,mpi")
+    return names
+
+
+def _output(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _picture(text: str) -> Path:
+    if _output(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png, .svg or .pdf")
+    return _output(text)
+
+
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("collective", type=_collective, choices=COLLECTIVES)
@@ -72,7 +92,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("-z", "--blocking", type=int, choices=(0, 1), default=0, help="1: barrier after each call")
     add("-g", "--ngpus", type=int, choices=(1,), default=1, help="devices a rank")
     add("-t", "--nthreads", type=int, choices=(1,), default=1, help="threads a rank")
-    add("--against", choices=("gloo",), help="also time this backend, in turns")
+    add("--against", type=_rivals, default=[], help="also time gloo, mpi or gloo,mpi, in turns")
+    add("--json", type=_output, metavar="FILE", help="also write the figures there")
+    add("--plot", type=_picture, metavar="FILE", help="draw them there, as .png, .svg or .pdf")
     add("--layout", type=_layout, help="ranks in each domain, as 2+2 (run alone: 1+1)")
     add("--devices", type=lambda text: text.split(","), help="each domain's device, as cuda,cpu")
 
@@ -114,6 +136,14 @@ class Options:
             raise ValueError("sendrecv needs at least 2 ranks")
         if flags.layout and sum(flags.layout) != ranks:
             raise ValueError(f"the layout has {sum(flags.layout)} ranks, but the job has {ranks}")
+
+    def check_outputs(self) -> None:
+        """On the rank that writes them, and before the sweep, whose figures would be lost."""
+        for path in filter(None, (self.flags.json, self.flags.plot)):
+            if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+                raise ValueError(f"cannot write {str(path)!r}; name a file in a folder that exists")
+        if self.flags.plot and not find_spec("matplotlib"):
+            raise ValueError("--plot needs matplotlib; pip install matplotlib")
 
     def sizes(self) -> Iterator[int]:
         size, factor = self.flags.minbytes, self.flags.stepfactor

@@ -1,0 +1,61 @@
+"""A sweep's figures, and their form as JSON. docs/benchmark.md has the format."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+FORMAT, VERSION = "hetccl-bench", 1
+
+
+class Timing(NamedTuple):
+    library: str
+    in_place: bool
+    seconds: float
+    wrong: int | None  # none if it was not checked
+
+
+class Row(NamedTuple):
+    nbytes: int
+    elements: int
+    dtype: str
+    op: str | None
+    root: int | None
+    bus_factor: float
+    timings: list[Timing]
+
+    def of(self, library: str, in_place: bool | None = None) -> Timing | None:
+        """Unless `in_place` is given, the one in place where there are both."""
+        found = [t for t in self.timings if t.library == library and in_place in (None, t.in_place)]
+        return found[-1] if found else None
+
+    def algbw(self, timing: Timing) -> float:
+        return self.nbytes / timing.seconds / 1e9
+
+    def busbw(self, timing: Timing) -> float:
+        return self.algbw(timing) * self.bus_factor
+
+
+class Results(NamedTuple):
+    hetccl: str
+    torch: str
+    collective: str
+    # For each rank: its host, domain, library, device and that device's name.
+    ranks: list[dict[str, str]]
+    # The rivals, and whether device tensors were staged through pinned memory for each.
+    staged: dict[str, bool]
+    rows: list[Row]
+
+    @property
+    def wrong(self) -> int:
+        return sum(timing.wrong or 0 for row in self.rows for timing in row.timings)
+
+    def as_json(self) -> dict[str, Any]:
+        def described(row: Row) -> dict[str, Any]:
+            timings = [
+                {**timing._asdict(), "algbw": row.algbw(timing), "busbw": row.busbw(timing)}
+                for timing in row.timings
+            ]
+            return {**row._asdict(), "timings": timings}
+
+        rows = list(map(described, self.rows))
+        return {"format": FORMAT, "version": VERSION, **self._asdict(), "rows": rows}
