@@ -103,6 +103,14 @@ class GpuBackend(TorchBackend, DirectBackend):
             self._callers_streams[current.cuda_stream] = self._wrap(current)
         return self._callers_streams[current.cuda_stream]
 
+    def is_current(self, stream: Stream) -> bool:
+        # Their public forms in torch.cuda take microseconds.
+        return (
+            torch._C._cuda_getDevice() == self._index
+            and self._callers_streams.get(torch._C._cuda_getCurrentRawStream(self._index)) is stream
+            and not torch._C._cuda_isCurrentStreamCapturing()
+        )
+
     def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
         return self._held(lambda: self._pin(memory), lambda _: self._unpin(memory))
 

@@ -56,11 +56,16 @@ def link_peek(link: Link, /) -> tuple[int, int, int, int, int, int] | None:
     """The next filled slot, followed by what link_publish was given."""
 
 def link_release(link: Link, /) -> None: ...
+def link_move_pieces(
+    link: Link, outgoing: tuple[int, int, int], incoming: tuple[int, int, int], /
+) -> tuple[int, int]:
+    """Each side is a transfer's number, address and bytes left. Returns the bytes that moved."""
+
 def link_closed(link: Link, /) -> bool: ...
 def link_flushed(link: Link, /) -> bool:
     """Whether no mover still has something of ours to deliver."""
 
-def pump_start(link: Link, sockets: list[socket], /) -> Pump: ...
+def pump_start(link: Link, sockets: list[socket], driven: bool = False, /) -> Pump: ...
 def pump_stop(pump: Pump, /) -> None: ...
 def relay_new(page: int, side: bool, owners: object, /) -> Relay:
     """A mover's view of the link at `page`. It counts messages from 0, and never wraps."""

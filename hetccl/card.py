@@ -41,6 +41,7 @@ class Card(Contact):
     wants_library: str
     wants_transport: str
     wants_reduce: str
+    wire_dtype: str
     require_direct: bool
     threads: int  # 0 until the job has met, unless set
     sockets: int  # likewise

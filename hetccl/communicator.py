@@ -67,6 +67,10 @@ class _Routine(NamedTuple):
     by_library: bool
 
 
+# A signature, the bytes that cross borders, and a Shortcut's two parts.
+_Repeat = tuple[str, int, Callable[[], object], Callable[[int, Any], object]]
+
+
 class Communicator:
     def __init__(
         self, name: str, cards: Sequence[Card], rank: int, timeout: float, services: Services
@@ -83,7 +87,7 @@ class Communicator:
         self._lock = threading.RLock()
         self._in_call = False
         self._routines: dict[tuple[Call, int, int], _Routine] = {}
-        self._repeats: dict[Hashable, tuple[str, Callable[[int, list[int]], object], int]] = {}
+        self._repeats: dict[Hashable, _Repeat] = {}
         self._counters = Counters()
         self._calls = 0
         self._closed_at = 0.0
@@ -99,7 +103,10 @@ class Communicator:
             surveys.append(Survey(cards, rank))
             return surveys[0].offer()
 
-        offers = Rendezvous(store, ranks, ranks[rank], health.timeout, health.check).exchange(offer)
+        def meeting(at: dist.Store) -> Rendezvous:
+            return Rendezvous(at, ranks, ranks[rank], health.timeout, health.check, health.cards)
+
+        offers = meeting(store).exchange(offer)
         self._topology, self._reserved = surveys[0].agree(offers)
         self._domain = self._topology.domains[self._topology.domain_of[rank]]
         options = (
@@ -111,9 +118,7 @@ class Communicator:
         )  # fmt: skip
         # Host libraries are cheap to join now, while the store is sure to be alive.
         if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
-            later = dist.PrefixStore("joined", store)
-            joining = Rendezvous(later, ranks, ranks[rank], health.timeout, health.check)
-            joining.exchange(self._join_host_library)
+            meeting(dist.PrefixStore("joined", store)).exchange(self._join_host_library)
         budget.reserve(self._reserved)
         self.links = Links(
             self.name, cards, rank, self._topology, surveys[0],
@@ -191,30 +196,33 @@ class Communicator:
         with torch.inference_mode():
             target.data.copy_(source.reshape(target.shape))
 
-    def remember(self, key: Hashable, call: Call) -> None:
-        """Lets `repeat` make an in-place call again, if the core can run it alone."""
+    def remember(self, key: Hashable, call: Call, tensor: Tensor) -> None:
+        """Lets `repeat` make an all-reduce again, if the executor has a shortcut for it."""
         routine = self._routines.get((call, 0, 1))
-        if routine and isinstance(self._executor, NativeExecutor):
-            run = self._executor.unaided(routine.compiled)
-            if run and len(self._repeats) < _CACHED_PLANS:
-                self._repeats[key] = routine.signature, run, routine.tally.cross_domain_bytes_sent
+        if key in self._repeats or not routine or len(self._repeats) >= _CACHED_PLANS:
+            return
+        shortcut = self._executor.shortcut(routine.compiled, tensor)
+        if shortcut and is_plain(tensor, self._backend, self.device):
+            crossed = routine.tally.cross_domain_bytes_sent
+            self._repeats[key] = routine.signature, crossed, *shortcut
 
-    def repeat(self, key: Hashable, address: int) -> bool:
+    def repeat(self, key: Hashable, tensors: list[Tensor]) -> bool:
         """A remembered blocking call, by the shortest path. False if it needs the full one."""
         known = self._repeats.get(key)
-        if not known or not address or debts.turns:
+        if not known or debts.turns or not (address := tensors[0].data_ptr()):
             return False
-        signature, run, crossed = known
+        signature, crossed, is_barred, run = known
         with self._lock:
             number = self._calls + 1
-            queued = self._executor.in_flight
-            if queued or self._closed_at or self._in_call or number > self.liaison.last_possible:
+            if self._closed_at or self._in_call or number > self.liaison.last_possible:
+                return False
+            if is_barred():
                 return False
             self._calls = number
             self._note(signature)
             try:
                 self._in_call = True
-                if not run(number, [address]):
+                if not run(number, tensors if self._on_device else [address]):
                     raise self.health.error()
             except BaseException as error:
                 self._executor.fail_on(error)

@@ -139,6 +139,10 @@ class DeviceBackend(Backend):
     def callers_stream(self) -> Stream | None:
         """The thread's current stream, if calls can run on it; one object for one stream."""
 
+    def is_current(self, stream: Stream) -> bool:
+        """Whether `stream` is `callers_stream`, needs no `active`, and records no graph."""
+        return False
+
     @abstractmethod
     def can_wait(self, first: int, last: int) -> bool:
         """Whether a stream can wait for a counter that goes from `first` to `last`.

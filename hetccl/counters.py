@@ -38,7 +38,9 @@ def tally_of_plan(plan: Plan, links: Mapping[int, Link], domain: str, itemsize: 
     by_library = sum(len(s.chunks) for s in plan.steps if isinstance(s, Vendor) and s.border)
     tallies = [Tally(border_reductions=by_library)]
     for peer, traffic in plan.traffic("targets").items():
-        tallies.append(tally_of_transfer(links[peer], domain, traffic.elements * itemsize, 0))
+        sent = traffic.elements * plan.itemsize_to(peer, itemsize)
+        tallies.append(tally_of_transfer(links[peer], domain, sent, 0))
     for peer, traffic in plan.traffic("sources").items():
-        tallies.append(tally_of_transfer(links[peer], domain, 0, traffic.elements * itemsize))
+        received = traffic.elements * plan.itemsize_to(peer, itemsize)
+        tallies.append(tally_of_transfer(links[peer], domain, 0, received))
     return Tally(*map(sum, zip(*tallies, strict=True)))

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.autograd import profiler
 
 from . import arguments, monitor, profiling, sparse
 from .arguments import check_joined, check_list, movement, only, reduction
@@ -31,6 +32,7 @@ from .pending import Pending, Work
 from .planner.call import BARRIER, Call, Kind
 
 Tensors = Tensor | Sequence[Tensor]
+_AllreduceOptions, _STRIDED = c10d.AllreduceOptions, torch.strided
 
 
 @never_traced
@@ -45,19 +47,29 @@ class Group(dist.ProcessGroup):
         self._kept: deque[Work | None] = deque(maxlen=64)
 
     def allreduce(self, *given: Any, **named: Any) -> Work | None:
-        """A small all-reduce on the host takes less time than the layers of Python below."""
-        if len(given) == 2 and type(given[0]) is list and type(given[1]) is c10d.AllreduceOptions:
-            tensor, opts = only(given[0]), given[1]
-            if not (opts.asyncOp or profiling.is_on()) and _is_simple(tensor):
-                key = tensor.numel(), tensor.dtype, hash(opts.reduceOp)
-                if self.communicator.repeat(key, tensor.data_ptr()):
-                    return None
-                call, carrier = reduction("all_reduce", tensor, opts, self._size)
-                work = self._run(call, [], [tensor], opts, carrier)
-                if not carrier:
-                    self.communicator.remember(key, call)
-                return work
-        return self._all_reduce(*given, **named)
+        """A small all-reduce takes less time than the layers of Python below."""
+        if len(given) != 2:
+            return self._all_reduce(*given, **named)
+        tensors, opts = given
+        if not (
+            type(opts) is _AllreduceOptions
+            and type(tensors) is list
+            and len(tensors) == 1
+            and (tensor := tensors[0]).layout is _STRIDED
+            and tensor.is_contiguous()
+            and not (opts.asyncOp or tensor.is_neg() or profiler._is_profiler_enabled)
+            # A complex tensor may be a conjugate view, and torch passes real views of them anyway.
+            and not (dtype := tensor.dtype).is_complex
+        ):
+            return self._all_reduce(tensors, opts, **named)
+        key = tensor.nbytes, dtype, hash(opts.reduceOp), tensor.get_device()
+        if self.communicator.repeat(key, tensors):
+            return None
+        call, carrier = reduction("all_reduce", tensor, opts, self._size)
+        work = self._run(call, [], [tensor], opts, carrier)
+        if not carrier:
+            self.communicator.remember(key, call, tensor)
+        return work
 
     @short_forms(c10d.AllreduceOptions, "op")
     def _all_reduce(self, tensors: Tensors, opts: Any) -> Work | None:
@@ -324,11 +336,6 @@ class Group(dist.ProcessGroup):
 
     def _at_root(self, lists: Sequence[Any], like: Tensors, root: int, what: str) -> list[Tensor]:
         return check_list(lists, like, self._size, what) if root == self._rank else []
-
-
-def _is_simple(tensor: Tensor) -> bool:
-    dense = tensor.is_cpu and tensor.layout is torch.strided
-    return dense and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _is_for_join() -> bool:

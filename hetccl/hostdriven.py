@@ -18,6 +18,10 @@ class HostDriven:
         self._lock = threading.Lock()
         self._count = 0
 
+    @property
+    def is_busy(self) -> bool:
+        return self._count > 0
+
     def join(self) -> None:
         with self._lock:
             self._count += 1

@@ -36,6 +36,8 @@ class Meeting:
     more_wires: MoreWires
     # Fails the group, for a cause that a mover has found.
     fail: Callable[[str], None]
+    # Whether the core runs the rank's calls on it, and those wait for no other kind of link.
+    is_the_only_kind: bool
     # Whatever the link holds, released when it closes or fails to be made.
     resources: ExitStack = field(default_factory=ExitStack)
 
@@ -65,10 +67,20 @@ class Meeting:
 
 
 class Link:
-    def __init__(self, meeting: Meeting, memory: HostMemory, tx: Place, rx: Place, *, mover: bool):
+    def __init__(
+        self,
+        meeting: Meeting,
+        memory: HostMemory,
+        tx: Place,
+        rx: Place,
+        *,
+        mover: bool,
+        driven: bool = False,
+    ) -> None:
         """`memory` begins with the counters; `tx` and `rx` are the first slots of the two rings.
 
         With a `mover`, the counters' other user works for this rank; without, it is the peer.
+        If it is `driven`, the rank's own waits do the mover's work.
         """
         self.peer, self.slot_bytes, self.tx, self.rx = meeting.peer, meeting.slot_bytes, tx, rx
         self.direct = tx.base is not None
@@ -81,7 +93,7 @@ class Link:
             pinned = self._resources.enter_context(meeting.backend.pinned(memory))
             self.device_shift = pinned - memory.address
         by_stream = bool(meeting.peer.device) and meeting.lane is not Lane.P2P
-        by_core = not (meeting.me.device or meeting.peer.device or meeting.lane is Lane.P2P)
+        by_core = not (meeting.me.device or meeting.peer.device)
         # A device's stream cannot read descriptors, so a link between two of them has none.
         self.needs_descriptors = mover or not by_stream
         lifeline = -1 if mover else self._resources.enter_context(meeting.wire.twin()).fileno()
@@ -94,7 +106,7 @@ class Link:
             meeting.peer.rank,
             by_stream and not mover,
             # A host library's own threads need the core while its ranks compare stamps.
-            meeting.me.cores > mover and meeting.lane is not Lane.STAMP,
+            meeting.me.cores > (mover and not driven) and meeting.lane is not Lane.STAMP,
             by_core and not mover and abs(tx.address - rx.address) == meeting.ring_bytes,
             lifeline,
             meeting.lane is Lane.P2P,

@@ -186,7 +186,12 @@ class Links:
         def fail(cause: str) -> None:
             self._health.fail(PeerError, f"{me} lost its link to {card}: {cause}", [card.rank])
 
-        return Meeting(wire, dialed, self._backend, me, card, lane, slot_bytes, more, fail)
+        domain = self._topology.domains[self._topology.domain_of[self._rank]]
+        by_core = not (me.device or domain.library or lane is Lane.P2P)
+        # A transport that can fail may leave some pairs to another.
+        kinds = {each.name for each in self._survey.transports.values()}
+        alone = by_core and len(kinds) == 1 and not self._survey.transports[peer].fallible
+        return Meeting(wire, dialed, self._backend, me, card, lane, slot_bytes, more, fail, alone)
 
     def _make(self, meeting: Meeting, peer: int) -> None:
         with ExitStack() as on_error:

@@ -12,16 +12,12 @@ from torch.autograd import profiler
 _NOTHING = nullcontext()
 
 
-def is_on() -> bool:
-    return profiler._is_profiler_enabled
-
-
 def calling(name: str, tensors: Sequence[Tensor], ranks: int) -> AbstractContextManager[object]:
-    return _calling(name, tensors, ranks) if is_on() else _NOTHING
+    return _calling(name, tensors, ranks) if profiler._is_profiler_enabled else _NOTHING
 
 
 def waiting() -> AbstractContextManager[object]:
-    return _RecordFunctionFast("hetccl:wait") if is_on() else _NOTHING
+    return _RecordFunctionFast("hetccl:wait") if profiler._is_profiler_enabled else _NOTHING
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from . import _core
 from .log import warn_once
 
 _NAMES = (
-    "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "SOCKET_IFNAME", "REQUIRE_DIRECT",
-    "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS", "DUMP_DIR",
+    "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "WIRE_DTYPE", "SOCKET_IFNAME",
+    "REQUIRE_DIRECT", "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
+    "DUMP_DIR",
 )  # fmt: skip
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -34,6 +35,7 @@ class Settings:
     library: str
     transport: str
     reduce: str
+    wire_dtype: str
     interface: str
     require_direct: bool
     debug: bool
@@ -59,6 +61,7 @@ class Settings:
             library=text("LIBRARY").lower() or "auto",
             transport=_choice("TRANSPORT", ["auto", *transports]),
             reduce=_choice("REDUCE", ["auto", "border", "local"]),
+            wire_dtype=_choice("WIRE_DTYPE", ["none", "bf16", "bfloat16"]).replace("loat", ""),
             interface=text("SOCKET_IFNAME"),
             require_direct=_choice("REQUIRE_DIRECT", ["0", "1"]) == "1",
             debug=_choice("DEBUG", ["warn", "info"]) == "info",

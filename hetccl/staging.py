@@ -72,20 +72,25 @@ class Staging:
         self._carrier = carrier
         self._returns: list[tuple[Tensor, Tensor]] = []
         self._lock = threading.Lock()
+        for index, tensor in enumerate(tensors):
+            if carrier or not is_plain(tensor, backend, device):
+                self.plain[index] = self._stand_in(tensor, backend, device, index in read)
+                if index in written:
+                    self._returns.append((tensor, self.plain[index]))
+
+    def _stand_in(
+        self, tensor: Tensor, backend: Backend, device: torch.device, read: bool
+    ) -> Tensor:
+        carrier = self._carrier
         # Inference mode may write to anything: Parameters, and tensors made in that mode.
         with torch.inference_mode():
-            for index, tensor in enumerate(tensors):
-                if not carrier and is_plain(tensor, backend, device):
-                    continue
-                plain = carrier.encode(tensor) if carrier and index in read else tensor
-                if plain is tensor or not is_plain(plain, backend, device):
-                    dtype = carrier.dtype if carrier else tensor.dtype
-                    values, plain = plain, torch.empty(tensor.shape, dtype=dtype, device=device)
-                    if index in read:
-                        _copy(plain, values)
-                self.plain[index] = plain
-                if index in written:
-                    self._returns.append((tensor, plain))
+            plain = carrier.encode(tensor) if carrier and read else tensor
+            if plain is tensor or not is_plain(plain, backend, device):
+                dtype = carrier.dtype if carrier else tensor.dtype
+                values, plain = plain, torch.empty(tensor.shape, dtype=dtype, device=device)
+                if read:
+                    _copy(plain, values)
+        return plain
 
     def return_on_stream(self, backend: DeviceBackend) -> None:
         """Queues the copies back. CPU tensors get as far as pinned memory, and need `finish`."""
@@ -102,9 +107,10 @@ class Staging:
 
     def finish(self) -> None:
         """Copies results back, once."""
-        with self._lock, torch.inference_mode():
+        with self._lock:
             for tensor, plain in self._returns:
-                self._return(tensor, plain)
+                with torch.inference_mode():
+                    self._return(tensor, plain)
             self._returns = []
 
     def _return(self, tensor: Tensor, plain: Tensor) -> None:

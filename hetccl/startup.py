@@ -181,6 +181,7 @@ class Startup:
             wants_library=settings.library,
             wants_transport=settings.transport,
             wants_reduce=settings.reduce,
+            wire_dtype=settings.wire_dtype,
             require_direct=settings.require_direct,
             threads=settings.threads,
             sockets=settings.sockets,

@@ -35,13 +35,14 @@ class Survey:
         self._cards, self._me = cards, cards[rank]
         domains, self._library_reasons = find_domains(cards, plugins.transports())
         same_arithmetic = len({(card.vendor, card.architecture) for card in cards}) == 1
+        halves = cards[0].wire_dtype == "bf16"
         self.choices = {
             peer: choose_transport(self._me, card, plugins.transports())
             for peer, card in enumerate(cards)
             if peer != rank
         }
         self.transports = {peer: choice.transport for peer, choice in self.choices.items()}
-        self._shape = Topology(domains, same_arithmetic=same_arithmetic)
+        self._shape = Topology(domains, same_arithmetic=same_arithmetic, halves_floats=halves)
         self._rank = rank
         self._domain = domains[self._shape.domain_of[rank]]
         self._wide_peers = wide_peers(self._shape, rank)

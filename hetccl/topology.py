@@ -89,6 +89,8 @@ class Topology:
     same_arithmetic: bool = True
     # Whether all ranks share one device. Nothing then overlaps, and each wait costs a switch.
     take_turns: bool = False
+    # Whether long float32 sums cross borders as bfloat16.
+    halves_floats: bool = False
 
     def slot_bytes(self, lane: Lane) -> int:
         return self.wide_slot_bytes if lane is Lane.WIDE else self.mesh_slot_bytes

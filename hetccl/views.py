@@ -13,8 +13,14 @@ from .memory import Place
 def window(plain: Tensor, offset: int, nbytes: int, dtype: torch.dtype) -> Tensor:
     """Bytes of a contiguous tensor, as a flat tensor of `dtype`."""
     # Through `data`, since autograd does not count a collective as a change in place.
-    flat = plain.data.as_strided((plain.numel(),), (1,))
-    return flat.view(torch.uint8)[offset : offset + nbytes].view(dtype)
+    data, itemsize = plain.data, plain.itemsize
+    if offset % itemsize or nbytes % itemsize:
+        flat = data.as_strided((data.numel(),), (1,)).view(torch.uint8)[offset : offset + nbytes]
+    else:
+        flat = data.as_strided(
+            (nbytes // itemsize,), (1,), data.storage_offset() + offset // itemsize
+        )
+    return flat if flat.dtype == dtype else flat.view(dtype)
 
 
 def tensor_at(place: Place, nbytes: int, dtype: torch.dtype) -> Tensor:

@@ -298,3 +298,55 @@ def reduce_until_it_raises(count=1000):
         tensor = poison(count)
         dist.all_reduce(tensor)
         tensor.cpu()
+
+
+def halved_on_the_wire(rank, count):
+    suite = Suite()
+    domains = len(hetccl.stats()["domains"])
+
+    def check(got, everyone, op):
+        # One rounding to bfloat16 for each partial, and one for the result.
+        wide = torch.stack(everyone).double() / (suite.size if op == ReduceOp.AVG else 1)
+        assert ((got.cpu() - wide.sum(0)).abs() <= 2.01 * 2**-8 * wide.abs().sum(0)).all()
+
+    results = []
+    for op in (ReduceOp.SUM, ReduceOp.AVG):
+        everyone, mine = suite.data(count)
+        dist.all_reduce(mine, op)
+        check(mine, everyone, op)
+        results.append(mine.cpu())
+    crossed = hetccl.stats()["cross_domain_bytes_sent"]
+    everyone, mine = suite.data(count * suite.size)
+    dist.reduce_scatter_tensor(share := poison(count), mine)
+    check(share, [each.view(-1, count)[rank] for each in everyone], ReduceOp.SUM)
+    # These are exact, or as precise as ever.
+    suite.all_reduce(1000)
+    suite.all_reduce(count, ReduceOp.MAX)
+    suite.all_reduce(count, dtype=torch.float64)
+    suite.all_gather(count)
+    suite.broadcast(count, 0)
+    return torch.cat(results), crossed, domains
+
+
+def assert_halved(results, count):
+    tensors, crossed, domains = zip(*results, strict=True)
+    assert all(torch.equal(tensor, tensors[0]) for tensor in tensors)
+    # Two calls, two passes, and two bytes.
+    assert sum(crossed) == 8 * count * (domains[0] - 1)
+
+
+def repeated_all_reduces(rank):
+    """From its second time on, a blocking call may take a shortcut. Returns how many did.
+
+    That is nine in each of two turns, less the one that follows the async calls' stream.
+    """
+    group, full = dist.group.WORLD, []
+    collective = group.communicator.collective
+    group.communicator.collective = lambda *given: full.append(1) or collective(*given)
+    suite, before = Suite(), group.communicator.calls
+    for turn in range(4):
+        suite.async_op = turn == 2
+        for op in (ReduceOp.SUM, ReduceOp.MAX, ReduceOp.AVG):
+            for dtype in (torch.float32, torch.int32, torch.bfloat16):
+                suite.all_reduce(1001, op, dtype)
+    return group.communicator.calls - before - len(full)

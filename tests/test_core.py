@@ -102,7 +102,7 @@ def eventfds():
 
 def operand(link=-1, tensor=0):
     """As Operand in runner.h."""
-    return [link, tensor, 0, 0, 0, link >= 0, 0, -1, 0]
+    return [link, tensor, 0, 0, 0, link >= 0, 0, -1, 0, 0]
 
 
 def program(links, count, *steps):

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from datetime import timedelta
 
 import faults
 import llama
@@ -54,6 +55,12 @@ def test_a_cuda_domain_with_a_cpu_domain(gpus, transport):
     assert on_gpu["links"] == {1: transport, 2: transport}
     assert on_gpu["host_staged_bytes"] > on_gpu["cross_domain_bytes_sent"] > 0
     assert [stats["host_staged_bytes"] for stats in on_cpu] == [0, 0]
+
+
+@pytest.mark.parametrize("devices", ["cuda:0 cuda:0 cuda:0", "cuda:0 cpu cpu"])
+def test_bf16_on_the_wire(gpus, devices):
+    ranks = gpus("aab" if "cpu" not in devices else "abb", devices.split(), wire_dtype="bf16")
+    scenarios.assert_halved(run(scenarios.halved_on_the_wire, ranks, 700_001), 700_001)
 
 
 def test_two_domains_of_two_nccl_ranks(gpus):
@@ -146,6 +153,28 @@ def all_to_nccl(rank):
 
 def test_one_nccl_domain_hands_its_calls_to_nccl_and_can_be_captured(gpus):
     run(all_to_nccl, with_nccl(gpus("aa")))
+
+
+def shortcut_then_other_streams(rank):
+    assert scenarios.repeated_all_reduces(rank) == 17
+    tensors = [values(rank, LONG, salt=salt).cuda() for salt in range(12)]
+    streams = [torch.cuda.default_stream(), torch.cuda.Stream()]
+    torch.cuda.synchronize()
+    for index, tensor in enumerate(tensors):
+        with torch.cuda.stream(streams[index // 3 % 2]):
+            torch.cuda._sleep(20_000_000 * (index % 3 == 1 + rank))
+            dist.all_reduce(tensor, async_op=index == 8)
+    torch.cuda.synchronize()
+    for salt, tensor in enumerate(tensors):
+        same(tensor, values(0, LONG, salt=salt) + values(1, LONG, salt=salt))
+    if rank == 1:
+        return time.sleep(8)
+    dist.group.WORLD.set_timeout(timedelta(seconds=2))
+    raises_within(7, CallTimeoutError, "Missing: rank 1", scenarios.reduce_until_it_raises)
+
+
+def test_the_shortcut_to_nccl_keeps_the_order_of_calls_and_the_timeout(gpus):
+    run(shortcut_then_other_streams, with_nccl(gpus("aa")))
 
 
 def captured(rank):

@@ -22,7 +22,7 @@ def cluster(*places):
             library="nccl" if gpu else "gloo", library_version="2.28" if gpu else "",
             library_lacks=[], adverts={"rdma": Advert(False)},
             domain="", wants_library="auto", wants_transport="auto",
-            wants_reduce="auto", require_direct=False, threads=0, sockets=0,
+            wants_reduce="auto", wire_dtype="none", require_direct=False, threads=0, sockets=0,
         )
         for rank, (host, gpu) in enumerate(places)
     ]  # fmt: skip

@@ -34,3 +34,9 @@ def test_staging_can_be_refused():
         assert isinstance(raised.error, ValueError)
         assert "HETCCL_REQUIRE_DIRECT=1, but rank 0" in str(raised.error)
         assert "over shm" in str(raised.error)
+
+
+def test_a_group_that_is_all_the_librarys_repeats_blocking_calls_by_the_shortcut():
+    ranks = on_doubles(layout("aa"), "cuda:0 cuda:1")
+    # The double's current device is always 0, and a rank on another needs the full path.
+    assert run(scenarios.repeated_all_reduces, ranks) == [17, 0]

@@ -29,8 +29,10 @@ class TcpTransport(Transport):
         sockets = [meeting.resources.enter_context(w).socket for w in meeting.more_wires(count)]
         memory = meeting.private_memory(PAGE + 2 * meeting.ring_bytes)
         tx = Place(memory.address + PAGE)
-        link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True)
+        # With no core to spare, threads would only take turns with the rank.
+        driven = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
+        link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, driven=driven)
         for connection in sockets:
             connection.setblocking(False)
-        meeting.resources.callback(_core.pump_stop, _core.pump_start(link.core, sockets))
+        meeting.resources.callback(_core.pump_stop, _core.pump_start(link.core, sockets, driven))
         return link

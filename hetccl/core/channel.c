@@ -72,9 +72,13 @@ void link_trade(Link *link) {
     *rx = empty;
 }
 
-void link_publish(Link *link, Descriptor descriptor) {
+void link_fill(Link *link, Descriptor descriptor) {
     *ring_descriptor(link->tx, link->sent) = descriptor;
     counter_set(&link->tx->filled, ++link->sent);
+}
+
+void link_publish(Link *link, Descriptor descriptor) {
+    link_fill(link, descriptor);
     link_ring_doorbell(link);
 }
 

@@ -57,6 +57,7 @@ typedef struct Link {
     struct Pump *pump;
     const char *lent[RING_SLOTS];
     bool lending;
+    bool driven; /* there is no core to spare, so the thread that waits moves its messages */
 
     struct Link *next;    /* in its guard */
     int lifeline;         /* a socket that hangs up when the other end goes, or -1 */
@@ -93,6 +94,7 @@ char *link_rx_slot(Link *link);
  * What this core has just read is in its cache, so writing there takes no lines from the peer's. */
 void link_trade(Link *link);
 
-/* Hand the current slot to the other end. */
+/* Hand the current slot to the other end. `link_fill` does not tell the mover. */
+void link_fill(Link *link, Descriptor descriptor);
 void link_publish(Link *link, Descriptor descriptor);
 void link_release(Link *link);

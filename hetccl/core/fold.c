@@ -19,14 +19,24 @@ enum { BLOCK = 1024, PIECE_BYTES = 128 << 10, CACHED_BYTES = 2 << 20 };
 #define EACH _Pragma("omp simd") for (size_t i = 0; i < count; i++)
 
 /* The hardware's prefetcher stops at each page, and is slow to pull lines from another core.
- * Lines are taken for writing, since a slot that has been read is soon written. */
+ * Lines are taken for writing, since a slot that has been read is soon written. But a Xeon is a
+ * quarter quicker if it reads them into its second-level cache, which takes more misses at once. */
 enum { LINE = 64, AHEAD = 2048 };
 #if defined(__x86_64__)
 /* Compilers emit this only for a named processor. Those that lack it do nothing. */
 #define PREFETCH(pointer) __asm__("prefetchw (%0)" : : "r"((uintptr_t)(pointer) + AHEAD))
+#define IS_INTEL __builtin_cpu_is("intel")
 #else
 #define PREFETCH(pointer) __builtin_prefetch((void *)((uintptr_t)(pointer) + AHEAD), 1)
+#define IS_INTEL false
 #endif
+
+static inline void prefetch_source(const void *pointer, bool intel) {
+    if (intel)
+        __builtin_prefetch((void *)((uintptr_t)pointer + 2 * AHEAD), 0, 2);
+    else
+        PREFETCH(pointer);
+}
 
 #define COMBINE(name, type, expression)                                                         \
     static inline void name##_some(type *out, const type *lhs, const type *rhs, size_t count) { \
@@ -38,10 +48,11 @@ enum { LINE = 64, AHEAD = 2048 };
     KERNEL name(void *to, const void *left, const void *right, size_t count) {                  \
         const size_t line = LINE / sizeof(type);                                                \
         const type *lhs = left, *rhs = right;                                                   \
+        const bool intel = IS_INTEL;                                                            \
         type *out = to;                                                                         \
         for (; count >= line; count -= line, out += line, lhs += line, rhs += line) {           \
-            PREFETCH(lhs);                                                                      \
-            PREFETCH(rhs);                                                                      \
+            prefetch_source(lhs, intel);                                                        \
+            prefetch_source(rhs, intel);                                                        \
             name##_some(out, lhs, rhs, line);                                                   \
         }                                                                                       \
         name##_some(out, lhs, rhs, count);                                                      \
@@ -90,8 +101,9 @@ ORDERED_KERNELS(i64, int64_t)
 
 /* Beats memcpy when one side is in another core's cache, as a short message's slot is. */
 KERNEL copy_lines(char *out, const char *in, size_t bytes) {
+    const bool intel = IS_INTEL;
     for (; bytes >= LINE; bytes -= LINE, out += LINE, in += LINE) {
-        PREFETCH(in);
+        prefetch_source(in, intel);
         PREFETCH(out);
         memcpy(out, in, LINE);
     }
@@ -188,7 +200,10 @@ bool arithmetic_find(Arithmetic *arithmetic, const char *dtype, const char *op) 
 /* One source's block, ready to combine: in place if it needs no change, else in `spare`. */
 static const void *operand(const Fold *fold, int source, size_t offset, size_t count, void *spare) {
     const void *values = fold->places[source] + offset;
-    if (fold->arithmetic->widen) {
+    if (fold->halved && fold->halved[source]) {
+        widen_bf16(spare, fold->places[source] + offset / 2, count);
+        values = spare;
+    } else if (fold->arithmetic->widen) {
         fold->arithmetic->widen(spare, values, count);
         values = spare;
     }
@@ -199,13 +214,31 @@ static const void *operand(const Fold *fold, int source, size_t offset, size_t c
     return values;
 }
 
+static void write_halved(const Fold *fold, size_t first, size_t count, const void *values) {
+    alignas(64) uint16_t rounded[BLOCK];
+    char *const *targets = fold->places + fold->sources;
+    narrow_bf16(rounded, values, count);
+    for (int target = 0; target < fold->targets; target++) {
+        if (fold->halved[fold->sources + target])
+            memcpy(targets[target] + first * sizeof *rounded, rounded, count * sizeof *rounded);
+        else
+            widen_bf16(targets[target] + first * sizeof(float), rounded, count);
+    }
+}
+
+static bool rounds(const Fold *fold) {
+    for (int target = 0; fold->halved && target < fold->targets; target++)
+        if (fold->halved[fold->sources + target]) return true;
+    return false;
+}
+
 static void fold_block(const Fold *fold, size_t first, size_t count) {
     alignas(64) char total[BLOCK * sizeof(double)], spare[BLOCK * sizeof(double)];
     const Arithmetic *arithmetic = fold->arithmetic;
     size_t offset = first * arithmetic->itemsize;
     char *const *targets = fold->places + fold->sources;
-    char *result = targets[0] + offset;
-    bool needs_last_pass = arithmetic->narrow || fold->divide;
+    bool halves = rounds(fold), needs_last_pass = arithmetic->narrow || fold->divide;
+    char *result = halves ? total : targets[0] + offset;
 
     const void *values = operand(fold, 0, offset, count, total);
     for (int source = 1; source < fold->sources; source++) {
@@ -213,6 +246,10 @@ static void fold_block(const Fold *fold, size_t first, size_t count) {
         void *out = source + 1 < fold->sources || needs_last_pass ? total : result;
         arithmetic->combine(out, values, operand(fold, source, offset, count, spare), count);
         values = out;
+    }
+    if (halves) {
+        write_halved(fold, first, count, values);
+        return;
     }
     if (arithmetic->narrow)
         arithmetic->narrow(result, values, count);
@@ -229,7 +266,7 @@ static void fold_piece(const void *job, size_t piece) {
     size_t itemsize = fold->arithmetic->itemsize, first = piece * (PIECE_BYTES / itemsize);
     size_t end = first + PIECE_BYTES / itemsize;
     if (end > fold->count) end = fold->count;
-    if (fold->sources > 1 || fold->scaled[0] || fold->divide) {
+    if (fold->sources > 1 || fold->scaled[0] || fold->divide || fold->halved) {
         for (; first < end; first += BLOCK)
             fold_block(fold, first, end - first < BLOCK ? end - first : BLOCK);
         return;

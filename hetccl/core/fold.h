@@ -25,6 +25,8 @@ typedef struct {
     const bool *scaled; /* by source */
     bool divide;
     int ranks;
+    /* By place, or NULL: bfloat16 in a float32 fold. One such target rounds the result for all. */
+    const bool *halved;
 } Fold;
 
 void fold_run(const Fold *fold);

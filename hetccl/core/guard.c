@@ -4,6 +4,8 @@
 #include <sched.h>
 #include <time.h>
 
+#include "pump.h"
+
 enum { PAUSES = 64 };
 /* A system call evicts the caller's working set, which costs more than a short wait does. */
 #define BUSY_NS (100 * MICROSECOND)
@@ -64,7 +66,7 @@ static bool spin(Counter *counter, uint32_t target) {
 
 Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t target,
                       const Interrupt *interrupt) {
-    if (!spin(counter, target)) {
+    if (link->driven ? !reached(counter->value, target) : !spin(counter, target)) {
         int64_t start = now_ns(), next_check = CHECK_NS;
         while (!guard->failure && !link->page->failed) {
             /* Read first: a peer that closes has already made its last bump. */
@@ -79,6 +81,9 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
             } else if (waited > next_check && interrupt && interrupt->check) {
                 next_check = waited + CHECK_NS;
                 if (interrupt->check(interrupt->context)) guard_fail(guard, INTERRUPTED, -1);
+            } else if (link->driven) {
+                bool spins = link->spins && waited < SPIN_NS;
+                pump_drive(guard->links, counter, target, spins ? 0 : CHECK_NS);
             } else if (link->spins && waited < BUSY_NS) {
                 spin(counter, target);
             } else {
@@ -91,13 +96,25 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
 }
 
 bool counter_wait(Counter *counter, uint32_t target, bool polled, int64_t ns) {
+    /* Python waits in slices, and a long wait must not begin to spin again at each. */
+    static _Thread_local struct {
+        Counter *counter;
+        uint32_t target;
+        int64_t since, until;
+    } last;
     if (spin(counter, target)) return true;
-    for (int64_t start = now_ns();;) {
+    int64_t start = now_ns();
+    bool resumes =
+        last.counter == counter && last.target == target && start - last.until < CHECK_NS;
+    for (int64_t since = resumes ? last.since : start;;) {
         uint32_t seen = counter->value;
-        int64_t waited = now_ns() - start;
+        int64_t now = now_ns();
         if (reached(seen, target)) return true;
-        if (waited >= ns) return false;
-        relax(counter, seen, polled, waited);
+        if (now - start >= ns) {
+            if (ns) last = (__typeof__(last)){counter, target, since, now};
+            return false;
+        }
+        relax(counter, seen, polled, now - since);
     }
 }
 

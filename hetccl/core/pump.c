@@ -307,9 +307,11 @@ static void stop_unused_movers(void) {
     }
 }
 
+static int directions_of(const Pump *pump) { return pump->link->driven ? 1 : 2; }
+
 /* Adds the pump's flows to their movers, or takes them away. */
 static void enrol(Pump *pump, bool joining) {
-    for (int direction = SEND; direction <= RECEIVE; direction++) {
+    for (int direction = SEND; direction < directions_of(pump); direction++) {
         for (int k = 0; k < pump->sockets; k++) {
             Mover *mover = &movers[direction][k];
             Flow *flow = &pump->flows[direction][k], **entry = &mover->flows;
@@ -346,7 +348,7 @@ Pump *pump_start(Link *link, const int *sockets, int count) {
     int error = 0;
     pthread_mutex_lock(&movers_lock);
     for (int k = 0; k < 2 * count && !error; k++)
-        error = start_mover(&movers[k % 2][k / 2], k % 2 == SEND);
+        if (k % 2 < directions_of(pump)) error = start_mover(&movers[k % 2][k / 2], k % 2 == SEND);
     if (error) {
         stop_unused_movers();
         free_pump(pump);
@@ -359,6 +361,55 @@ Pump *pump_start(Link *link, const int *sockets, int count) {
     pthread_mutex_unlock(&movers_lock);
     errno = error;
     return error ? NULL : pump;
+}
+
+/* Until it can go no further. Its mover, if it has one, must be paused. */
+static State run_flow(Flow *flow, bool sends, bool *moved) {
+    State state;
+    flow->blocked = false;
+    while ((state = advance(flow, sends)) == MOVED) *moved = true;
+    return state;
+}
+
+static State push(Pump *pump, bool *moved) {
+    Mover *mover = &movers[SEND][0];
+    pause_mover(mover);
+    State state = run_flow(&pump->flows[SEND][0], true, moved);
+    pthread_mutex_unlock(&mover->lock);
+    return state;
+}
+
+bool pump_push(Pump *pump) {
+    /* The mover may be in the middle of another link's long message. */
+    Mover *mover = &movers[SEND][0];
+    if (!pump->sockets || pthread_mutex_trylock(&mover->lock)) return false;
+    State state = run_flow(&pump->flows[SEND][0], true, &(bool){false});
+    pthread_mutex_unlock(&mover->lock);
+    return state == IDLE;
+}
+
+void pump_drive(Link *links, Counter *counter, uint32_t target, int64_t ns) {
+    nfds_t count = 0;
+    for (Link *link = links; link; link = link->next) count += link->driven;
+    struct pollfd watched[count + 1];
+    bool moved = false;
+    count = 0;
+    for (Link *link = links; link; link = link->next) {
+        Pump *pump = link->pump;
+        if (!link->driven || !pump || !pump->sockets) continue;
+        bool unsent = link->tx->drained.value != link->sent;
+        int events = unsent && push(pump, &moved) == BLOCKED ? POLLOUT : 0;
+        /* One turn, so that the caller gets each message while it is still in the cache. */
+        Flow *flow = &pump->flows[RECEIVE][0];
+        flow->blocked = false;
+        State state = advance(flow, false);
+        moved |= state == MOVED;
+        if (state == BLOCKED) events |= POLLIN;
+        if (events) watched[count++] = (struct pollfd){flow->socket, (short)events, 0};
+    }
+    /* The mover may have finished a send since the caller looked. */
+    if (moved || !ns || reached(counter->value, target)) return;
+    ppoll(watched, count, &(struct timespec){0, ns}, NULL);
 }
 
 void pump_settle(Pump *pump) {

@@ -7,6 +7,10 @@
 /* A shorter message is cheaper to copy than to wait for. */
 enum { LEND_BYTES = 64 << 10 };
 
+static int64_t end_of(const Operand *part, int64_t bytes) {
+    return part->offset + (part->halved ? bytes / 2 : bytes);
+}
+
 /* Waits for each slot in which the step has the first part, and checks what has arrived. */
 static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32_t stamp,
                         int64_t bytes, const Interrupt *interrupt) {
@@ -23,7 +27,7 @@ static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32
         if (!receives) continue;
         const Descriptor *got = ring_descriptor(link->rx, link->received);
         if (got->stamp != stamp + (uint32_t)operands[i].salt ||
-            (operands[i].last && got->length != operands[i].offset + bytes)) {
+            (operands[i].last && got->length != end_of(&operands[i], bytes))) {
             guard_fail(guard, MISMATCH, link->peer);
             break;
         }
@@ -39,6 +43,14 @@ static void trade_slot(Link *link, const Operand *source) {
         link_trade(link);
 }
 
+/* Waking a mover takes longer than sending a short message does. */
+static void hand_over(Link *link, Descriptor descriptor) {
+    link_fill(link, descriptor);
+    bool pushed =
+        link->pump && (link->driven || descriptor.length < LEND_BYTES) && pump_push(link->pump);
+    if (!pushed && !link->driven) link_ring_doorbell(link);
+}
+
 static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t chunk,
                       const Interrupt *interrupt) {
     const Program *program = task->program;
@@ -49,12 +61,13 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
     if (open_slots(guard, task, step, stamp, bytes, interrupt)) return guard_cause(guard);
 
     char *places[operand_count];
-    bool scaled[operand_count];
+    bool scaled[operand_count], halved[operand_count], any_halved = false;
     int placed = 0;
     for (int64_t i = 0; i < operand_count; i++) {
         const Operand *operand = &operands[i];
         Link *link = operand->link < 0 ? NULL : program->links[operand->link];
         scaled[i] = operand->scaled;
+        any_halved |= halved[placed] = operand->halved;
         if (!link) {
             int64_t turn = operand->wrap ? chunk % operand->wrap : chunk;
             places[placed++] =
@@ -72,7 +85,8 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
         }
     }
     fold_run(&(Fold){&program->arithmetic, (size_t)step->count, (int)step->sources,
-                     placed - (int)step->sources, places, scaled, step->divide, program->ranks});
+                     placed - (int)step->sources, places, scaled, step->divide, program->ranks,
+                     any_halved ? halved : NULL});
 
     /* A failed peer's released stream may have overwritten a slot while it was being read. */
     for (int64_t i = 0; i < step->sources; i++) {
@@ -83,11 +97,11 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
     for (int64_t i = operand_count - 1; i >= 0; i--) {
         if (!operands[i].last) continue;
         Link *link = program->links[operands[i].link];
-        uint32_t length = (uint32_t)(operands[i].offset + bytes);
+        uint32_t length = (uint32_t)end_of(&operands[i], bytes);
         if (i < step->sources)
             link_release(link);
         else
-            link_publish(link, (Descriptor){length, stamp + (uint32_t)operands[i].salt, 0, 0, 0});
+            hand_over(link, (Descriptor){length, stamp + (uint32_t)operands[i].salt, 0, 0, 0});
     }
     return OK;
 }
@@ -152,6 +166,10 @@ void runner_execute(Runner *runner, const Task *task, const Hooks *hooks) {
     bool ran = run_program(runner->guard, task, hooks);
     if (recall_loans(runner->guard, task->program, &hooks->interrupt) && ran)
         runner->succeeded = task->number;
+    for (size_t index = 0; index < task->program->link_count; index++) {
+        Link *link = task->program->links[index];
+        if (link->driven && link->tx->drained.value != link->sent) link_ring_doorbell(link);
+    }
     counter_set(&runner->retired, task->number);
 }
 

@@ -17,6 +17,7 @@ typedef struct {
     int64_t last, scaled;
     int64_t lender; /* the operand from which a mover may send this part in place, or -1 */
     int64_t salt;   /* what this pair of ranks adds to the call's stamp */
+    int64_t halved; /* a part of a float32 call that travels as bfloat16 */
 } Operand;
 
 typedef struct {

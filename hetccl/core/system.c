@@ -31,7 +31,10 @@ void word_wake(Word *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL,
 int64_t poll_interval(int64_t waited_ns) {
     int64_t interval = waited_ns / 16;
     if (interval < 10 * MICROSECOND) return 10 * MICROSECOND;
-    return interval < 2 * MILLISECOND ? interval : 2 * MILLISECOND;
+    if (interval < 2 * MILLISECOND) return interval;
+    /* From here on it is the wake-ups that cost, and the delay is a fraction of a percent. */
+    interval = 2 * MILLISECOND + waited_ns / 256;
+    return interval < 10 * MILLISECOND ? interval : 10 * MILLISECOND;
 }
 
 int start_thread(pthread_t *thread, const char *name, void *(*body)(void *), void *argument) {

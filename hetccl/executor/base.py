@@ -6,7 +6,8 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,6 +27,14 @@ class Queued(Pending):
 
     tensors: list[Tensor]
     staging: Staging | None
+
+
+class Shortcut(NamedTuple):
+    """A blocking call without the bookkeeping of one in flight."""
+
+    is_barred: Callable[[], object]
+    # Takes the call's number, and its tensors (on the host, their addresses). False on failure.
+    run: Callable[[int, Any], object]
 
 
 class Executor(ABC):
@@ -49,6 +58,10 @@ class Executor(ABC):
         self, compiled: Any, tensors: list[Tensor], staging: Staging | None, number: int, wait: bool
     ) -> tuple[Pending, ...]:
         """Starts a call that the caller may be about to `wait` for. Empty if it is complete."""
+
+    @abstractmethod
+    def shortcut(self, compiled: Any, like: Tensor) -> Shortcut | None:
+        """For an all-reduce of tensors such as `like`, if it can have one."""
 
     @abstractmethod
     def close(self) -> bool:

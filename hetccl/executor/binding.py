@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..link import Link
 from ..planner.call import Call
-from ..planner.steps import SCRATCH, Buffer, Operand, Plan, Span
+from ..planner.steps import SCRATCH, Buffer, Operand, Part, Plan, Span
 from ..views import window
 
 
@@ -62,6 +62,12 @@ class Binding:
         itemsize = self.call.itemsize
         offset += span.advance(chunk) * itemsize
         return window(tensors[index], offset, length * itemsize, self.dtype)
+
+    def is_halved(self, operand: Operand) -> bool:
+        return isinstance(operand, Part) and operand.peer in self.plan.halved
+
+    def itemsize_to(self, peer: int) -> int:
+        return self.plan.itemsize_to(peer, self.call.itemsize)
 
     def salt(self, operand: Operand, sends: bool) -> int:
         """An all-to-all's signature has no sizes, so each pair adds its own to the stamp."""

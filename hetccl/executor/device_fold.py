@@ -41,6 +41,8 @@ class DeviceFolder:
     ) -> None:
         nbytes = step.length * binding.call.itemsize
         on_device = [target for target in targets if target.base is not None]
+        if binding.plan.halved and any(map(binding.is_halved, (*step.sources, *step.targets))):
+            return self._fold_in_pieces(binding, step, sources, targets)
         if step.copies:
             # Data crosses to or from the host no more often than it must.
             result = on_device[0] if on_device and sources[0].base is None else sources[0]
@@ -68,15 +70,20 @@ class DeviceFolder:
         total_at = self._workspace.place()
         term_at = total_at.plus(piece * wide.itemsize)
         narrow_at = term_at.plus(piece * wide.itemsize)
+        operands = *step.sources, *step.targets
+        kinds = [torch.bfloat16 if binding.is_halved(each) else dtype for each in operands]
+        written = kinds[len(sources) :]
+        narrow = next((kind for kind in written if kind != wide), None)
         for first in range(0, step.length, piece):
             count = min(piece, step.length - first)
-            offset, nbytes = first * itemsize, count * itemsize
             total = tensor_at(total_at, count * wide.itemsize, wide)
             term = tensor_at(term_at, count * wide.itemsize, wide)
             for index, source in enumerate(sources):
-                values = self._fetch(source.plus(offset), narrow_at, nbytes, dtype)
+                kind = kinds[index]
+                place = source.plus(first * kind.itemsize)
+                values = self._fetch(place, narrow_at, count * kind.itemsize, kind)
                 spare = term if index else total
-                if wide != dtype or (not index and index not in step.scaled):
+                if wide != kind or (not index and index not in step.scaled):
                     values = spare.copy_(values)
                 if index in step.scaled:
                     values = torch.mul(values, 1 / binding.size, out=spare)
@@ -84,10 +91,13 @@ class DeviceFolder:
                     op(total, values, out=total)
             if step.divide:
                 torch.div(total, binding.size, rounding_mode="trunc", out=total)
-            if wide != dtype:
-                tensor_at(narrow_at, nbytes, dtype).copy_(total)
-            result = total_at if wide == dtype else narrow_at
-            self._copy(result, [target.plus(offset) for target in targets], nbytes)
+            if narrow:
+                rounded = tensor_at(narrow_at, count * narrow.itemsize, narrow).copy_(total)
+                if wide in written:
+                    total.copy_(rounded)
+            for target, kind in zip(targets, written, strict=True):
+                result, size = total_at if kind == wide else narrow_at, kind.itemsize
+                self._copy(result, [target.plus(first * size)], count * size)
 
     def fold_on_host(
         self, binding: Binding, step: Fold, sources: Sequence[Place], targets: Sequence[Place]
@@ -123,13 +133,16 @@ class DeviceFolder:
 def load_kernels(stream: Stream, device: torch.device, binding: Binding) -> None:
     """Runs the plan's kernels once. Loading one later would block the host behind a wait."""
     for step in binding.plan.steps:
-        if not isinstance(step, Fold) or step.copies:
+        if not isinstance(step, Fold):
             continue
-        kind = device, binding.dtype, binding.call.op, len(step.sources), step.scaled, step.divide
-        if kind not in _loaded:
+        halved = tuple(map(binding.is_halved, (*step.sources, *step.targets)))
+        arithmetic = binding.call.op, len(step.sources), step.scaled, step.divide
+        kind = device, binding.dtype, arithmetic, any(halved) and halved
+        if kind not in _loaded and (any(halved) or not step.copies):
             _loaded.add(kind)
             folder, data = DeviceFolder(stream, Workspace(device, 1024)), Workspace(device, 1024)
             # torch has a kernel for each alignment.
             for elements in (0, 1, 2, 4):
                 place = data.place().plus(elements * binding.call.itemsize)
-                folder.fold(binding, step._replace(length=8), [place] * len(step.sources), [place])
+                sources, targets = [place] * len(step.sources), [place] * len(step.targets)
+                folder.fold(binding, step._replace(length=8), sources, targets)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from array import array
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from ..health import Health
 from ..pending import Pending
 from ..planner.steps import Fold, Part
 from ..staging import Staging
-from .base import Executor, Queued
+from .base import Executor, Queued, Shortcut
 from .binding import Binding
 from .vendor import VendorCalls
 
@@ -75,14 +74,15 @@ class NativeExecutor(Executor):
             steps.extend((step.length, len(step.sources), len(step.targets), step.divide, count))
             for position, operand in enumerate((*step.sources, *step.targets)):
                 if isinstance(operand, Part):
-                    link, offset = link_index[operand.peer], operand.offset * call.itemsize
-                    operands.extend((link, 0, offset, 0, 0, operand.last))
+                    offset = operand.offset * binding.itemsize_to(operand.peer)
+                    operands.extend((link_index[operand.peer], 0, offset, 0, 0, operand.last))
                 else:
                     stride = operand.stride * call.itemsize
                     operands.extend((-1, *binding.locate(operand), stride, operand.wrap, 0))
-                lender = plan.lender(step, operand) if position >= len(step.sources) else None
+                sends, halved = position >= len(step.sources), binding.is_halved(operand)
+                lender = plan.lender(step, operand) if sends and not halved else None
                 operands.extend((position in step.scaled, -1 if lender is None else lender))
-                operands.append(binding.salt(operand, sends=position >= len(step.sources)))
+                operands.extend((binding.salt(operand, sends), halved))
                 count += 1
         program = _core.program_new(
             steps.tobytes(),
@@ -124,12 +124,13 @@ class NativeExecutor(Executor):
             staging.finish()
         return ()
 
-    def unaided(self, compiled: _Compiled) -> Callable[[int, list[int]], object] | None:
-        """`launch` of a blocking call with none in flight, if it needs no scratch or vendor."""
+    def shortcut(self, compiled: _Compiled, like: Tensor) -> Shortcut | None:
+        """The core runs it alone, if it needs no scratch or vendor and no call is in flight."""
         plan = compiled.binding.plan
         if any(plan.scratch) or not all(isinstance(step, Fold) for step in plan.steps):
             return None
-        return partial(_core.runner_launch, self.runner, compiled.program, True, self._vendor_step)
+        run = partial(_core.runner_launch, self.runner, compiled.program, True, self._vendor_step)
+        return Shortcut(self.in_flight.__len__, run)
 
     def has_succeeded(self, number: int) -> bool:
         return _core.runner_succeeded(self.runner, number & _MASK)

@@ -12,7 +12,6 @@ import math
 import threading
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,16 +22,16 @@ from ..contracts import DeviceBackend, Event, Stream
 from ..futures import SLICE_SECONDS
 from ..health import Health
 from ..hostdriven import Driver, host_driven
-from ..link import Link
-from ..memory import PAGE, HostMemory, Place
+from ..memory import PAGE, HostMemory
 from ..pending import Pending
-from ..planner.steps import Fold, Part, Traffic
+from ..planner.steps import Fold, Traffic, Vendor
 from ..staging import Staging
 from ..survey import WORKSPACE_SLOTS
 from ..topology import RING_SLOTS, Topology
-from .base import Executor, Queued
+from .base import Executor, Queued, Shortcut
 from .binding import Binding
-from .device_fold import DeviceFolder, load_kernels
+from .device_fold import load_kernels
+from .queuing import Compiled, Means, Queuing
 from .vendor import VendorCalls
 from .workspace import Workspace
 
@@ -41,13 +40,6 @@ _RELEASE_SECONDS = 10.0
 
 # Where every call is driven, one thread keeps the groups' library calls in the caller's order.
 _driver_of_all = Driver()
-
-
-class _Compiled(NamedTuple):
-    binding: Binding
-    # The messages that the plan sends to and takes from each peer.
-    messages: dict[int, tuple[int, int]]
-    folds_on_host: bool
 
 
 class _Queued(Queued):
@@ -113,18 +105,20 @@ class StreamExecutor(Executor):
         self.stream = self._resources.enter_context(backend.stream(health.fail_on_device))
         slot_bytes = max(topology.wide_slot_bytes, topology.mesh_slot_bytes)
         self.workspace = Workspace(backend.device, WORKSPACE_SLOTS * slot_bytes)
+        self._means = Means(health, vendor, self.workspace)
         # The stream writes each call's number here, so no thread needs the driver to see progress.
         self._finished = HostMemory(PAGE)
         self._finished_on_device = self._resources.enter_context(backend.pinned(self._finished))
         _core.guard_watch_stream(health.guard, self._finished.address, self._finished)
         self._last_number = self._succeeded = 0
-        # Where the last call was queued, and its end.
-        self._previous: tuple[Stream, Event] | None = None
+        # Where the last call was queued, and its end. One that took the shortcut has no event.
+        self._last_stream: Stream | None = None
+        self._last_end: Event | None = None
         self._driver = Driver() if backend.can_wait(0, 0) else _driver_of_all
         self._last_enqueued = threading.Event()
         self._last_enqueued.set()
 
-    def compile(self, binding: Binding) -> _Compiled:
+    def compile(self, binding: Binding) -> Compiled:
         plan = binding.plan
         with self.backend.active():
             for members in dict.fromkeys(s.members for s in plan.steps if not isinstance(s, Fold)):
@@ -138,9 +132,9 @@ class StreamExecutor(Executor):
         if not folds_on_host:
             with self.backend.active(), self.stream.current(), torch.inference_mode():
                 load_kernels(self.stream, self.backend.device, binding)
-        return _Compiled(binding, messages, folds_on_host)
+        return Compiled(binding, messages, folds_on_host)
 
-    def capture(self, compiled: _Compiled, tensors: list[Tensor]) -> None:
+    def capture(self, compiled: Compiled, tensors: list[Tensor]) -> None:
         """Records a call that is all the library's in the graph of the current stream."""
         with torch.inference_mode():
             for step in compiled.binding.plan.steps:
@@ -149,7 +143,7 @@ class StreamExecutor(Executor):
 
     def launch(
         self,
-        compiled: _Compiled,
+        compiled: Compiled,
         tensors: list[Tensor],
         staging: Staging | None,
         number: int,
@@ -175,6 +169,42 @@ class StreamExecutor(Executor):
             self._enqueue(compiled, call, self.stream, self.backend.mark())
         return (call,)
 
+    def shortcut(self, compiled: Compiled, like: Tensor) -> Shortcut | None:
+        """A call that is all the library's goes straight there, behind the one before it."""
+        binding, guard, steps = compiled.binding, self.health.guard, compiled.binding.plan.steps
+        if binding.plan.algorithm != "library" or binding.dtype != like.dtype:
+            return None
+        if not self.backend.callers_stream():
+            return None
+        assert isinstance(steps[0], Vendor)
+        all_reduce = self.vendor.whole_all_reduce(steps[0].members, binding.call.op)
+
+        def is_barred() -> bool:
+            stream, last = self._last_stream, self._last_number
+            follows = stream and self.backend.is_current(stream)
+            return not (follows and self.backend.can_wait(last, last + 1)) or host_driven.is_busy
+
+        def run(number: int, tensors: list[Tensor]) -> bool:
+            if _core.guard_failure(guard):
+                return False
+            assert self._last_stream
+            self._last_number, self._last_end = number & _MASK, None
+            _core.guard_enqueued(guard, self._last_number)
+            try:
+                all_reduce(tensors)
+            except Exception as error:
+                self.fail_on(error)
+                return False
+            finally:
+                self._last_stream.set_counter(self._finished_on_device, self._last_number)
+            return True
+
+        return Shortcut(is_barred, run)
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or not self.wait_finished(self._last_number, 0.0)
+
     def wait_finished(self, number: int, limit: float) -> bool:
         return _core.counter_wait(self._finished.address, number, limit)
 
@@ -198,7 +228,7 @@ class StreamExecutor(Executor):
         self.workspace.release()
         return True
 
-    def _join_if_waits_fail(self, compiled: _Compiled) -> bool:
+    def _join_if_waits_fail(self, compiled: Compiled) -> bool:
         """Claims the host thread, if the stream cannot follow the call's counters by itself."""
         for peer, messages in compiled.messages.items():
             firsts = _core.link_counts(compiled.binding.links[peer].core)
@@ -208,9 +238,15 @@ class StreamExecutor(Executor):
                     return True
         return False
 
+    def _follow_last_call(self, stream: Stream, number: int) -> None:
+        if self._last_end:
+            self.backend.follow(self._last_end)
+        else:
+            stream.wait_counter(self._finished_on_device, (number - 1) & _MASK)
+
     def _enqueue(
         self,
-        compiled: _Compiled,
+        compiled: Compiled,
         call: _Queued,
         stream: Stream,
         start: Event | None,
@@ -219,11 +255,11 @@ class StreamExecutor(Executor):
         with self.backend.active(), stream.current(), torch.inference_mode():
             _core.guard_enqueued(self.health.guard, call.number)
             try:
-                if self._previous and self._previous[0] is not stream:
-                    self.backend.follow(self._previous[1])
+                if self._last_stream not in (None, stream):
+                    self._follow_last_call(stream, call.number)
                 if start:
                     self.backend.follow(start)
-                _Run(self, stream, compiled, call, by_host).all_steps()
+                Queuing(self._means, stream, compiled, call.tensors, call.number, by_host).run()
                 if call.staging:
                     call.staging.return_on_stream(self.backend)
             except Exception as error:
@@ -232,89 +268,6 @@ class StreamExecutor(Executor):
                 try:
                     stream.set_counter(self._finished_on_device, call.number)
                     call.end = self.backend.mark()
-                    self._previous = stream, call.end
+                    self._last_stream, self._last_end = stream, call.end
                 finally:
                     call.enqueued.set()
-
-
-class _Run:
-    """Queues one call's steps."""
-
-    def __init__(
-        self,
-        executor: StreamExecutor,
-        stream: Stream,
-        compiled: _Compiled,
-        call: _Queued,
-        by_host: bool,
-    ) -> None:
-        self._executor, self._stream = executor, stream
-        self._folder = DeviceFolder(stream, executor.workspace)
-        self._folds_on_host = compiled.folds_on_host
-        self._binding, self._tensors, self._by_host = compiled.binding, call.tensors, by_host
-        self._stamp = _core.call_stamp(self._binding.signature, call.number)
-        # Booked first: a long plan can fill the driver's queue, and movers must be emptying it.
-        self._sent: dict[int, int] = {}
-        self._taken: dict[int, int] = {}
-        for peer, counts in compiled.messages.items():
-            link = self._binding.links[peer]
-            self._sent[peer], self._taken[peer] = _core.link_announce(link.core, *counts)
-
-    def all_steps(self) -> None:
-        binding = self._binding
-        for index, chunk in binding.plan.schedule():
-            step = binding.plan.steps[index]
-            if isinstance(step, Fold):
-                self._fold(step, chunk)
-            else:
-                self._executor.health.check()
-                self._executor.vendor.run(step, chunk, binding, self._tensors)
-
-    def _fold(self, step: Fold, chunk: int) -> None:
-        binding, stream, itemsize = self._binding, self._stream, self._binding.call.itemsize
-        sides: tuple[list[Place], list[Place]] = [], []
-        for sends, operands in enumerate((step.sources, step.targets)):
-            for operand in operands:
-                if isinstance(operand, Part):
-                    sides[sends].append(self._open(operand, bool(sends)))
-                    continue
-                index, offset = binding.locate(operand)
-                tensor = self._tensors[index]
-                address = tensor.data_ptr() + offset + operand.advance(chunk) * itemsize
-                sides[sends].append(Place(address, tensor))
-        on_host = self._folds_on_host and not step.copies
-        (self._folder.fold_on_host if on_host else self._folder.fold)(binding, step, *sides)
-        for part in step.targets:
-            if isinstance(part, Part) and part.last:
-                link, number = binding.links[part.peer], self._sent[part.peer]
-                if link.needs_descriptors:
-                    descriptor = link.descriptors + number % RING_SLOTS * link.descriptor_stride
-                    length = (part.offset + step.length) * itemsize
-                    stamp = (self._stamp + binding.salt(part, sends=True)) & _MASK
-                    stream.write_64(descriptor + link.device_shift, stamp << 32 | length)
-                self._sent[part.peer] = number = (number + 1) & _MASK
-                stream.set_counter(link.tx_filled + link.device_shift, number)
-        for part in step.sources:
-            if isinstance(part, Part) and part.last:
-                link = binding.links[part.peer]
-                self._taken[part.peer] = number = (self._taken[part.peer] + 1) & _MASK
-                stream.set_counter(link.rx_drained + link.device_shift, number)
-
-    def _open(self, part: Part, sends: bool) -> Place:
-        link = self._binding.links[part.peer]
-        number = (self._sent if sends else self._taken)[part.peer]
-        if not part.offset:
-            if sends:
-                self._await(link, link.tx_drained, number + 1 - RING_SLOTS)
-            else:
-                self._await(link, link.rx_filled, number + 1)
-        slot = (link.tx if sends else link.rx).plus(number % RING_SLOTS * link.slot_bytes)
-        return slot.plus(part.offset * self._binding.call.itemsize)
-
-    def _await(self, link: Link, counter: int, target: int) -> None:
-        health, target = self._executor.health, target & _MASK
-        if self._by_host:
-            if not _core.guard_wait_link(health.guard, link.core, counter, target):
-                raise health.error()
-        else:
-            self._stream.wait_counter(counter + link.device_shift, target)

@@ -150,6 +150,18 @@ class VendorCalls:
         options = self._options(c10d.AllToAllOptions)
         self._wait(library.alltoall(receives, sends, options), step.members)
 
+    def whole_all_reduce(
+        self, members: tuple[int, ...], op: str | None
+    ) -> Callable[[list[Tensor]], None]:
+        """On a device's current stream, with all that can be prepared done now."""
+        all_reduce, options = self.join(members).allreduce, self._options(c10d.AllreduceOptions, op)
+
+        def call(tensors: list[Tensor]) -> None:
+            if work := all_reduce(tensors, options):
+                work.wait()
+
+        return call
+
     def abort(self) -> None:
         if self._on_device:
             self._start_closing(self._abort_all)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from torch import Tensor
 
@@ -53,7 +53,9 @@ class _Posted(Pending):
             self._owner.drive(transfer, seconds)
             return self.ended()
 
-        self._block(drive, limit)
+        if not self.ended():
+            with self._owner.driving():
+                self._block(drive, limit)
         if transfer.error:
             raise transfer.error
 
@@ -114,12 +116,17 @@ class PointToPoint:
     def drive(self, transfer: Transfer, seconds: float) -> None:
         """Moves all transfers on the caller's thread, until this one is done or the time is up."""
         deadline = time.monotonic() + seconds
+        while not transfer.done:
+            self._step(deadline - time.monotonic(), transfer)
+            if time.monotonic() >= deadline:
+                break
+
+    @contextmanager
+    def driving(self) -> Iterator[None]:
+        """Meanwhile the group's own thread stands by."""
         self._drivers.add(threading.get_ident())
         try:
-            while not transfer.done:
-                self._step(deadline - time.monotonic(), transfer)
-                if time.monotonic() >= deadline:
-                    break
+            yield
         finally:
             self._drivers.discard(threading.get_ident())
             if self._outstanding:

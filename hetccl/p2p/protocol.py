@@ -130,12 +130,33 @@ class Protocol:
             self._arrive(_Arrival(self._rank, None, send.tag, send.nbytes), send.rest())
             self._completed(send)
         for peer, link in links.items():
+            state = self._peers[peer]
+            if (state.flowing or state.incoming) and not (state.claims or link.direct):
+                moved |= self._move_pieces(state, link)
             for _ in range(RING_SLOTS):
                 read, wrote = self._read(peer, link), self._write(peer, link)
+                moved |= read or wrote
                 if not (read or wrote):
                     break
-                moved = True
         return moved
+
+    def _move_pieces(self, state: _Peer, link: Link) -> bool:
+        """The core carries on the oldest transfer each way, if that is in host memory."""
+        tables = state.flowing, state.incoming
+        sides = []
+        for table in tables:
+            offer, transfer = next(iter(table.items()), (0, None))
+            if transfer and not transfer.on_device:
+                sides.append((offer, transfer.rest().address, transfer.nbytes - transfer.moved))
+            else:
+                sides.append((0, 0, 0))
+        if not any(left for *_, left in sides):
+            return False
+        lengths = _core.link_move_pieces(link.core, *sides)
+        for table, (offer, *_), length in zip(tables, sides, lengths, strict=True):
+            if length and self._count(table[offer], link, length):
+                self._completed(table.pop(offer))
+        return any(lengths)
 
     def _admit(self, receive: Transfer) -> None:
         for index, arrival in enumerate(self._early):

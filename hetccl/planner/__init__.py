@@ -28,6 +28,8 @@ def plan(topology: Topology, call: Call, rank: int) -> Plan:
     lane = Lane.WIDE if able is topology else Lane.MESH
     able = able.planned
     all_pairs = lane if len(able.domains) == able.size else Lane.MESH
+    if _is_halved(topology, call):
+        return _halved(hierarchical(able, call, rank, lane), topology, rank)
     if _suits_one_step(able, call, able.slot_bytes(all_pairs)):
         return one_step_all_reduce(able, call, rank, all_pairs)
     return hierarchical(able, call, rank, lane)
@@ -41,6 +43,18 @@ def _without_unable_libraries(topology: Topology, call: Call) -> Topology:
         for domain in topology.domains
     )
     return topology if domains == topology.domains else replace(topology, domains=domains)
+
+
+def _is_halved(topology: Topology, call: Call) -> bool:
+    """Short sums, such as a loss or a count of tokens, would lose precision and gain no time."""
+    is_sum = call.fold_op == "sum" and call.dtype == "float32"
+    is_long = call.count * call.itemsize > _LATENCY_BYTES
+    return topology.halves_floats and len(topology.domains) > 1 and is_sum and is_long
+
+
+def _halved(plan: Plan, topology: Topology, rank: int) -> Plan:
+    peers, home = {*plan.traffic("sources"), *plan.traffic("targets")}, topology.domain_of
+    return replace(plan, halved=frozenset(peer for peer in peers if home[peer] != home[rank]))
 
 
 def _suits_one_step(topology: Topology, call: Call, slot: int) -> bool:

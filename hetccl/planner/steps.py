@@ -121,6 +121,11 @@ class Plan:
     steps: tuple[Step, ...]
     # The size of each buffer in SCRATCH.
     scratch: tuple[int, ...] = (0, 0, 0)
+    # The peers with whom float32 travels as bfloat16. A fold that sends one rounds all its targets.
+    halved: frozenset[int] = frozenset()
+
+    def itemsize_to(self, peer: int, itemsize: int) -> int:
+        return itemsize // 2 if peer in self.halved else itemsize
 
     @property
     def ticks(self) -> range:

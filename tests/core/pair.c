@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-static void open_end(End *ends, int rank, size_t slot_bytes) {
+static void open_end(End *ends, int rank, size_t slot_bytes, bool driven) {
     End *end = &ends[rank];
     bool shared = !end->socket_count, borrows = shared && rank;
     size_t ring_bytes = RING_SLOTS * slot_bytes;
@@ -28,6 +28,7 @@ static void open_end(End *ends, int rank, size_t slot_bytes) {
         .sent = COUNTER_START,
         .received = COUNTER_START,
         .point_to_point = true,
+        .driven = driven,
     };
     if (!shared) CHECK(end->pump = pump_start(&end->link, end->sockets, end->socket_count));
     end->guard.timeout_ns = PATIENCE_NS;
@@ -36,7 +37,7 @@ static void open_end(End *ends, int rank, size_t slot_bytes) {
     runner_init(&end->runner, &end->guard);
 }
 
-End *pair_open(int sockets, size_t slot_bytes) {
+static End *open_both(int sockets, size_t slot_bytes, int driven) {
     End *ends = allocate(2 * sizeof *ends);
     for (int k = 0; k < sockets; k++) {
         int both[2];
@@ -44,9 +45,12 @@ End *pair_open(int sockets, size_t slot_bytes) {
         for (int rank = 0; rank < 2; rank++)
             ends[rank].sockets[ends[rank].socket_count++] = both[rank];
     }
-    for (int rank = 0; rank < 2; rank++) open_end(ends, rank, slot_bytes);
+    for (int rank = 0; rank < 2; rank++) open_end(ends, rank, slot_bytes, rank < driven);
     return ends;
 }
+
+End *pair_open(int sockets, size_t slot_bytes) { return open_both(sockets, slot_bytes, 0); }
+End *pair_open_driven(int driven, size_t slot_bytes) { return open_both(1, slot_bytes, driven); }
 
 void end_leave(End *end) {
     if (end->pump) pump_stop(end->pump);

@@ -85,7 +85,7 @@ static void check_fold(const Dtype *dtype, Op op, size_t count, int sources, uin
         scaled[i] = averages && dtype->fraction_bits && next_random(seed) % 4;
     Fold fold = {
         &arithmetic, count, sources, TARGETS, places, scaled, averages && !dtype->fraction_bits,
-        RANKS};
+        RANKS,       NULL};
     char *expected = allocate(bytes);
     for (size_t index = 0; index < count; index++)
         memcpy(expected + index * itemsize, &(uint64_t){draw(dtype, op, &fold, index, seed)},
@@ -105,6 +105,29 @@ TEST(every_kernel_folds_odd_lengths_at_odd_alignments) {
             for (size_t index = 0; index < COUNT(COUNTS); index++)
                 for (int sources = 1; sources <= MAX_SOURCES; sources++)
                     check_fold(dtype, op, COUNTS[index], sources, &seed);
+}
+
+TEST(a_halved_target_rounds_the_result_for_every_target) {
+    enum { LENGTH = 2051 };
+    static float whole[LENGTH], kept[LENGTH];
+    static uint16_t half[LENGTH], sent[LENGTH];
+    Arithmetic arithmetic;
+    CHECK(arithmetic_find(&arithmetic, "float32", "sum"));
+    const Dtype *brain = &DTYPES[3];
+    for (int at = 0; at < LENGTH; at++) {
+        whole[at] = (float)(64 + at % 61) + 0.0625f;
+        half[at] = (uint16_t)float_bits(brain, at % 7);
+    }
+    char *places[] = {(char *)whole, (char *)half, (char *)kept, (char *)sent};
+    for (int targets = 1; targets <= 2; targets++) {
+        fold_run(&(Fold){&arithmetic, LENGTH, 2, targets, places, (bool[2]){0}, false, 1,
+                         (bool[]){false, true, false, true}});
+        for (int at = 0; at < LENGTH; at++) {
+            int sum = 64 + at % 61 + at % 7;
+            CHECK(kept[at] == (targets == 1 ? sum + 0.0625 : sum));
+            CHECK(sent[at] == (targets == 1 ? 0 : float_bits(brain, sum)));
+        }
+    }
 }
 
 TEST(every_16_bit_float_survives_widening_and_narrowing) {
@@ -131,7 +154,7 @@ TEST(a_copy_longer_than_the_cache_ends_where_it_should) {
     for (size_t at = 0; at < BYTES; at += 61) from[at + 1] = (char)(at | 1);
     from[BYTES] = 9;
     fold_run(&(Fold){&(Arithmetic){.itemsize = 1}, BYTES, 1, 1, (char *[]){from + 1, to + 3},
-                     &(bool){false}, false, 1});
+                     &(bool){false}, false, 1, NULL});
     CHECK(!memcmp(from + 1, to + 3, BYTES) && !to[2]);
     free(from);
     free(to);

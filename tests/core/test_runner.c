@@ -177,6 +177,35 @@ TEST(ranks_reduce_over_the_pump) {
     check_calls(2, 20011, 10);
 }
 
+TEST(ranks_drive_their_own_sockets) {
+    for (int driven = 1; driven <= 2; driven++) {
+        for (int64_t count = 5; count < 1 << 18; count *= 30) {
+            End *ends = pair_open_driven(driven, (size_t)count * 4);
+            EVENTUALLY(count_threads("hetccl-receive") == (driven == 1));
+            run_both(ends, (Rank){.count = count, .calls = 4},
+                     (Rank){.count = count, .calls = 4, .in_parts = true, .queued = true});
+            CHECK(ends[0].runner.succeeded == 4 && ends[1].runner.succeeded == 4);
+            pair_close(ends);
+        }
+    }
+}
+
+static void *abort_soon(void *end) {
+    EVENTUALLY(((End *)end)->link.sent != COUNTER_START);
+    guard_fail(&((End *)end)->guard, ABORTED, -1);
+    return NULL;
+}
+
+TEST(an_abort_ends_a_driven_wait) {
+    End *ends = pair_open_driven(2, THREE_STRIPES * 4);
+    pthread_t aborter = spawn(abort_soon, &ends[0]);
+    run_rank(&(Rank){.end = &ends[0], .count = THREE_STRIPES, .calls = 1});
+    join(aborter);
+    CHECK(guard_cause(&ends[0].guard) == ABORTED && !ends[0].runner.succeeded);
+    CHECK(end_expect(&ends[1], 0, 0) == PEER_CLOSED);
+    pair_close(ends);
+}
+
 TEST(ranks_lend_striped_messages_and_share_the_crew) {
     crew_resize(3);
     check_calls(3, THREE_STRIPES, 3);
@@ -204,12 +233,6 @@ TEST(a_failed_vendor_call_ends_both_ranks) {
         CHECK(ends[1].runner.succeeded <= 2);
         pair_close(ends);
     }
-}
-
-static void *abort_soon(void *end) {
-    EVENTUALLY(((End *)end)->link.sent != COUNTER_START);
-    guard_fail(&((End *)end)->guard, ABORTED, -1);
-    return NULL;
 }
 
 TEST(an_abort_recalls_what_was_lent) {

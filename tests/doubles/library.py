@@ -145,7 +145,7 @@ class ProcessGroupHCCL(Library):
         return SimpleNamespace(wait=lambda: True)
 
 
-def pose_as_gpu_build(vendor, version, **more):
+def pose_as_gpu_build(vendor, version, **in_native):
     """torch, as the backend of NVIDIA or of AMD sees it."""
     from hetccl.backends import gpu
 
@@ -157,5 +157,12 @@ def pose_as_gpu_build(vendor, version, **more):
     )
     modules = [f"hetccl.backends.{name}" for name in ("gpu", "cuda", "rocm")]
     version = SimpleNamespace(**{"cuda": None, "hip": None, **version})
-    replace_torch(modules, cuda=cuda, version=version, **more)
+    native = Overlay(
+        torch._C,
+        _cuda_getDevice=cuda.current_device,
+        _cuda_getCurrentRawStream=lambda index: Stream.cuda_stream,
+        _cuda_isCurrentStreamCapturing=cuda.is_current_stream_capturing,
+        **in_native,
+    )
+    replace_torch(modules, cuda=cuda, version=version, _C=native)
     gpu.dist = Overlay(dist, ProcessGroupNCCL=ProcessGroupNCCL)

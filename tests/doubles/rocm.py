@@ -5,10 +5,8 @@ import functools
 import re
 from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
 
-import torch
-
 from . import VENDORS
-from .device import BLOCK_OFFSET, Memory, Overlay
+from .device import BLOCK_OFFSET, Memory
 from .library import pose_as_gpu_build
 from .native import Handle, load_library
 
@@ -91,4 +89,4 @@ def install():
         "hsa_amd_portable_close_dmabuf": ctypes.CDLL(None).close,
     }
     load_library("libamdhip64.so", {name: (prototype(name), body) for name, body in bodies.items()})
-    pose_as_gpu_build("amd", {"hip": "7.2"}, _C=Overlay(torch._C, __file__="libamdhip64.so"))
+    pose_as_gpu_build("amd", {"hip": "7.2"}, __file__="libamdhip64.so")

@@ -1,5 +1,6 @@
 #include "binding.h"
 
+#include "../pieces.h"
 #include "../pump.h"
 
 FUNCTION(page_init) {
@@ -77,7 +78,7 @@ FUNCTION(link_room) {
     Link *link;
     PARSE("O&", as_link, &link);
     if (!reached(link->tx->drained.value, link_room_target(link))) Py_RETURN_NONE;
-    return PyLong_FromVoidPtr(link_slot(link, link->tx_slots, link->sent));
+    return PyLong_FromVoidPtr(link_tx_slot(link));
 }
 
 FUNCTION(link_publish) {
@@ -100,7 +101,7 @@ FUNCTION(link_peek) {
         link_page_fail(link->page);
         Py_RETURN_NONE;
     }
-    uintptr_t slot = (uintptr_t)link_slot(link, link->rx_slots, link->received);
+    uintptr_t slot = (uintptr_t)link_rx_slot(link);
     return Py_BuildValue("KIILKK", (unsigned long long)slot, d.length, d.stamp, (long long)d.tag,
                          (unsigned long long)d.total, (unsigned long long)d.transfer);
 }
@@ -110,6 +111,19 @@ FUNCTION(link_release) {
     PARSE("O&", as_link, &link);
     link_release(link);
     Py_RETURN_NONE;
+}
+
+FUNCTION(link_move_pieces) {
+    Link *link;
+    unsigned long long transfers[2];
+    void *addresses[2];
+    Py_ssize_t left[2];
+    PARSE("O&(KO&n)(KO&n)", as_link, &link, &transfers[0], as_address, &addresses[0], &left[0],
+          &transfers[1], as_address, &addresses[1], &left[1]);
+    Pieces out = {transfers[0], addresses[0], (size_t)left[0]};
+    Pieces in = {transfers[1], addresses[1], (size_t)left[1]};
+    WITHOUT_GIL(pieces_move(link, &out, &in));
+    return Py_BuildValue("nn", left[0] - (Py_ssize_t)out.left, left[1] - (Py_ssize_t)in.left);
 }
 
 FUNCTION(link_closed) {
@@ -129,12 +143,14 @@ FUNCTION(pump_start) {
     Link *link;
     PyObject *list;
     int sockets[MAX_SOCKETS];
-    PARSE("O&O!", as_link, &link, &PyList_Type, &list);
+    int driven = 0;
+    PARSE("O&O!|p", as_link, &link, &PyList_Type, &list, &driven);
     Py_ssize_t count = PyList_Size(list);
-    if (count < 1 || count > MAX_SOCKETS)
+    if (count < 1 || count > (driven ? 1 : MAX_SOCKETS))
         return PyErr_Format(PyExc_ValueError, "a link cannot have %zd sockets", count);
     for (Py_ssize_t k = 0; k < count; k++)
         if ((sockets[k] = PyObject_AsFileDescriptor(PyList_GetItem(list, k))) < 0) return NULL;
+    link->driven = driven;
     Pump *pump = pump_start(link, sockets, (int)count);
     if (!pump) return PyErr_SetFromErrno(PyExc_OSError);
     /* Threads use the link until pump_stop, whatever the garbage collector thinks. */
@@ -157,8 +173,8 @@ FUNCTION(pump_stop) {
 }
 
 PyMethodDef link_functions[] = {
-    METHOD(page_init),   METHOD(link_new),          METHOD(link_addresses), METHOD(link_announce),
-    METHOD(link_counts), METHOD(link_set_doorbell), METHOD(link_room),      METHOD(link_publish),
-    METHOD(link_peek),   METHOD(link_release),      METHOD(link_closed),    METHOD(link_flushed),
-    METHOD(pump_start),  METHOD(pump_stop),         {NULL, NULL, 0, NULL},
+    METHOD(page_init),   METHOD(link_new),          METHOD(link_addresses),   METHOD(link_announce),
+    METHOD(link_counts), METHOD(link_set_doorbell), METHOD(link_room),        METHOD(link_publish),
+    METHOD(link_peek),   METHOD(link_release),      METHOD(link_closed),      METHOD(link_flushed),
+    METHOD(pump_start),  METHOD(pump_stop),         METHOD(link_move_pieces), {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,57 @@
+#include "pieces.h"
+
+#include "fold.h"
+
+#define TURN_NS MILLISECOND
+#define PAUSE_NS (50 * MICROSECOND)
+
+static void copy(char *target, char *source, size_t bytes) {
+    static const Arithmetic BYTES = {.itemsize = 1};
+    fold_run(
+        &(Fold){&BYTES, bytes, 1, 1, (char *[]){source, target}, &(bool){false}, false, 1, NULL});
+}
+
+static void pass(Pieces *pieces, size_t bytes) {
+    pieces->next += bytes;
+    pieces->left -= bytes;
+}
+
+static bool has_room(Link *link) {
+    return reached(link->tx->drained.value, link_room_target(link));
+}
+
+static bool send_piece(Link *link, Pieces *out) {
+    if (!out->left || !has_room(link)) return false;
+    size_t bytes = out->left < link->slot_bytes ? out->left : link->slot_bytes;
+    copy(link_tx_slot(link), out->next, bytes);
+    link_publish(link, (Descriptor){(uint32_t)bytes, PIECE, 0, 0, out->transfer});
+    pass(out, bytes);
+    return true;
+}
+
+void pieces_move(Link *link, Pieces *out, Pieces *in) {
+    bool sends = out->left, takes = in->left;
+    int64_t start = now_ns(), last_moved = start;
+    while (!link->page->failed) {
+        bool moved = false;
+        if (reached(link->rx->filled.value, link_message_target(link))) {
+            Descriptor got = *ring_descriptor(link->rx, link->received);
+            bool fits = got.length <= in->left && got.length <= link->slot_bytes;
+            if (!takes || got.stamp != PIECE || got.transfer != in->transfer || !fits) return;
+            copy(in->next, link_rx_slot(link), got.length);
+            if (link->trades && out->left && has_room(link)) link_trade(link);
+            link_release(link);
+            pass(in, got.length);
+            moved = true;
+        }
+        moved |= send_piece(link, out);
+        int64_t now = now_ns();
+        if ((sends && !out->left) || (takes && !in->left) || now - start > TURN_NS) return;
+        if (moved)
+            last_moved = now;
+        else if (!link->spins || now - last_moved > PAUSE_NS)
+            return;
+        else
+            cpu_pause();
+    }
+}
