@@ -1,7 +1,25 @@
 #!/usr/bin/env bash
-# The CPU figures of docs/performance.md. Takes about a minute.
+# The CPU figures of docs/performance.md. Needs Open MPI and mpi4py; takes about four minutes.
+# The long sweep's figures and plot go to the folder given, or else to the current one.
 set -u
-for transport in shm tcp; do
-    HETCCL_TRANSPORT=$transport python -m hetccl bench all_reduce -b 8 -e 16M -f 128 \
-        --devices cpu,cpu --against gloo
+here=$(dirname "$0") out=${1:-.}
+export HETCCL_DEVICE=cpu GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
+# Open MPI is quickest with each rank bound to a core, and Gloo, which has threads, without.
+by_mpirun() {
+    mpirun --allow-run-as-root -n 2 --bind-to "$1" --mca btl self,vader \
+        python -m hetccl bench --layout 1+1 "${@:2}"
+}
+beside_gloo() { python -m hetccl bench --against gloo "$@"; }
+
+by_mpirun core all_reduce -b 1M -e 64M -f 4 --against mpi
+by_mpirun none all_reduce -b 8 -e 64M -f 2 --against gloo,mpi \
+    --json "$out/cpu-shm.json" --plot "$out/cpu-shm.png"
+for collective in all_gather reduce_scatter broadcast all_to_all sendrecv; do
+    by_mpirun core $collective -b 16M -e 16M --against mpi
+    beside_gloo $collective -b 16M -e 16M
 done
+beside_gloo all_reduce -d bfloat16 -b 16M -e 16M
+HETCCL_TRANSPORT=tcp beside_gloo all_reduce -b 8 -e 16M -f 128
+beside_gloo all_reduce -b 8 -e 16M -f $((2 << 20)) --layout 4+4
+python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+    "$here/overheads.py"

@@ -1,16 +1,24 @@
 #!/usr/bin/env bash
-# The GPU figures of docs/performance.md. Needs one NVIDIA GPU; takes about three minutes.
+# The GPU figures of docs/performance.md. Needs one NVIDIA GPU; takes about four minutes.
+# The sweeps' figures and plots go to the folder given, or else to the current one.
 set -u
-cd "$(dirname "$0")/.."
-reduce() { timeout 120 python -m hetccl bench all_reduce -b 4K -e 256M -f 16 --against gloo "$@"; }
+here=$(dirname "$0") out=${1:-.}
+sweep() {
+    HETCCL_TRANSPORT=$1 timeout 120 python -m hetccl bench all_reduce -b 4K -e 1G -f 4 \
+        --devices "$2" --against gloo --json "$out/gpu-$1.json" --plot "$out/gpu-$1.png"
+}
+ranks() {
+    timeout 120 python -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
+        --nproc-per-node "$1" "$here/$2"
+}
 
-HETCCL_TRANSPORT=ipc reduce --devices cuda,cuda
-HETCCL_TRANSPORT=shm reduce --devices cuda,cpu
-HETCCL_TRANSPORT=tcp reduce --devices cuda,cuda
-timeout 240 python examples/train_llama.py --model llama-3.2-1b --layout 1+1 \
-    --batch 4 --length 2048 --steps 12
+sweep ipc cuda,cuda
+sweep shm cuda,cpu
+sweep tcp cuda,cuda
+ranks 2 gpu_overheads.py
+ranks 4 gpu_overheads.py
+ranks 2 llama_step.py
 for transport in ipc tcp; do
     echo "# memory over $transport"
-    HETCCL_TRANSPORT=$transport timeout 120 python -m torch.distributed.run \
-        --standalone --local-addr 127.0.0.1 --nproc-per-node 2 bench/memory.py
+    HETCCL_TRANSPORT=$transport ranks 2 memory.py
 done

@@ -1,0 +1,103 @@
+"""What a GPU rank's all-reduce costs its host, and what two of the design's ideas buy.
+
+    torchrun --standalone --nproc-per-node 2 bench/gpu_overheads.py    links, and one NCCL domain
+    torchrun --standalone --nproc-per-node 4 bench/gpu_overheads.py    the border reduction
+
+All ranks share GPU 0, and pose as separate hosts to NCCL, which would refuse that.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from contest import checked_all_reduce, hetccl_group, in_turns, seconds_of, show
+
+import hetccl
+
+LONG, SHORT = 256 << 20, 4 << 10
+# Few enough that no queue of the driver's or of NCCL's fills up.
+SHORT_CALLS = 20
+
+
+def to_enqueue(call: Callable[[], object]) -> float:
+    seconds = seconds_of(call)
+    torch.cuda.synchronize()
+    return seconds
+
+
+def to_finish(call: Callable[[], object]) -> float:
+    return seconds_of(call) + seconds_of(torch.cuda.synchronize)
+
+
+def spinning(call: Callable[..., Any]) -> None:
+    work = call(async_op=True)
+    while not work.is_completed():
+        sum(range(1000))
+
+
+def links() -> None:
+    for transport in ("ipc", "shm", "tcp"):
+        group = hetccl_group(device="cuda:0", domain=str(dist.get_rank()), transport=transport)
+        call = checked_all_reduce(group, LONG, "cuda")
+        trials = {
+            "to enqueue": partial(to_enqueue, call),
+            "to finish": partial(to_finish, call),
+            "while the caller spins": partial(to_finish, partial(spinning, call)),
+        }
+        times = in_turns(trials, 11)
+        show(f"{transport}: " + ", ".join(f"{t * 1e3:.2f} ms {name}" for name, t in times.items()))
+        dist.destroy_process_group(group)
+
+
+def one_domain() -> None:
+    groups = {"hetccl": hetccl_group(device="cuda:0"), "nccl": dist.new_group(backend="nccl")}
+    calls = {name: checked_all_reduce(group, SHORT, "cuda") for name, group in groups.items()}
+    forms: dict[str, Callable[[Callable[..., Any]], object]] = {
+        "blocking": lambda call: [call() for _ in range(SHORT_CALLS)],
+        "async, with its wait": lambda call: [call(True).wait() for _ in range(SHORT_CALLS)],
+    }
+    for label, form in forms.items():
+        trials = {name: partial(to_enqueue, partial(form, call)) for name, call in calls.items()}
+        ours, theirs = (t / SHORT_CALLS * 1e6 for t in in_turns(trials, 11).values())
+        show(f"one domain, {label}: {ours:.1f} us, NCCL {theirs:.1f} us: {ours - theirs:.1f} more")
+
+
+def border_reduction() -> None:
+    domain, nbytes = "ab"[dist.get_rank() // 2], 64 << 20
+    # Enough memory that the second group's slots are as large as the first's.
+    alike = {"device": "cuda:0", "transport": "tcp", "device_memory": "64G", "host_memory": "64G"}
+    groups = {
+        how: hetccl_group(None, domain=domain, reduce=how, **alike) for how in ("border", "local")
+    }
+    calls = {how: checked_all_reduce(group, nbytes, "cuda") for how, group in groups.items()}
+    chunks = hetccl.stats(groups["border"])["border_reductions"]
+    trials = {
+        (how, measure): partial(measure, call)
+        for how, call in calls.items()
+        for measure in (to_enqueue, to_finish)
+    }
+    times = in_turns(trials, 5)
+    for how in calls:
+        show(f"{how} reduction, {nbytes >> 20} MiB: {times[how, to_finish] * 1e3:.1f} ms")
+    each = times["border", to_enqueue] / chunks * 1e6
+    show(
+        f"border reduction: {each:.0f} us to enqueue each chunk of {nbytes / chunks / 2**20:g} MiB"
+    )
+
+
+def main() -> None:
+    host = f"host{os.environ['RANK']}"
+    os.environ.update(NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    dist.init_process_group("gloo")
+    for part in (links, one_domain) if dist.get_world_size() == 2 else (border_reduction,):
+        part()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

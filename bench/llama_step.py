@@ -1,0 +1,89 @@
+"""A training step of the Llama-3.2-1B shape, beside the same step with no communication.
+
+    torchrun --standalone --nproc-per-node 2 bench/llama_step.py
+
+Each rank is its own domain, and takes 4 x 2,048 tokens in bf16. Two ranks on one card need about
+80 GiB. `--tiny` takes the example's small model, which a CPU can run.
+"""
+
+from __future__ import annotations
+
+import runpy
+import sys
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from contest import hetccl_group, in_turns, seconds_of, show
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import hetccl
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+SMALL = ["--model=tiny"]
+LARGE = ["--model=llama-3.2-1b", "--batch=4", "--length=2048"]
+
+
+def step(module: Any, optimizer: Any, tokens: torch.Tensor, alone: bool = False) -> float:
+    def run() -> None:
+        with module.no_sync() if alone else nullcontext():
+            loss = module(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert loss.isfinite()
+
+    return seconds_of(run)
+
+
+def check_replicas(model: Any) -> None:
+    """The ranks train on different tokens, so they stay alike only through their gradients."""
+    own = torch.stack([parameter.detach().double().sum() for parameter in model.parameters()]).cpu()
+    first = own.clone()
+    dist.broadcast(first, 0)
+    assert own.equal(first)
+
+
+def main() -> None:
+    sys.path.append(str(EXAMPLES))
+    example = runpy.run_path(str(EXAMPLES / "train_llama.py"))
+    options = example["parse"](SMALL if "--tiny" in sys.argv else LARGE)
+    dist.init_process_group("gloo")
+    group = hetccl_group(domain=str(dist.get_rank()))
+    device = torch.device(hetccl.stats(group)["device"])
+    model = example["load_model"](options, device)
+    torch.manual_seed(dist.get_rank())
+    tokens = torch.randint(256, (options.batch, options.length), device=device)
+
+    def stepper(module: Any) -> Any:
+        optimizer = torch.optim.AdamW(module.parameters(), options.lr, fused=True)
+        one = partial(step, module, optimizer, tokens)
+        # These connect links and rebuild DDP's buckets.
+        one(), one()
+        return one
+
+    def replicated(over: Any) -> Any:
+        wrap = partial(DistributedDataParallel, process_group=over, gradient_as_bucket_view=True)
+        one = stepper(wrap(model))
+        check_replicas(model)
+        return one
+
+    ddp = replicated(group)
+    times = in_turns({"no communication": partial(ddp, alone=True), "DDP": ddp}, 7)
+    del ddp
+    times |= in_turns({"DDP on Gloo": replicated(dist.group.WORLD)}, 3)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=DeviceMesh.from_group(group, device.type))
+    times |= in_turns({"FSDP2": stepper(model)}, 5)
+    for name, seconds in times.items():
+        show(f"{name:17}{seconds * 1e3:7.1f} ms, {seconds / times['no communication']:.2f}x")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

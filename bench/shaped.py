@@ -1,0 +1,152 @@
+"""All-reduce on 2+2 CPU ranks across shaped links. Needs root, and iproute2.
+
+    python bench/shaped.py border       two hosts and one link, in two orders of the ranks
+    python bench/shaped.py pipelining   four hosts, whose links make the stages equally long
+
+Hosts are network namespaces, joined by veth pairs with an MTU of 9000 and tbf at each end. The
+contenders take turns in the same processes, and every result is checked.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+from contest import checked_all_reduce, hetccl_group, in_turns, seconds_of, show
+
+GIGABIT = 1e9
+ROUNDS = 5
+# The rates between hosts. Those of 0 carry only control messages, and are not shaped.
+BORDER = {(0, 1): GIGABIT}
+SQUARE = {
+    (0, 1): GIGABIT, (2, 3): GIGABIT, (0, 2): GIGABIT / 2, (1, 3): GIGABIT / 2,
+    (0, 3): 0.0, (1, 2): 0.0,
+}  # fmt: skip
+
+
+@contextmanager
+def network(rates: dict[tuple[int, int], float]) -> Iterator[list[str]]:
+    def run(line: str) -> None:
+        subprocess.run(line.split(), check=True)
+
+    names = [f"hetccl-bench-{os.getpid()}-{host}" for host in range(max(map(max, rates)) + 1)]
+    with ExitStack() as made:
+        for name in names:
+            run(f"ip netns add {name}")
+            made.callback(run, f"ip netns delete {name}")
+            run(f"ip -n {name} link set lo up")
+        for (one, other), rate in rates.items():
+            run(
+                f"ip -n {names[one]} link add to{other} type veth peer to{one} netns {names[other]}"
+            )
+            for near, far in ((one, other), (other, one)):
+                name, ends = names[near], f"192.0.2.{near + 1} peer 192.0.2.{far + 1}"
+                run(f"ip -n {name} address add {ends} dev to{far}")
+                run(f"ip -n {name} link set to{far} mtu 9000 up")
+                if rate:
+                    shape = f"tbf rate {rate:.0f}bit burst 256kb latency 50ms"
+                    run(f"tc -n {name} qdisc add dev to{far} root {shape}")
+        yield names
+
+
+def launch(names: list[str], hosts: list[int], what: str) -> None:
+    ranks = []
+    for rank, host in enumerate(hosts):
+        interface = f"to{int(not host)}"
+        settings = {
+            "RANK": str(rank), "WORLD_SIZE": "4", "MASTER_ADDR": "192.0.2.1",
+            "MASTER_PORT": "29500", "OMP_NUM_THREADS": "1", "HETCCL_DEVICE": "cpu",
+            "GLOO_SOCKET_IFNAME": interface, "HETCCL_SOCKET_IFNAME": interface,
+        }  # fmt: skip
+        command = [sys.executable, __file__, what, "--host", str(host)]
+        inside = ["ip", "netns", "exec", names[host], *command]
+        ranks.append(subprocess.Popen(inside, env={**os.environ, **settings}))
+    if any([rank.wait() for rank in ranks]):  # noqa: C419  (all must be waited for)
+        sys.exit("a rank failed")
+
+
+def sent() -> int:
+    """By the interface's own count, which has the headers and the acknowledgements."""
+    interface = os.environ["HETCCL_SOCKET_IFNAME"]
+    return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
+
+
+def border(host: int) -> None:
+    nbytes, domain = 32 << 20, "ab"[host]
+    groups = {
+        "hetccl": hetccl_group(domain=domain),
+        "hetccl, flat": hetccl_group(domain=str(dist.get_rank())),
+        "hetccl, bf16": hetccl_group(domain=domain, wire_dtype="bf16"),
+        "gloo": dist.group.WORLD,
+    }
+    calls = {
+        name: checked_all_reduce(group, nbytes, tolerance=2**-7 if "bf16" in name else 1e-6)
+        for name, group in groups.items()
+    }
+    for name, seconds in timed(calls).items():
+        before = sent()
+        dist.barrier()
+        calls[name]()
+        dist.barrier()
+        # With two domains, the tensor's bytes must cross once in each direction.
+        show(
+            f"{name:14}{seconds * 1e3:7.1f} ms, {nbytes * 8 / seconds / GIGABIT:4.0%} of line "
+            f"rate, {(sent() - before) / nbytes:.3f} x the lower bound"
+        )
+
+
+def pipelining(host: int) -> None:
+    nbytes = 16 << 20
+    settings = {"domain": "ab"[host // 2], "library": "builtin", "host_memory": "64G"}
+
+    def call(members: list[list[int]] | None, size: int) -> Callable[[], object]:
+        return checked_all_reduce(hetccl_group(members, **settings), size)
+
+    with (
+        mock.patch("hetccl.planner.sizing._PIPELINE_DEPTH", 1),
+        mock.patch("hetccl.transports.tcp._BYTES_A_SOCKET", nbytes),
+    ):
+        calls = {"in one chunk": call(None, nbytes)}
+    calls["pipelined"] = call(None, nbytes)
+    calls["at home only"] = call([[0, 1], [2, 3]], nbytes)
+    calls["border only"] = call([[0, 2], [1, 3]], nbytes // 2)
+    times = timed(calls)
+    for name, seconds in times.items():
+        show(f"{name:14}{seconds * 1e3:7.1f} ms")
+    hidden = times["in one chunk"] - times["pipelined"]
+    shorter = min(times["at home only"], times["border only"])
+    show(f"pipelining hides {hidden / shorter:.0%} of the shorter stage")
+
+
+def timed(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    return in_turns({name: partial(seconds_of, call) for name, call in calls.items()}, ROUNDS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=("border", "pipelining"))
+    parser.add_argument("--host", type=int, help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.host is not None:
+        dist.init_process_group("gloo")
+        (border if flags.what == "border" else pipelining)(flags.host)
+        dist.destroy_process_group()
+        return
+    with network(BORDER if flags.what == "border" else SQUARE) as names:
+        for hosts in ([0, 0, 1, 1], [0, 1, 0, 1]) if flags.what == "border" else ([0, 1, 2, 3],):
+            print(f"# the ranks' hosts: {hosts}", flush=True)
+            launch(names, hosts, flags.what)
+
+
+if __name__ == "__main__":
+    main()
