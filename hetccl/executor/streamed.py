@@ -180,9 +180,12 @@ class StreamExecutor(Executor):
         all_reduce = self.vendor.whole_all_reduce(steps[0].members, binding.call.op)
 
         def is_barred() -> bool:
+            # First, since a call that the driver has yet to queue will change the last stream.
+            if host_driven.is_busy:
+                return True
             stream, last = self._last_stream, self._last_number
             follows = stream and self.backend.is_current(stream)
-            return not (follows and self.backend.can_wait(last, last + 1)) or host_driven.is_busy
+            return not (follows and self.backend.can_wait(last, last + 1))
 
         def run(number: int, tensors: list[Tensor]) -> bool:
             if _core.guard_failure(guard):
