@@ -100,7 +100,7 @@ class Job:
                 group.liaison.on_notice(notice)
             group.assemble(pg_options)
         except BaseException as error:
-            if isinstance(error, HetcclError):
+            if isinstance(error, HetcclError) and error.ranks:
                 # Peers that got further must blame the same ranks, and not this one.
                 group.health.fail(type(error), str(error), error.ranks)
             group.health.fail_on(error, "making the group")

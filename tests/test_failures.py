@@ -4,10 +4,12 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from faults import raised_by
 from harness import layout, outcomes, run
 from scenarios import Suite, poison, raises_within
 from torch.distributed import ReduceOp
@@ -143,3 +145,19 @@ def aborts(rank):
 
 def test_abort_reaches_every_rank():
     run(aborts, layout("aab"))
+
+
+def device_fails_in_a_new_group(rank):
+    if rank == 1:
+        broken = HetcclError("the driver returned an error")
+        with mock.patch("hetccl.communicator.NativeExecutor", side_effect=broken):
+            raised_by(HetcclError, "the driver", dist.new_group)
+    else:
+        words = "rank 1 on .* stopped while making the group: .*the driver"
+        error = raised_by(HetcclError, words, lambda: dist.barrier(dist.new_group()))
+        assert error.ranks == (1,)
+    dist.barrier()
+
+
+def test_an_error_that_blames_nobody_is_laid_on_the_rank_that_met_it():
+    run(device_fails_in_a_new_group, layout("ab"))
