@@ -77,8 +77,9 @@ def main() -> None:
     times = in_turns({"no communication": partial(ddp, alone=True), "DDP": ddp}, 7)
     del ddp
     times |= in_turns({"DDP on Gloo": replicated(dist.group.WORLD)}, 3)
+    mesh = DeviceMesh.from_group(group, device.type)
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=DeviceMesh.from_group(group, device.type))
+        fully_shard(module, mesh=mesh)
     times |= in_turns({"FSDP2": stepper(model)}, 5)
     for name, seconds in times.items():
         show(f"{name:17}{seconds * 1e3:7.1f} ms, {seconds / times['no communication']:.2f}x")

@@ -12,6 +12,7 @@ Program = NewType("Program", object)
 Runner = NewType("Runner", object)
 
 RING_SLOTS: int
+PIECE: int
 MAX_SOCKETS: int
 TIMED_OUT: int
 PEER_CLOSED: int

@@ -49,6 +49,14 @@ class Links:
         self._name, self._cards, self._rank, self._topology = name, cards, rank, topology
         self._survey, self._backend, self._switchboard = survey, backend, switchboard
         self._health = health
+        domain = topology.domains[topology.domain_of[rank]]
+        transports = survey.transports.values()
+        # A transport that can fail may leave some pairs to another.
+        self._has_one_kind = (
+            not (health.me.device or domain.library)
+            and len({each.name for each in transports}) == 1
+            and not any(each.fallible for each in transports)
+        )
         self._changed = threading.Condition()
         self._links: dict[tuple[int, Lane], Link] = {}
         # Links that exist or are being made.
@@ -186,11 +194,7 @@ class Links:
         def fail(cause: str) -> None:
             self._health.fail(PeerError, f"{me} lost its link to {card}: {cause}", [card.rank])
 
-        domain = self._topology.domains[self._topology.domain_of[self._rank]]
-        by_core = not (me.device or domain.library or lane is Lane.P2P)
-        # A transport that can fail may leave some pairs to another.
-        kinds = {each.name for each in self._survey.transports.values()}
-        alone = by_core and len(kinds) == 1 and not self._survey.transports[peer].fallible
+        alone = self._has_one_kind and lane is not Lane.P2P
         return Meeting(wire, dialed, self._backend, me, card, lane, slot_bytes, more, fail, alone)
 
     def _make(self, meeting: Meeting, peer: int) -> None:

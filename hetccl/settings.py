@@ -17,6 +17,7 @@ _NAMES = (
     "REQUIRE_DIRECT", "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
     "DUMP_DIR",
 )  # fmt: skip
+_WIRE_DTYPES = {"none": "none", "bf16": "bf16", "bfloat16": "bf16"}
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
@@ -61,7 +62,7 @@ class Settings:
             library=text("LIBRARY").lower() or "auto",
             transport=_choice("TRANSPORT", ["auto", *transports]),
             reduce=_choice("REDUCE", ["auto", "border", "local"]),
-            wire_dtype=_choice("WIRE_DTYPE", ["none", "bf16", "bfloat16"]).replace("loat", ""),
+            wire_dtype=_WIRE_DTYPES[_choice("WIRE_DTYPE", list(_WIRE_DTYPES))],
             interface=text("SOCKET_IFNAME"),
             require_direct=_choice("REQUIRE_DIRECT", ["0", "1"]) == "1",
             debug=_choice("DEBUG", ["warn", "info"]) == "info",

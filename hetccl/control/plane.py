@@ -49,8 +49,9 @@ class ControlPlane:
         outcome = self._signatures.compare(group, run)
         if isinstance(outcome, Failure):
             return self.announce({"type": "failed", "group": group, **outcome._asdict()})
-        for report in outcome.reports(group) if self.tree.has_parent else ():
-            self.tree.report(report)
+        if self.tree.has_parent:
+            for report in outcome.reports(group):
+                self.tree.report(report)
 
     def add_balances(self, entries: Iterable[Entry]) -> None:
         first_of_each = dict(reversed(self._balances.add(entries)))

@@ -106,10 +106,8 @@ class Rendezvous:
                 raise
             # The store may live in the first rank, so that one goes on only when all have read it.
             self._store.set(f"read/{self._rank}", "")
-            if self._store.add("readers", 1) == len(self._ranks):
-                self._store.set("read", "")
             if self._rank == self._ranks[0]:
-                self._wait(["read"], unless=None)
+                self._wait([f"read/{rank}" for rank in self._ranks], unless=None)
             return values
 
     def read(self, key: str) -> Any:

@@ -85,6 +85,14 @@ static inline char *link_slot(const Link *link, char *slots, uint32_t number) {
 static inline uint32_t link_room_target(Link *link) { return link->sent + 1 - RING_SLOTS; }
 static inline uint32_t link_message_target(Link *link) { return link->received + 1; }
 
+static inline bool link_has_room(Link *link) {
+    return reached(link->tx->drained.value, link_room_target(link));
+}
+
+static inline bool link_has_message(Link *link) {
+    return reached(link->rx->filled.value, link_message_target(link));
+}
+
 /* Where the next message to send, or to take, lies. */
 char *link_tx_slot(Link *link);
 char *link_rx_slot(Link *link);

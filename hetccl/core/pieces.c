@@ -16,12 +16,8 @@ static void pass(Pieces *pieces, size_t bytes) {
     pieces->left -= bytes;
 }
 
-static bool has_room(Link *link) {
-    return reached(link->tx->drained.value, link_room_target(link));
-}
-
 static bool send_piece(Link *link, Pieces *out) {
-    if (!out->left || !has_room(link)) return false;
+    if (!out->left || !link_has_room(link)) return false;
     size_t bytes = out->left < link->slot_bytes ? out->left : link->slot_bytes;
     copy(link_tx_slot(link), out->next, bytes);
     link_publish(link, (Descriptor){(uint32_t)bytes, PIECE, 0, 0, out->transfer});
@@ -34,12 +30,12 @@ void pieces_move(Link *link, Pieces *out, Pieces *in) {
     int64_t start = now_ns(), last_moved = start;
     while (!link->page->failed) {
         bool moved = false;
-        if (reached(link->rx->filled.value, link_message_target(link))) {
+        if (link_has_message(link)) {
             Descriptor got = *ring_descriptor(link->rx, link->received);
             bool fits = got.length <= in->left && got.length <= link->slot_bytes;
             if (!takes || got.stamp != PIECE || got.transfer != in->transfer || !fits) return;
             copy(in->next, link_rx_slot(link), got.length);
-            if (link->trades && out->left && has_room(link)) link_trade(link);
+            if (link->trades && out->left && link_has_room(link)) link_trade(link);
             link_release(link);
             pass(in, got.length);
             moved = true;

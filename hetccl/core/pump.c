@@ -363,18 +363,19 @@ Pump *pump_start(Link *link, const int *sockets, int count) {
     return error ? NULL : pump;
 }
 
-/* Until it can go no further. Its mover, if it has one, must be paused. */
-static State run_flow(Flow *flow, bool sends, bool *moved) {
+/* Sends all that the first socket will take. Its mover must be paused. */
+static State send_all(Pump *pump, bool *moved) {
+    Flow *flow = &pump->flows[SEND][0];
     State state;
     flow->blocked = false;
-    while ((state = advance(flow, sends)) == MOVED) *moved = true;
+    while ((state = advance(flow, true)) == MOVED) *moved = true;
     return state;
 }
 
 static State push(Pump *pump, bool *moved) {
     Mover *mover = &movers[SEND][0];
     pause_mover(mover);
-    State state = run_flow(&pump->flows[SEND][0], true, moved);
+    State state = send_all(pump, moved);
     pthread_mutex_unlock(&mover->lock);
     return state;
 }
@@ -383,7 +384,7 @@ bool pump_push(Pump *pump) {
     /* The mover may be in the middle of another link's long message. */
     Mover *mover = &movers[SEND][0];
     if (!pump->sockets || pthread_mutex_trylock(&mover->lock)) return false;
-    State state = run_flow(&pump->flows[SEND][0], true, &(bool){false});
+    State state = send_all(pump, &(bool){false});
     pthread_mutex_unlock(&mover->lock);
     return state == IDLE;
 }

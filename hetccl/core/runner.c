@@ -38,9 +38,7 @@ static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32
 /* A message that this step reads whole is no longer needed, so its slot can take the next to go. */
 static void trade_slot(Link *link, const Operand *source) {
     bool whole = source->last && !source->offset;
-    if (link->trades && whole && !link->drafting &&
-        reached(link->tx->drained.value, link_room_target(link)))
-        link_trade(link);
+    if (link->trades && whole && !link->drafting && link_has_room(link)) link_trade(link);
 }
 
 /* Waking a mover takes longer than sending a short message does. */

@@ -26,7 +26,7 @@ from ..memory import Place
 from ..topology import RING_SLOTS
 from .transfer import Transfer
 
-_WHOLE, _OFFER, _CLAIM, _PIECE = range(4)
+_WHOLE, _OFFER, _CLAIM, _PIECE = *range(_core.PIECE), _core.PIECE
 _EAGER_BYTES = 64 << 10
 _NOWHERE = Place(0)
 

@@ -77,7 +77,7 @@ FUNCTION(link_set_doorbell) {
 FUNCTION(link_room) {
     Link *link;
     PARSE("O&", as_link, &link);
-    if (!reached(link->tx->drained.value, link_room_target(link))) Py_RETURN_NONE;
+    if (!link_has_room(link)) Py_RETURN_NONE;
     return PyLong_FromVoidPtr(link_tx_slot(link));
 }
 
@@ -94,7 +94,7 @@ FUNCTION(link_publish) {
 FUNCTION(link_peek) {
     Link *link;
     PARSE("O&", as_link, &link);
-    if (!reached(link->rx->filled.value, link_message_target(link))) Py_RETURN_NONE;
+    if (!link_has_message(link)) Py_RETURN_NONE;
     Descriptor d = *ring_descriptor(link->rx, link->received);
     /* Over shared memory and RDMA, nothing has yet checked what the peer wrote. */
     if (d.length > link->slot_bytes) {

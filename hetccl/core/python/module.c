@@ -1,6 +1,7 @@
 #include "binding.h"
 
 #include "../crew.h"
+#include "../pieces.h"
 #include "../pump.h"
 
 #define CONVERTER(name, type)                                   \
@@ -81,7 +82,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddFunctions(module, runner_functions) ||
         PyModule_AddIntMacro(module, RING_SLOTS) || PyModule_AddIntMacro(module, MAX_SOCKETS) ||
         PyModule_AddIntMacro(module, TIMED_OUT) || PyModule_AddIntMacro(module, PEER_CLOSED) ||
-        PyModule_AddIntMacro(module, PEER_FAILED) || PyModule_AddIntMacro(module, MISMATCH)) {
+        PyModule_AddIntMacro(module, PEER_FAILED) || PyModule_AddIntMacro(module, MISMATCH) ||
+        PyModule_AddIntMacro(module, PIECE)) {
         Py_DECREF(module);
         return NULL;
     }
