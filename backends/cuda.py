@@ -18,32 +18,16 @@ from hetccl.memory import PAGE, HostMemory, Place
 from hetccl.topology import Library
 
 from . import gpu
+from .cuda_calls import CudaCalls, checked
 from .gpu import GpuBackend, GpuStream
 
 _ORDERED_FOR_THE_OWNER = 100
-
-
-def checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise HetcclError(f"the CUDA driver returned {result[0].name}")
-    return result[-1]
+_calls: dict[int, CudaCalls] = {}
 
 
 class CudaStream(GpuStream):
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
-        checked(self._driver.cuMemcpyAsync(target.address, source.address, nbytes, self._handle))
-
-    def wait_counter(self, address: int, value: int) -> None:
-        checked(self._driver.cuStreamWaitValue32(self._handle, address, value, 0))
-
-    def set_counter(self, address: int, value: int) -> None:
-        checked(self._driver.cuStreamWriteValue32(self._handle, address, value, 0))
-
-    def write_64(self, address: int, value: int) -> None:
-        checked(self._driver.cuStreamWriteValue64(self._handle, address, value, 0))
-
-    def synchronize(self) -> None:
-        checked(self._driver.cuStreamSynchronize(self._handle))
+        checked(self._driver.cuMemcpyAsync(target.address, source.address, nbytes, self.handle))
 
 
 class CudaBackend(GpuBackend):
@@ -62,9 +46,17 @@ class CudaBackend(GpuBackend):
         self._gpu = checked(self._driver.cuDeviceGet(self._index))
         self._context = checked(self._driver.cuDevicePrimaryCtxRetain(self._gpu))
         self._packed: dict[int, int] = {}
+        major, minor = (
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        # Once, since to load a kernel for a later job could wait for an earlier one's streams.
+        if self._index not in _calls:
+            with self.active():
+                _calls[self._index] = CudaCalls(self._driver, 10 * major + minor)
+        self.foreign = _calls[self._index]
         # As in NCCL. On Arm the NIC's data and its completion can take different paths.
         self.needs_flush = not (
-            self._attribute("COMPUTE_CAPABILITY_MAJOR") >= 9
+            major >= 9
             and self._attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= _ORDERED_FOR_THE_OWNER
             and platform.machine() == "x86_64"
         )
@@ -119,7 +111,7 @@ class CudaBackend(GpuBackend):
         return int(checked(create(gpu.NON_BLOCKING, gpu.HIGH_PRIORITY)))
 
     def _wrap(self, stream: torch.cuda.Stream) -> Stream:
-        return CudaStream(self._driver, stream, self._driver.CUstream(stream.cuda_stream))
+        return CudaStream(self._driver, stream, self)
 
     def _pin(self, memory: HostMemory) -> int:
         driver = self._driver

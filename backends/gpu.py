@@ -13,9 +13,11 @@ import torch
 import torch.distributed as dist
 
 from hetccl.backend import TorchBackend
-from hetccl.contracts import NEVER, DirectBackend, Joining, Stream
+from hetccl.contracts import NEVER, DirectBackend, DriverCalls, Event, Joining, LibraryCalls, Stream
 from hetccl.memory import PAGE, HostMemory
+from hetccl.torch_stream import WrappedStream
 
+from . import nccl
 from .environment import overridden
 
 NCCL_LACKS = frozenset({"int16", "band", "bor", "bxor"})
@@ -38,17 +40,20 @@ _WITHOUT_WATCHDOG = {
 _spare_streams: dict[torch.device, list[Stream]] = {}
 
 
-class GpuStream(Stream):
-    def __init__(self, driver: Any, stream: torch.cuda.Stream, handle: Any) -> None:
-        self._driver, self._torch, self._handle = driver, stream, handle
-
-    def current(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(self._torch)
+class GpuStream(WrappedStream):
+    def __init__(self, driver: Any, stream: torch.cuda.Stream, backend: GpuBackend) -> None:
+        super().__init__(torch.cuda, stream, backend.device)
+        self._driver, self.handle, self.signals = (
+            driver,
+            stream.cuda_stream,
+            backend.foreign.signals,
+        )
 
 
 class GpuBackend(TorchBackend, DirectBackend):
     preference = 10
     device_type = "cuda"
+    foreign: DriverCalls
 
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
@@ -73,11 +78,14 @@ class GpuBackend(TorchBackend, DirectBackend):
         return dist.ProcessGroupNCCL.Options
 
     def join(self, joining: Joining) -> Any:
-        nccl: Any = dist.ProcessGroupNCCL
-        options = copy.copy(joining.options) or nccl.Options()
+        kind: Any = dist.ProcessGroupNCCL
+        options = copy.copy(joining.options) or kind.Options()
         options._timeout = NEVER
         with overridden(_WITHOUT_WATCHDOG):
-            return nccl(joining.store, joining.rank, joining.size, options)
+            return kind(joining.store, joining.rank, joining.size, options)
+
+    def library_calls(self, library: Any) -> LibraryCalls | None:
+        return nccl.calls_on(library, str(torch._C.__file__))
 
     def can_fold(self, dtype: torch.dtype) -> bool:
         return True
@@ -97,19 +105,25 @@ class GpuBackend(TorchBackend, DirectBackend):
     def copying_stream(self) -> AbstractContextManager[Stream]:
         return self.stream(lambda error: None)
 
-    def callers_stream(self) -> Stream:
-        current = torch.cuda.current_stream(self.device)
-        if current.cuda_stream not in self._callers_streams:
-            self._callers_streams[current.cuda_stream] = self._wrap(current)
-        return self._callers_streams[current.cuda_stream]
+    # The public forms in torch.cuda of what these five use take microseconds.
 
-    def is_current(self, stream: Stream) -> bool:
-        # Their public forms in torch.cuda take microseconds.
-        return (
-            torch._C._cuda_getDevice() == self._index
-            and self._callers_streams.get(torch._C._cuda_getCurrentRawStream(self._index)) is stream
-            and not torch._C._cuda_isCurrentStreamCapturing()
-        )
+    def callers_stream(self) -> Stream:
+        handle = torch._C._cuda_getCurrentRawStream(self._index)
+        if handle not in self._callers_streams:
+            self._callers_streams[handle] = self._wrap(torch.cuda.current_stream(self.device))
+        return self._callers_streams[handle]
+
+    def is_active(self) -> bool:
+        return torch._C._cuda_getDevice() == self._index
+
+    def capturing(self) -> bool:
+        return torch._C._cuda_isCurrentStreamCapturing()
+
+    def mark(self) -> Event:
+        return self.callers_stream().mark()
+
+    def follow(self, event: Event) -> None:
+        self.callers_stream().follow(event)
 
     def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
         return self._held(lambda: self._pin(memory), lambda _: self._unpin(memory))

@@ -10,6 +10,7 @@ from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from hetccl.errors import HetcclError
+from hetccl.foreign import ForeignCall, Given, address_of
 
 from .gpu import IPC_HANDLE_BYTES
 
@@ -28,7 +29,6 @@ PROTOTYPES: dict[str, list[Any]] = {
     "hipDeviceGetAttribute": [c_void_p, c_int, c_int],
     "hipThreadExchangeStreamCaptureMode": [c_void_p],
     "hipStreamCreateWithPriority": [c_void_p, c_uint32, c_int],
-    "hipStreamSynchronize": [c_void_p],
     "hipStreamWaitValue32": [c_void_p, c_void_p, c_uint32, c_uint32, c_uint32],
     "hipStreamWriteValue32": [c_void_p, c_void_p, c_uint32, c_uint32],
     "hipStreamWriteValue64": [c_void_p, c_void_p, c_uint64, c_uint32],
@@ -55,12 +55,11 @@ class Hip:
                 getattr(self._library, name).argtypes = types
 
     def call(self, name: str, *arguments: Any) -> None:
-        try:
-            status = getattr(self._library, name)(*arguments)
-        except AttributeError:
-            raise HetcclError(f"this ROCm has no {name}") from None
-        if status:
+        if status := self._function(name)(*arguments):
             raise HetcclError(f"ROCm's {name} returned error {status}")
+
+    def foreign(self, name: str, *arguments: int | Given) -> ForeignCall:
+        return ForeignCall(name, address_of(self._function(name)), arguments)
 
     def result(self, name: str, *arguments: Any, kind: Any = c_void_p) -> int:
         """Calls a function whose first argument takes its result."""
@@ -70,3 +69,9 @@ class Hip:
 
     def release(self, name: str, what: int) -> None:
         getattr(self._library, name)(what)
+
+    def _function(self, name: str) -> Any:
+        try:
+            return getattr(self._library, name)
+        except AttributeError:
+            raise HetcclError(f"this ROCm has no {name}") from None

@@ -8,7 +8,8 @@ from ctypes import byref, c_int, c_uint64
 
 import torch
 
-from hetccl.contracts import Stream
+from hetccl.contracts import DriverCalls, Stream
+from hetccl.foreign import COUNTER, VALUE, ForeignCall, Given, Hole, Signals
 from hetccl.memory import HostMemory, Place
 from hetccl.topology import Library
 
@@ -21,20 +22,21 @@ _ALL_BITS = 0xFFFFFFFF
 class HipStream(GpuStream):
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         places = target.address, source.address
-        self._driver.call("hipMemcpyAsync", *places, nbytes, hip.COPY_BY_ADDRESS, self._handle)
+        self._driver.call("hipMemcpyAsync", *places, nbytes, hip.COPY_BY_ADDRESS, self.handle)
 
-    def wait_counter(self, address: int, value: int) -> None:
-        condition = value, hip.WAIT_AT_LEAST, _ALL_BITS
-        self._driver.call("hipStreamWaitValue32", self._handle, address, *condition)
 
-    def set_counter(self, address: int, value: int) -> None:
-        self._driver.call("hipStreamWriteValue32", self._handle, address, value, 0)
+class HipCalls(DriverCalls):
+    def __init__(self, driver: hip.Hip) -> None:
+        self._driver, where = driver, (Hole.STREAM, COUNTER, VALUE)
+        self.signals = Signals(
+            driver.foreign("hipStreamWaitValue32", *where, hip.WAIT_AT_LEAST, _ALL_BITS),
+            driver.foreign("hipStreamWriteValue32", *where, 0),
+            driver.foreign("hipStreamWriteValue64", *where, 0),
+        )
 
-    def write_64(self, address: int, value: int) -> None:
-        self._driver.call("hipStreamWriteValue64", self._handle, address, value, 0)
-
-    def synchronize(self) -> None:
-        self._driver.call("hipStreamSynchronize", self._handle)
+    def copy(self, target: int, source: int, nbytes: int) -> ForeignCall:
+        arguments = Given(target), Given(source), nbytes, hip.COPY_BY_ADDRESS, Hole.STREAM
+        return self._driver.foreign("hipMemcpyAsync", *arguments)._replace(is_copy=True)
 
 
 class RocmBackend(GpuBackend):
@@ -48,6 +50,7 @@ class RocmBackend(GpuBackend):
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
         self._hip = hip.Hip(str(torch._C.__file__))
+        self.foreign = HipCalls(self._hip)
         asked = hip.CAN_USE_STREAM_WAIT_VALUE, self._index
         self._has_waits = bool(self._hip.result("hipDeviceGetAttribute", *asked, kind=c_int))
 
@@ -87,7 +90,7 @@ class RocmBackend(GpuBackend):
         return self._hip.result("hipStreamCreateWithPriority", gpu.NON_BLOCKING, gpu.HIGH_PRIORITY)
 
     def _wrap(self, stream: torch.cuda.Stream) -> Stream:
-        return HipStream(self._hip, stream, stream.cuda_stream)
+        return HipStream(self._hip, stream, self)
 
     def _pin(self, memory: HostMemory) -> int:
         self._hip.call("hipHostRegister", memory.address, memory.nbytes, gpu.PORTABLE_AND_MAPPED)

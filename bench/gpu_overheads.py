@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -54,17 +55,33 @@ def links() -> None:
         dist.destroy_process_group(group)
 
 
+def short_calls(group: Any) -> dict[str, Callable[..., Any]]:
+    part, whole = torch.full((SHORT // 8,), dist.get_rank() + 1.0), torch.empty(SHORT // 4)
+    part, whole, spare = part.cuda(), whole.cuda(), whole.cuda()
+    calls = {
+        "all_gather": partial(dist.all_gather_into_tensor, whole, part, group),
+        "all_to_all": partial(dist.all_to_all_single, spare, whole, None, None, group),
+        "reduce_scatter": partial(dist.reduce_scatter_tensor, part, spare, group=group),
+    }
+    for call in calls.values():
+        call()
+    assert part.eq(2 * (dist.get_rank() + 1)).all()
+    return {"all_reduce": checked_all_reduce(group, SHORT, "cuda"), **calls}
+
+
 def one_domain() -> None:
     groups = {"hetccl": hetccl_group(device="cuda:0"), "nccl": dist.new_group(backend="nccl")}
-    calls = {name: checked_all_reduce(group, SHORT, "cuda") for name, group in groups.items()}
+    calls = {name: short_calls(group) for name, group in groups.items()}
     forms: dict[str, Callable[[Callable[..., Any]], object]] = {
         "blocking": lambda call: [call() for _ in range(SHORT_CALLS)],
-        "async, with its wait": lambda call: [call(True).wait() for _ in range(SHORT_CALLS)],
+        "async, with its wait": lambda call: [
+            call(async_op=True).wait() for _ in range(SHORT_CALLS)
+        ],
     }
-    for label, form in forms.items():
-        trials = {name: partial(to_enqueue, partial(form, call)) for name, call in calls.items()}
+    for kind, (label, form) in product(calls["nccl"], forms.items()):
+        trials = {name: partial(to_enqueue, partial(form, calls[name][kind])) for name in groups}
         ours, theirs = (t / SHORT_CALLS * 1e6 for t in in_turns(trials, 11).values())
-        show(f"one domain, {label}: {ours:.1f} us, NCCL {theirs:.1f} us: {ours - theirs:.1f} more")
+        show(f"one domain, {kind}, {label}: {ours:.1f} us, NCCL {theirs:.1f}: {ours - theirs:+.1f}")
 
 
 def border_reduction() -> None:

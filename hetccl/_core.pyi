@@ -10,9 +10,12 @@ Relay = NewType("Relay", object)
 Guard = NewType("Guard", object)
 Program = NewType("Program", object)
 Runner = NewType("Runner", object)
+Script = NewType("Script", object)
 
 RING_SLOTS: int
 PIECE: int
+CALL_ARGUMENTS: int
+KERNEL_PLACES: int
 MAX_SOCKETS: int
 TIMED_OUT: int
 PEER_CLOSED: int
@@ -35,12 +38,6 @@ def link_new(
     owners: object,
     /,
 ) -> Link: ...
-def link_addresses(link: Link, /) -> tuple[int, int, int, int, int, int]:
-    """tx filled, tx drained, rx filled, rx drained, the tx descriptors, and their stride."""
-
-def link_announce(link: Link, sends: int, receives: int, /) -> tuple[int, int]:
-    """Books messages that a stream will send and take. Returns the numbers of the first."""
-
 def link_counts(link: Link, /) -> tuple[int, int]:
     """The numbers of the next messages to be sent and taken."""
 
@@ -102,13 +99,11 @@ def guard_close(guard: Guard, /) -> None: ...
 def guard_ring(guard: Guard, /) -> None: ...
 def guard_activity(guard: Guard, /) -> int: ...
 def guard_wait_activity(guard: Guard, seen: int, waited: float, limit: float, /) -> None: ...
-def guard_wait_link(guard: Guard, link: Link, counter: int, target: int, /) -> bool: ...
 def counter_set(counter: int, value: int, /) -> None: ...
 def counter_wait(counter: int, target: int, limit: float, /) -> bool: ...
 def stamps_agree(guard: Guard, after: Link, before: Link, signature: int, number: int, /) -> bool:
     """Shows a call's stamp to one peer, and fails the guard unless another shows the same."""
 
-def call_stamp(signature: int, number: int, /) -> int: ...
 def crew_resize(threads: int, /) -> None: ...
 def program_new(
     steps: bytes,
@@ -140,3 +135,18 @@ def runner_wait(runner: Runner, number: int, limit: float, /) -> bool: ...
 def runner_succeeded(runner: Runner, number: int, /) -> bool: ...
 def runner_serve(runner: Runner, vendor: Callable[[int, int, int], bool], /) -> None: ...
 def runner_stop(runner: Runner, /) -> None: ...
+def script_new(program: Program, actions: bytes, calls: bytes, uses: bytes, /) -> Script: ...
+def queue_run(
+    guard: Guard,
+    script: Script,
+    signals: bytes,
+    stream: int,
+    by_host: bool,
+    step: Callable[[int, int, bytes], None] | None,
+    number: int,
+    addresses: list[int],
+    /,
+) -> bool:
+    """`step` gets an index, a chunk and the operands' addresses. False if the guard has failed."""
+
+def queue_call(call: bytes, stream: int, first: int, second: int, /) -> bool: ...

@@ -68,7 +68,7 @@ class _Routine(NamedTuple):
 
 
 # A signature, the bytes that cross borders, and a Shortcut's two parts.
-_Repeat = tuple[str, int, Callable[[], object], Callable[[int, Any], object]]
+_Repeat = tuple[str, int, Callable[[], object], Callable[[int, list[int]], object]]
 
 
 class Communicator:
@@ -201,7 +201,7 @@ class Communicator:
         routine = self._routines.get((call, 0, 1))
         if key in self._repeats or not routine or len(self._repeats) >= _CACHED_PLANS:
             return
-        shortcut = self._executor.shortcut(routine.compiled, tensor)
+        shortcut = self._executor.shortcut(routine.compiled)
         if shortcut and is_plain(tensor, self._backend, self.device):
             crossed = routine.tally.cross_domain_bytes_sent
             self._repeats[key] = routine.signature, crossed, *shortcut
@@ -222,7 +222,7 @@ class Communicator:
             self._note(signature)
             try:
                 self._in_call = True
-                if not run(number, tensors if self._on_device else [address]):
+                if not run(number, [address]):
                     raise self.health.error()
             except BaseException as error:
                 self._executor.fail_on(error)

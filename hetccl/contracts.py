@@ -6,14 +6,16 @@ They are found through the entry-point groups `hetccl.backends` and `hetccl.tran
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .card import Card
+from .foreign import ForeignCall, Signals
 from .memory import HostMemory, Place
+from .planner.steps import Fold
 from .topology import Library
 
 if TYPE_CHECKING:
@@ -83,7 +85,11 @@ class Event(Protocol):
 
 
 class Stream(ABC):
-    """An in-order queue on the device. Counters are words in pinned host memory."""
+    """An in-order queue on the device."""
+
+    # What foreign calls get for a stream.
+    handle: int
+    signals: Signals
 
     @abstractmethod
     def current(self) -> AbstractContextManager[object]:
@@ -93,20 +99,47 @@ class Stream(ABC):
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         """Between any two places, on the host or the device."""
 
-    def wait_counter(self, address: int, value: int) -> None:
-        """Until the counter is at least `value`. Asked only where the backend `can_wait`."""
-        raise NotImplementedError
+    @abstractmethod
+    def mark(self) -> Event: ...
 
     @abstractmethod
-    def set_counter(self, address: int, value: int) -> None:
-        """Once all earlier writes are visible."""
-
-    @abstractmethod
-    def write_64(self, address: int, value: int) -> None:
-        """After the last wait, and before the next counter is set."""
+    def follow(self, event: Event) -> None: ...
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+
+class DriverCalls(ABC):
+    """Lets the core queue a step without Python. Operands go by their position in the step."""
+
+    signals: Signals
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int) -> ForeignCall: ...
+
+    def sum(
+        self, dtype: str, step: Fold, halved: Sequence[bool], ranks: int, on_device: bool
+    ) -> ForeignCall | None:
+        """One kernel for the whole step, if there is one. `halved` has an entry an operand."""
+        return None
+
+
+class LibraryCalls(ABC):
+    """The same for one communicator of the vendor's library. Ranks are its own."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises if the communicator has been ended."""
+
+    @abstractmethod
+    def collective(
+        self, verb: str, length: int, dtype: str, op: str | None, root: int | None
+    ) -> ForeignCall:
+        """From operand 0 to operand 1."""
+
+    @abstractmethod
+    def exchange(self, sends: Sequence[int], receives: Sequence[int]) -> list[ForeignCall]:
+        """Bytes by rank. The operands are the blocks that are not empty, in that order."""
 
 
 class DeviceBackend(Backend):
@@ -115,6 +148,11 @@ class DeviceBackend(Backend):
     identity: str
     reaches: list[str]
     seat: str
+    foreign: DriverCalls | None = None
+
+    def library_calls(self, library: Any) -> LibraryCalls | None:
+        """For what `join` returned, once that has made a call."""
+        return None
 
     @abstractmethod
     def enter_thread(self) -> None:
@@ -139,8 +177,8 @@ class DeviceBackend(Backend):
     def callers_stream(self) -> Stream | None:
         """The thread's current stream, if calls can run on it; one object for one stream."""
 
-    def is_current(self, stream: Stream) -> bool:
-        """Whether `stream` is `callers_stream`, needs no `active`, and records no graph."""
+    def is_active(self) -> bool:
+        """Whether this thread can make foreign calls without `active`."""
         return False
 
     @abstractmethod

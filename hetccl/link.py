@@ -112,14 +112,6 @@ class Link:
             meeting.lane is Lane.P2P,
             memory,
         )
-        (
-            self.tx_filled,
-            self.tx_drained,
-            self.rx_filled,
-            self.rx_drained,
-            self.descriptors,
-            self.descriptor_stride,
-        ) = _core.link_addresses(self.core)
 
     def close(self) -> None:
         """The peer can still read what was sent. Its guard must have been closed."""

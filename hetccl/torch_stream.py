@@ -12,18 +12,52 @@ from typing import Any
 import torch
 
 from . import _core
-from .contracts import Stream
+from .contracts import Event, Stream
+from .foreign import COUNTER, VALUE, ForeignCall, Signals, address_of
 from .marks import Mark
 from .memory import Place
 from .views import tensor_at
 
+_Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)
 
-class TorchStream(Stream):
-    """It cannot wait for a counter, so whoever queues work has already waited on the host."""
+
+def _write_64(address: int, value: int) -> int:
+    ctypes.c_uint64.from_address(address).value = value
+    return 0
+
+
+class WrappedStream(Stream):
+    """One of torch's. `runtime` is `torch.cuda` or the like."""
 
     def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
         self._runtime, self._stream, self._device = runtime, stream, device
+
+    def current(self) -> AbstractContextManager[object]:
+        directed: AbstractContextManager[object] = self._runtime.stream(self._stream)
+        return directed
+
+    def mark(self) -> Event:
+        return Mark(self._stream, self._device)
+
+    def follow(self, event: Event) -> None:
+        assert isinstance(event, Mark)
+        self._stream.wait_event(event.event)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+
+class TorchStream(WrappedStream):
+    """It cannot wait for a counter, so whoever queues work has already waited on the host."""
+
+    def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
+        super().__init__(runtime, stream, device)
         self._signals: queue.SimpleQueue[tuple[Mark | None, int, int] | None] = queue.SimpleQueue()
+        self._callbacks = _Callback(self._set_counter), _Callback(_write_64)
+        calls = [
+            ForeignCall("a callback", address_of(c), (COUNTER, VALUE)) for c in self._callbacks
+        ]
+        self.handle, self.signals = 0, Signals(ForeignCall("no wait", 0, ()), *calls)
 
     @contextmanager
     def followed(
@@ -39,28 +73,19 @@ class TorchStream(Stream):
             self._signals.put(None)
             follower.join()
 
-    def current(self) -> AbstractContextManager[object]:
-        directed: AbstractContextManager[object] = self._runtime.stream(self._stream)
-        return directed
-
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         with self.current(), torch.inference_mode():
             data = tensor_at(source, nbytes, torch.uint8)
             tensor_at(target, nbytes, torch.uint8).copy_(data, non_blocking=True)
 
-    def set_counter(self, address: int, value: int) -> None:
+    def _set_counter(self, address: int, value: int) -> int:
         try:
             mark = Mark(self._stream, self._device)
         except Exception as error:
             self._on_error(error)
             mark = None
         self._signals.put((mark, address, value))
-
-    def write_64(self, address: int, value: int) -> None:
-        ctypes.c_uint64.from_address(address).value = value
-
-    def synchronize(self) -> None:
-        self._stream.synchronize()
+        return 0
 
     def _follow(self) -> None:
         self._enter_thread()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import hetccl
+from hetccl.errors import PeerError
 
 OPS = [ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT]
 REDUCIBLE = [
@@ -335,18 +336,9 @@ def assert_halved(results, count):
     assert sum(crossed) == 8 * count * (domains[0] - 1)
 
 
-def repeated_all_reduces(rank):
-    """From its second time on, a blocking call may take a shortcut. Returns how many did.
-
-    That is nine in each of two turns, less the one that follows the async calls' stream.
-    """
-    group, full = dist.group.WORLD, []
-    collective = group.communicator.collective
-    group.communicator.collective = lambda *given: full.append(1) or collective(*given)
-    suite, before = Suite(), group.communicator.calls
-    for turn in range(4):
-        suite.async_op = turn == 2
-        for op in (ReduceOp.SUM, ReduceOp.MAX, ReduceOp.AVG):
-            for dtype in (torch.float32, torch.int32, torch.bfloat16):
-                suite.all_reduce(1001, op, dtype)
-    return group.communicator.calls - before - len(full)
+def library_ended_by_the_user(device):
+    """Its communicator is then freed memory, which no call may reach."""
+    Suite().all_reduce(1001)
+    dist.barrier()
+    dist.group.WORLD._get_backend(device).abort()
+    raises_within(5, PeerError, "aborted", Suite().all_reduce, 1001)

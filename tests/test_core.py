@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 from hetccl import _core
+from hetccl.foreign import COUNTER, VALUE, ForeignCall, Signals, address_of
 
 PAGE, SLOT, PATIENCE = 4096, 1024, 20.0
 RING = _core.RING_SLOTS * SLOT
@@ -59,6 +60,31 @@ def pumped_links(held, sockets):
     for pump in pumps:
         held.callback(_core.pump_stop, pump)
     return links, pumps
+
+
+def sending_script(link):
+    """One step, which Python is to carry out, fills a slot."""
+    steps, operands = array("q", [0, 0, 1, 1, 1, 1, 0, 0]), array("q", [0] * 20)
+    operands[0], operands[15] = -1, True
+    program = _core.program_new(
+        steps.tobytes(), operands.tobytes(), (link,), 1, 0, 1, "uint8", None, 1, 0, 2
+    )
+    return _core.script_new(program, bytes(16), b"", array("q", [1, 0, 0, 0, 0]).tobytes())
+
+
+def signals_that(body):
+    """The callback, which must be kept, and what the core takes."""
+    callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)(body)
+    call = ForeignCall("signal", address_of(callback), (COUNTER, VALUE))
+    return callback, Signals(call, call, call)
+
+
+def queue_a_send(guard, link, step=lambda *given: None, by_host=False):
+    """Returns whether it was queued, and the counters and values of its signals."""
+    seen = []
+    _kept, signals = signals_that(lambda *given: seen.append(given) or 0)
+    script = sending_script(link)
+    return _core.queue_run(guard, script, signals.packed, 0, by_host, step, 1, [64]), seen
 
 
 def guard_of(link, timeout=PATIENCE):
@@ -210,38 +236,59 @@ def test_a_signal_ends_a_blocking_call():
 
 
 def test_waits_end():
-    link, peer = shared_links()
-    guard, filled = guard_of(link), _core.link_addresses(link)[2]
+    (link, _), counter = shared_links(), Memory(PAGE)
+    guard = guard_of(link, 0.01)
     seen = _core.guard_activity(guard)
     _core.guard_ring(guard)
     _core.guard_wait_activity(guard, seen, 0, float("inf"))
     assert _core.guard_activity(guard) != seen
     for limit in (float("-inf"), 0, 0.002):
-        assert not _core.counter_wait(filled, START + 1, limit)
-    _core.counter_set(_core.link_addresses(peer)[0], START + 1)
-    assert _core.guard_wait_link(guard, link, filled, START + 1)
-    _core.guard_set_timeout(guard, 0.01)
-    assert not _core.guard_wait_link(guard, link, filled, START + 2)
+        assert not _core.counter_wait(counter.address, 1, limit)
+    queued = [queue_a_send(guard, link, by_host=True)[0] for _ in range(_core.RING_SLOTS + 1)]
+    assert queued == [True] * _core.RING_SLOTS + [False]
     assert _core.guard_failure(guard) == (_core.TIMED_OUT, 7)
+
+
+def test_a_queued_step_lies_between_its_wait_and_its_counter():
+    memory, steps = new_page(), []
+    link = new_link(memory, False)
+    guard = guard_of(link)
+    for turn in range(20):
+        _, (wait, filled) = queue_a_send(guard, link, lambda *given: steps.append(given))
+        number, slot = START + turn, memory.address + PAGE + turn % _core.RING_SLOTS * SLOT
+        assert wait[1] == (number + 1 - _core.RING_SLOTS) % 2**32
+        assert filled == (memory.address, (number + 1) % 2**32)
+        assert steps.pop() == (0, 0, array("Q", [64, slot]).tobytes())
+
+
+def test_queuing_passes_errors_on():
+    link, _ = shared_links()
+    with pytest.raises(ZeroDivisionError):
+        queue_a_send(guard_of(link), link, lambda *given: 1 / 0)
+    _kept, signals = signals_that(lambda counter, value: 719)
+    with pytest.raises(RuntimeError, match="signal returned error 719"):
+        _core.queue_call(signals.set, 0, 0, 0)
 
 
 def test_an_aborted_stream_is_released():
     (link, _), finished = shared_links(), Memory(PAGE)
     guard = guard_of(link)
     _core.guard_watch_stream(guard, finished.address, finished)
-    assert _core.link_announce(link, 1, 2) == (START, START)
+    for _ in range(_core.RING_SLOTS + 1):
+        _, (wait, _) = queue_a_send(guard, link)
+    assert not _core.counter_wait(*wait, 0)
     _core.guard_enqueued(guard, 1)
     _core.guard_fail(guard)
-    assert _core.counter_wait(_core.link_addresses(link)[2], START + 2, PATIENCE)
+    assert _core.counter_wait(*wait, PATIENCE)
 
 
 def test_a_relay_reports_each_change_once():
     memory, doorbell = new_page(), os.eventfd(0)
     link = new_link(memory, True)
     relays = (_core.relay_new(memory.address, True, memory),)
-    assert memory.address + _core.relay_descriptors(relays[0])[0] == _core.link_addresses(link)[4]
     _core.link_set_doorbell(link, doorbell)
-    _core.link_publish(link, 0, 0, 0, 0, 0)
+    _core.link_publish(link, 77, 0, 0, 0, 0)
+    assert memory[_core.relay_descriptors(relays[0])[0]] == 77
     _core.relays_sleep(relays, doorbell)
     assert os.eventfd_read(doorbell) == 1 and not _core.link_flushed(link)
     _core.relay_drain(relays[0])
@@ -302,7 +349,7 @@ def _as_forked_child(held, link, doorbells, pipe):
     assert threads("crew") == 1
     with ExitStack() as own:
         links, _ = pumped_links(own, 1)
-        _core.link_announce(link, 1, 0)
+        queue_a_send(guard_of(link), link)
         held.close()
         pass_message(*links, b"the child's own")
     with pytest.raises(BlockingIOError):

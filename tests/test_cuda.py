@@ -1,8 +1,10 @@
 """What needs a real GPU. One card is enough: the ranks share it."""
 
+import math
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import faults
@@ -61,6 +63,27 @@ def test_a_cuda_domain_with_a_cpu_domain(gpus, transport):
 def test_bf16_on_the_wire(gpus, devices):
     ranks = gpus("aab" if "cpu" not in devices else "abb", devices.split(), wire_dtype="bf16")
     scenarios.assert_halved(run(scenarios.halved_on_the_wire, ranks, 700_001), 700_001)
+
+
+def sums_of_any_bits(rank):
+    """Returns the results, in which one NaN stands for all."""
+    generator, results = torch.Generator().manual_seed(rank), []
+    place = torch.device(hetccl.stats()["device"])
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for op, start in ((dist.ReduceOp.SUM, 0), (dist.ReduceOp.AVG, 0), (dist.ReduceOp.AVG, 1)):
+            bits = torch.randint(256, (1 << 20,), generator=generator, dtype=torch.uint8)
+            tensor = bits.view(dtype).to(place)[start:]
+            dist.all_reduce(tensor, op)
+            results.append(tensor.cpu().nan_to_num(0.5, math.inf, -math.inf).view(torch.uint8))
+    return results
+
+
+@pytest.mark.parametrize("wire", ["none", "bf16"])
+def test_the_kernel_rounds_as_the_host_does(wire):
+    ranks = each_with(layout("abc", wire_dtype=wire), SMALL)
+    on_the_host, *_ = run(sums_of_any_bits, ranks)
+    for results in run(sums_of_any_bits, on_devices(ranks, "cuda:0", "cuda:0", "cpu")):
+        assert all(map(torch.equal, results, on_the_host))
 
 
 def test_two_domains_of_two_nccl_ranks(gpus):
@@ -149,14 +172,14 @@ def all_to_nccl(rank):
     del graph
     suite.everything(1001)
     scenarios.awkward_tensors(rank)
+    scenarios.library_ended_by_the_user(torch.device("cuda"))
 
 
 def test_one_nccl_domain_hands_its_calls_to_nccl_and_can_be_captured(gpus):
     run(all_to_nccl, with_nccl(gpus("aa")))
 
 
-def shortcut_then_other_streams(rank):
-    assert scenarios.repeated_all_reduces(rank) == 17
+def nccl_on_several_streams(rank):
     tensors = [values(rank, LONG, salt=salt).cuda() for salt in range(12)]
     streams = [torch.cuda.default_stream(), torch.cuda.Stream()]
     torch.cuda.synchronize()
@@ -173,8 +196,8 @@ def shortcut_then_other_streams(rank):
     raises_within(7, CallTimeoutError, "Missing: rank 1", scenarios.reduce_until_it_raises)
 
 
-def test_the_shortcut_to_nccl_keeps_the_order_of_calls_and_the_timeout(gpus):
-    run(shortcut_then_other_streams, with_nccl(gpus("aa")))
+def test_one_nccl_domain_keeps_the_order_of_calls_and_the_timeout(gpus):
+    run(nccl_on_several_streams, with_nccl(gpus("aa")))
 
 
 def captured(rank):
@@ -224,10 +247,20 @@ def on_several_streams(rank):
         same(tensor, values(0, LONG, salt=salt) + values(1, LONG, salt=salt))
 
 
+def from_a_new_thread(rank):
+    """It has made no call of the driver's, and so has no context."""
+    tensor = values(rank, 1001).cuda()
+    dist.all_reduce(tensor.clone())
+    with ThreadPoolExecutor() as pool:
+        pool.submit(dist.all_reduce, tensor).result()
+    same(tensor, values(0, 1001) + values(1, 1001))
+
+
 def stream_ordering(rank):
     not_blocking(rank)
     late_inputs(rank)
     captured(rank)
+    from_a_new_thread(rank)
 
 
 def two_ranks_over(transport, gpus, folder):

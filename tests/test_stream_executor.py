@@ -1,7 +1,10 @@
 """The device executor's logic, against the CUDA driver's double."""
 
+from unittest import mock
+
 import pytest
 import scenarios
+import torch
 from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 
 
@@ -36,7 +39,21 @@ def test_staging_can_be_refused():
         assert "over shm" in str(raised.error)
 
 
-def test_a_group_that_is_all_the_librarys_repeats_blocking_calls_by_the_shortcut():
+def all_by_the_library(rank, through_torch):
+    from doubles.library import ProcessGroupNCCL
+
+    suite = scenarios.Suite()
+    suite.all_reduce(1)
+    with mock.patch.object(
+        ProcessGroupNCCL, "allreduce", autospec=True, side_effect=ProcessGroupNCCL.allreduce
+    ) as wrapper:
+        suite.everything(1001)
+    assert wrapper.called == through_torch
+    scenarios.library_ended_by_the_user(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("non_blocking", ["0", "1"])
+def test_the_core_calls_the_library_unless_that_may_not_block(non_blocking):
     ranks = on_doubles(layout("aa"), "cuda:0 cuda:1")
-    # The double's current device is always 0, and a rank on another needs the full path.
-    assert run(scenarios.repeated_all_reduces, ranks) == [17, 0]
+    ranks = each_with(ranks, {"TORCH_NCCL_USE_COMM_NONBLOCKING": non_blocking})
+    run(all_by_the_library, ranks, non_blocking == "1")

@@ -7,10 +7,6 @@
 /* A shorter message is cheaper to copy than to wait for. */
 enum { LEND_BYTES = 64 << 10 };
 
-static int64_t end_of(const Operand *part, int64_t bytes) {
-    return part->offset + (part->halved ? bytes / 2 : bytes);
-}
-
 /* Waits for each slot in which the step has the first part, and checks what has arrived. */
 static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32_t stamp,
                         int64_t bytes, const Interrupt *interrupt) {
@@ -27,7 +23,7 @@ static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32
         if (!receives) continue;
         const Descriptor *got = ring_descriptor(link->rx, link->received);
         if (got->stamp != stamp + (uint32_t)operands[i].salt ||
-            (operands[i].last && got->length != end_of(&operands[i], bytes))) {
+            (operands[i].last && got->length != part_end(&operands[i], bytes))) {
             guard_fail(guard, MISMATCH, link->peer);
             break;
         }
@@ -67,9 +63,7 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
         scaled[i] = operand->scaled;
         any_halved |= halved[placed] = operand->halved;
         if (!link) {
-            int64_t turn = operand->wrap ? chunk % operand->wrap : chunk;
-            places[placed++] =
-                task->tensors[operand->tensor] + operand->offset + turn * operand->stride;
+            places[placed++] = local_place(task->tensors, operand, chunk);
         } else if (i < step->sources) {
             places[placed++] = link_rx_slot(link) + operand->offset;
             trade_slot(link, operand);
@@ -95,7 +89,7 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
     for (int64_t i = operand_count - 1; i >= 0; i--) {
         if (!operands[i].last) continue;
         Link *link = program->links[operands[i].link];
-        uint32_t length = (uint32_t)end_of(&operands[i], bytes);
+        uint32_t length = (uint32_t)part_end(&operands[i], bytes);
         if (i < step->sources)
             link_release(link);
         else

@@ -6,7 +6,7 @@
 /* Steps and operands arrive from Python as arrays of int64, in this order. */
 typedef struct {
     int64_t lag, first_chunk, end_chunk, count;
-    int64_t sources, targets; /* no sources: a vendor call, which Python makes */
+    int64_t sources, targets; /* no sources: a call of the vendor's library */
     int64_t divide;
     int64_t operands; /* the index of the first */
 } Step;
@@ -57,6 +57,16 @@ typedef struct {
 /* Both ends of a message must be in the same call. */
 static inline uint32_t call_stamp(uint32_t signature, uint32_t number) {
     return signature + number * UINT32_C(0x9E3779B1);
+}
+
+static inline char *local_place(char *const *tensors, const Operand *operand, int64_t chunk) {
+    int64_t turn = operand->wrap ? chunk % operand->wrap : chunk;
+    return tensors[operand->tensor] + operand->offset + turn * operand->stride;
+}
+
+/* Where in its message a part ends, for a step of `bytes`. */
+static inline int64_t part_end(const Operand *part, int64_t bytes) {
+    return part->offset + (part->halved ? bytes / 2 : bytes);
 }
 
 /* Shows `stamp` to one peer, and fails the guard unless another shows the same. */

@@ -21,6 +21,9 @@ from .binding import Binding
 from .vendor import VendorCalls
 from .workspace import Workspace
 
+# Counters, and so the numbers of calls in the core, wrap.
+MASK = 0xFFFFFFFF
+
 
 class Queued(Pending):
     """A collective. Until it ends it has its plain tensors, and its staging if it has one."""
@@ -33,8 +36,8 @@ class Shortcut(NamedTuple):
     """A blocking call without the bookkeeping of one in flight."""
 
     is_barred: Callable[[], object]
-    # Takes the call's number, and its tensors (on the host, their addresses). False on failure.
-    run: Callable[[int, Any], object]
+    # Takes the call's number, and its tensors' addresses. False on failure.
+    run: Callable[[int, list[int]], object]
 
 
 class Executor(ABC):
@@ -59,9 +62,9 @@ class Executor(ABC):
     ) -> tuple[Pending, ...]:
         """Starts a call that the caller may be about to `wait` for. Empty if it is complete."""
 
-    @abstractmethod
-    def shortcut(self, compiled: Any, like: Tensor) -> Shortcut | None:
-        """For an all-reduce of tensors such as `like`, if it can have one."""
+    def shortcut(self, compiled: Any) -> Shortcut | None:
+        """For an all-reduce, if it can have one."""
+        return None
 
     @abstractmethod
     def close(self) -> bool:

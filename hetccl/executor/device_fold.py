@@ -130,11 +130,11 @@ class DeviceFolder:
                 self._stream.copy(target, source, nbytes)
 
 
-def load_kernels(stream: Stream, device: torch.device, binding: Binding) -> None:
-    """Runs the plan's kernels once. Loading one later would block the host behind a wait."""
-    for step in binding.plan.steps:
-        if not isinstance(step, Fold):
-            continue
+def load_kernels(
+    stream: Stream, device: torch.device, binding: Binding, steps: Sequence[Fold]
+) -> None:
+    """Runs the steps' kernels once. Loading one later would block the host behind a wait."""
+    for step in steps:
         halved = tuple(map(binding.is_halved, (*step.sources, *step.targets)))
         arithmetic = binding.call.op, len(step.sources), step.scaled, step.divide
         kind = device, binding.dtype, arithmetic, any(halved) and halved

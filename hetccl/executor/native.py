@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from array import array
 from functools import partial
 from typing import NamedTuple
 
@@ -15,13 +14,12 @@ from ..contracts import Backend
 from ..futures import SLICE_SECONDS
 from ..health import Health
 from ..pending import Pending
-from ..planner.steps import Fold, Part
+from ..planner.steps import Fold
 from ..staging import Staging
-from .base import Executor, Queued, Shortcut
+from .base import MASK, Executor, Queued, Shortcut
 from .binding import Binding
+from .program import program_of
 from .vendor import VendorCalls
-
-_MASK = 0xFFFFFFFF
 
 
 class _Compiled(NamedTuple):
@@ -62,42 +60,7 @@ class NativeExecutor(Executor):
         self._server: threading.Thread | None = None
 
     def compile(self, binding: Binding) -> _Compiled:
-        """Lays the plan out as hetccl/core/runner.h expects."""
-        call, plan = binding.call, binding.plan
-        link_index = {peer: index for index, peer in enumerate(binding.links)}
-        steps, operands, count = array("q"), array("q"), 0
-        for step in plan.steps:
-            steps.extend((step.lag, step.chunks.start, step.chunks.stop))
-            if not isinstance(step, Fold):
-                steps.extend((0, 0, 0, 0, 0))
-                continue
-            steps.extend((step.length, len(step.sources), len(step.targets), step.divide, count))
-            for position, operand in enumerate((*step.sources, *step.targets)):
-                if isinstance(operand, Part):
-                    offset = operand.offset * binding.itemsize_to(operand.peer)
-                    operands.extend((link_index[operand.peer], 0, offset, 0, 0, operand.last))
-                else:
-                    stride = operand.stride * call.itemsize
-                    operands.extend((-1, *binding.locate(operand), stride, operand.wrap, 0))
-                sends, halved = position >= len(step.sources), binding.is_halved(operand)
-                lender = plan.lender(step, operand) if sends and not halved else None
-                operands.extend((position in step.scaled, -1 if lender is None else lender))
-                operands.extend((binding.salt(operand, sends), halved))
-                count += 1
-        program = _core.program_new(
-            steps.tobytes(),
-            operands.tobytes(),
-            tuple(link.core for link in binding.links.values()),
-            binding.tensor_count,
-            plan.ticks.start,
-            plan.ticks.stop,
-            call.dtype,
-            call.fold_op,
-            call.itemsize,
-            binding.signature,
-            binding.size,
-        )
-        return _Compiled(program, binding)
+        return _Compiled(program_of(binding, folds=True), binding)
 
     def launch(
         self,
@@ -107,7 +70,7 @@ class NativeExecutor(Executor):
         number: int,
         wait: bool,
     ) -> tuple[Pending, ...]:
-        number &= _MASK
+        number &= MASK
         if len(tensors) < compiled.binding.tensor_count:
             tensors = [*tensors, self.scratch.tensor()]
         self.running[number] = compiled, tensors
@@ -124,7 +87,7 @@ class NativeExecutor(Executor):
             staging.finish()
         return ()
 
-    def shortcut(self, compiled: _Compiled, like: Tensor) -> Shortcut | None:
+    def shortcut(self, compiled: _Compiled) -> Shortcut | None:
         """The core runs it alone, if it needs no scratch or vendor and no call is in flight."""
         plan = compiled.binding.plan
         if any(plan.scratch) or not all(isinstance(step, Fold) for step in plan.steps):
@@ -133,7 +96,7 @@ class NativeExecutor(Executor):
         return Shortcut(self.in_flight.__len__, run)
 
     def has_succeeded(self, number: int) -> bool:
-        return _core.runner_succeeded(self.runner, number & _MASK)
+        return _core.runner_succeeded(self.runner, number & MASK)
 
     def close(self) -> bool:
         _core.runner_stop(self.runner)

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import math
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -24,19 +25,21 @@ from ..health import Health
 from ..hostdriven import Driver, host_driven
 from ..memory import PAGE, HostMemory
 from ..pending import Pending
-from ..planner.steps import Fold, Traffic, Vendor
+from ..planner.steps import Fold
 from ..staging import Staging
 from ..survey import WORKSPACE_SLOTS
 from ..topology import RING_SLOTS, Topology
-from .base import Executor, Queued, Shortcut
+from .base import MASK, Executor, Queued
 from .binding import Binding
-from .device_fold import load_kernels
-from .queuing import Compiled, Means, Queuing
+from .script import Script
 from .vendor import VendorCalls
 from .workspace import Workspace
 
-_MASK = 0xFFFFFFFF
 _RELEASE_SECONDS = 10.0
+_NOTHING = nullcontext()
+# For a call that its caller queues, and so is queued before anyone can ask.
+_SET = threading.Event()
+_SET.set()
 
 # Where every call is driven, one thread keeps the groups' library calls in the caller's order.
 _driver_of_all = Driver()
@@ -44,17 +47,23 @@ _driver_of_all = Driver()
 
 class _Queued(Queued):
     def __init__(
-        self, executor: StreamExecutor, number: int, tensors: list[Tensor], staging: Staging | None
+        self,
+        executor: StreamExecutor,
+        number: int,
+        tensors: list[Tensor],
+        staging: Staging | None,
+        enqueued: threading.Event,
     ) -> None:
         super().__init__(executor.health)
         self._executor, self.number = executor, number
         self.tensors, self.staging = tensors, staging
         self.waits_for_end = bool(staging and staging.has_foreign)
-        self.enqueued = threading.Event()
+        self.enqueued = enqueued
         self.end: Event | None = None
 
     def ended(self, limit: float = 0.0) -> bool:
-        if not (self.enqueued.wait(limit) and self._executor.wait_finished(self.number, limit)):
+        is_queued = self.enqueued.is_set() or self.enqueued.wait(limit)
+        if not (is_queued and self._executor.wait_finished(self.number, limit)):
             # A failed stream is released in its own time; a caller need not wait for that.
             if limit:
                 self.health.check()
@@ -67,7 +76,7 @@ class _Queued(Queued):
     def wait(self, limit: float) -> None:
         if self.waits_for_end or limit < math.inf:
             self._block(self.ended, limit)
-        else:
+        elif not self.enqueued.is_set():
             self._block(self._is_enqueued, limit)
         self.health.check()
         assert self.end is not None
@@ -105,45 +114,39 @@ class StreamExecutor(Executor):
         self.stream = self._resources.enter_context(backend.stream(health.fail_on_device))
         slot_bytes = max(topology.wide_slot_bytes, topology.mesh_slot_bytes)
         self.workspace = Workspace(backend.device, WORKSPACE_SLOTS * slot_bytes)
-        self._means = Means(health, vendor, self.workspace)
         # The stream writes each call's number here, so no thread needs the driver to see progress.
         self._finished = HostMemory(PAGE)
         self._finished_on_device = self._resources.enter_context(backend.pinned(self._finished))
         _core.guard_watch_stream(health.guard, self._finished.address, self._finished)
         self._last_number = self._succeeded = 0
-        # Where the last call was queued, and its end. One that took the shortcut has no event.
+        # Where the last call was queued, and its end. A blocking one may have no event.
         self._last_stream: Stream | None = None
         self._last_end: Event | None = None
         self._driver = Driver() if backend.can_wait(0, 0) else _driver_of_all
-        self._last_enqueued = threading.Event()
-        self._last_enqueued.set()
+        self._always_waits = backend.can_wait(-1, MASK + 1)
+        self._last_enqueued = _SET
 
-    def compile(self, binding: Binding) -> Compiled:
-        plan = binding.plan
+    def compile(self, binding: Binding) -> Script:
         with self.backend.active():
-            for members in dict.fromkeys(s.members for s in plan.steps if not isinstance(s, Fold)):
+            steps = binding.plan.steps
+            for members in dict.fromkeys(s.members for s in steps if not isinstance(s, Fold)):
                 self.vendor.join(members)
-        sent, taken = plan.traffic("targets"), plan.traffic("sources")
-        messages = {
-            peer: (sent.get(peer, Traffic()).messages, taken.get(peer, Traffic()).messages)
-            for peer in binding.links
-        }
-        folds_on_host = not self.backend.can_fold(binding.dtype)
-        if not folds_on_host:
-            with self.backend.active(), self.stream.current(), torch.inference_mode():
-                load_kernels(self.stream, self.backend.device, binding)
-        return Compiled(binding, messages, folds_on_host)
+            script = Script(binding, self.backend, self.vendor, self.workspace)
+        if script.in_python:
+            with self._using_torch(self.stream):
+                script.load_kernels(self.stream)
+        return script
 
-    def capture(self, compiled: Compiled, tensors: list[Tensor]) -> None:
+    def capture(self, script: Script, tensors: list[Tensor]) -> None:
         """Records a call that is all the library's in the graph of the current stream."""
         with torch.inference_mode():
-            for step in compiled.binding.plan.steps:
+            for step in script.binding.plan.steps:
                 assert not isinstance(step, Fold)
-                self.vendor.run(step, 0, compiled.binding, tensors)
+                self.vendor.run(step, 0, script.binding, tensors)
 
     def launch(
         self,
-        compiled: Compiled,
+        compiled: Script,
         tensors: list[Tensor],
         staging: Staging | None,
         number: int,
@@ -151,58 +154,31 @@ class StreamExecutor(Executor):
     ) -> tuple[Pending, ...]:
         if len(tensors) < compiled.binding.tensor_count:
             tensors = [*tensors, self.scratch.tensor()]
-        self._last_number = number & _MASK
-        call = _Queued(self, self._last_number, tensors, staging)
-        self.reap()
-        self.in_flight.append(call)
-        if host_driven.join_if_any() or self._join_if_waits_fail(compiled):
-            start = self.backend.mark()
+        self._last_number = number = number & MASK
+        if self.in_flight:
+            self.reap()
+        driven = host_driven.join_if_any() or self._join_if_waits_fail(compiled)
+        # Nothing could overlap a blocking call, so this saves two hand-overs between streams.
+        callers = self.backend.callers_stream() if wait and not driven else None
+        if callers and not staging and self.backend.can_wait(number, number):
+            self._enqueue(compiled, tensors, number, callers)
+            self.health.check()
+            return ()
+        call = _Queued(self, number, tensors, staging, threading.Event() if driven else _SET)
+        start = None if callers else self.backend.mark()
+        if driven:
             # A stream that followed a call which cannot be aborted would be stuck with it.
             call.waits_for_end |= not self.backend.can_abort
             self._last_enqueued = call.enqueued
-            enqueue = partial(self._enqueue, compiled, call, self.stream, start, by_host=True)
+            enqueue = partial(self._enqueue_driven, compiled, call, start)
+            self.in_flight.append(call)
             self._driver.defer(self, self.backend.enter_thread, enqueue)
-        elif wait and (callers := self.backend.callers_stream()):
-            # Nothing could overlap it, so it saves two hand-overs between streams.
-            self._enqueue(compiled, call, callers, None)
-        else:
-            self._enqueue(compiled, call, self.stream, self.backend.mark())
+            return (call,)
+        try:
+            self._enqueue(compiled, tensors, number, callers or self.stream, start, call)
+        finally:
+            self.in_flight.append(call)
         return (call,)
-
-    def shortcut(self, compiled: Compiled, like: Tensor) -> Shortcut | None:
-        """A call that is all the library's goes straight there, behind the one before it."""
-        binding, guard, steps = compiled.binding, self.health.guard, compiled.binding.plan.steps
-        if binding.plan.algorithm != "library" or binding.dtype != like.dtype:
-            return None
-        if not self.backend.callers_stream():
-            return None
-        assert isinstance(steps[0], Vendor)
-        all_reduce = self.vendor.whole_all_reduce(steps[0].members, binding.call.op)
-
-        def is_barred() -> bool:
-            # First, since a call that the driver has yet to queue will change the last stream.
-            if host_driven.is_busy:
-                return True
-            stream, last = self._last_stream, self._last_number
-            follows = stream and self.backend.is_current(stream)
-            return not (follows and self.backend.can_wait(last, last + 1))
-
-        def run(number: int, tensors: list[Tensor]) -> bool:
-            if _core.guard_failure(guard):
-                return False
-            assert self._last_stream
-            self._last_number, self._last_end = number & _MASK, None
-            _core.guard_enqueued(guard, self._last_number)
-            try:
-                all_reduce(tensors)
-            except Exception as error:
-                self.fail_on(error)
-                return False
-            finally:
-                self._last_stream.set_counter(self._finished_on_device, self._last_number)
-            return True
-
-        return Shortcut(is_barred, run)
 
     @property
     def busy(self) -> bool:
@@ -213,7 +189,7 @@ class StreamExecutor(Executor):
 
     def has_succeeded(self, number: int) -> bool:
         # Remembered, since a failed stream is released, and then finishes all its calls.
-        if self.wait_finished(number & _MASK, 0.0) and not self.health.failed:
+        if self.wait_finished(number & MASK, 0.0) and not self.health.failed:
             self._succeeded = max(self._succeeded, number)
         return number <= self._succeeded
 
@@ -231,46 +207,66 @@ class StreamExecutor(Executor):
         self.workspace.release()
         return True
 
-    def _join_if_waits_fail(self, compiled: Compiled) -> bool:
+    def _join_if_waits_fail(self, script: Script) -> bool:
         """Claims the host thread, if the stream cannot follow the call's counters by itself."""
-        for peer, messages in compiled.messages.items():
-            firsts = _core.link_counts(compiled.binding.links[peer].core)
-            for first, count in zip(firsts, messages, strict=True):
+        for link, messages in () if self._always_waits else script.messages.items():
+            for first, count in zip(_core.link_counts(link.core), messages, strict=True):
                 if not self.backend.can_wait(first - RING_SLOTS, first + count + RING_SLOTS):
                     host_driven.join()
                     return True
         return False
 
-    def _follow_last_call(self, stream: Stream, number: int) -> None:
-        if self._last_end:
-            self.backend.follow(self._last_end)
-        else:
-            stream.wait_counter(self._finished_on_device, (number - 1) & _MASK)
+    @contextmanager
+    def _using_torch(self, stream: Stream) -> Iterator[None]:
+        with self.backend.active(), stream.current(), torch.inference_mode():
+            yield
+
+    def _enqueue_driven(self, script: Script, call: _Queued, start: Event | None) -> None:
+        try:
+            self._enqueue(script, call.tensors, call.number, self.stream, start, call, True)
+        finally:
+            call.enqueued.set()
 
     def _enqueue(
         self,
-        compiled: Compiled,
-        call: _Queued,
+        script: Script,
+        tensors: list[Tensor],
+        number: int,
         stream: Stream,
-        start: Event | None,
+        start: Event | None = None,
+        call: _Queued | None = None,
         by_host: bool = False,
     ) -> None:
-        with self.backend.active(), stream.current(), torch.inference_mode():
-            _core.guard_enqueued(self.health.guard, call.number)
+        """With `by_host`, this thread waits for each slot, and the stream never does."""
+        guard, staging, signals = self.health.guard, call and call.staging, stream.signals
+        is_foreign = not (script.in_python or staging) and self.backend.is_active()
+        with _NOTHING if is_foreign else self._using_torch(stream):
+            _core.guard_enqueued(guard, number)
             try:
-                if self._last_stream not in (None, stream):
-                    self._follow_last_call(stream, call.number)
+                if self._last_stream is not stream:
+                    self._follow_last_call(stream, number)
                 if start:
-                    self.backend.follow(start)
-                Queuing(self._means, stream, compiled, call.tensors, call.number, by_host).run()
-                if call.staging:
-                    call.staging.return_on_stream(self.backend)
+                    stream.follow(start)
+                self.vendor.check_exposed()
+                step = None if is_foreign else partial(script.queue_step, stream, tensors)
+                addresses = [tensor.data_ptr() for tensor in tensors]
+                queued = _core.queue_run(
+                    guard, script.core, signals.packed, stream.handle, by_host, step, number,
+                    addresses,
+                )  # fmt: skip
+                if queued and staging:
+                    staging.return_on_stream(self.backend)
             except Exception as error:
                 self.fail_on(error)
             finally:
-                try:
-                    stream.set_counter(self._finished_on_device, call.number)
-                    call.end = self.backend.mark()
-                    self._last_stream, self._last_end = stream, call.end
-                finally:
-                    call.enqueued.set()
+                _core.queue_call(signals.set, stream.handle, self._finished_on_device, number)
+                self._last_stream, self._last_end = stream, None
+                if call:
+                    self._last_end = call.end = stream.mark()
+
+    def _follow_last_call(self, stream: Stream, number: int) -> None:
+        if self._last_end:
+            stream.follow(self._last_end)
+        elif self._last_stream:
+            last = (number - 1) & MASK
+            _core.queue_call(stream.signals.wait, stream.handle, self._finished_on_device, last)

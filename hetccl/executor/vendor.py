@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ..card import Card
-from ..contracts import NEVER, Backend, DeviceBackend, Joining
+from ..contracts import NEVER, Backend, DeviceBackend, Joining, LibraryCalls
 from ..control.rendezvous import name_of, store_host
 from ..futures import SLICE_SECONDS
 from ..health import Health
@@ -89,6 +89,7 @@ class VendorCalls:
         self._name, self._rank, self._health = name, rank, health
         self._on_device = isinstance(backend, DeviceBackend)
         self._communicators: dict[tuple[int, ...], Any] = {}
+        self._foreign: dict[tuple[int, ...], LibraryCalls | None] = {}
         self._pg_options, self._stamp_link = pg_options, stamp_link
         self._agreed: dict[tuple[int, ...], Agreement] = {}
         self._last_work: dict[tuple[int, ...], Any] = {}
@@ -112,6 +113,19 @@ class VendorCalls:
             joined.result()
             self._joined.add(members)
         return self._communicators[members]
+
+    def foreign(self, members: tuple[int, ...]) -> LibraryCalls | None:
+        """The same communicator, for the core to call, if the backend can arrange that."""
+        if members not in self._foreign:
+            assert isinstance(self._backend, DeviceBackend)
+            self._foreign[members] = self._backend.library_calls(self.join(members))
+        return self._foreign[members]
+
+    def check_exposed(self) -> None:
+        """The user may have ended the library behind hetccl's back."""
+        for calls in self._foreign.values() if self._exposed else ():
+            if calls:
+                calls.check()
 
     def expose(self, members: tuple[int, ...]) -> Any:
         """For the user. A device's library connects only when it gets its first call."""
@@ -150,24 +164,13 @@ class VendorCalls:
         options = self._options(c10d.AllToAllOptions)
         self._wait(library.alltoall(receives, sends, options), step.members)
 
-    def whole_all_reduce(
-        self, members: tuple[int, ...], op: str | None
-    ) -> Callable[[list[Tensor]], None]:
-        """On a device's current stream, with all that can be prepared done now."""
-        all_reduce, options = self.join(members).allreduce, self._options(c10d.AllreduceOptions, op)
-
-        def call(tensors: list[Tensor]) -> None:
-            if work := all_reduce(tensors, options):
-                work.wait()
-
-        return call
-
     def abort(self) -> None:
         if self._on_device:
             self._start_closing(self._abort_all)
 
     def close(self) -> None:
         self._agreed.clear()
+        self._foreign.clear()
         if self._health.failed and not self._on_device:
             return self._let_go()
         self._start_closing(self._abort_all if self._health.failed else self._shut_down_all)

@@ -50,6 +50,10 @@ class Memory:
     def unpin(self, address):
         del self._pinned[address]
 
+    def seen_by_a_kernel(self, address):
+        assert not any(address in pinned for pinned in list(self._pinned.values()))
+        return address % _ALIAS
+
     def word(self, alias, kind=ctypes.c_uint32):
         assert any(alias - _ALIAS in pinned for pinned in list(self._pinned.values()))
         return kind.from_address(alias - _ALIAS)

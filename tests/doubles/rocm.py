@@ -8,7 +8,7 @@ from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from . import VENDORS
 from .device import BLOCK_OFFSET, Memory
 from .library import pose_as_gpu_build
-from .native import Handle, load_library
+from .native import Handle
 
 _UNCACHED, _BY_ADDRESS, _AT_LEAST, _RELAXED = 3, 4, 0, 2
 _TYPES = {
@@ -72,7 +72,6 @@ def install():
         "hipDeviceGetAttribute": lambda out, attribute, gpu: give(out, 1, c_int),
         "hipThreadExchangeStreamCaptureMode": relax,
         "hipStreamCreateWithPriority": lambda out, flags, priority: give(out, 8),
-        "hipStreamSynchronize": lambda stream: None,
         "hipStreamWaitValue32": wait,
         "hipStreamWriteValue32": writer(c_uint32),
         "hipStreamWriteValue64": writer(c_uint64),
@@ -88,5 +87,5 @@ def install():
         "hsa_amd_portable_export_dmabuf": export,
         "hsa_amd_portable_close_dmabuf": ctypes.CDLL(None).close,
     }
-    load_library("libamdhip64.so", {name: (prototype(name), body) for name, body in bodies.items()})
-    pose_as_gpu_build("amd", {"hip": "7.2"}, __file__="libamdhip64.so")
+    functions = {name: (prototype(name), body) for name, body in bodies.items()}
+    pose_as_gpu_build("amd", {"hip": "7.2"}, functions)

@@ -7,8 +7,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "../queue.h"
 #include "../relay.h"
-#include "../runner.h"
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 #define FUNCTION(name) static PyObject *py_##name(PyObject *module, PyObject *args)
@@ -31,8 +31,18 @@ int as_guard(PyObject *capsule, Guard **out);
 int as_relay(PyObject *capsule, Relay **out);
 int as_program(PyObject *capsule, Program **out);
 int as_runner(PyObject *capsule, Runner **out);
+int as_script(PyObject *capsule, Script **out);
 int as_address(PyObject *number, void **out);
 int as_ns(PyObject *seconds, int64_t *out);
+
+/* The first `count` numbers of a list. */
+bool read_addresses(PyObject *list, char **out, size_t count);
+
+/* What a hook needs to get back into Python. An exception stays set for the caller. */
+typedef struct {
+    PyThreadState *thread;
+    PyObject *function;
+} Reentry;
 
 /* A capsule around `size` zeroed bytes, which holds a reference to `keep`. */
 PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
@@ -40,4 +50,5 @@ PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
 /* counter_wait, without the GIL if it has to wait. */
 PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t limit);
 
-extern PyMethodDef link_functions[], guard_functions[], relay_functions[], runner_functions[];
+extern PyMethodDef link_functions[], guard_functions[], queue_functions[], relay_functions[],
+    runner_functions[];

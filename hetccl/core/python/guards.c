@@ -99,17 +99,6 @@ FUNCTION(guard_wait_activity) {
     Py_RETURN_NONE;
 }
 
-FUNCTION(guard_wait_link) {
-    Guard *guard;
-    Link *link;
-    void *counter;
-    unsigned target;
-    Cause cause;
-    PARSE("O&O&O&I", as_guard, &guard, as_link, &link, as_address, &counter, &target);
-    WITHOUT_GIL(cause = guard_wait_link(guard, link, counter, target, NULL));
-    return PyBool_FromLong(cause == OK);
-}
-
 FUNCTION(counter_set) {
     Counter *counter;
     unsigned value;
@@ -127,9 +116,9 @@ FUNCTION(counter_wait) {
 }
 
 PyMethodDef guard_functions[] = {
-    METHOD(guard_new),           METHOD(guard_add),         METHOD(guard_watch_stream),
-    METHOD(guard_enqueued),      METHOD(guard_fail),        METHOD(guard_failure),
-    METHOD(guard_close),         METHOD(guard_ring),        METHOD(guard_activity),
-    METHOD(guard_wait_activity), METHOD(guard_wait_link),   METHOD(counter_set),
-    METHOD(counter_wait),        METHOD(guard_set_timeout), {NULL, NULL, 0, NULL},
+    METHOD(guard_new),           METHOD(guard_add),     METHOD(guard_watch_stream),
+    METHOD(guard_enqueued),      METHOD(guard_fail),    METHOD(guard_failure),
+    METHOD(guard_close),         METHOD(guard_ring),    METHOD(guard_activity),
+    METHOD(guard_wait_activity), METHOD(counter_set),   METHOD(counter_wait),
+    METHOD(guard_set_timeout),   {NULL, NULL, 0, NULL},
 };

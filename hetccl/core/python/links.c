@@ -41,25 +41,6 @@ FUNCTION(link_new) {
     return capsule;
 }
 
-FUNCTION(link_addresses) {
-    Link *link;
-    PARSE("O&", as_link, &link);
-#define AT(field) (unsigned long long)(uintptr_t)&link->field
-    return Py_BuildValue("KKKKKn", AT(tx->filled), AT(tx->drained), AT(rx->filled), AT(rx->drained),
-                         AT(tx->slots), (Py_ssize_t)sizeof link->tx->slots[0]);
-}
-
-FUNCTION(link_announce) {
-    Link *link;
-    unsigned sends, receives;
-    PARSE("O&II", as_link, &link, &sends, &receives);
-    link->streamed = true;
-    uint32_t sent = atomic_fetch_add(&link->sent, sends);
-    uint32_t received = atomic_fetch_add(&link->received, receives);
-    if (sends) link_ring_doorbell(link);
-    return Py_BuildValue("II", sent, received);
-}
-
 FUNCTION(link_counts) {
     Link *link;
     PARSE("O&", as_link, &link);
@@ -173,8 +154,8 @@ FUNCTION(pump_stop) {
 }
 
 PyMethodDef link_functions[] = {
-    METHOD(page_init),   METHOD(link_new),          METHOD(link_addresses),   METHOD(link_announce),
-    METHOD(link_counts), METHOD(link_set_doorbell), METHOD(link_room),        METHOD(link_publish),
-    METHOD(link_peek),   METHOD(link_release),      METHOD(link_closed),      METHOD(link_flushed),
-    METHOD(pump_start),  METHOD(pump_stop),         METHOD(link_move_pieces), {NULL, NULL, 0, NULL},
+    METHOD(page_init),        METHOD(link_new),      METHOD(link_counts), METHOD(link_set_doorbell),
+    METHOD(link_room),        METHOD(link_publish),  METHOD(link_peek),   METHOD(link_release),
+    METHOD(link_closed),      METHOD(link_flushed),  METHOD(pump_start),  METHOD(pump_stop),
+    METHOD(link_move_pieces), {NULL, NULL, 0, NULL},
 };

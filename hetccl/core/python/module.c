@@ -13,10 +13,19 @@ CONVERTER(as_guard, Guard)
 CONVERTER(as_relay, Relay)
 CONVERTER(as_program, Program)
 CONVERTER(as_runner, Runner)
+CONVERTER(as_script, Script)
 
 int as_address(PyObject *number, void **out) {
     *out = PyLong_AsVoidPtr(number);
     return *out || !PyErr_Occurred();
+}
+
+bool read_addresses(PyObject *list, char **out, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        PyObject *address = PyList_GetItem(list, (Py_ssize_t)i);
+        if (!address || !as_address(address, (void **)&out[i])) return false;
+    }
+    return true;
 }
 
 int as_ns(PyObject *number, int64_t *out) {
@@ -78,12 +87,14 @@ PyMODINIT_FUNC PyInit__core(void) {
     pthread_once(&once, watch_forks);
     if (PyModule_AddFunctions(module, link_functions) ||
         PyModule_AddFunctions(module, guard_functions) ||
+        PyModule_AddFunctions(module, queue_functions) ||
         PyModule_AddFunctions(module, relay_functions) ||
         PyModule_AddFunctions(module, runner_functions) ||
         PyModule_AddIntMacro(module, RING_SLOTS) || PyModule_AddIntMacro(module, MAX_SOCKETS) ||
         PyModule_AddIntMacro(module, TIMED_OUT) || PyModule_AddIntMacro(module, PEER_CLOSED) ||
         PyModule_AddIntMacro(module, PEER_FAILED) || PyModule_AddIntMacro(module, MISMATCH) ||
-        PyModule_AddIntMacro(module, PIECE)) {
+        PyModule_AddIntMacro(module, PIECE) || PyModule_AddIntMacro(module, CALL_ARGUMENTS) ||
+        PyModule_AddIntMacro(module, KERNEL_PLACES)) {
         Py_DECREF(module);
         return NULL;
     }

@@ -2,12 +2,6 @@
 
 #include "../crew.h"
 
-FUNCTION(call_stamp) {
-    unsigned signature, number;
-    PARSE("II", &signature, &number);
-    return PyLong_FromUnsignedLong(call_stamp(signature, number));
-}
-
 FUNCTION(crew_resize) {
     int threads;
     PARSE("i", &threads);
@@ -55,12 +49,6 @@ FUNCTION(program_new) {
     return capsule;
 }
 
-/* What a hook needs to get back into Python. An exception stays set for the caller. */
-typedef struct {
-    PyThreadState *thread;
-    PyObject *vendor;
-} Reentry;
-
 static bool signal_raised(void *context) {
     Reentry *reentry = context;
     PyEval_RestoreThread(reentry->thread);
@@ -73,7 +61,7 @@ static bool call_vendor(void *context, uint32_t number, size_t step, int64_t chu
     Reentry *reentry = context;
     PyEval_RestoreThread(reentry->thread);
     PyObject *result =
-        PyObject_CallFunction(reentry->vendor, "InL", number, (Py_ssize_t)step, (long long)chunk);
+        PyObject_CallFunction(reentry->function, "InL", number, (Py_ssize_t)step, (long long)chunk);
     bool succeeded = result == Py_True;
     Py_XDECREF(result);
     reentry->thread = PyEval_SaveThread();
@@ -108,18 +96,15 @@ FUNCTION(runner_launch) {
     int blocking;
     PyObject *addresses;
     Reentry reentry;
-    PARSE("O&O&pOIO!", as_runner, &runner, as_program, &program, &blocking, &reentry.vendor,
+    PARSE("O&O&pOIO!", as_runner, &runner, as_program, &program, &blocking, &reentry.function,
           &number, &PyList_Type, &addresses);
     Task *task = malloc(sizeof *task + program->tensor_count * sizeof(char *));
     if (!task) return PyErr_NoMemory();
     task->program = program;
     task->number = number;
-    for (size_t i = 0; i < program->tensor_count; i++) {
-        PyObject *address = PyList_GetItem(addresses, (Py_ssize_t)i);
-        if (!address || !as_address(address, (void **)&task->tensors[i])) {
-            free(task);
-            return NULL;
-        }
+    if (!read_addresses(addresses, task->tensors, program->tensor_count)) {
+        free(task);
+        return NULL;
     }
     if (!blocking || runner->retired.value != number - 1) {
         runner_submit(runner, task);
@@ -150,7 +135,7 @@ FUNCTION(runner_succeeded) {
 FUNCTION(runner_serve) {
     Runner *runner;
     Reentry reentry;
-    PARSE("O&O", as_runner, &runner, &reentry.vendor);
+    PARSE("O&O", as_runner, &runner, &reentry.function);
     reentry.thread = PyEval_SaveThread();
     runner_serve(runner, &(Hooks){{NULL, &reentry}, call_vendor});
     PyEval_RestoreThread(reentry.thread);
@@ -166,7 +151,7 @@ FUNCTION(runner_stop) {
 }
 
 PyMethodDef runner_functions[] = {
-    METHOD(call_stamp),    METHOD(crew_resize),  METHOD(program_new),      METHOD(runner_new),
-    METHOD(runner_launch), METHOD(runner_wait),  METHOD(runner_succeeded), METHOD(runner_serve),
-    METHOD(runner_stop),   METHOD(stamps_agree), {NULL, NULL, 0, NULL},
+    METHOD(crew_resize),  METHOD(program_new),      METHOD(runner_new),   METHOD(runner_launch),
+    METHOD(runner_wait),  METHOD(runner_succeeded), METHOD(runner_serve), METHOD(runner_stop),
+    METHOD(stamps_agree), {NULL, NULL, 0, NULL},
 };

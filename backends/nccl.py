@@ -1,0 +1,82 @@
+"""NCCL's C interface, which RCCL shares, on a communicator that torch has made.
+
+torch's wrapper takes several times as long as the call itself, and would be paid for each chunk.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+from hetccl.contracts import LibraryCalls
+from hetccl.foreign import ForeignCall, Given, Hole, address_of
+from hetccl.log import log
+
+_VERBS = {
+    "all_reduce": "ncclAllReduce", "reduce": "ncclReduce", "reduce_scatter": "ncclReduceScatter",
+    "broadcast": "ncclBroadcast", "all_gather": "ncclAllGather",
+}  # fmt: skip
+_NAMES = (*_VERBS.values(), "ncclSend", "ncclRecv", "ncclGroupStart", "ncclGroupEnd")
+_DTYPES = {
+    "int8": 0, "uint8": 1, "int32": 2, "int64": 4,
+    "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9,
+}  # fmt: skip
+_OPS = {"sum": 0, "product": 1, "max": 2, "min": 3, "avg": 4}
+
+
+@cache
+def _functions(dependent: str) -> dict[str, int]:
+    library = ctypes.CDLL(dependent)
+    return {name: address_of(getattr(library, name)) for name in _NAMES if hasattr(library, name)}
+
+
+def calls_on(group: Any, dependent: str) -> NcclCalls | None:
+    """`dependent` is a loaded library. A symbol is looked for in all that it depends on."""
+    functions = _functions(dependent)
+    may_not_block = any(
+        os.environ.get(name, usual) != usual
+        for name, usual in (("TORCH_NCCL_USE_COMM_NONBLOCKING", "0"), ("NCCL_COMM_BLOCKING", "1"))
+    )
+    if may_not_block or group.options.config.blocking == 0:
+        reason = "the communicator is non-blocking"
+    elif len(functions) < len(_NAMES):
+        reason = "this build of torch hides the library's functions"
+    else:
+        return NcclCalls(group, functions)
+    log.info("hetccl: the vendor's library is called through torch, which is slower, as %s", reason)
+    return None
+
+
+class NcclCalls(LibraryCalls):
+    def __init__(self, group: Any, functions: dict[str, int]) -> None:
+        self._group, self._functions, self._communicator = group, functions, group._comm_ptr()
+
+    def check(self) -> None:
+        self._group._comm_ptr()
+
+    def collective(
+        self, verb: str, length: int, dtype: str, op: str | None, root: int | None
+    ) -> ForeignCall:
+        options = [_OPS[op]] if op else []
+        options += [] if root is None else [root]
+        return self._on_stream(_VERBS[verb], Given(0), Given(1), length, _DTYPES[dtype], *options)
+
+    def exchange(self, sends: Sequence[int], receives: Sequence[int]) -> list[ForeignCall]:
+        blocks = map(Given, count())
+        transfers = [
+            self._on_stream(name, next(blocks), nbytes, _DTYPES["uint8"], member)
+            for name, sizes in (("ncclSend", sends), ("ncclRecv", receives))
+            for member, nbytes in enumerate(sizes)
+            if nbytes
+        ]
+        return [self._call("ncclGroupStart"), *transfers, self._call("ncclGroupEnd")]
+
+    def _on_stream(self, name: str, *arguments: int | Given) -> ForeignCall:
+        return self._call(name, *arguments, self._communicator, Hole.STREAM)
+
+    def _call(self, name: str, *arguments: int | Given) -> ForeignCall:
+        return ForeignCall(name, self._functions[name], arguments)

@@ -1,0 +1,64 @@
+#include "binding.h"
+
+FUNCTION(script_new) {
+    Program *program;
+    const char *actions, *calls, *uses;
+    Py_ssize_t action_bytes, call_bytes, use_bytes;
+    Script *script;
+    PARSE("O&y#y#y#", as_program, &program, &actions, &action_bytes, &calls, &call_bytes, &uses,
+          &use_bytes);
+    PyObject *capsule = create("Script", sizeof *script, args, &script);
+    if (capsule) *script = (Script){program, (void *)actions, (void *)calls, (void *)uses};
+    return capsule;
+}
+
+static bool call_step(void *context, size_t step, int64_t chunk, const uint64_t *places,
+                      size_t count) {
+    Reentry *reentry = context;
+    PyEval_RestoreThread(reentry->thread);
+    PyObject *result = PyObject_CallFunction(reentry->function, "nLy#", (Py_ssize_t)step,
+                                             (long long)chunk, places, count * sizeof *places);
+    Py_XDECREF(result);
+    reentry->thread = PyEval_SaveThread();
+    return result;
+}
+
+static PyObject *outcome(const Queue *queue, bool succeeded) {
+    if (queue->failed)
+        PyErr_Format(PyExc_RuntimeError, "%.32s returned error %d", queue->failed->name,
+                     queue->status);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(succeeded);
+}
+
+FUNCTION(queue_run) {
+    Script *script;
+    Reentry reentry;
+    Queue queue = {.step = call_step, .context = &reentry};
+    unsigned long long stream;
+    unsigned number;
+    int by_host;
+    PyObject *addresses;
+    PARSE("O&O&y#KpOIO!", as_guard, &queue.guard, as_script, &script, &queue.signals,
+          &(Py_ssize_t){0}, &stream, &by_host, &reentry.function, &number, &PyList_Type,
+          &addresses);
+    queue.stream = stream;
+    queue.by_host = by_host;
+    char *tensors[script->program->tensor_count + 1];
+    if (!read_addresses(addresses, tensors, script->program->tensor_count)) return NULL;
+    reentry.thread = PyEval_SaveThread();
+    bool succeeded = queue_run(&queue, script, number, tensors);
+    PyEval_RestoreThread(reentry.thread);
+    return outcome(&queue, succeeded);
+}
+
+FUNCTION(queue_call) {
+    const Call *call;
+    unsigned long long stream, address, value;
+    PARSE("y#KKK", &call, &(Py_ssize_t){0}, &stream, &address, &value);
+    Queue queue = {.stream = stream};
+    WITHOUT_GIL(queue_call(&queue, call, ((uint64_t[]){address, value}), NULL));
+    return outcome(&queue, true);
+}
+
+PyMethodDef queue_functions[] = {
+    METHOD(script_new), METHOD(queue_run), METHOD(queue_call), {NULL, NULL, 0, NULL}};

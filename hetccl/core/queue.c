@@ -1,0 +1,133 @@
+#include "queue.h"
+
+/* On x86-64 and Arm an integer or a pointer takes one word, and spare arguments are ignored. */
+typedef int Function(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
+                     uint64_t, uint64_t, uint64_t);
+
+/* The numbers of a link's next messages. */
+typedef struct {
+    uint32_t sent, taken;
+} Cursor;
+
+typedef struct {
+    Queue *queue;
+    const Script *script;
+    char *const *tensors;
+    Cursor *cursors;
+    uint32_t stamp;
+} Walk;
+
+bool queue_call(Queue *queue, const Call *call, const uint64_t *values, const uint64_t *on_device) {
+    const void *parameters[] = {on_device, call->recipe};
+    uint64_t a[CALL_ARGUMENTS];
+    for (int i = 0; i < CALL_ARGUMENTS; i++) {
+        uint64_t hole = call->arguments[i].hole, value = call->arguments[i].value;
+        a[i] = hole == CONSTANT ? value
+               : hole == VALUE  ? values[value]
+               : hole == STREAM ? queue->stream
+                                : (uintptr_t)parameters;
+    }
+    if (call->is_copy && a[0] == a[1]) return true;
+    Function *function = (Function *)(uintptr_t)call->function;
+    int status = function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+    if (status && !queue->failed) {
+        queue->failed = call;
+        queue->status = status;
+    }
+    return !status;
+}
+
+static bool signal_at(const Walk *walk, const Call *call, int64_t link, void *at, uint64_t value) {
+    uint64_t values[] = {(uintptr_t)at + (uint64_t)walk->script->uses[link].counter_shift, value};
+    return queue_call(walk->queue, call, values, NULL);
+}
+
+static bool await_slot(const Walk *walk, int64_t index, bool receives) {
+    Queue *queue = walk->queue;
+    Link *link = walk->script->program->links[index];
+    const Cursor *cursor = &walk->cursors[index];
+    Counter *counter = receives ? &link->rx->filled : &link->tx->drained;
+    uint32_t target = receives ? cursor->taken + 1 : cursor->sent + 1 - RING_SLOTS;
+    if (queue->by_host) return !guard_wait_link(queue->guard, link, counter, target, NULL);
+    return signal_at(walk, &queue->signals->wait, index, counter, target);
+}
+
+static bool hand_over(const Walk *walk, const Operand *part, int64_t bytes, bool receives) {
+    const Signals *signals = walk->queue->signals;
+    Link *link = walk->script->program->links[part->link];
+    Cursor *cursor = &walk->cursors[part->link];
+    if (receives)
+        return signal_at(walk, &signals->set, part->link, &link->rx->drained, ++cursor->taken);
+    uint64_t stamp = walk->stamp + (uint32_t)part->salt;
+    if (walk->script->uses[part->link].described &&
+        !signal_at(walk, &signals->write_64, part->link, ring_descriptor(link->tx, cursor->sent),
+                   stamp << 32 | (uint64_t)part_end(part, bytes)))
+        return false;
+    return signal_at(walk, &signals->set, part->link, &link->tx->filled, ++cursor->sent);
+}
+
+static bool act(const Walk *walk, size_t index, int64_t chunk, const uint64_t *places,
+                const uint64_t *on_device, size_t count) {
+    Queue *queue = walk->queue;
+    const Action *action = &walk->script->actions[index];
+    /* A failed group's communicators are about to be freed. */
+    if (!walk->script->program->steps[index].sources && queue->guard->failure) return false;
+    if (!action->calls) return queue->step(queue->context, index, chunk, places, count);
+    /* All of them, since the last may close a group that the first has opened. */
+    for (int64_t i = 0; i < action->calls; i++)
+        queue_call(queue, &walk->script->calls[action->first + i], places, on_device);
+    return !queue->failed;
+}
+
+static bool queue_step(const Walk *walk, size_t index, int64_t chunk) {
+    const Program *program = walk->script->program;
+    const Step *step = &program->steps[index];
+    const Operand *operands = program->operands + step->operands;
+    int64_t count = step->sources + step->targets;
+    uint64_t places[count + 1], on_device[count + KERNEL_PLACES];
+    for (int64_t i = 0; i < count; i++) {
+        const Operand *operand = &operands[i];
+        if (operand->link < 0) {
+            on_device[i] = places[i] = (uintptr_t)local_place(walk->tensors, operand, chunk);
+            continue;
+        }
+        bool receives = i < step->sources;
+        if (!operand->offset && !await_slot(walk, operand->link, receives)) return false;
+        Link *link = program->links[operand->link];
+        const Cursor *cursor = &walk->cursors[operand->link];
+        char *slot = receives ? link_slot(link, link->rx_slots, cursor->taken)
+                              : link_slot(link, link->tx_slots, cursor->sent);
+        places[i] = (uintptr_t)slot + (uint64_t)operand->offset;
+        on_device[i] = places[i] + (uint64_t)walk->script->uses[operand->link].slot_shift;
+    }
+    if (!act(walk, index, chunk, places, on_device, (size_t)count)) return false;
+    int64_t bytes = step->count * (int64_t)program->arithmetic.itemsize;
+    for (int64_t i = count - 1; i >= 0; i--)
+        if (operands[i].last && !hand_over(walk, &operands[i], bytes, i < step->sources))
+            return false;
+    return true;
+}
+
+bool queue_run(Queue *queue, const Script *script, uint32_t number, char *const *tensors) {
+    const Program *program = script->program;
+    Cursor cursors[program->link_count + 1];
+    /* Booked first: a long plan can fill the driver's queue, and movers must be emptying it. */
+    for (size_t index = 0; index < program->link_count; index++) {
+        Link *link = program->links[index];
+        const LinkUse *use = &script->uses[index];
+        link->streamed = true;
+        cursors[index] = (Cursor){atomic_fetch_add(&link->sent, (uint32_t)use->sends),
+                                  atomic_fetch_add(&link->received, (uint32_t)use->receives)};
+        if (use->sends) link_ring_doorbell(link);
+    }
+    Walk walk = {queue, script, tensors, cursors, call_stamp(program->signature, number)};
+    for (int64_t tick = program->first_tick; tick < program->end_tick; tick++) {
+        for (size_t index = 0; index < program->step_count; index++) {
+            const Step *step = &program->steps[index];
+            int64_t chunk = tick - step->lag;
+            if (chunk < step->first_chunk || chunk >= step->end_chunk) continue;
+            if (!queue_step(&walk, index, chunk)) return false;
+        }
+    }
+    return true;
+}

@@ -1,0 +1,65 @@
+"""Lays a plan out as hetccl/core/runner.h expects."""
+
+from __future__ import annotations
+
+from array import array
+
+from .. import _core
+from ..planner.steps import Buffer, Exchange, Fold, Operand, Part, Span, Step
+from .binding import Binding
+
+
+def operands_of(step: Step) -> tuple[Operand, ...]:
+    """An exchange has the blocks that it sends, and then those that it receives; none is empty."""
+    if isinstance(step, Fold):
+        return *step.sources, *step.targets
+    if isinstance(step, Exchange):
+        sides = (Buffer.INPUT, step.sends), (Buffer.OUTPUT, step.receives)
+        return tuple(
+            Span(buffer, member, 0)
+            for buffer, lengths in sides
+            for member, length in zip(step.members, lengths, strict=True)
+            if length
+        )
+    return step.source, step.target
+
+
+def program_of(binding: Binding, folds: bool) -> _core.Program:
+    """`folds` says whether the core does the arithmetic."""
+    call, plan = binding.call, binding.plan
+    link_index = {peer: index for index, peer in enumerate(binding.links)}
+    steps, operands, count = array("q"), array("q"), 0
+    for step in plan.steps:
+        own, fold = operands_of(step), step if isinstance(step, Fold) else None
+        length, sources, divide = (
+            (fold.length, len(fold.sources), fold.divide) if fold else (0, 0, 0)
+        )
+        steps.extend((step.lag, step.chunks.start, step.chunks.stop))
+        steps.extend((length, sources, len(own) - sources, divide, count))
+        for position, operand in enumerate(own):
+            if isinstance(operand, Part):
+                offset = operand.offset * binding.itemsize_to(operand.peer)
+                operands.extend((link_index[operand.peer], 0, offset, 0, 0, operand.last))
+            else:
+                stride = operand.stride * call.itemsize
+                operands.extend((-1, *binding.locate(operand), stride, operand.wrap, 0))
+            sends, halved = position >= sources, binding.is_halved(operand)
+            lender = plan.lender(fold, operand) if fold and sends and not halved else None
+            operands.append(fold is not None and position in fold.scaled)
+            operands.extend(
+                (-1 if lender is None else lender, binding.salt(operand, sends), halved)
+            )
+        count += len(own)
+    return _core.program_new(
+        steps.tobytes(),
+        operands.tobytes(),
+        tuple(link.core for link in binding.links.values()),
+        binding.tensor_count,
+        plan.ticks.start,
+        plan.ticks.stop,
+        call.dtype,
+        call.fold_op if folds else None,
+        call.itemsize,
+        binding.signature,
+        binding.size,
+    )

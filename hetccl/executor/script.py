@@ -1,0 +1,112 @@
+"""A plan as the calls that queue it on a device. The core makes those that need no Python."""
+
+from __future__ import annotations
+
+from array import array
+
+from torch import Tensor
+
+from .. import _core
+from ..contracts import DeviceBackend, LibraryCalls, Stream
+from ..foreign import ForeignCall
+from ..memory import Place
+from ..planner.steps import Buffer, Exchange, Fold, Operand, Part, Step, Traffic
+from .binding import Binding
+from .device_fold import DeviceFolder, load_kernels
+from .program import operands_of, program_of
+from .vendor import VendorCalls
+from .workspace import Workspace
+
+
+class Script:
+    def __init__(
+        self, binding: Binding, backend: DeviceBackend, vendor: VendorCalls, workspace: Workspace
+    ) -> None:
+        self.binding, self._backend = binding, backend
+        self._vendor, self._workspace = vendor, workspace
+        plan, links = binding.plan, binding.links
+        sent, taken = plan.traffic("targets"), plan.traffic("sources")
+        # The messages that it sends and takes, by link.
+        self.messages = {
+            link: (sent.get(peer, Traffic()).messages, taken.get(peer, Traffic()).messages)
+            for peer, link in links.items()
+        }
+        uses, actions = array("q"), array("q")
+        calls: list[bytes] = []
+        for link, counts in self.messages.items():
+            shift = link.device_shift
+            uses.extend((*counts, shift, 0 if link.direct else shift, link.needs_descriptors))
+        self.in_python: list[Step] = []
+        for step in plan.steps:
+            own = self._calls_of(step)
+            actions.extend((len(calls), len(own)))
+            calls += [call.packed() for call in own]
+            if not own:
+                self.in_python.append(step)
+        program = program_of(binding, folds=False)
+        self.core = _core.script_new(program, actions.tobytes(), b"".join(calls), uses.tobytes())
+
+    def load_kernels(self, stream: Stream) -> None:
+        if self._backend.can_fold(self.binding.dtype):
+            folds = [step for step in self.in_python if isinstance(step, Fold)]
+            load_kernels(stream, self._backend.device, self.binding, folds)
+
+    def queue_step(
+        self, stream: Stream, tensors: list[Tensor], index: int, chunk: int, addresses: bytes
+    ) -> None:
+        """One of those `in_python`, on the current stream."""
+        binding, step = self.binding, self.binding.plan.steps[index]
+        if not isinstance(step, Fold):
+            return self._vendor.run(step, chunk, binding, tensors)
+
+        def base(operand: Operand) -> Tensor | None:
+            if isinstance(operand, Part):
+                link = binding.links[operand.peer]
+                return (link.rx if len(places) < len(step.sources) else link.tx).base
+            return tensors[binding.locate(operand)[0]]
+
+        places: list[Place] = []
+        for operand, address in zip(operands_of(step), array("Q", addresses), strict=True):
+            places.append(Place(address, base(operand)))
+        folder = DeviceFolder(stream, self._workspace)
+        on_device = step.copies or self._backend.can_fold(binding.dtype)
+        fold = folder.fold if on_device else folder.fold_on_host
+        fold(binding, step, places[: len(step.sources)], places[len(step.sources) :])
+
+    def _calls_of(self, step: Step) -> list[ForeignCall]:
+        if isinstance(step, Fold):
+            return self._fold_calls(step)
+        library = self._vendor.foreign(step.members)
+        return self._library_calls(library, step) if library else []
+
+    def _fold_calls(self, step: Fold) -> list[ForeignCall]:
+        binding, driver, call = self.binding, self._backend.foreign, self.binding.call
+        if not driver:
+            return []
+        operands = operands_of(step)
+        on_device = [not isinstance(o, Part) or binding.links[o.peer].direct for o in operands]
+        halved = list(map(binding.is_halved, operands))
+        if step.copies and not any(halved):
+            # Data crosses to or from the host no more often than it must.
+            first = on_device.index(True) if any(on_device) else 0
+            copies = [(first, 0)] * bool(first)
+            copies += [(target, first) for target in range(1, len(operands)) if target != first]
+            return [driver.copy(*ends, step.length * call.itemsize) for ends in copies]
+        if call.fold_op != "sum" or step.divide:
+            return []
+        kernel = driver.sum(call.dtype, step, halved, binding.size, all(on_device))
+        return [kernel] if kernel else []
+
+    def _library_calls(self, library: LibraryCalls, step: Step) -> list[ForeignCall]:
+        binding, call = self.binding, self.binding.call
+        if isinstance(step, Exchange):
+            sizes = ([n * call.itemsize for n in side] for side in (step.sends, step.receives))
+            return library.exchange(*sizes)
+        assert not isinstance(step, Fold)
+        if step.whole and any(map(binding.is_listed, (Buffer.INPUT, Buffer.OUTPUT))):
+            return []
+        op = call.op if step.whole else call.fold_op
+        root = None if step.root is None else step.members.index(step.root)
+        if op and "reduce" in step.verb:
+            return [library.collective(step.verb, step.length, call.dtype, op, root)]
+        return [library.collective(step.verb, step.length * call.itemsize, "uint8", None, root)]

@@ -1,0 +1,66 @@
+"""Calls into a vendor's C libraries, described so that the core can make them without Python.
+
+The layout is hetccl/core/queue.h's.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from . import _core
+
+
+class Hole(IntEnum):
+    STREAM = 2
+    # A kernel's two: the addresses of all the step's operands, and the call's recipe.
+    PARAMETERS = 3
+
+
+class Given(NamedTuple):
+    """One of the values that come with each call. In a step, they are its operands' addresses."""
+
+    position: int
+
+
+class ForeignCall(NamedTuple):
+    """The function takes only integers and pointers, and returns 0 for success."""
+
+    name: str
+    function: int
+    arguments: tuple[int | Hole | Given, ...]
+    # Then it is left out if its first two arguments are the same.
+    is_copy: bool = False
+    recipe: bytes = b""
+
+    def packed(self) -> bytes:
+        words = [self.function, self.is_copy]
+        for argument in self.arguments:
+            if isinstance(argument, Given):
+                words += 1, argument.position
+            else:
+                words += (argument, 0) if isinstance(argument, Hole) else (0, argument)
+        words += [0, 0] * (_core.CALL_ARGUMENTS - len(self.arguments))
+        return struct.pack(f"{len(words)}Q32s32s", *words, self.recipe, self.name.encode())
+
+
+COUNTER, VALUE = Given(0), Given(1)
+
+
+class Signals:
+    """How a stream uses counters, which are words in pinned host memory.
+
+    `wait` holds it until COUNTER is at least VALUE; it is called only where the backend `can_wait`.
+    `set` writes VALUE once all earlier writes are visible. `write_64` writes a long VALUE, after
+    the last wait and before the next `set`.
+    """
+
+    def __init__(self, wait: ForeignCall, set: ForeignCall, write_64: ForeignCall) -> None:
+        self.wait, self.set = wait.packed(), set.packed()
+        self.packed = self.wait + self.set + write_64.packed()
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
