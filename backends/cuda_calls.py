@@ -19,9 +19,9 @@ from hetccl.planner.steps import Fold
 # The prototypes are those of this CUDA.
 _API = 12000
 _FORMATS = {"float32": 0, "bfloat16": 1, "float16": 2}
-_THREADS, _ELEMENTS_A_THREAD = 512, 8
+_THREADS, _ELEMENTS_A_THREAD = 512, 4
 # Enough loads in flight to fill PCIe. More would only keep the caller's kernels waiting.
-_BLOCKS_FOR_THE_HOST = 16
+_BLOCKS_FOR_THE_HOST = 32
 _MOST_BLOCKS = 1024
 
 

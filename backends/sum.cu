@@ -41,14 +41,15 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
 template <typename T>
 __device__ T fetch(const T *from) {
     T result;
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (sizeof(T) == 2)
         *(unsigned short *)&result = __ldcv((const unsigned short *)from);
-    } else if constexpr (sizeof(T) == 4) {
+    else if constexpr (sizeof(T) == 4)
         *(unsigned *)&result = __ldcv((const unsigned *)from);
-    } else {
+    else if constexpr (sizeof(T) == 8)
+        *(uint2 *)&result = __ldcv((const uint2 *)from);
+    else
         for (int k = 0; k < sizeof(T) / 16; k++)
             ((uint4 *)&result)[k] = __ldcv((const uint4 *)from + k);
-    }
     return result;
 }
 
@@ -86,13 +87,22 @@ __device__ void fold(const Places &places, const Recipe &recipe, size_t index) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    hetccl_sum(const __grid_constant__ Places places, const __grid_constant__ Recipe recipe) {
+// A warp's loads must cover whole lines, or each crosses PCIe in pieces.
+template <int N>
+__device__ void fold_all(const Places &places, const Recipe &recipe) {
     size_t first = (size_t)blockIdx.x * THREADS + threadIdx.x, stride = (size_t)gridDim.x * THREADS;
     size_t misaligned = 0;
     for (unsigned k = 0; k < recipe.operands; k++) misaligned |= (size_t)places.at[k] % 16;
-    size_t packs = misaligned ? 0 : recipe.count / 8;
-    for (size_t index = first; index < packs; index += stride) fold<8>(places, recipe, index);
-    for (size_t index = packs * 8 + first; index < recipe.count; index += stride)
+    size_t packs = misaligned ? 0 : recipe.count / N;
+    for (size_t index = first; index < packs; index += stride) fold<N>(places, recipe, index);
+    for (size_t index = packs * N + first; index < recipe.count; index += stride)
         fold<1>(places, recipe, index);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    hetccl_sum(const __grid_constant__ Places places, const __grid_constant__ Recipe recipe) {
+    if (recipe.format == FLOAT32)
+        fold_all<4>(places, recipe);
+    else
+        fold_all<8>(places, recipe);
 }

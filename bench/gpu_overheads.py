@@ -65,7 +65,7 @@ def short_calls(group: Any) -> dict[str, Callable[..., Any]]:
     }
     for call in calls.values():
         call()
-    assert part.eq(2 * (dist.get_rank() + 1)).all()
+    assert part.eq(3).all() and spare.eq(dist.get_rank() + 1).all()
     return {"all_reduce": checked_all_reduce(group, SHORT, "cuda"), **calls}
 
 

@@ -17,6 +17,8 @@ def overwrites_inputs(
 ) -> bool:
     """False also for what NCCL calls in place, where a rank's own block is in both buffers."""
     reads, writes = _extents(inputs), _extents(outputs)
+    if len(reads) == len(writes) == 1 and max(reads + writes)[0] >= min(reads + writes)[1]:
+        return False
     if not _overlap(reads, writes):
         return False
     reads = _blocks(reads, call.input_blocks(rank, size), call.itemsize)

@@ -78,7 +78,12 @@ def _reduction(
 
 
 def movement(kind: Kind, like: Tensor, root: int | None = None) -> Call:
-    return Call(kind, like.numel(), _name(like.dtype), like.itemsize, None, root)
+    return _movement(kind, like.numel(), like.dtype, root)
+
+
+@lru_cache(maxsize=4096)
+def _movement(kind: Kind, count: int, dtype: torch.dtype, root: int | None) -> Call:
+    return Call(kind, count, _name(dtype), dtype.itemsize, None, root)
 
 
 def exchange(like: Tensor, sends: Sequence[int], receives: Sequence[int], rank: int) -> Call:
@@ -144,12 +149,12 @@ def split_lengths(tensor: Tensor, splits: Sequence[int] | None, size: int, what:
         if rows % size:
             raise ValueError(f"the {what}'s {rows} rows do not divide among {size} ranks")
         splits = [rows // size] * size
-    splits = [int(split) for split in splits]
+    splits, row = list(map(int, splits)), tensor.numel() // max(rows, 1)
     if len(splits) != size or min(splits) < 0 or sum(splits) != rows:
         raise ValueError(
             f"the {what} splits {splits} must be {size} sizes that add up to its {rows} rows"
         )
-    return [split * tensor.numel() // max(rows, 1) for split in splits]
+    return [split * row for split in splits]
 
 
 @lru_cache

@@ -79,13 +79,15 @@ class Communicator:
         self.name, self.cards, self.rank, self.size = name, cards, rank, len(cards)
         self._services, self._backend = services, services.backend
         self.device = self._backend.device
-        self._on_device = isinstance(self._backend, DeviceBackend)
+        self.on_device = isinstance(self._backend, DeviceBackend)
+        self._capturing = self._backend.capturing
         self.liaison = Liaison(name, cards, rank, timeout, services.control, services.after_failure)
         self.liaison.unfinished = self._unfinished
         self.health, self._note = self.liaison.health, self.liaison.history.unreported.append
         self.assembled = threading.Event()
         self._lock = threading.RLock()
-        self._in_call = False
+        # Whether a call in flight may have stand-ins for its tensors.
+        self._in_call = self._has_staged = False
         self._routines: dict[tuple[Call, int, int], _Routine] = {}
         self._repeats: dict[Hashable, _Repeat] = {}
         self._counters = Counters()
@@ -142,7 +144,7 @@ class Communicator:
 
     def _join_host_library(self) -> None:
         domain = self._domain
-        if domain.library and not self._on_device:
+        if domain.library and not self.on_device:
             self._vendor.join(domain.ranks)
             self._vendor.join(self._topology.teams.get(self.rank, domain.ranks))
 
@@ -155,7 +157,7 @@ class Communicator:
         carrier: Carrier | None = None,
     ) -> tuple[Pending, ...]:
         """Starts a call. With no inputs, and some outputs, it may read those."""
-        if self._on_device and self._capturing():
+        if self._capturing():
             return self._capture(call, inputs, outputs, carrier)
         await_callbacks()
         tensors, staging = self._plain(call, inputs, outputs, carrier)
@@ -186,7 +188,7 @@ class Communicator:
             finally:
                 self._in_call = False
             self._counters.add(
-                routine.tally, self._on_device and not (staging and staging.has_foreign)
+                routine.tally, self.on_device and not (staging and staging.has_foreign)
             )
         return pending
 
@@ -233,7 +235,7 @@ class Communicator:
         return True
 
     def transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
-        if self._on_device and self._capturing():
+        if self._capturing():
             raise _uncapturable("send or receive")
         self._refuse()
         return self._p2p.post(tensor, sends, peer, tag)
@@ -330,17 +332,20 @@ class Communicator:
     ) -> tuple[list[Tensor], Staging | None]:
         """The tensors that the plan runs on."""
         tensors, backend, count = inputs + outputs, self._backend, len(inputs)
-        staged = bool(carrier) or not all(is_plain(t, backend, self.device) for t in tensors)
-        staging = None
-        if self._executor.in_flight:
+        staged, staging = bool(carrier), None
+        for tensor in tensors:
+            staged = staged or not is_plain(tensor, backend, self.device)
+        if self._executor.in_flight and (staged or self._has_staged):
             self._executor.follow_overlapping(tensors, staged)
+        self._has_staged = staged or (self._has_staged and bool(self._executor.in_flight))
         if staged:
             staging = stage(call, inputs, outputs, carrier, backend, self.rank)
             tensors = staging.plain
-        reads, writes = tensors[:count], tensors[count:]
-        if reads and overwrites_inputs(call, reads, writes, self.rank, self.size):
-            self._executor.follow_overlapping(reads, staged=True)
-            tensors = [tensor.detach().clone() for tensor in reads] + writes
+        if count and overwrites_inputs(
+            call, tensors[:count], tensors[count:], self.rank, self.size
+        ):
+            self._executor.follow_overlapping(tensors[:count], staged=True)
+            tensors = [tensor.detach().clone() for tensor in tensors[:count]] + tensors[count:]
         return tensors, staging
 
     def _plan(self, call: Call) -> Plan:
@@ -365,9 +370,6 @@ class Communicator:
         compiled = self._executor.compile(binding)
         self._routines[key] = _Routine(compiled, sys.intern(call.signature()), tally, by_library)
         return self._routines[key]
-
-    def _capturing(self) -> bool:
-        return isinstance(self._backend, DeviceBackend) and self._backend.capturing()
 
     def _capture(
         self, call: Call, inputs: list[Tensor], outputs: list[Tensor], carrier: Carrier | None

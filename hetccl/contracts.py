@@ -79,6 +79,10 @@ class Backend(ABC):
         """Whether a device tensor's memory is in a private order, whatever its strides say."""
         return False
 
+    def capturing(self) -> bool:
+        """Whether the current stream is recording a graph."""
+        return False
+
 
 class Event(Protocol):
     def query(self) -> bool: ...
@@ -199,10 +203,6 @@ class DeviceBackend(Backend):
     @abstractmethod
     def follow(self, event: Event) -> None:
         """Orders the calling thread's current stream after the event."""
-
-    @abstractmethod
-    def capturing(self) -> bool:
-        """Whether the current stream is recording a graph."""
 
     @abstractmethod
     def future_devices(self) -> list[torch.device]:

@@ -41,14 +41,14 @@ class Group(dist.ProcessGroup):
         super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg]
         self.job, self.communicator, self._store = job, communicator, store
         self._rank, self._size = communicator.rank, communicator.size
-        self._name = ""
+        self._name, self._on_device = "", communicator.on_device
         # By thread, the calls of its open coalescing block.
         self._blocks: dict[int, list[Work]] = {}
         self._kept: deque[Work | None] = deque(maxlen=64)
 
     def allreduce(self, *given: Any, **named: Any) -> Work | None:
-        """A small all-reduce takes less time than the layers of Python below."""
-        if len(given) != 2:
+        """On the host, a small all-reduce takes less time than the layers of Python below."""
+        if len(given) != 2 or self._on_device:
             return self._all_reduce(*given, **named)
         tensors, opts = given
         if not (
@@ -62,7 +62,7 @@ class Group(dist.ProcessGroup):
             and not (dtype := tensor.dtype).is_complex
         ):
             return self._all_reduce(tensors, opts, **named)
-        key = tensor.nbytes, dtype, hash(opts.reduceOp), tensor.get_device()
+        key = tensor.nbytes, dtype, hash(opts.reduceOp), tensor.is_cpu
         if self.communicator.repeat(key, tensors):
             return None
         call, carrier = reduction("all_reduce", tensor, opts, self._size)
@@ -78,7 +78,7 @@ class Group(dist.ProcessGroup):
             sparse.all_reduce(self, tensor, opts.reduceOp)
             return self._joined([tensor], [])
         work = self._reduce("all_reduce", [], tensor, opts)
-        if opts.asyncOp and tensor.numel() == 1 and _is_for_join():
+        if work and tensor.numel() == 1 and opts.asyncOp and _is_for_join():
             self._kept.append(work)
         return work
 
