@@ -42,6 +42,7 @@ class AscendBackend(TorchBackend):
     preference = 10
     device_type = "npu"
     library = Library("hccl", _LACKS)
+    pci_ids = "0x19e5", ("0x1200",)
     # `abort_hccl_comm` only destroys the communicator, under calls that are still queued for it.
     can_abort = False
 

@@ -32,6 +32,7 @@ class CudaStream(GpuStream):
 
 class CudaBackend(GpuBackend):
     library = Library("nccl", gpu.NCCL_LACKS)
+    pci_ids = "0x10de", ("0x0300", "0x0302")
     direct_cure = "use NVIDIA's open kernel modules on Linux 5.12 or later, or load nvidia-peermem"
 
     def __init__(self, index: int | None, rank: int) -> None:

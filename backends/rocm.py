@@ -41,6 +41,7 @@ class HipCalls(DriverCalls):
 
 class RocmBackend(GpuBackend):
     library = Library("rccl", gpu.NCCL_LACKS)
+    pci_ids = "0x1002", ("0x0380", "0x1200")
     needs_flush = True
     direct_cure = (
         "use a kernel with CONFIG_DMABUF_MOVE_NOTIFY and CONFIG_PCI_P2PDMA, or amdgpu's peer "

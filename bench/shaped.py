@@ -11,18 +11,16 @@ from __future__ import annotations
 
 import argparse
 import os
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch.distributed as dist
 from contest import checked_all_reduce, hetccl_group, in_turns, seconds_of, show
+from network import GIGABIT, Network, network
 
-GIGABIT = 1e9
 ROUNDS = 5
 # The rates between hosts. Those of 0 carry only control messages, and are not shaped.
 BORDER = {(0, 1): GIGABIT}
@@ -32,44 +30,16 @@ SQUARE = {
 }  # fmt: skip
 
 
-@contextmanager
-def network(rates: dict[tuple[int, int], float]) -> Iterator[list[str]]:
-    def run(line: str) -> None:
-        subprocess.run(line.split(), check=True)
-
-    names = [f"hetccl-bench-{os.getpid()}-{host}" for host in range(max(map(max, rates)) + 1)]
-    with ExitStack() as made:
-        for name in names:
-            run(f"ip netns add {name}")
-            made.callback(run, f"ip netns delete {name}")
-            run(f"ip -n {name} link set lo up")
-        for (one, other), rate in rates.items():
-            run(
-                f"ip -n {names[one]} link add to{other} type veth peer to{one} netns {names[other]}"
-            )
-            for near, far in ((one, other), (other, one)):
-                name, ends = names[near], f"192.0.2.{near + 1} peer 192.0.2.{far + 1}"
-                run(f"ip -n {name} address add {ends} dev to{far}")
-                run(f"ip -n {name} link set to{far} mtu 9000 up")
-                if rate:
-                    shape = f"tbf rate {rate:.0f}bit burst 256kb latency 50ms"
-                    run(f"tc -n {name} qdisc add dev to{far} root {shape}")
-        yield names
-
-
-def launch(names: list[str], hosts: list[int], what: str) -> None:
-    ranks = []
-    for rank, host in enumerate(hosts):
+def launch(made: Network, hosts: list[int], what: str) -> None:
+    def settings(host: int) -> dict[str, str]:
         interface = f"to{int(not host)}"
-        settings = {
-            "RANK": str(rank), "WORLD_SIZE": "4", "MASTER_ADDR": "192.0.2.1",
-            "MASTER_PORT": "29500", "OMP_NUM_THREADS": "1", "HETCCL_DEVICE": "cpu",
-            "GLOO_SOCKET_IFNAME": interface, "HETCCL_SOCKET_IFNAME": interface,
-        }  # fmt: skip
-        command = [sys.executable, __file__, what, "--host", str(host)]
-        inside = ["ip", "netns", "exec", names[host], *command]
-        ranks.append(subprocess.Popen(inside, env={**os.environ, **settings}))
-    if any([rank.wait() for rank in ranks]):  # noqa: C419  (all must be waited for)
+        return {
+            "HOST": str(host),
+            "GLOO_SOCKET_IFNAME": interface,
+            "HETCCL_SOCKET_IFNAME": interface,
+        }
+
+    if made.launch([__file__, what], [(host, settings(host)) for host in hosts]):
         sys.exit("a rank failed")
 
 
@@ -135,17 +105,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("what", choices=("border", "pipelining"))
-    parser.add_argument("--host", type=int, help=argparse.SUPPRESS)
     flags = parser.parse_args()
-    if flags.host is not None:
+    if "RANK" in os.environ:
         dist.init_process_group("gloo")
-        (border if flags.what == "border" else pipelining)(flags.host)
+        (border if flags.what == "border" else pipelining)(int(os.environ["HOST"]))
         dist.destroy_process_group()
         return
-    with network(BORDER if flags.what == "border" else SQUARE) as names:
+    with network(4) as made:
+        made.mesh(BORDER if flags.what == "border" else SQUARE)
         for hosts in ([0, 0, 1, 1], [0, 1, 0, 1]) if flags.what == "border" else ([0, 1, 2, 3],):
             print(f"# the ranks' hosts: {hosts}", flush=True)
-            launch(names, hosts, flags.what)
+            launch(made, hosts, flags.what)
 
 
 if __name__ == "__main__":

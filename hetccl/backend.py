@@ -65,6 +65,10 @@ class TorchBackend(DeviceBackend):
             return f"torch finds no {cls.device_type} device"
         return None
 
+    def cards(self) -> list[tuple[str, int]]:
+        found = map(self._runtime.get_device_properties, range(self._runtime.device_count()))
+        return [(card.name, card.total_memory) for card in found]
+
     def enter_thread(self) -> None:
         self._runtime.set_device(self._index)
 

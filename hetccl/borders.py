@@ -1,40 +1,123 @@
-"""Which ranks of each domain carry the traffic between domains, and how much of it each does."""
+"""Which ranks of each domain carry the traffic between domains: how much, and how fast."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from fractions import Fraction
 from itertools import combinations
+from typing import NamedTuple
 
-from .card import Card
+from . import topology
+from .card import Card, Nic, Stated
 from .contracts import Transport, Uplink
-from .topology import Border
+from .topology import Border, Domain, Fabric, Library, Speed
+
+# Unequal shares cost a library one call for each, so links this close count as equal.
+_NEARLY_EQUAL = 1.1
+_WEIGHT_STEPS = 720
 
 
-def find_borders(
+class Seat(NamedTuple):
+    """Where a rank is, and its ways out. Each NIC's name is unique in the job."""
+
+    rank: int
+    host: str  # the same for ranks that need no network between them
+    machine: str
+    nics: Sequence[Nic]
+    stated: Stated
+
+
+def stated_nics(host: str, stated: Stated) -> list[Nic]:
+    """None, unless the topology file gives the bandwidth of them all."""
+    nics = [nic._replace(name=f"{host}/{nic.name or nic.rail}") for nic in stated.nics]
+    return nics if all(nic.bandwidth for nic in nics) else []
+
+
+def find_seats(
     cards: Sequence[Card], members: Mapping[str, Sequence[int]], transports: Iterable[Transport]
-) -> dict[str, tuple[Border, ...]]:
-    """By the NICs, if those join all the domains. Through the kernel every rank is an equal."""
-    weights = dict.fromkeys(range(len(cards)), Fraction(1))
+) -> dict[str, list[Seat]]:
+    """With the NICs that are stated, or else those of a transport that joins all the domains."""
+    found: dict[int, list[Uplink]] = {}
     for transport in transports:
         uplinks = {name: _nearest(cards, ranks, transport) for name, ranks in members.items()}
         if _joins(cards, uplinks, transport):
-            weights = _shares(
-                cards, {r: nics for own in uplinks.values() for r, nics in own.items()}
-            )
+            found = {rank: nics for own in uplinks.values() for rank, nics in own.items()}
             break
-    borders = {}
-    for name, ranks in members.items():
-        own = {rank: weights[rank] for rank in ranks if rank in weights}
-        scale = math.lcm(*(weight.denominator for weight in own.values()))
-        unit = math.gcd(*(int(weight * scale) for weight in own.values()))
-        borders[name] = tuple(
-            Border(rank, int(weight * scale) // unit, cards[rank].machine)
-            for rank, weight in own.items()
-        )
-    return borders
+
+    def seats(ranks: Sequence[int]) -> list[Seat]:
+        nics = {rank: stated_nics(cards[rank].network, cards[rank].stated) for rank in ranks}
+        if not any(nics.values()):
+            nics = {
+                rank: [_nic(cards[rank], each) for each in found.get(rank, ())] for rank in ranks
+            }
+        return [
+            Seat(r, cards[r].network, cards[r].machine, nics[r], cards[r].stated) for r in ranks
+        ]
+
+    return {name: seats(ranks) for name, ranks in members.items()}
+
+
+def outline(
+    name: str, seats: Sequence[Seat], library: Library | None, on_device: bool, over_network: bool
+) -> Domain:
+    """Through the kernel, or with no NIC known, every rank is an equal."""
+    stated, hosts = seats[0].stated, len({seat.host for seat in seats})
+    chosen = [seat for seat in seats if seat.stated.is_border]
+    chosen = chosen or [seat for seat in seats if over_network and seat.nics] or list(seats)
+    nics = _of_a_host(seats, hosts)
+    speeds = [1.0] * len(chosen)
+    if not over_network:
+        border = topology.THROUGH_MEMORY
+        border = border._replace(bandwidth=border.bandwidth * len(chosen))
+    elif all(seat.nics for seat in chosen):
+        sharers = Counter(nic.name for seat in chosen for nic in seat.nics)
+        speeds = [sum(nic.bandwidth / sharers[nic.name] for nic in seat.nics) for seat in chosen]
+        border = Speed(min(math.fsum(speeds), stated.link[0] or math.inf), nics.latency)
+    else:
+        border = nics._replace(bandwidth=nics.bandwidth * len({seat.host for seat in chosen}))
+    if not (over_network and chosen[0].nics):
+        border = _or_else(stated.link, border)
+    inside = topology.BETWEEN_DEVICES if on_device else topology.THROUGH_MEMORY
+    # A group with part of a torus is taken for a line of it.
+    shape = stated.shape if math.prod(stated.shape) == len(seats) else (len(seats),)
+    between = _or_else(stated.between_hosts, nics) if any(stated.between_hosts) else None
+    return Domain(
+        name,
+        tuple(seat.rank for seat in seats),
+        tuple(Border(s.rank, w, s.machine) for s, w in zip(chosen, _weights(speeds), strict=True)),
+        library,
+        hosts=hosts,
+        fabric=Fabric(stated.kind, _or_else(stated.inside, inside), between, shape),
+        border=border._replace(latency=stated.link[1] or border.latency),
+        nics=nics,
+    )
+
+
+def _or_else(stated: tuple[float, float], usual: Speed) -> Speed:
+    return Speed(stated[0] or usual.bandwidth, stated[1] or usual.latency)
+
+
+def _of_a_host(seats: Sequence[Seat], hosts: int) -> Speed:
+    """All of an average host's NICs."""
+    nics = {nic.name: nic.bandwidth for seat in seats for nic in seat.nics}
+    latency = max(nic.latency for seat in seats for nic in (*seat.stated.nics, Nic()))
+    if not nics:
+        return _or_else((0, latency), topology.OVER_ETHERNET)
+    return Speed(math.fsum(nics.values()) / hosts, latency or topology.RDMA_LATENCY)
+
+
+def _weights(speeds: list[float]) -> list[int]:
+    fastest = max(speeds)
+    if fastest <= _NEARLY_EQUAL * min(speeds):
+        return [1] * len(speeds)
+    steps = [max(1, round(_WEIGHT_STEPS * speed / fastest)) for speed in speeds]
+    unit = math.gcd(*steps)
+    return [each // unit for each in steps]
+
+
+def _nic(card: Card, uplink: Uplink) -> Nic:
+    return Nic(f"{card.machine}/{uplink.name}", uplink.gigabits * 1e9 / 8)
 
 
 def _nearest(
@@ -44,7 +127,9 @@ def _nearest(
     uplinks = {rank: nics for rank in ranks if (nics := transport.uplinks(cards[rank]))}
     served = {cards[rank].machine for rank, nics in uplinks.items() if nics[0].near}
     return {
-        r: nics for r, nics in uplinks.items() if nics[0].near or cards[r].machine not in served
+        rank: nics
+        for rank, nics in uplinks.items()
+        if nics[0].near or cards[rank].machine not in served or cards[rank].stated.is_border
     }
 
 
@@ -53,23 +138,8 @@ def _joins(
 ) -> bool:
     if len(uplinks) < 2 or not all(uplinks.values()):
         return False
-    forced = any(card.wants_transport == transport.name for card in cards)
     firsts = [cards[min(own)] for own in uplinks.values()]
-    return (forced or len({card.network for card in cards}) > 1) and not any(
+    forced = {card.wants_transport for card in cards} - {"auto"}
+    return forced <= {transport.name} and not any(
         transport.refusal(one, other) for one, other in combinations(firsts, 2)
     )
-
-
-def _shares(cards: Sequence[Card], uplinks: Mapping[int, list[Uplink]]) -> dict[int, Fraction]:
-    """Each NIC's bandwidth, divided among the ranks that use it."""
-    sharers = Counter((cards[r].machine, nic.name) for r, nics in uplinks.items() for nic in nics)
-    return {
-        rank: sum(
-            (
-                Fraction(math.ceil(nic.gigabits), sharers[cards[rank].machine, nic.name])
-                for nic in nics
-            ),
-            Fraction(),
-        )
-        for rank, nics in uplinks.items()
-    }

@@ -13,6 +13,10 @@ from .card import Card
 from .contracts import Transport
 from .topology import RING_SLOTS
 
+# In wide slots. A device also keeps a workspace, for slots in host memory and for wide sums.
+SCRATCH_SLOTS = 8
+WORKSPACE_SLOTS = 2
+_WIDE_SHARE, MESH_SHARE = 0.75, 0.25
 _SMALLEST_SLOT = 1 << 10
 
 
@@ -24,15 +28,23 @@ class Bytes(NamedTuple):
         return Bytes(self.device + times * other.device, self.host + times * other.host)
 
 
+DEFAULT_LIMIT = Bytes(512 << 20, 256 << 20)
+
+
 def slots_of_link(transport: Transport, me: Card) -> Bytes:
     slots = transport.rings * RING_SLOTS
     direct = transport.direct(me)
     return Bytes(device=slots * direct, host=slots * (transport.fallible or not direct))
 
 
+def suited_to(bandwidth: float, best: int) -> int:
+    """On a link that is known to be slow, longer slots would only lengthen the pipeline's fill."""
+    return min(best, max(256 << 10, int(bandwidth * 1e-3))) if bandwidth else best
+
+
 class Budget:
-    def __init__(self) -> None:
-        self.limit = Bytes()
+    def __init__(self, limit: Bytes) -> None:
+        self.limit = limit
         self.reserved = Bytes()
         self._lock = threading.Lock()
 
@@ -45,6 +57,15 @@ class Budget:
                 allowance = (limit - used) ** 2 / (2 * max(limit, 1))
                 size = min(size, int(allowance * share / count))
         return max(size - size % _SMALLEST_SLOT, _SMALLEST_SLOT)
+
+    def wide_bytes(self, links: Bytes, scratch: Bytes, best: int) -> tuple[int, int]:
+        """A wide slot and the scratch, given how many slots each takes."""
+        slot = self.slot_bytes(links.plus(scratch), best, _WIDE_SHARE)
+        # Many peers make the slots small, but a rank then holds more of each chunk, and not less.
+        roomy = self.slot_bytes(scratch, best, _WIDE_SHARE / 4)
+        if roomy > slot and any(scratch):
+            return self.slot_bytes(links, best, _WIDE_SHARE * 3 / 4), SCRATCH_SLOTS * roomy
+        return slot, SCRATCH_SLOTS * slot
 
     def check(self, amount: Bytes) -> None:
         total = self.reserved.plus(amount)
@@ -65,4 +86,4 @@ class Budget:
             self.reserved = self.reserved.plus(amount, -1)
 
 
-budget = Budget()
+budget = Budget(DEFAULT_LIMIT)

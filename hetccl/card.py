@@ -3,7 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from .topology import FabricKind
+
+
+class Nic(NamedTuple):
+    name: str = ""
+    bandwidth: float = 0.0  # bytes a second
+    latency: float = 0.0
+    rail: int = 0
+
+
+class Stated(NamedTuple):
+    """What the topology file says of a rank. A pair is a bandwidth and a latency; 0 is unstated."""
+
+    digest: str = ""
+    nics: tuple[Nic, ...] = ()
+    is_border: bool = False
+    link: tuple[float, float] = (0.0, 0.0)
+    # Its domain's fabric.
+    kind: FabricKind = "switched"
+    inside: tuple[float, float] = (0.0, 0.0)
+    between_hosts: tuple[float, float] = (0.0, 0.0)
+    shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,3 +68,10 @@ class Card(Contact):
     require_direct: bool
     threads: int  # 0 until the job has met, unless set
     sockets: int  # likewise
+    stated: Stated
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Card:
+        stated = Stated(*fields["stated"])
+        stated = stated._replace(nics=tuple(Nic(*nic) for nic in stated.nics))
+        return cls(**{**fields, "stated": stated._replace(shape=tuple(stated.shape))})

@@ -109,8 +109,8 @@ class Communicator:
             return Rendezvous(at, ranks, ranks[rank], health.timeout, health.check, health.cards)
 
         offers = meeting(store).exchange(offer)
-        self._topology, self._reserved = surveys[0].agree(offers)
-        self._domain = self._topology.domains[self._topology.domain_of[rank]]
+        self.topology, self._reserved = surveys[0].agree(offers)
+        self._domain = self.topology.domains[self.topology.domain_of[rank]]
         options = (
             honoured(pg_options, self._backend, self._domain, health.me) if self.size > 1 else None
         )
@@ -119,17 +119,17 @@ class Communicator:
             lambda peer: self.links.needed(peer, Lane.STAMP),
         )  # fmt: skip
         # Host libraries are cheap to join now, while the store is sure to be alive.
-        if any(d.library and not cards[d.ranks[0]].device for d in self._topology.domains):
+        if any(d.library and not cards[d.ranks[0]].device for d in self.topology.domains):
             meeting(dist.PrefixStore("joined", store)).exchange(self._join_host_library)
         budget.reserve(self._reserved)
         self.links = Links(
-            self.name, cards, rank, self._topology, surveys[0],
+            self.name, cards, rank, self.topology, surveys[0],
             self._backend, services.switchboard, health,
         )  # fmt: skip
         self._executor: Executor = (
-            StreamExecutor(self._backend, self._topology, health, self._vendor)
+            StreamExecutor(self._backend, self.topology, health, self._vendor)
             if isinstance(self._backend, DeviceBackend)
-            else NativeExecutor(self._backend, self._topology.scratch_bytes, health, self._vendor)
+            else NativeExecutor(self._backend, self.topology.scratch_bytes, health, self._vendor)
         )
         self.completer = self._executor.completer
         self._p2p = PointToPoint(self._backend, cards, self.links, health, self._counters)
@@ -146,7 +146,7 @@ class Communicator:
         domain = self._domain
         if domain.library and not self.on_device:
             self._vendor.join(domain.ranks)
-            self._vendor.join(self._topology.teams.get(self.rank, domain.ranks))
+            self._vendor.join(self.topology.teams.get(self.rank, domain.ranks))
 
     def collective(
         self,
@@ -257,7 +257,7 @@ class Communicator:
                     "border_ranks": world(list(domain.border_index)),
                     "library": domain.library.name if domain.library else "builtin",
                 }
-                for domain in self._topology.domains
+                for domain in self.topology.domains
             },
             "reserved_device_bytes": budget.reserved.device,
             "reserved_host_bytes": budget.reserved.host,
@@ -349,14 +349,14 @@ class Communicator:
         return tensors, staging
 
     def _plan(self, call: Call) -> Plan:
-        for domain in self._topology.domains:
+        for domain in self.topology.domains:
             mine = self.rank in domain.ranks
             if mine and domain.library and not domain.library.serves(call.fold_op, call.dtype):
                 warn_once(
                     f"{domain.library.name} has no {call.op} of {call.dtype}, so hetccl's own "
                     f"channels carry that inside domain {domain.name!r}"
                 )
-        return plan(self._topology, call, self.rank)
+        return plan(self.topology, call, self.rank)
 
     def _compile(self, key: tuple[Call, int, int], planned: Plan) -> _Routine:
         call, inputs, outputs = key
@@ -382,7 +382,7 @@ class Communicator:
         plain = not carrier and all(
             not tensor.numel() or is_plain(tensor, self._backend, self.device) for tensor in tensors
         )
-        if not (routine and routine.by_library and plain and len(self._topology.domains) == 1):
+        if not (routine and routine.by_library and plain and len(self.topology.domains) == 1):
             raise _uncapturable(call.kind)
         self._executor.capture(routine.compiled, tensors)
         return ()

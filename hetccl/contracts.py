@@ -53,6 +53,8 @@ class Backend(ABC):
     pci_address = ""
     # Whether a communicator's `abort()` ends its calls. If not, a failed one is left behind.
     can_abort = True
+    # The PCI vendor and classes of its cards, by which the doctor finds those that torch does not.
+    pci_ids: tuple[str, tuple[str, ...]] = ("", ())
 
     @abstractmethod
     def __init__(self, index: int | None, rank: int) -> None:
@@ -70,6 +72,10 @@ class Backend(ABC):
     @abstractmethod
     def join(self, joining: Joining) -> Any:
         """A c10d backend of the library that never times out, nor ends the process, by itself."""
+
+    def cards(self) -> list[tuple[str, int]]:
+        """The name and the memory of each device that this process sees."""
+        return []
 
     def options_type(self) -> type | None:
         """The class of the `pg_options` that `join` honours."""
@@ -251,6 +257,13 @@ class Uplink(NamedTuple):
     name: str  # unique to the port
     gigabits: float
     near: bool  # reached without crossing between processors
+    label: str  # what the host calls it
+
+
+class Remark(NamedTuple):
+    text: str
+    # Then the text has the cure.
+    is_problem: bool = False
 
 
 class Transport(ABC):
@@ -266,9 +279,20 @@ class Transport(ABC):
     # The HETCCL_* variables that it reads.
     settings: tuple[str, ...] = ()
 
-    def advertise(self, backend: Backend, wanted: str) -> Any:
-        """JSON for this rank's card, under `adverts[name]`. `wanted` is its HETCCL_TRANSPORT."""
+    def nics(self) -> list[str]:
+        """The names of this host's NICs that it could use."""
+        return []
+
+    def advertise(self, backend: Backend, wanted: str, nics: Sequence[str] = ()) -> Any:
+        """JSON for this rank's card, under `adverts[name]`.
+
+        `wanted` is its HETCCL_TRANSPORT, and `nics` are those that a topology file gives it.
+        """
         return None
+
+    def examine(self, backend: Backend) -> list[Remark]:
+        """What `hetccl doctor` says of this host."""
+        return []
 
     def direct(self, card: Card) -> bool:
         """Whether the slots at that rank's end are device memory."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from .borders import find_borders
+from .borders import find_seats, outline
 from .card import Card, Contact
 from .contracts import Transport
 from .topology import Domain, Library
@@ -31,6 +31,10 @@ def reconcile(cards: Sequence[Card]) -> list[Card]:
     """Checks that the ranks can form one job, and fills in what their settings leave open."""
     check_addresses(cards)
     _require_same(cards, "HETCCL_WIRE_DTYPE", lambda card: card.wire_dtype, "set it on all or none")
+    _require_same(
+        cards, "the digest of HETCCL_TOPOLOGY's file", lambda card: card.stated.digest or "none",
+        "give every rank the same file, or none",
+    )  # fmt: skip
     versions = defaultdict(set)
     for card in cards:
         versions[card.vendor].add(card.library_version)
@@ -59,7 +63,11 @@ def find_domains(
     members = defaultdict(list)
     for rank, card in enumerate(cards):
         members[card.domain].append(rank)
-    borders = find_borders(cards, members, transports.values())
+    seats = find_seats(cards, members, transports.values())
+    forced = (transports.get(card.wants_transport) for card in cards)
+    over_network = len({card.network for card in cards}) > 1 or any(
+        t and not t.local for t in forced
+    )
     domains, reasons = [], {}
     for name, ranks in members.items():
         own = [cards[rank] for rank in ranks]
@@ -70,8 +78,8 @@ def find_domains(
         library, reasons[name] = _choose_library(own)
         if library:
             _require_same(own, f"{library.name}'s version", lambda c: c.library_version, split)
-        border_reduce = own[0].wants_reduce != "local"
-        domains.append(Domain(name, tuple(ranks), borders[name], library, border_reduce))
+        domain = outline(name, seats[name], library, bool(own[0].device), over_network)
+        domains.append(replace(domain, border_reduce=own[0].wants_reduce != "local"))
     return tuple(domains), reasons
 
 

@@ -22,11 +22,18 @@ def transports() -> dict[str, Transport]:
     return {t.name: t for t in sorted(found, key=lambda t: -t.preference)}
 
 
+def transport_settings() -> dict[str, tuple[str, ...]]:
+    return {name: transport.settings for name, transport in transports().items()}
+
+
+@cache
+def backends() -> dict[str, type[Backend]]:
+    return {entry.name: entry.load() for entry in entry_points(group="hetccl.backends")}
+
+
 def open_backend(device: str, rank: int, device_id: torch.device | None) -> tuple[str, Backend]:
     """The vendor's name and backend for HETCCL_DEVICE, which may be empty, and `device_id=`."""
-    vendors: dict[str, type[Backend]] = {
-        entry.name: entry.load() for entry in entry_points(group="hetccl.backends")
-    }
+    vendors = backends()
     device = device or str(device_id or "")
     match = re.fullmatch(r"([a-z][\w-]*|)(?::(\d+))?", device)
     suited = [

@@ -5,17 +5,18 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from . import _core
+from .budget import DEFAULT_LIMIT
 from .log import warn_once
 
 _NAMES = (
     "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "WIRE_DTYPE", "SOCKET_IFNAME",
     "REQUIRE_DIRECT", "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
-    "DUMP_DIR",
+    "DUMP_DIR", "TOPOLOGY",
 )  # fmt: skip
 _WIRE_DTYPES = {"none": "none", "bf16": "bf16", "bfloat16": "bf16"}
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -46,16 +47,13 @@ class Settings:
     threads: int  # 0: decided from the cores
     sockets: int
     dump_folder: Path | None
+    topology: str
 
     @classmethod
     def from_environment(cls, transports: Mapping[str, Iterable[str]]) -> Settings:
         """`transports` has the names of each one's own settings."""
-        known = [f"HETCCL_{name}" for own in (_NAMES, *transports.values()) for name in own]
-        for name in sorted(os.environ):
-            if name.startswith("HETCCL_") and name not in known:
-                near = difflib.get_close_matches(name, known, 1, 0.85)
-                hint = f"; did you mean {near[0]}?" if near else ""
-                warn_once(f"{name} is not a setting of this version, and has no effect{hint}")
+        for complaint in unknown(transports):
+            warn_once(complaint)
         return cls(
             domain=text("DOMAIN"),
             device=text("DEVICE").lower(),
@@ -67,12 +65,22 @@ class Settings:
             require_direct=_choice("REQUIRE_DIRECT", ["0", "1"]) == "1",
             debug=_choice("DEBUG", ["warn", "info"]) == "info",
             secret=text("SECRET"),
-            device_memory=_size("DEVICE_MEMORY", 512 << 20),
-            host_memory=_size("HOST_MEMORY", 256 << 20),
+            device_memory=_size("DEVICE_MEMORY", DEFAULT_LIMIT.device),
+            host_memory=_size("HOST_MEMORY", DEFAULT_LIMIT.host),
             threads=number("THREADS", 1, 64, default=0),
             sockets=number("SOCKETS", 1, _core.MAX_SOCKETS, default=0),
             dump_folder=dump_folder(),
+            topology=text("TOPOLOGY"),
         )
+
+
+def unknown(transports: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    known = [f"HETCCL_{name}" for own in (_NAMES, *transports.values()) for name in own]
+    for name in sorted(os.environ):
+        if name.startswith("HETCCL_") and name not in known:
+            near = difflib.get_close_matches(name, known, 1, 0.85)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            yield f"{name} is not a setting of this version, and has no effect{hint}"
 
 
 def text(name: str) -> str:

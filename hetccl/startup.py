@@ -17,6 +17,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from . import __version__, plugins
 from .card import Card, Contact
@@ -30,6 +31,7 @@ from .control.tree import neighbours_of
 from .discovery import check_addresses, reconcile
 from .errors import PeerError
 from .failure import Failure
+from .locality import Locality
 from .log import show_info
 from .settings import Settings
 
@@ -61,14 +63,14 @@ class Startup:
         def introduce() -> dict[str, Any]:
             return asdict(self._card(self._join_tree(groups), device_id))
 
-        cards = reconcile([Card(**card) for card in self._rendezvous.exchange(introduce)])
+        cards = reconcile([Card.from_json(card) for card in self._rendezvous.exchange(introduce)])
         self.control.meet(cards)
         return cards
 
     def _join_tree(self, groups: Groups) -> Contact:
-        self.settings = settings = Settings.from_environment(
-            {name: transport.settings for name, transport in plugins.transports().items()}
-        )
+        self.settings = settings = Settings.from_environment(plugins.transport_settings())
+        world = dist.get_world_size() if dist.is_initialized() else len(self._ranks)
+        self._locality = Locality(settings, self._rank, world)
         if settings.debug:
             show_info()
         # As NCCL does: a link to each of a thousand peers would pass the usual soft limit.
@@ -95,8 +97,8 @@ class Startup:
         return me
 
     def _address(self) -> str:
-        if self.settings.interface:
-            return address.address_of_interface(self.settings.interface)
+        if self._locality.interface:
+            return address.address_of_interface(self._locality.interface)
         target = store_host(self._attempt.store) or os.environ.get("MASTER_ADDR")
         return address.address_towards(target or socket.gethostname())
 
@@ -151,7 +153,8 @@ class Startup:
 
     def _card(self, me: Contact, device_id: torch.device | None) -> Card:
         settings = self.settings
-        vendor, backend = plugins.open_backend(settings.device, self._rank, device_id)
+        vendor, backend = self._locality.open_backend(device_id)
+        nics = [nic.name for nic in self._locality.stated.nics]
         libraries = ("auto", "builtin", backend.library.name)
         if settings.library not in libraries:
             raise ValueError(
@@ -174,10 +177,10 @@ class Startup:
             library_version=backend.library_version(),
             library_lacks=sorted(backend.library.lacks),
             adverts={
-                name: transport.advertise(backend, settings.transport)
+                name: transport.advertise(backend, settings.transport, nics)
                 for name, transport in plugins.transports().items()
             },
-            domain=settings.domain,
+            domain=self._locality.domain,
             wants_library=settings.library,
             wants_transport=settings.transport,
             wants_reduce=settings.reduce,
@@ -185,4 +188,5 @@ class Startup:
             require_direct=settings.require_direct,
             threads=settings.threads,
             sockets=settings.sockets,
+            stated=self._locality.stated,
         )

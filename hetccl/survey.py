@@ -7,17 +7,21 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from . import plugins
-from .budget import Bytes, budget, slots_of_link
+from .budget import (
+    MESH_SHARE,
+    SCRATCH_SLOTS,
+    WORKSPACE_SLOTS,
+    Bytes,
+    budget,
+    slots_of_link,
+    suited_to,
+)
 from .card import Card
 from .discovery import Choice, choose_transport, find_domains
 from .log import log, warn_once
 from .planner.layout import wide_peers
-from .topology import Topology
+from .topology import FEWEST_ROUTED, Topology
 
-# In wide slots. A device also keeps a workspace, for slots in host memory and for wide sums.
-_SCRATCH_SLOTS = 8
-WORKSPACE_SLOTS = 2
-_WIDE_SHARE, _MESH_SHARE = 0.75, 0.25
 # A library's call costs far more than a channel's, so it wants long chunks even over quick links.
 _LIBRARY_SLOT_BYTES = 2 << 20
 
@@ -27,6 +31,7 @@ class Offer(NamedTuple):
 
     wide_slot_bytes: int
     mesh_slot_bytes: int
+    scratch_bytes: int
     take_turns: bool
 
 
@@ -49,34 +54,38 @@ class Survey:
         self._check_direct()
 
     def offer(self) -> Offer:
-        wide = self._best(self._wide_peers)
+        stated = sum(nic.bandwidth for nic in self._me.stated.nics)
+        leaves = any(not self.transports[peer].local for peer in self._wide_peers)
+        wide = suited_to(stated * leaves, self._best(self._wide_peers))
         if self._domain.library:
             wide = max(wide, _LIBRARY_SLOT_BYTES)
         mesh = self._best(self.transports)
-        wide = budget.slot_bytes(self._wide_slots(), wide or mesh, _WIDE_SHARE)
-        mesh = budget.slot_bytes(self._slots(self.transports), mesh, _MESH_SHARE)
-        budget.check(self._cost(wide, mesh))
+        counts = self._slots(self._wide_peers), self._scratch(SCRATCH_SLOTS)
+        wide, scratch = budget.wide_bytes(*counts, wide or mesh)
+        mesh = budget.slot_bytes(self._slots(self.transports), mesh, MESH_SHARE)
+        budget.check(self._cost(wide, mesh, scratch))
         take_turns = all(
             transport.direct(self._me) and self._cards[peer].device == self._me.device
             for peer, transport in self.transports.items()
         )
-        return Offer(wide, mesh, take_turns)
+        return Offer(wide, mesh, scratch, take_turns)
 
     def agree(self, offers: Sequence[Sequence[int]]) -> tuple[Topology, Bytes]:
         """The topology that suits every offer, and the most memory that it takes here."""
-        wide, mesh, take_turns = map(min, zip(*offers, strict=True))
+        wide, mesh, scratch, take_turns = map(min, zip(*offers, strict=True))
         topology = replace(
             self._shape,
             wide_slot_bytes=wide,
             mesh_slot_bytes=mesh,
-            scratch_bytes=_SCRATCH_SLOTS * wide,
+            scratch_bytes=scratch,
             take_turns=bool(take_turns),
         )
         self._explain(topology)
-        return topology, self._cost(wide, mesh)
+        return topology, self._cost(wide, mesh, scratch)
 
-    def _cost(self, wide: int, mesh: int) -> Bytes:
-        return Bytes().plus(self._wide_slots(), wide).plus(self._slots(self.transports), mesh)
+    def _cost(self, wide: int, mesh: int, scratch: int) -> Bytes:
+        links = Bytes().plus(self._slots(self._wide_peers), wide)
+        return links.plus(self._slots(self.transports), mesh).plus(self._scratch(scratch))
 
     def _best(self, peers: Iterable[int]) -> int:
         return max(
@@ -90,12 +99,12 @@ class Survey:
             total = total.plus(slots_of_link(self.transports[peer], self._me))
         return total
 
-    def _wide_slots(self) -> Bytes:
-        planned = self._shape.planned
-        alone = len(planned.domains[planned.domain_of[self._rank]].ranks) == 1
-        scratch = 0 if alone else _SCRATCH_SLOTS
-        place = Bytes(device=scratch) if self._me.device else Bytes(host=scratch)
-        return self._slots(self._wide_peers).plus(place)
+    def _scratch(self, amount: int) -> Bytes:
+        # A small group of one domain needs it only on a route, but then needs it all.
+        is_alone = len(self._domain.ranks) < (
+            FEWEST_ROUTED if self._shape.planned is not self._shape else 2
+        )
+        return Bytes() if is_alone else Bytes(amount, 0) if self._me.device else Bytes(0, amount)
 
     def _check_direct(self) -> None:
         for peer, choice in self.choices.items():

@@ -2,36 +2,26 @@
 
 import contextlib
 import ctypes
-import os
-import shutil
 import socket
 import subprocess
 from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+from network import command, network
 
 NEW_MOUNTS, NEW_HOSTNAME, NEW_IPC, NEW_NETWORK = 0x20000, 0x4000000, 0x8000000, 0x40000000
 _libc = ctypes.CDLL(None)
 
 
-def command(line):
-    subprocess.run(line.split(), check=True, capture_output=True)
-
-
 class Hosts:
     """Two network namespaces. Even ranks are on the first, and odd ones on the second."""
 
-    def __init__(self):
-        self.names = [f"hetccl-test-{os.getpid()}-{index}" for index in range(2)]
+    def __init__(self, made):
+        self.network, self.names = made, list(made.names)
 
     def wire(self, interface, *addresses):
-        one, other = self.names
-        command(f"ip -n {one} link add {interface} type veth peer {interface} netns {other}")
-        for name, address in zip(self.names, addresses, strict=True):
-            at_once = "nodad" if ":" in address else ""
-            command(f"ip -n {name} address add {address} dev {interface} {at_once}")
-            command(f"ip -n {name} link set {interface} up")
+        self.network.wire((0, 1), (interface, interface), addresses)
 
     def enter(self, rank):
         with open(f"/run/netns/{self.names[rank % 2]}") as namespace:
@@ -47,17 +37,12 @@ class Hosts:
 
 @contextlib.contextmanager
 def two_hosts():
-    hosts = Hosts()
-    if not shutil.which("ip") or subprocess.call(["ip", "netns", "add", hosts.names[0]]):
-        pytest.skip("needs iproute2, and root to make network namespaces")
-    try:
-        command(f"ip netns add {hosts.names[1]}")
-        for name in hosts.names:
-            command(f"ip -n {name} link set lo up")
-        yield hosts
-    finally:
-        for name in hosts.names:
-            subprocess.call(["ip", "netns", "delete", name])
+    with contextlib.ExitStack() as held:
+        try:
+            made = held.enter_context(network(2))
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs iproute2, and root to make network namespaces")
+        yield Hosts(made)
 
 
 def contain(hostname, hosts_file=None):

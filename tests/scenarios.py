@@ -340,5 +340,6 @@ def library_ended_by_the_user(device):
     """Its communicator is then freed memory, which no call may reach."""
     Suite().all_reduce(1001)
     dist.barrier()
+    time.sleep(0.2)  # The peer must be out of the barrier before the group fails.
     dist.group.WORLD._get_backend(device).abort()
     raises_within(5, PeerError, "aborted", Suite().all_reduce, 1001)

@@ -7,7 +7,7 @@ from hetccl.transports.rdma.probe import Advert
 
 from hetccl import plugins
 from hetccl.budget import Budget, Bytes, slots_of_link
-from hetccl.card import Card
+from hetccl.card import Card, Stated
 from hetccl.discovery import choose_transport, find_domains, reconcile
 
 
@@ -23,6 +23,7 @@ def cluster(*places):
             library_lacks=[], adverts={"rdma": Advert(False)},
             domain="", wants_library="auto", wants_transport="auto",
             wants_reduce="auto", wire_dtype="none", require_direct=False, threads=0, sockets=0,
+            stated=Stated(),
         )
         for rank, (host, gpu) in enumerate(places)
     ]  # fmt: skip
@@ -78,8 +79,7 @@ def test_a_direct_link_that_may_fall_back_also_reserves_host_memory():
 
 
 def test_two_hundred_groups_fit_the_default_budget():
-    budget, slots, sizes = Budget(), Bytes(device=6, host=8), []
-    budget.limit = Bytes(512 << 20, 256 << 20)
+    budget, slots, sizes = Budget(Bytes(512 << 20, 256 << 20)), Bytes(device=6, host=8), []
     for _ in range(200):
         sizes.append(budget.slot_bytes(slots, 32 << 20, 1.0))
         budget.reserve(Bytes().plus(slots, sizes[-1]))

@@ -37,7 +37,7 @@ def test_every_rank_gets_both_values(name):
 def receives_wrong_data(rank):
     """Each of these has as many bytes as the receiver expects, or whole slots more."""
     groups = [dist.new_group() for _ in range(3)]
-    slot = groups[2].communicator._topology.mesh_slot_bytes // 4
+    slot = groups[2].communicator.topology.mesh_slot_bytes // 4
     dtype = torch.int32 if rank == 1 else torch.float32
     calls = [
         lambda group: dist.broadcast(poison(8, dtype), 0, group),

@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 from hetccl.planner import plan
 from hetccl.planner.call import BARRIER, Call
 from hetccl.planner.checker import PlanError, check
+from hetccl.planner.choice import choose, ways
+from hetccl.planner.cost import crossings
+from hetccl.planner.layout import wide_peers
 from hetccl.planner.steps import Buffer, Fold, Part, Span, Vendor
-from hetccl.topology import Border, Domain, Library, Topology
+from hetccl.topology import Border, Domain, Library, Speed, Topology
 
 FULL = Library("full")
 LIMITED = Library("limited", frozenset({"avg", "exchange", "product:int32"}))
@@ -36,7 +39,8 @@ def topologies(draw):
         borders = tuple(Border(rank, draw(weights), draw(hosts)) for rank in carriers)
         library = draw(st.sampled_from([None, FULL, FULL, LIMITED])) if size > 1 else None
         border_reduce = draw(st.sampled_from([True, True, False]))
-        domains.append(Domain(str(index), ranks, borders, library, border_reduce))
+        border = Speed(draw(st.sampled_from([1e9, 1e9, 2e9, 9e9])), 1e-6)
+        domains.append(Domain(str(index), ranks, borders, library, border_reduce, border=border))
     # Room for one element from every rank, and no more, so that small counts make many chunks.
     slot = 4 * sum(sizes) + draw(st.sampled_from([0, 4, 64]))
     scratch = slot * draw(st.sampled_from([12, 40]))
@@ -88,7 +92,84 @@ def test_plans_pass_the_checker(kind, topology, data):
         root=data.draw(st.integers(0, size - 1)),
         seed=data.draw(st.integers(0, 99)),
     )
-    check(topology, calls, plans_of(topology, calls))
+    check_every_way(topology, calls)
+
+
+def check_every_way(topology, calls):
+    """Returns the routes that were checked."""
+    routes = []
+    for way in ways(topology, calls[0]):
+        try:
+            plans = [plan(topology, call, rank, way) for rank, call in enumerate(calls)]
+        except ValueError:
+            assert way != choose(topology, calls[0])
+        else:
+            check(topology, calls, plans)
+            routes.append(way.topology.domains[0].route)
+    return routes
+
+
+@pytest.mark.parametrize("sizes", [(17,), (19, 3), (20, 20)])
+@pytest.mark.parametrize("kind", KINDS[:5])
+def test_a_large_domain_with_no_library_takes_a_route(kind, sizes):
+    topology = even_topology(*sizes, slot=400, scratch=6400)
+    calls = calls_of(
+        kind, topology.size, 9 if "gather" in kind or "scatter" in kind else 701, "avg"
+    )
+    assert check_every_way(topology, calls) == ["halving", "ring"] + ["tree"] * (
+        kind == "all_reduce"
+    )
+    assert len(wide_peers(topology, 1)) <= 11
+
+
+@pytest.mark.parametrize(
+    ("size", "hosts", "nbytes", "route"),
+    [
+        (8, 1, 64 << 20, None),
+        (8, 4, 64 << 20, "ring"),
+        (16, 1, 1 << 10, "halving"),
+        (40, 1, 8, "tree"),
+        (40, 1, 64 << 10, "halving"),
+        (40, 1, 64 << 20, "ring"),
+    ],
+)
+def test_the_route_follows_the_size_the_ranks_and_the_hosts(size, hosts, nbytes, route):
+    topology = even_topology(size, size, slot=256 << 10, scratch=2 << 20)
+    domains = (replace(d, hosts=hosts, border=Speed(1e11, 2e-6)) for d in topology.domains)
+    way = choose(
+        replace(topology, domains=tuple(domains)), calls_of("all_reduce", 1, nbytes // 4)[0]
+    )
+    assert way.topology.domains[0].route == route
+
+
+@pytest.mark.parametrize(
+    ("speeds", "sent"),
+    [
+        ((1, 1, 1), (4, 4, 4)),
+        ((1, 9, 9), (3, 4.5, 4.5)),
+        ((3, 4, 5), (3, 4, 5)),
+        ((1, 1, 9), (3, 3, 6)),
+    ],
+)
+def test_the_slowest_border_carries_least(speeds, sent):
+    """`sent` is in thirds of the tensor. No domain can send under three."""
+    topology, calls = (
+        even_topology(2, 3, 1, slot=1 << 16, scratch=1 << 20),
+        calls_of("all_reduce", 6, 3 << 16),
+    )
+    domains = (
+        replace(d, border=Speed(s, 0)) for d, s in zip(topology.domains, speeds, strict=True)
+    )
+    topology = replace(topology, domains=tuple(domains))
+    planned, home = [0, 0, 0], topology.domain_of
+    for rank, own in enumerate(plans_of(topology, calls)):
+        for peer, traffic in own.traffic("targets").items():
+            planned[home[rank]] += traffic.elements / 2**16 * (home[peer] != home[rank])
+    assert planned == pytest.approx(sent, rel=1e-3)
+    priced = zip(*crossings(topology, calls[0]).values(), strict=True)
+    assert [(one.sent + other.sent) / 2**18 for one, other in priced] == pytest.approx(
+        sent, rel=1e-3
+    )
 
 
 def check_with_rank_0_edited(edit, topology=None, count=64, op="sum"):

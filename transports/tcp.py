@@ -5,6 +5,7 @@ from __future__ import annotations
 from hetccl import _core
 from hetccl.card import Card
 from hetccl.contracts import Transport
+from hetccl.control.address import interfaces
 from hetccl.link import Link, Meeting
 from hetccl.memory import PAGE, Place
 
@@ -16,6 +17,9 @@ class TcpTransport(Transport):
     preference = 10
     local = False
     rings = 2
+
+    def nics(self) -> list[str]:
+        return interfaces()
 
     def refusal(self, one: Card, other: Card) -> str | None:
         return None

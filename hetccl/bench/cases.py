@@ -46,13 +46,6 @@ class Case:
         return "reduce" in self.collective
 
     @property
-    def bus_factor(self) -> float:
-        share = (self.ranks - 1) / self.ranks
-        if self.collective == "all_reduce":
-            return 2 * share
-        return 1.0 if self.collective in _ONE_BLOCK else share
-
-    @property
     def has_in_place(self) -> bool:
         return self.collective not in ("all_to_all", "sendrecv")
 

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
-from pathlib import Path
 
-from ..settings import parse_bytes
+from .. import flags as values
 
-COLLECTIVES = (
-    "all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce",
-    "gather", "scatter", "all_to_all", "sendrecv",
-)  # fmt: skip
+COLLECTIVES = (*values.COLLECTIVES, "sendrecv")
 OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "avg": "AVG"}
 DTYPES = {
     "int8": "int8", "uint8": "uint8", "int32": "int32", "int64": "int64",
@@ -23,34 +17,12 @@ DTYPES = {
 _MOST_LOCAL_RANKS = 64
 
 
-def _collective(text: str) -> str:
-    """Also as nccl-tests names its programs, such as alltoall_perf."""
-    bare = text.lower().removesuffix("_perf").replace("_", "").replace("-", "")
-    return next((name for name in COLLECTIVES if name.replace("_", "") == bare), text)
-
-
 def _dtype(text: str) -> str:
     return next((name for name, torchs in DTYPES.items() if torchs == text), text)
 
 
-def _size(text: str) -> int:
-    try:
-        return parse_bytes(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
-        return int(text)
-
-    return parse
-
-
 def _layout(text: str) -> list[int]:
-    sizes = [_at_least(1)(part.strip()) for part in text.split("+")]
+    sizes = [values.at_least(1)(part.strip()) for part in text.split("+")]
     if sum(sizes) > _MOST_LOCAL_RANKS:
         raise argparse.ArgumentTypeError(f"{text} is over {_MOST_LOCAL_RANKS} ranks; use torchrun")
     return sizes
@@ -63,38 +35,34 @@ def _rivals(text: str) -> list[str]:
     return names
 
 
-def _output(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def _picture(text: str) -> Path:
-    if _output(text).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png, .svg or .pdf")
-    return _output(text)
-
-
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("collective", type=_collective, choices=COLLECTIVES)
-    add("-b", "--minbytes", type=_size, default="32M", help="first size (32M)")
-    add("-e", "--maxbytes", type=_size, help="last size (32M, or the first if that is larger)")
-    add("-i", "--stepbytes", type=_size, default="1M", help="step between sizes (1M)")
-    add("-f", "--stepfactor", type=_at_least(1), default=1, help="factor between sizes")
-    add("-n", "--iters", type=_at_least(1), help="timed calls (enough for 0.25 s, at least 5)")
-    add("-w", "--warmup_iters", type=_at_least(0), default=1, help="untimed calls first (1)")
-    add("-m", "--agg_iters", type=_at_least(1), default=1, help="calls to an iteration (1)")
+    add("collective", type=values.collective, choices=COLLECTIVES)
+    add("-b", "--minbytes", type=values.size, default="32M", help="first size (32M)")
+    add(
+        "-e", "--maxbytes", type=values.size, help="last size (32M, or the first if that is larger)"
+    )
+    add("-i", "--stepbytes", type=values.size, default="1M", help="step between sizes (1M)")
+    add("-f", "--stepfactor", type=values.at_least(1), default=1, help="factor between sizes")
+    add(
+        "-n", "--iters", type=values.at_least(1), help="timed calls (enough for 0.25 s, at least 5)"
+    )
+    add("-w", "--warmup_iters", type=values.at_least(0), default=1, help="untimed calls first (1)")
+    add("-m", "--agg_iters", type=values.at_least(1), default=1, help="calls to an iteration (1)")
     add("-o", "--op", choices=[*OPS, "all"], default="sum")
     add("-d", "--datatype", type=_dtype, choices=[*DTYPES, "all"], default="float")
-    add("-r", "--root", type=_at_least(0), default=0)
-    add("-c", "--check", type=_at_least(0), default=1, help="checked calls for each size (1)")
+    add("-r", "--root", type=values.at_least(0), default=0)
+    add("-c", "--check", type=values.at_least(0), default=1, help="checked calls for each size (1)")
     add("-a", "--average", type=int, choices=range(4), default=1,
         help="the time of: 0 rank 0, 1 the mean rank, 2 the fastest, 3 the slowest")  # fmt: skip
     add("-z", "--blocking", type=int, choices=(0, 1), default=0, help="1: barrier after each call")
     add("-g", "--ngpus", type=int, choices=(1,), default=1, help="devices a rank")
     add("-t", "--nthreads", type=int, choices=(1,), default=1, help="threads a rank")
     add("--against", type=_rivals, default=[], help="also time gloo, mpi or gloo,mpi, in turns")
-    add("--json", type=_output, metavar="FILE", help="also write the figures there")
-    add("--plot", type=_picture, metavar="FILE", help="draw them there, as .png, .svg or .pdf")
+    add("--json", type=values.path, metavar="FILE", help="also write the figures there")
+    add(
+        "--plot", type=values.picture, metavar="FILE", help="draw them there, as .png, .svg or .pdf"
+    )
     add("--layout", type=_layout, help="ranks in each domain, as 2+2 (run alone: 1+1)")
     add("--devices", type=lambda text: text.split(","), help="each domain's device, as cuda,cpu")
 
@@ -136,14 +104,6 @@ class Options:
             raise ValueError("sendrecv needs at least 2 ranks")
         if flags.layout and sum(flags.layout) != ranks:
             raise ValueError(f"the layout has {sum(flags.layout)} ranks, but the job has {ranks}")
-
-    def check_outputs(self) -> None:
-        """On the rank that writes them, and before the sweep, whose figures would be lost."""
-        for path in filter(None, (self.flags.json, self.flags.plot)):
-            if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-                raise ValueError(f"cannot write {str(path)!r}; name a file in a folder that exists")
-        if self.flags.plot and not find_spec("matplotlib"):
-            raise ValueError("--plot needs matplotlib; pip install matplotlib")
 
     def sizes(self) -> Iterator[int]:
         size, factor = self.flags.minbytes, self.flags.stepfactor

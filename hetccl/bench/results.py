@@ -7,6 +7,13 @@ from typing import Any, NamedTuple
 FORMAT, VERSION = "hetccl-bench", 1
 
 
+def bus_factor(collective: str, ranks: int) -> float:
+    """From bytes over time to bus bandwidth, as in nccl-tests."""
+    if collective in ("broadcast", "reduce", "sendrecv"):
+        return 1.0
+    return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
 class Timing(NamedTuple):
     library: str
     in_place: bool

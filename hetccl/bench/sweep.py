@@ -23,7 +23,7 @@ from ..gathering import gather_json
 from . import table
 from .cases import Case
 from .options import DTYPES, OPS, Options
-from .results import Results, Row, Timing
+from .results import Results, Row, Timing, bus_factor
 from .rivals import RIVALS, Rival
 
 _ROUNDS = 5
@@ -68,7 +68,8 @@ def sweep(options: Options, rank: int, ranks: int) -> int:
         case = Case(flags.collective, size, kind, OPS.get(op, "SUM"), flags.root, device)
         root = case.root if case.collective in _ROOTED else None
         described = case.nbytes, case.count, dtype, op if case.reduces else None, root
-        results.rows.append(Row(*described, case.bus_factor, _measure(case, rivals, flags)))
+        factor = bus_factor(case.collective, ranks)
+        results.rows.append(Row(*described, factor, _measure(case, rivals, flags)))
         show(table.line(results, results.rows[-1]))
     show(table.footer(results, flags.check, gather_json(hetccl.stats())))
     dist.destroy_process_group()

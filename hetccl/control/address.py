@@ -35,9 +35,12 @@ def has_gone(address: str, port: int, network: str) -> bool:
     return False
 
 
+def interfaces() -> list[str]:
+    return [name for _, name in socket.if_nameindex()]
+
+
 def address_of_interface(name: str) -> str:
-    names = [known for _, known in socket.if_nameindex()]
-    if name not in names:
+    if name not in (names := interfaces()):
         raise ValueError(f"HETCCL_SOCKET_IFNAME={name!r} is not one of: {', '.join(names)}")
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
         request = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))

@@ -8,6 +8,7 @@ believes it only once that is its own or later, which no earlier first rank can 
 from __future__ import annotations
 
 import json
+import math
 import os
 import secrets
 import threading
@@ -23,8 +24,8 @@ from ..errors import CallTimeoutError
 from ..failure import Failure
 from .rendezvous import losing_the_store, name_of, pause, refusal_of, refused
 
-# A first rank that is starting shows a ticket well within this.
-_ANSWER_SECONDS = 0.5
+# A first rank that is starting shows a ticket well within this, and one pause.
+_ANSWER_SECONDS = 0.4
 # A first rank may still be showing the attempt that this process has only just left.
 _left: set[str] = set()
 
@@ -49,10 +50,12 @@ def attempt(given: Store, ranks: Sequence[int], rank: int, timeout: float) -> It
         failed = f"failed/{restarts}/{store.add(f'starts/{restarts}/{rank}', 1)}"
         if rank == ranks[0]:
             name, secret = secrets.token_hex(6), secrets.token_hex(16)
-            beacon = threading.Thread(target=_show, args=(store, name, secret, done), daemon=True)
+            beacon = threading.Thread(
+                target=_show, args=(store, name, secret, len(ranks), done), daemon=True
+            )
             beacon.start()
         else:
-            name, secret = _await_first_rank(store, failed, ranks[0], rank, timeout)
+            name, secret = _await_first_rank(store, failed, ranks, rank, timeout)
     _left.add(name)
     try:
         yield Attempt(name, secret, PrefixStore(name, store))
@@ -68,13 +71,13 @@ def attempt(given: Store, ranks: Sequence[int], rank: int, timeout: float) -> It
             beacon.join()
 
 
-def _show(store: Store, name: str, secret: str, done: threading.Event) -> None:
+def _show(store: Store, name: str, secret: str, ranks: int, done: threading.Event) -> None:
     shown, since = None, time.monotonic()
     with suppress(DistError):
-        while not done.wait(min(0.0005 + (time.monotonic() - since) / 8, 0.1)):
+        while not done.wait(pause(time.monotonic() - since, ranks)):
             if (ticket := store.add("tickets", 0)) != shown:
                 store.set("attempt", json.dumps([name, secret, ticket]))
-                shown, since = ticket, time.monotonic()
+                shown = ticket
 
 
 def _read(store: Store, key: str) -> Any:
@@ -89,9 +92,9 @@ def _birth() -> float:
 
 
 def _await_first_rank(
-    store: Store, failed: str, first: int, rank: int, timeout: float
+    store: Store, failed: str, ranks: Sequence[int], rank: int, timeout: float
 ) -> tuple[str, str]:
-    ticket, start = store.add("tickets", 1), time.monotonic()
+    first, ticket, start = ranks[0], store.add("tickets", 1), time.monotonic()
     while (waited := time.monotonic() - start) < timeout:
         name, secret, seen = _read(store, "attempt") or ("", "", -1)
         when, told = _read(store, failed) or (0, "")
@@ -102,9 +105,9 @@ def _await_first_rank(
             raise error
         if seen >= ticket and name not in _left:
             return name, secret
-        if refusal and waited > _ANSWER_SECONDS:
+        if refusal and waited > _ANSWER_SECONDS + pause(math.inf, len(ranks)):
             raise error
-        pause(waited)
+        time.sleep(pause(waited, len(ranks)))
     cause = (
         f"hetccl rank {rank}: ranks [{first}] did not join the group within {timeout:g} s; every "
         "member must make the call that creates it"

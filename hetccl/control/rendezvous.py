@@ -15,6 +15,7 @@ from ..errors import CallTimeoutError, HetcclError, PeerError
 from ..failure import Failure
 
 _MOST_NAMED = 32
+_LOOKS_A_SECOND = 4000
 _EXPLANATION_SECONDS = 1.0
 
 
@@ -32,9 +33,11 @@ def store_host(store: Store) -> str | None:
     return getattr(store, "host", None)
 
 
-def pause(waited: float) -> None:
+def pause(waited: float, ranks: int) -> float:
     """Between looks at the store, whose own wait could not be ended by a death or by Ctrl-C."""
-    time.sleep(min(0.0005 + waited / 8, 0.25))
+    # More ranks each look less often, so that the store's load does not grow with the job.
+    least = min(ranks / _LOOKS_A_SECOND, 1.0)
+    return min(least + waited / 4, max(least, 0.25))
 
 
 def refusal_of(error: BaseException, rank: int) -> str:
@@ -140,7 +143,7 @@ class Rendezvous:
             waited = time.monotonic() - start
             if waited > self._timeout:
                 raise self._timed_out()
-            pause(waited)
+            time.sleep(pause(waited, len(self._ranks)))
 
     def _timed_out(self) -> HetcclError:
         def without(*keys: str) -> list[int]:

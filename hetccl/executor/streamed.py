@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from .. import _core
+from ..budget import WORKSPACE_SLOTS
 from ..contracts import DeviceBackend, Event, Stream
 from ..futures import SLICE_SECONDS
 from ..health import Health
@@ -27,7 +28,6 @@ from ..memory import PAGE, HostMemory
 from ..pending import Pending
 from ..planner.steps import Fold
 from ..staging import Staging
-from ..survey import WORKSPACE_SLOTS
 from ..topology import RING_SLOTS, Topology
 from .base import MASK, Executor, Queued
 from .binding import Binding

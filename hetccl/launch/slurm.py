@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
 from functools import partial
 
+from .. import hostlist
 from .place import LOOPBACK, Place, number, port_of, rank_within
 
 # Slurm numbers its own steps, such as salloc's shell, from here.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
-_RANGES = r"\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\]"
-_PATTERN = rf"(?:[\w.-]|{_RANGES})+"
+_MOST_NODES = 1 << 20
 
 
 def find() -> Place | None:
@@ -70,25 +68,10 @@ def _nodes_by_component() -> list[str]:
 
 
 def _nodes(variable: str) -> list[str]:
-    """Expands a list such as `amd-1,nv[09-10,12],rack[1-2]n[1-4]`."""
     text = os.environ.get(variable, "")
-    nodes = []
-    for pattern in re.findall(_PATTERN, text):
-        pieces = [_choices(piece) for piece in re.split(f"({_RANGES})", pattern)]
-        nodes += ["".join(parts) for parts in itertools.product(*pieces)]
-    if not nodes or not re.fullmatch(f"{_PATTERN}(?:,{_PATTERN})*", text):
+    try:
+        return hostlist.expand(text, _MOST_NODES)
+    except ValueError:
         raise ValueError(
             f"{variable}={text!r} is not a list of nodes; export MASTER_ADDR as rank 0's host"
-        )
-    return nodes
-
-
-def _choices(piece: str) -> list[str]:
-    if not piece.startswith("["):
-        return [piece]
-    spans = (span.split("-") for span in piece[1:-1].split(","))
-    return [
-        str(index).zfill(len(ends[0]))
-        for ends in spans
-        for index in range(int(ends[0]), int(ends[-1]) + 1)
-    ]
+        ) from None

@@ -71,7 +71,7 @@ class Builder:
     ) -> None:
         if len(sources) == 1 and not scaled and not divide and isinstance(sources[0], Span):
             targets = [target for target in targets if target != sources[0]]
-        if not targets:
+        if not (targets and length):
             return
         step = Fold(
             stage, run.chunks, length, tuple(sources), tuple(targets), tuple(scaled), divide
@@ -92,30 +92,36 @@ class Builder:
 
 
 def _continues(first: Fold, second: Fold) -> bool:
-    def moved_on(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
-        return tuple(o.plus(first.length) if isinstance(o, Span) else o for o in operands)
+    def follows(one: Operand, other: Operand) -> bool:
+        if isinstance(one, Span) and isinstance(other, Span):
+            return one.block == other.block and one.plus(first.length) == other
+        return one == other
 
     return (
-        (first.scaled, first.divide) == (second.scaled, second.divide)
-        and moved_on(first.sources) == second.sources
-        and moved_on(first.targets) == second.targets
+        follows(first.sources[0], second.sources[0])
+        and (first.scaled, first.divide) == (second.scaled, second.divide)
+        and (len(first.sources), len(first.targets)) == (len(second.sources), len(second.targets))
+        and all(map(follows, first.sources + first.targets, second.sources + second.targets))
     )
 
 
 def _frame(steps: list[Step], side: str) -> list[Step]:
-    """Lays one stage's parts end to end, in one message a peer."""
-    totals: Counter[int] = Counter()
-    for step in steps:
-        if isinstance(step, Fold):
-            totals.update({o.peer: step.length for o in getattr(step, side) if isinstance(o, Part)})
-    placed: Counter[int] = Counter()
+    """Lays one stage's parts end to end, in one message for those that are equal."""
+    totals: Counter[Part] = Counter()
+    with_parts = set()
+    for index, step in enumerate(steps):
+        for part in getattr(step, side, ()):
+            if type(part) is Part and isinstance(step, Fold):
+                totals[part] += step.length
+                with_parts.add(index)
+    placed: Counter[Part] = Counter()
 
     def place(operand: Operand, length: int) -> Operand:
         if isinstance(operand, Span):
             return operand
-        offset = placed[operand.peer]
-        placed[operand.peer] += length
-        return Part(operand.peer, offset, offset + length == totals[operand.peer])
+        offset = placed[operand]
+        placed[operand] += length
+        return Part(operand.peer, offset, offset + length == totals[operand])
 
     def framed(step: Fold) -> Fold:
         operands = tuple(place(operand, step.length) for operand in getattr(step, side))
@@ -123,4 +129,6 @@ def _frame(steps: list[Step], side: str) -> list[Step]:
             return step._replace(sources=operands)
         return step._replace(targets=operands)
 
-    return [framed(step) if isinstance(step, Fold) else step for step in steps]
+    return [
+        framed(s) if i in with_parts and isinstance(s, Fold) else s for i, s in enumerate(steps)
+    ]

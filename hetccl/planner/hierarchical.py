@@ -16,6 +16,7 @@ from ..topology import Lane, Topology
 from .builder import Builder, Run
 from .call import Call
 from .layout import Cell, Layout, Segment, segments_of
+from .routes import Routes
 from .sizing import Sizing, packs_input
 from .steps import Buffer, Operand, Part, Plan, Span, Vendor, Verb
 
@@ -70,17 +71,19 @@ class _Chunk:
         self.borders = [border.rank for border in self.domain.borders]
         self.other_borders = [border for border in self.borders if border != rank]
         self.alone = len(self.domain.ranks) == 1
-        self.vendor = self.domain.library is not None and not self.alone
+        self.routes = Routes(self.domain, rank) if self.domain.route else None
+        # Whether the domain makes collectives of its own: the library's, or those of its route.
+        self.vendor = bool(self.domain.library or self.routes) and not self.alone
+        # Whether one of the library's serves all holders, whose shares must then be equal.
+        self.even = self.domain.uniform and not self.routes
         self.layout = Layout(topology, segments, run.length)
-        self.held = cache(self.layout.held)
+        self.held, self.pieces = cache(self.layout.held), cache(self.layout.pieces)
         self.per_rank = call.kind in ("reduce_scatter", "all_gather")
         # Then a rank holds, of its own domain's blocks, exactly its own.
         self.holds_own_block = self.per_rank and self.domain.uniform
         averages = call.op == "avg" and topology.size > 1
         self.scales, self.divides = averages and call.floating, averages and not call.floating
-        self.in_place = not self.per_rank and not (
-            self.domain.uniform and run.length % len(self.borders)
-        )
+        self.in_place = not self.per_rank and not (self.even and run.length % len(self.borders))
         self.finished: dict[Cell, Span] = {}
 
     def combine(self, partial_length: int) -> dict[Cell, Span]:
@@ -147,7 +150,7 @@ class _Chunk:
             for source in self.domain.ranks:
                 if self.per_rank or source == self.call.root:
                     place = self.run.span(Buffer.OUTPUT, source if self.per_rank else 0)
-                    self._library(FINISH, "broadcast", self.run.length, place, place, source)
+                    self._broadcast(FINISH, {source: place}, {source: self.run.length})
         for cell in self._owned(self.rank):
             source, output = self._endpoint(cell), self._output(cell)
             origin = output if self.vendor or source == self.rank else Part(source)
@@ -184,16 +187,19 @@ class _Chunk:
             tensor = Cell(0, 0, self.run.length, self.home, ())
             self._fold(COMBINE, tensor, [self._input(tensor)], [self._input(tensor)], [0])
         else:
-            places, lengths = self._pack(self.held)
+            places, lengths = self._pack(self.pieces)
             for holder, start in places.items():
-                for cell, place in _laid_out(self.held(holder), start):
+                for cell, place in _laid_out(self.pieces(holder), start):
                     self._fold(COMBINE, cell, [self._input(cell)], [place], [0])
-        if self.domain.uniform:
+        if self.routes:
+            for hop in self.routes.reduce(places, lengths, partial):
+                self.builder.fold(COMBINE, self.run, *hop)
+        elif self.even:
             first = self.borders[0]
             self._library(COMBINE, "reduce_scatter", lengths[first], places[first], partial)
-            return
-        for holder in self.borders:
-            self._library(COMBINE, "reduce", lengths[holder], places[holder], partial, holder)
+        else:
+            for holder in self.borders:
+                self._library(COMBINE, "reduce", lengths[holder], places[holder], partial, holder)
 
     def _finish_by_library(self, team: tuple[int, ...], partials: dict[Cell, Span]) -> None:
         """The border reduction.
@@ -224,7 +230,8 @@ class _Chunk:
         collected = self.call.op is None and not self.holds_own_block
 
         def missing(holder: int) -> list[Cell]:
-            return [c for c in self.held(holder) if not (collected and c.owner == self.home)]
+            pieces = self.pieces(holder) if holder in self.domain.border_index else []
+            return [cell for cell in pieces if not (collected and cell.owner == self.home)]
 
         if self.call.root in self.domain.ranks:
             return
@@ -241,9 +248,16 @@ class _Chunk:
 
     def _share(self, stage: int, places: dict[int, Span], lengths: dict[int, int]) -> None:
         """Gives the whole domain what each holder has at its place."""
-        if self.domain.uniform:
+        if self.even:
             first = self.borders[0]
             self._library(stage, "all_gather", lengths[first], places[self.rank], places[first])
+        else:
+            self._broadcast(stage, places, lengths)
+
+    def _broadcast(self, stage: int, places: dict[int, Span], lengths: dict[int, int]) -> None:
+        if self.routes:
+            for hop in self.routes.share(places, lengths):
+                self.builder.fold(stage, self.run, *hop)
             return
         for holder, place in places.items():
             self._library(stage, "broadcast", lengths[holder], place, place, holder)
@@ -258,7 +272,7 @@ class _Chunk:
     ) -> tuple[dict[int, Span], dict[int, int]]:
         """A place for each holder's cells; of one length where one collective serves them all."""
         lengths = {holder: _length(cells_of(holder)) for holder in self.borders}
-        if self.domain.uniform:
+        if self.even:
             lengths = dict.fromkeys(lengths, max(lengths.values()))
         places, end = {}, 0
         for holder, length in lengths.items():

@@ -11,8 +11,9 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from ..topology import Topology
+from ..topology import MOST_DIRECT, Topology
 from .call import Call
+from .routes import neighbours
 
 
 class Segment(NamedTuple):
@@ -41,6 +42,7 @@ class Layout:
 
     def __init__(self, topology: Topology, segments: list[Segment], length: int) -> None:
         self._topology, self._segments, self._length = topology, segments, length
+        self._owned = list(accumulate(topology.owned_shares, initial=0))
         weights = [
             list(accumulate((border.weight for border in domain.borders), initial=0))
             for domain in topology.domains
@@ -53,6 +55,19 @@ class Layout:
     def extent(self, rank: int) -> range:
         """What a border rank holds of the first segment."""
         return range(*self._bounds(self._cuts[0], rank))
+
+    def pieces(self, rank: int) -> list[Cell]:
+        """What `held` covers, cut only at blocks: quicker, but with no holders or shared owners."""
+        pieces, length = [], self._length
+        for segment, cuts in zip(self._segments, self._cuts, strict=True):
+            start, high = self._bounds(cuts, rank)
+            owner = -1 if segment.owner is None else segment.owner
+            while start < high:
+                position, offset = divmod(start, length)
+                count = min(high - start, length - offset)
+                pieces.append(Cell(segment.blocks[position], offset, count, owner, ()))
+                start += count
+        return pieces
 
     def held(self, rank: int) -> list[Cell]:
         domains = self._topology.domains
@@ -85,8 +100,8 @@ class Layout:
     def _owned_parts(self, segment: Segment, length: int) -> list[tuple[int, int, int]]:
         if segment.owner is not None:
             return [(segment.owner, 0, length)]
-        owners = len(self._topology.domains)
-        return [(o, length * o // owners, length * (o + 1) // owners) for o in range(owners)]
+        edges = [length * owned // self._owned[-1] for owned in self._owned]
+        return [(owner, *ends) for owner, ends in enumerate(pairwise(edges))]
 
 
 def wide_peers(topology: Topology, rank: int) -> set[int]:
@@ -96,7 +111,9 @@ def wide_peers(topology: Topology, rank: int) -> set[int]:
     domain = topology.domains[home]
     # Shares that meet at any length meet at this one.
     layout = Layout(topology, [Segment((0,), home)], 1 << 96)
-    peers = set() if domain.library else set(domain.ranks)
+    peers: set[int] = set()
+    if not domain.library:
+        peers = neighbours(domain, rank) if len(domain.ranks) > MOST_DIRECT else set(domain.ranks)
     for member in topology.teams.get(rank, (rank,)):
         for cell in layout.held(member):
             for holder in cell.holders:

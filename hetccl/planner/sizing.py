@@ -10,6 +10,7 @@ from ..topology import Domain, Topology
 from .builder import Run, cut
 from .call import Call
 from .layout import Segment
+from .routes import bundle
 
 # A tensor is cut into at least this many chunks, unless that leaves slots this many times too big.
 _PIPELINE_DEPTH = 4
@@ -33,14 +34,11 @@ class Sizing:
 
     def held(self, length: int) -> int:
         """The most that one rank of a domain of several holds."""
-        return max(
-            (
-                sum(domain.largest_share(len(s.blocks) * length) for s in self.segments)
-                for domain in self.topology.domains
-                if len(domain.ranks) > 1
-            ),
-            default=0,
-        )
+        several = (domain for domain in self.topology.domains if len(domain.ranks) > 1)
+        return max((self._held_in(domain, length) for domain in several), default=0)
+
+    def _held_in(self, domain: Domain, length: int) -> int:
+        return sum(domain.largest_share(len(s.blocks) * length) for s in self.segments)
 
     def runs(self) -> list[Run]:
         count, itemsize = self.call.count, self.call.itemsize
@@ -57,6 +55,8 @@ class Sizing:
             )
         depth = 1 if self.topology.take_turns else _PIPELINE_DEPTH
         chunk = min(longest, max(-(-count // depth), longest // depth, quantum))
+        # No more chunks than that makes, but of one length if they can be.
+        chunk = -(-count // -(-count // chunk))
         aligned = quantum * len(domains) * max(1, _CACHE_LINE // itemsize)
         unit = aligned if aligned <= chunk else quantum
         chunk = min(-(-chunk // unit), longest // unit) * unit
@@ -70,29 +70,43 @@ class Sizing:
 
     def _fits(self, length: int, packed: int) -> bool:
         domains = self.topology.domains
-        held, owned = self.held(length), self._owned(length)
-        message = owned if len(domains) > 1 else 0
-        if any(domain.library is None and len(domain.ranks) > 1 for domain in domains):
-            message = max(message, held)
-        scratch = 2 * held + ((len(domains) + 1) * owned if self.topology.teams else 0)
-        scratch += max((self._pack(d, packed) for d in domains if d.library), default=0)
+        held, (owned, message) = self.held(length), self._owned(length)
+        for domain in domains:
+            if domain.route:
+                # A chunk may have to go whole from the rank that has it to its holders.
+                per_rank = self.call.kind == "all_gather" and domain.uniform
+                whole = 0 if self.call.op or per_rank else length
+                message = max(message, whole, bundle(domain) * self._held_in(domain, length))
+            elif not domain.library and len(domain.ranks) > 1:
+                message = max(message, held)
+        scratch = 2 * held + (len(domains) + 1) * owned
+        scratch += max((self._pack(d, packed) for d in domains if d.library or d.route), default=0)
         return message <= self.slot and scratch * self.call.itemsize <= self.topology.scratch_bytes
 
     def _pack(self, domain: Domain, length: int) -> int:
         totals = [len(segment.blocks) * length for segment in self.segments]
-        if not domain.uniform:
+        if domain.route or not domain.uniform:
             return sum(totals)
         return len(domain.ranks) * sum(map(domain.largest_share, totals))
 
-    def _owned(self, length: int) -> int:
-        """The most that one rank owns, which also bounds a message between domains."""
-        domains = self.topology.domains
-        if self.segments[0].owner is not None:
-            return max(
-                domains[segment.owner or 0].largest_share(len(segment.blocks) * length)
-                for segment in self.segments
-            )
-        held = max(domain.largest_share(length) for domain in domains)
-        cells = 1 + sum(len(domain.borders) - 1 for domain in domains)
+    def _owned(self, length: int) -> tuple[int, int]:
+        """The most that a member of a border team owns, and that goes between two ranks."""
+        domains, shares = self.topology.domains, self.topology.owned_shares
         # Each cell's share may round up.
-        return min(held, (held + cells * (len(domains) - 1)) // len(domains))
+        cells, total = 1 + sum(len(domain.borders) - 1 for domain in domains), sum(shares)
+
+        def part(held: int, owner: int, segment: Segment) -> int:
+            if segment.owner is not None:
+                return held
+            return min(held, (held * shares[owner] + cells * (total - 1)) // total)
+
+        in_teams = between = 0
+        for segment in self.segments:
+            held = [domain.largest_share(len(segment.blocks) * length) for domain in domains]
+            *_, second, first = 0, *sorted(held)
+            for owner in range(len(domains)) if segment.owner is None else [segment.owner]:
+                abroad = second if held[owner] == first else first
+                between = max(between, part(min(held[owner], abroad), owner, segment))
+                if owner in self.topology.domains_with_teams:
+                    in_teams = max(in_teams, part(held[owner], owner, segment))
+        return in_teams, between

@@ -107,6 +107,7 @@ class Exchange(NamedTuple):
 
 
 Step = Fold | Vendor | Exchange
+Algorithm = Literal["library", "latency", "hierarchical", "pairwise"]
 
 
 class Traffic(NamedTuple):
@@ -116,7 +117,7 @@ class Traffic(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    algorithm: Literal["library", "latency", "hierarchical", "pairwise"]
+    algorithm: Algorithm
     lane: Lane
     steps: tuple[Step, ...]
     # The size of each buffer in SCRATCH.

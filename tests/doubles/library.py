@@ -90,6 +90,8 @@ class Library:
 
     def everyones(self, tensor):
         assert tensor.is_contiguous()
+        if self._aborted:
+            raise RuntimeError("the communicator was aborted")
         # Like the real ones, it connects at its first call.
         self._gloo = self._gloo or self._connect()
         everyones = [torch.empty_like(tensor) for _ in range(self.size)]

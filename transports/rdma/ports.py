@@ -50,6 +50,13 @@ def has_devices() -> bool:
     return any((SYSFS / "class/infiniband").glob("*"))
 
 
+def names() -> list[str]:
+    """Of each device, and of each port."""
+    ports = sorted((SYSFS / "class/infiniband").glob("*/ports/*"), key=_natural_order)
+    devices = dict.fromkeys(port.parents[1].name for port in ports)
+    return [*devices, *(f"{port.parents[1].name}:{port.name}" for port in ports)]
+
+
 def find_ports(pci_address: str, options: Options) -> list[Port]:
     """Raises LookupError if there is none to choose from."""
     every = sorted((SYSFS / "class/infiniband").glob("*/ports/*"), key=_natural_order)

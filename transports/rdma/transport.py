@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from hetccl.card import Card
-from hetccl.contracts import Backend, Transport, Uplink
+from hetccl.contracts import Backend, Remark, Transport, Uplink
 from hetccl.link import Link, Meeting
 from hetccl.log import warn_once
 
+from . import ports
+from .examination import examine
 from .handshake import Handshake
 from .options import NAMES, Options
 from .ports import INFINIBAND
@@ -34,8 +38,16 @@ class RdmaTransport(Transport):
         # By process, since a forked child has none of its parent's, and by route.
         self._proxies: dict[tuple[int, str], SharedProxy] = {}
 
-    def advertise(self, backend: Backend, wanted: str) -> Any:
+    def nics(self) -> list[str]:
+        return ports.names()
+
+    def examine(self, backend: Backend) -> list[Remark]:
+        return list(examine(backend, Options.from_environment()))
+
+    def advertise(self, backend: Backend, wanted: str, nics: Sequence[str] = ()) -> Any:
         self._options = Options.from_environment()
+        if not self._options.hca and (given := [nic for nic in nics if nic in self.nics()]):
+            self._options = replace(self._options, hca=f"={','.join(given)}")
         if wanted not in ("auto", self.name):
             return Advert(False, problem=f"it has HETCCL_TRANSPORT={wanted}")
         advert, start, self._missed = probe(backend, self._options)
@@ -51,9 +63,12 @@ class RdmaTransport(Transport):
         return self._advert(card).problem
 
     def uplinks(self, card: Card) -> list[Uplink]:
-        ports = self._advert(card).ports
-        used = [port for port in ports if INFINIBAND in port.gids] or ports
-        return [Uplink(f"{port.guid}/{port.number}", port.gigabits, port.near) for port in used]
+        every = self._advert(card).ports
+        used = [port for port in every if INFINIBAND in port.gids] or every
+        return [
+            Uplink(f"{port.guid}/{port.number}", port.gigabits, port.near, str(port))
+            for port in used
+        ]
 
     def expected(self, one: Card, other: Card) -> bool:
         return self._advert(one).has_devices or self._advert(other).has_devices

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from . import dumps
-from .dumps import Dump, GroupState
+from .. import dumps
+from ..dumps import Dump, GroupState
+from ..terminal import say
 
 _MOST_NAMED = 16
 
@@ -25,7 +26,7 @@ def examine(folder: Path) -> int:
         try:
             dump = dumps.read(path)
         except ValueError as error:
-            _say(f"Skipping {path}: {error}")
+            say(f"Skipping {path}: {error}")
         else:
             jobs[dump.job].append(dump)
     if not jobs:
@@ -36,15 +37,15 @@ def examine(folder: Path) -> int:
     findings = []
     for name, found in sorted(jobs.items(), key=lambda job: min(dump.time for dump in job[1])):
         job = _Job(found)
-        _say(f"Job {name}: dumps from {len(job.dumps)} of {len(job.ranks)} ranks")
+        say(f"Job {name}: dumps from {len(job.dumps)} of {len(job.ranks)} ranks")
         findings.append(finding := job.diagnose())
         if finding:
             named = [job.name(rank) for rank in finding.culprits]
-            _say(f"Culprit: {_some(named) or 'not known'}")
+            say(f"Culprit: {_some(named) or 'not known'}")
         for reason in (
             finding.reasons[:_MOST_NAMED] if finding else ["No rank has failed, or waits."]
         ):
-            _say(f"  {reason}")
+            say(f"  {reason}")
     return int(any(findings))
 
 
@@ -149,8 +150,3 @@ def _some(things: Iterable[object]) -> str:
 
 def _ranks(ranks: Collection[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {_some(sorted(ranks))}"
-
-
-def _say(line: str) -> None:
-    # A dump's text must not drive the terminal.
-    print("".join(each if each.isprintable() else " " for each in line))

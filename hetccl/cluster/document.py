@@ -1,0 +1,96 @@
+"""A YAML file as plain values, each with its line.
+
+Every scalar stays text, since YAML would read the host `no` as false and the rank `010` as 8.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MOST_BYTES = 1 << 20
+MOST_VALUES = 200_000
+_DEEPEST = 16
+
+Key = tuple[str | int, ...]
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Key, int] = {}
+        try:
+            with path.open("rb") as file:
+                content = file.read(MOST_BYTES + 1)
+            if len(content) > MOST_BYTES:
+                raise self.error((), f"it is over {MOST_BYTES} bytes; use ranges and anchors")
+            root = yaml.compose(content, yaml.BaseLoader)
+        except OSError as error:
+            raise self.error((), f"it cannot be read: {error.strerror}") from None
+        except RecursionError:
+            raise self.error((), f"it nests more than {_DEEPEST} deep") from None
+        except yaml.YAMLError as error:
+            raise self._malformed(error) from None
+        self._values = 0
+        self.content = root and self._plain(root, ())
+
+    def error(self, key: Key, cause: str) -> ValueError:
+        known = (key[:length] for length in range(len(key), 0, -1))
+        line = next((self._lines[each] for each in known if each in self._lines), None)
+        name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)
+        where = [str(self.path) + (f", line {line}" if line else ""), name[1:]]
+        return ValueError(": ".join(filter(None, (*where, cause))))
+
+    def _malformed(self, error: yaml.YAMLError) -> ValueError:
+        if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+            return self.error((), "it is not text in UTF-8; save it as that")
+        cause = " ".join(filter(None, (error.context, error.problem)))
+        if "'\\t'" in cause:
+            cause = "YAML takes no tabs; use spaces"
+        elif "alias" in cause:
+            cause += "; put a pattern that begins with * in quotes"
+        elif "flow" in cause:
+            cause += "; inside [ ] or { }, put a name such as gpu[1-4] in quotes"
+        return ValueError(f"{self.path}, line {error.problem_mark.line + 1}: {cause}")
+
+    def _plain(self, node: yaml.Node, key: Key) -> Any:
+        self._count(key, len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0)
+        self._lines.setdefault(key, node.start_mark.line + 1)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._plain(item, (*key, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            pairs = self._pairs(node, key, 0)
+            self._lines.update({(*key, name): line for name, (line, _) in pairs.items()})
+            return {name: self._plain(value, (*key, name)) for name, (_, value) in pairs.items()}
+        is_bare = isinstance(node, yaml.ScalarNode) and not node.style
+        return None if is_bare and node.value.lower() in ("", "~", "null") else node.value
+
+    def _pairs(self, node: yaml.Node, key: Key, depth: int) -> dict[str, tuple[int, yaml.Node]]:
+        """With those that `<<` merges in, which the mapping's own override."""
+        if not isinstance(node, yaml.MappingNode) or depth > _DEEPEST:
+            raise self.error(key, "<< must name another mapping, as in <<: *defaults")
+        own: dict[str, tuple[int, yaml.Node]] = {}
+        for label, value in node.value:
+            self._count(key, 0)
+            if not isinstance(label, yaml.ScalarNode):
+                raise self.error(key, "a key is not a plain word")
+            line = label.start_mark.line + 1
+            if label.value in own:
+                self._lines[(*key, label.value)] = line
+                cause = f"the key is already on line {own[label.value][0]}; keep one"
+                raise self.error((*key, label.value), cause)
+            own[label.value] = line, value
+        _, merged = own.pop("<<", (0, None))
+        for source in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
+            if source:
+                own = {**self._pairs(source, key, depth + 1), **own}
+        return own
+
+    def _count(self, key: Key, more: int) -> None:
+        self._values += 1 + more
+        if len(key) > _DEEPEST:
+            raise self.error(key[:2], f"it nests more than {_DEEPEST} deep, or contains itself")
+        if self._values > MOST_VALUES:
+            raise self.error((), f"with its aliases expanded, it has over {MOST_VALUES} values")

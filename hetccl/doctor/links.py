@@ -1,0 +1,138 @@
+"""The doctor under a launcher: a matrix of the job's links, and which of them are slow."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations
+
+import torch.distributed as dist
+
+from .. import flags, launch
+from ..card import Card
+from ..cluster.units import spell_bandwidth, spell_bytes, spell_time
+from ..gathering import gather_json
+from ..group import Group
+from ..planner.layout import wide_peers
+from ..terminal import columns, say
+from ..topology import Topology
+from .probing import Measure, Pair, measure, rounds
+from .record import own_nic, write
+
+_MOST_FOR_ALL_PAIRS = 64
+_WIDEST_MATRIX = 16
+_SLOW = 0.5
+_QUIET_SECONDS = 10.0
+
+
+def examine_links(given: argparse.Namespace) -> int:
+    if not 0 < given.size <= 1 << 30:
+        raise ValueError(f"--size {given.size} is not from 1 byte to 1G")
+    launch.init_world()
+    world, rank = dist.group.WORLD, dist.get_rank()
+    assert isinstance(world, Group)
+    cards, topology = world.communicator.cards, world.communicator.topology
+    if refusal := gather_json(_refusal(given) if rank == 0 else "")[0]:
+        dist.destroy_process_group()
+        raise ValueError(refusal)
+    is_all = given.all_pairs or len(cards) <= _MOST_FOR_ALL_PAIRS
+    pairs = list(combinations(range(len(cards)), 2)) if is_all else _used(topology, rank)
+    own, told = [], time.monotonic()
+    for done, turn in enumerate(every := rounds(pairs, [card.network for card in cards])):
+        own += [measure(pair, given.size) for pair in turn if rank in pair]
+        dist.barrier()
+        if rank == 0 and time.monotonic() - told > _QUIET_SECONDS:
+            say(f"{done + 1} of {len(every)} rounds done")
+            told = time.monotonic()
+    measures = [Measure(*each) for listed in gather_json(own) for each in listed]
+    nics = gather_json(own_nic(cards[rank]))
+    dist.destroy_process_group()
+    problems = list(_problems(measures, cards))
+    if rank == 0:
+        which = "every pair" if is_all else "the pairs that collectives use (--all-pairs for all)"
+        say(
+            f"Sent {spell_bytes(given.size)} each way between {which}, and compared every byte.", ""
+        )
+        ranks = [(c.rank, c.host, c.domain, c.vendor, nics[c.rank] or "-") for c in cards]
+        say(*columns([("Rank", "Host", "Domain", "Vendor", "NIC"), *ranks], left=5), "")
+        say(*_figures(measures, cards), *(f"PROBLEM: {problem}" for problem in problems))
+        say(f"{len(problems) or 'No'} problem{'s' * (len(problems) != 1)} found.")
+        if given.write:
+            write(given.write, cards, nics, measures)
+            say(f"Wrote {given.write}.")
+    # Only one, since a launcher ends the others as soon as any fails.
+    return int(rank == 0 and bool(problems))
+
+
+def _refusal(given: argparse.Namespace) -> str:
+    try:
+        flags.check_outputs(given.write)
+        if given.write and given.write.exists():
+            raise ValueError(f"{given.write} exists; remove it, or name another file")
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def _used(topology: Topology, rank: int) -> list[Pair]:
+    ranks = topology.domains[topology.domain_of[rank]].ranks
+    peers = wide_peers(topology, rank) | ({ranks[ranks.index(rank) - 1]} - {rank})
+    every = enumerate(gather_json(sorted(peers)))
+    return sorted({(min(one, other), max(one, other)) for one, own in every for other in own})
+
+
+def _by_kind(measures: Sequence[Measure], cards: Sequence[Card]) -> dict[str, list[Measure]]:
+    """Those that should be about as fast as each other."""
+    kinds = defaultdict(list)
+    for each in measures:
+        one, other = cards[each.sender], cards[each.receiver]
+        where = "in a host" if one.network == other.network else "between hosts"
+        if not each.problem:
+            kinds[f"{one.domain} to {other.domain} by {each.via}, {where}"].append(each)
+    return kinds
+
+
+def _figures(measures: Sequence[Measure], cards: Sequence[Card]) -> Iterator[str]:
+    found, ranks = {(m.sender, m.receiver): m for m in measures}, range(len(cards))
+    tables: dict[str, Callable[[Measure], str]] = {
+        "Bandwidth in Gb/s": lambda each: f"{each.bandwidth * 8 / 1e9:.2f}",
+        "Latency in us": lambda each: f"{each.latency * 1e6:.0f}",
+    }
+    for title, spell in tables.items():
+        yield f"{title}, from the row's rank to the column's"
+        cells = {pair: "failed" if each.problem else spell(each) for pair, each in found.items()}
+        for first in ranks[::_WIDEST_MATRIX]:
+            shown = ranks[first : first + _WIDEST_MATRIX]
+            rows = [(row, *(cells.get((row, at), "-") for at in shown)) for row in ranks]
+            yield from columns([("", *shown), *(row for row in rows if {*row[1:]} != {"-"})])
+            yield ""
+    for kind, own in sorted(_by_kind(measures, cards).items()):
+        speed = spell_bandwidth(statistics.median(each.bandwidth for each in own))
+        yield f"{kind}: median {speed}, {spell_time(statistics.median(m.latency for m in own))}"
+    yield ""
+
+
+def _problems(measures: Sequence[Measure], cards: Sequence[Card]) -> Iterator[str]:
+    def name(each: Measure) -> str:
+        return f"{cards[each.sender]} to {cards[each.receiver]}"
+
+    def stated(each: Measure) -> float:
+        ends = cards[each.sender], cards[each.receiver]
+        speeds = (sum(nic.bandwidth for nic in card.stated.nics) for card in ends)
+        return min(speeds) if ends[0].network != ends[1].network else 0
+
+    yield from (f"{name(each)} failed: {each.problem}" for each in measures if each.problem)
+    for own in _by_kind(measures, cards).values():
+        # Not the median, since one slow NIC can be in half of the pairs.
+        usual = sorted(each.bandwidth for each in own)[len(own) * 3 // 4]
+        for each in own:
+            source = "the topology file has" if stated(each) else "others like it reach"
+            if each.bandwidth < _SLOW * (expected := stated(each) or usual):
+                yield (
+                    f"{name(each)} is slow, at {spell_bandwidth(each.bandwidth)} by {each.via}, "
+                    f"where {source} {spell_bandwidth(expected)}; check the port's rate, its "
+                    "cable and its PCIe slot, or state this speed in a topology file"
+                )

@@ -1,0 +1,121 @@
+"""The time of a collective inside one domain. docs/planning.md has the formulas."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..topology import Domain, Speed
+from .routes import skips
+
+# What a library's call costs before its first hop, and a message on one of hetccl's channels.
+_LIBRARY_SECONDS = 6.6e-6
+MESSAGE_SECONDS = 1e-6
+
+
+class Cost(NamedTuple):
+    seconds: float = 0.0
+    # Of those, how long the NICs are busy, if they are also the border's.
+    on_nics: float = 0.0
+
+
+def pipelined(latency: float, flow: float) -> float:
+    """Over many hops, in pieces of the best size. Alone, each would take its own time."""
+    return (math.sqrt(latency) + math.sqrt(flow)) ** 2
+
+
+def one_pass(domain: Domain, nbytes: float) -> Cost:
+    """A reduce-scatter or an all-gather, of `nbytes` in all."""
+    size = len(domain.ranks)
+    if size == 1:
+        return Cost()
+    if not domain.library:
+        return _by_channels(domain, nbytes)
+    if domain.uniform:
+        return _by_library(domain, nbytes * (size - 1) / size, _ring_latency(domain))
+    each = _by_library(domain, nbytes / len(domain.borders), _ring_latency(domain))
+    return Cost(*(len(domain.borders) * part for part in each))
+
+
+def whole_call(domain: Domain, kind: str, nbytes: float) -> Cost:
+    """The library's own form of the call."""
+    size, ring = len(domain.ranks), _ring_latency(domain)
+    if kind in ("broadcast", "reduce"):
+        return _by_library(domain, nbytes, ring)
+    if kind != "all_reduce":
+        return one_pass(domain, nbytes)
+    tree = (domain.ranks_a_host - 1) * domain.fabric.inside.latency
+    tree += (domain.hosts - 1).bit_length() * domain.between_hosts.latency
+    latency = ring if domain.fabric.kind == "torus" else min(ring, tree)
+    return _by_library(domain, 2 * nbytes * (size - 1) / size, 2 * latency)
+
+
+def exchange(domain: Domain, block: float) -> Cost:
+    """Every rank sends `block` bytes to every other."""
+    size, local, fabric = len(domain.ranks), domain.ranks_a_host, domain.fabric
+    if size == 1:
+        return Cost()
+    if fabric.kind == "torus":
+        flow = block * size * max(fabric.shape) / (8 * fabric.inside.bandwidth)
+        return Cost(_LIBRARY_SECONDS + _ring_latency(domain) + flow)
+    inside, peers = block * (local - 1), size - 1
+    if fabric.kind == "rail-optimised":
+        # Data first crosses its host to the receiver's rail, and leaves in one message a host.
+        inside, peers = inside * domain.hosts, local + domain.hosts - 2
+    across = block * local * (size - local) / domain.between_hosts.bandwidth
+    latency = _farthest(domain).latency + peers * MESSAGE_SECONDS
+    latency += _LIBRARY_SECONDS if domain.library else 0
+    return _with_nics(domain, latency + max(inside / fabric.inside.bandwidth, across), across)
+
+
+def _farthest(domain: Domain) -> Speed:
+    return domain.between_hosts if domain.hosts > 1 else domain.fabric.inside
+
+
+def _with_nics(domain: Domain, seconds: float, across: float) -> Cost:
+    return Cost(seconds, 0.0 if domain.fabric.between_hosts else across)
+
+
+def _ring_latency(domain: Domain) -> float:
+    fabric = domain.fabric
+    if fabric.kind == "torus":
+        return fabric.inside.latency * sum(fabric.shape) / 2
+    inside = (len(domain.ranks) - domain.hosts) * fabric.inside.latency
+    return inside + (domain.hosts - 1) * domain.between_hosts.latency
+
+
+def _by_library(domain: Domain, bus_bytes: float, latency: float) -> Cost:
+    fabric = domain.fabric
+    flow, across = bus_bytes / fabric.inside.bandwidth, 0.0
+    if fabric.kind == "torus":
+        flow /= 2 * len(fabric.shape)
+    elif domain.hosts > 1:
+        across = bus_bytes / domain.between_hosts.bandwidth
+    return _with_nics(domain, pipelined(_LIBRARY_SECONDS + latency, max(flow, across)), across)
+
+
+def _by_channels(domain: Domain, nbytes: float) -> Cost:
+    """Ranks are taken to be numbered host by host."""
+    size, local = len(domain.ranks), domain.ranks_a_host
+    share, spans_hosts = nbytes / size, domain.hosts > 1
+    # For each round: how often, the messages and bytes of a rank, and the bytes that leave a host.
+    rounds: list[tuple[int, int, float, float]]
+    if domain.route == "ring":
+        rounds = [(size - 1, 1, share, share)]
+    elif domain.route == "halving":
+        bundles = [(skip, share * min(skip, size - skip)) for skip in skips(size)]
+        rounds = [(1, 1, sent, sent * min(skip, local)) for skip, sent in bundles]
+    elif domain.route == "tree":
+        # The root hears from a child in each, but no path has more hops than this.
+        hops = size.bit_length() - 1
+        each = nbytes * len(skips(size)) / hops
+        rounds = [(hops, 1, each, each)]
+    else:
+        rounds = [(1, size - 1, share * (size - 1), share * local * (size - local))]
+    seconds = on_nics = 0.0
+    for repeats, messages, sent, leaving in rounds:
+        across = spans_hosts * leaving / domain.between_hosts.bandwidth
+        flow = max(sent / domain.fabric.inside.bandwidth, across)
+        seconds += repeats * (_farthest(domain).latency + messages * MESSAGE_SECONDS + flow)
+        on_nics += repeats * across
+    return _with_nics(domain, seconds, on_nics)

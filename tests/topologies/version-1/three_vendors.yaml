@@ -1,0 +1,24 @@
+# Unequal domains, with unequal NICs. Ascend's border is the slowest, so it owns least of each sum.
+version: 1
+domains:
+  nvidia:
+    vendor: nvidia
+    hosts: nv[01-04]
+    ranks: 0-31
+    nics: {count: 8, bandwidth: 400Gb/s, latency: 3us}
+    fabric: {bandwidth: 370GB/s, latency: 0.5us}
+  amd:
+    vendor: amd
+    hosts: amd01, amd02
+    ranks: 32-47
+    nics: {count: 4, bandwidth: 400Gb/s, latency: 3us}
+    fabric: {bandwidth: 310GB/s, latency: 1us}
+  ascend:
+    vendor: ascend
+    hosts: npu01
+    ranks: 48-55
+    border_ranks: 48, 52
+    nics:
+      - {local_ranks: 0-3, bandwidth: 200Gb/s, latency: 5us}
+      - {local_ranks: 4-7, bandwidth: 100Gb/s, latency: 5us}
+    fabric: {bandwidth: 150GB/s, latency: 2us}

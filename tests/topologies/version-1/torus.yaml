@@ -1,0 +1,16 @@
+# A pod whose 64 devices form a torus of their own, beside switched hosts. Only the border uses NICs.
+version: 1
+domains:
+  pod:
+    vendor: ascend
+    hosts: pod-*
+    ranks: 0-63
+    ranks_per_host: 4
+    nics: {bandwidth: 200Gb/s, latency: 5us}
+    fabric: {kind: torus, shape: 4x4x4, bandwidth: 45GB/s, latency: 1us}
+  nvidia:
+    vendor: nvidia
+    hosts: nv[01-02]
+    ranks: 64-79
+    nics: {count: 8, bandwidth: 400Gb/s, latency: 3us}
+    fabric: {kind: switched, bandwidth: 370GB/s, latency: 0.5us}

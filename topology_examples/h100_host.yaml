@@ -1,0 +1,7 @@
+# One host of eight H100s. The two figures are fitted to NCCL's published times for 8 B and 16 GiB.
+# The bandwidth is above NVLink's, since the switch does part of the adding.
+version: 1
+domains:
+  nvidia:
+    ranks: 0-7
+    fabric: {bandwidth: 494.4GB/s, latency: 0.505us}

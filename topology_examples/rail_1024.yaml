@@ -1,0 +1,21 @@
+# 128 hosts on eight rails: NIC i of every host is on switch i, and serves the host's card i.
+version: 1
+defaults:
+  rails: &rails
+    name: mlx5_[0-7]
+    rail: 0
+    bandwidth: 400Gb/s
+    latency: 2.7us
+domains:
+  nvidia:
+    vendor: nvidia
+    hosts: nv[001-064]
+    ranks: 0-511
+    nics: *rails
+    fabric: {kind: rail-optimised, bandwidth: 370GB/s, latency: 0.5us}
+  amd:
+    vendor: amd
+    hosts: amd[001-064]
+    ranks: 512-1023
+    nics: *rails
+    fabric: {kind: rail-optimised, bandwidth: 310GB/s, latency: 1us}

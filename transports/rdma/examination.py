@@ -1,0 +1,40 @@
+"""This host's RDMA ports and its route to the device, for `hetccl doctor`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hetccl.contracts import Backend, DeviceBackend, DirectBackend, Remark
+
+from . import ports
+from .options import Options
+from .probe import probe
+from .proxy.messages import DMA_BUF, HOST
+
+
+def examine(backend: Backend, options: Options) -> Iterator[Remark]:
+    try:
+        every = ports.find_ports(backend.pci_address, options)
+    except LookupError as error:
+        yield Remark(f"none, so hosts are joined by TCP: {error}", ports.has_devices())
+        return
+    for port in every:
+        side = "near" if port.near else "on the far processor"
+        yield Remark(port.problem or f"{port}: {port.gigabits:g} Gb/s, {side}", bool(port.problem))
+        for fabric, (gid, index) in port.gids.items():
+            yield Remark(f"  GID {index}: {ports.readable(gid)}, {fabric}")
+    advert, _, missed = probe(backend, options)
+    yield from (Remark(problem, True) for problem in missed)
+    if not advert.ports:
+        yield Remark(f"RDMA cannot be used: {advert.problem}", True)
+        return
+    yield Remark(f"a test write works; {backend.device} uses {', '.join(map(str, advert.ports))}")
+    if advert.route == DMA_BUF:
+        yield Remark("GPUDirect: by dma-buf")
+    elif advert.route != HOST:
+        yield Remark(
+            f"GPUDirect: by peer memory, which is slower, as it fails {advert.problem}", True
+        )
+    elif isinstance(backend, DeviceBackend):
+        can_be_cured = isinstance(backend, DirectBackend)
+        yield Remark(f"GPUDirect: none, so data is staged: {advert.problem}", can_be_cured)
