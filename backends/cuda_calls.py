@@ -52,8 +52,9 @@ class CudaCalls(DriverCalls):
         """The device's context must be current, and none of its streams waiting for a counter."""
         self._driver = driver
         names = "cuStreamWaitValue32", "cuStreamWriteValue32", "cuStreamWriteValue64"
-        self.signals = Signals(*(self._call(n, Hole.STREAM, COUNTER, VALUE, 0) for n in names))
+        wait, set_32, set_64 = (self._call(n, Hole.STREAM, COUNTER, VALUE, 0) for n in names)
         self._copy, self._launch = self._call("cuMemcpyAsync"), self._call("cuLaunchKernel")
+        self.signals = Signals(wait, set_32, set_64, self.copy(0, 1, 4))
         self._kernel = 0
         try:
             image = compiled_sum(capability)

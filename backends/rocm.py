@@ -32,6 +32,7 @@ class HipCalls(DriverCalls):
             driver.foreign("hipStreamWaitValue32", *where, hip.WAIT_AT_LEAST, _ALL_BITS),
             driver.foreign("hipStreamWriteValue32", *where, 0),
             driver.foreign("hipStreamWriteValue64", *where, 0),
+            self.copy(0, 1, 4),
         )
 
     def copy(self, target: int, source: int, nbytes: int) -> ForeignCall:
@@ -52,6 +53,9 @@ class RocmBackend(GpuBackend):
         super().__init__(index, rank)
         self._hip = hip.Hip(str(torch._C.__file__))
         self.foreign = HipCalls(self._hip)
+        # Later chips than the MI300 have the common kind.
+        if torch.cuda.get_device_properties(self._index).gcnArchName.startswith("gfx94"):
+            self.fp8 = "float8_e4m3fnuz"
         asked = hip.CAN_USE_STREAM_WAIT_VALUE, self._index
         self._has_waits = bool(self._hip.result("hipDeviceGetAttribute", *asked, kind=c_int))
 

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import os
-import statistics
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 
 def hetccl_group(members: list[list[int]] | None = None, **settings: str) -> Any:
@@ -36,26 +32,3 @@ def checked_all_reduce(
     dist.all_reduce(tensor, group=group)
     torch.testing.assert_close(tensor.double(), wanted, rtol=tolerance, atol=0)
     return lambda async_op=False: dist.all_reduce(tensor, group=group, async_op=async_op)
-
-
-def seconds_of(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def in_turns(trials: Mapping[T, Callable[[], float]], rounds: int) -> dict[T, float]:
-    """Each trial's median over the rounds, of the greatest figure that a rank returned."""
-    figures: dict[T, list[float]] = {name: [] for name in trials}
-    for _ in range(rounds):
-        for name, trial in trials.items():
-            dist.barrier()
-            figure = torch.tensor(trial(), dtype=torch.float64)
-            dist.all_reduce(figure, dist.ReduceOp.MAX)
-            figures[name].append(figure.item())
-    return {name: statistics.median(each) for name, each in figures.items()}
-
-
-def show(line: str) -> None:
-    if dist.get_rank() == 0:
-        print(line, flush=True)

@@ -17,12 +17,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from contest import hetccl_group, in_turns, seconds_of, show
+from contest import hetccl_group
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import hetccl
+from hetccl.bench.turns import in_turns, seconds_of, show
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SMALL = ["--model=tiny"]

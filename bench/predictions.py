@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
-from contest import checked_all_reduce, in_turns, seconds_of, show
+from contest import checked_all_reduce
 from network import GIGABIT, Network, network
 
+from hetccl.bench.turns import in_turns, seconds_of, show
 from hetccl.cluster.blueprint import blueprint
 from hetccl.cluster.description import Description
 from hetccl.planner.call import Call

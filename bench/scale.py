@@ -22,8 +22,9 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from contest import checked_all_reduce, seconds_of
+from contest import checked_all_reduce
 
+from hetccl.bench.turns import seconds_of
 from hetccl.cluster.blueprint import blueprint
 from hetccl.cluster.description import Description
 from hetccl.planner import plan

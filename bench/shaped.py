@@ -2,6 +2,7 @@
 
     python bench/shaped.py border       two hosts and one link, in two orders of the ranks
     python bench/shaped.py pipelining   four hosts, whose links make the stages equally long
+    python bench/shaped.py moe          `hetccl bench moe` on two hosts and one link
 
 Hosts are network namespaces, joined by veth pairs with an MTU of 9000 and tbf at each end. The
 contenders take turns in the same processes, and every result is checked.
@@ -18,10 +19,18 @@ from pathlib import Path
 from unittest import mock
 
 import torch.distributed as dist
-from contest import checked_all_reduce, hetccl_group, in_turns, seconds_of, show
+from contest import checked_all_reduce, hetccl_group
 from network import GIGABIT, Network, network
 
+from hetccl.bench.turns import in_turns, seconds_of, show
+
 ROUNDS = 5
+MOE = "-m", "hetccl", "bench", "moe", "--layout", "2+2", "--tokens", "256", "--fp8"
+HOSTS = {
+    "border": [[0, 0, 1, 1], [0, 1, 0, 1]],
+    "pipelining": [[0, 1, 2, 3]],
+    "moe": [[0, 0, 1, 1]],
+}
 # The rates between hosts. Those of 0 carry only control messages, and are not shaped.
 BORDER = {(0, 1): GIGABIT}
 SQUARE = {
@@ -39,7 +48,9 @@ def launch(made: Network, hosts: list[int], what: str) -> None:
             "HETCCL_SOCKET_IFNAME": interface,
         }
 
-    if made.launch([__file__, what], [(host, settings(host)) for host in hosts]):
+    if made.launch(
+        MOE if what == "moe" else [__file__, what], [(host, settings(host)) for host in hosts]
+    ):
         sys.exit("a rank failed")
 
 
@@ -104,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=("border", "pipelining"))
+    parser.add_argument("what", choices=("border", "pipelining", "moe"))
     flags = parser.parse_args()
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
@@ -112,8 +123,8 @@ def main() -> None:
         dist.destroy_process_group()
         return
     with network(4) as made:
-        made.mesh(BORDER if flags.what == "border" else SQUARE)
-        for hosts in ([0, 0, 1, 1], [0, 1, 0, 1]) if flags.what == "border" else ([0, 1, 2, 3],):
+        made.mesh(SQUARE if flags.what == "pipelining" else BORDER)
+        for hosts in HOSTS[flags.what]:
             print(f"# the ranks' hosts: {hosts}", flush=True)
             launch(made, hosts, flags.what)
 

@@ -37,7 +37,7 @@ def dump(folder: str | os.PathLike[str] | None = None) -> list[Path]:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "balance":
+    if name in ("balance", "kv", "moe"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -16,7 +16,6 @@ from .topology import RING_SLOTS
 # In wide slots. A device also keeps a workspace, for slots in host memory and for wide sums.
 SCRATCH_SLOTS = 8
 WORKSPACE_SLOTS = 2
-_WIDE_SHARE, MESH_SHARE = 0.75, 0.25
 _SMALLEST_SLOT = 1 << 10
 
 
@@ -43,8 +42,10 @@ def suited_to(bandwidth: float, best: int) -> int:
 
 
 class Budget:
-    def __init__(self, limit: Bytes) -> None:
+    def __init__(self, limit: Bytes, for_one_group: bool = False) -> None:
+        """One of hetccl's own groups takes all that it is given, and mostly to reach any rank."""
         self.limit = limit
+        self._wide_share, self.mesh_share = (0.25, 1.75) if for_one_group else (0.75, 0.25)
         self.reserved = Bytes()
         self._lock = threading.Lock()
 
@@ -60,11 +61,11 @@ class Budget:
 
     def wide_bytes(self, links: Bytes, scratch: Bytes, best: int) -> tuple[int, int]:
         """A wide slot and the scratch, given how many slots each takes."""
-        slot = self.slot_bytes(links.plus(scratch), best, _WIDE_SHARE)
+        slot = self.slot_bytes(links.plus(scratch), best, self._wide_share)
         # Many peers make the slots small, but a rank then holds more of each chunk, and not less.
-        roomy = self.slot_bytes(scratch, best, _WIDE_SHARE / 4)
+        roomy = self.slot_bytes(scratch, best, self._wide_share / 4)
         if roomy > slot and any(scratch):
-            return self.slot_bytes(links, best, _WIDE_SHARE * 3 / 4), SCRATCH_SLOTS * roomy
+            return self.slot_bytes(links, best, self._wide_share * 3 / 4), SCRATCH_SLOTS * roomy
         return slot, SCRATCH_SLOTS * slot
 
     def check(self, amount: Bytes) -> None:

@@ -6,9 +6,11 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
 
 from . import __version__, doctor, launch, run
-from .bench import options
+from .bench import options, ranks
 from .flags import check_outputs
 from .forecast import options as forecast
 
@@ -19,13 +21,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"hetccl {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help=run.SUMMARY)
-    options.add_to(commands.add_parser("bench", help="time a collective and check its values"))
+    bench = commands.add_parser("bench", help="time a collective, moe or kv, and check the values")
+    options.add_to(bench)
+    ranks.add_to(bench)
     doctor.add_to(commands.add_parser("doctor", help=doctor.SUMMARY))
     forecast.add_plan(commands.add_parser("plan", help="show what a collective will do, and why"))
     forecast.add_simulate(commands.add_parser("simulate", help="predict a cluster's speed"))
     try:
         if arguments[:1] == ["run"]:
             run.run(arguments[1:])
+        if arguments[:2] in (["bench", "moe"], ["bench", "kv"]):
+            return _bench_layer(arguments)
         flags = parser.parse_args(arguments)
         if flags.command == "doctor":
             return doctor.run(flags)
@@ -54,10 +60,19 @@ def _bench(flags: argparse.Namespace, arguments: list[str]) -> int:
         check_outputs(flags.json, plot=flags.plot)
     if "mpi" in flags.against and (place is None or place.launcher == "torchrun"):
         raise ValueError("--against mpi needs MPI's launcher; run `mpirun -n 2 hetccl bench ...`")
-    # A lone task of srun is how one gets a node, and not a job to measure.
-    if place is None or (place.launcher, place.size) == ("srun", 1):
-        chosen.check_ranks(len(chosen.local_ranks))
-        return launch.run_local_ranks(["-m", "hetccl", *arguments], chosen.local_ranks)
-    from .bench.sweep import sweep
 
-    return sweep(chosen, place.rank, place.size)
+    def one_rank() -> int:
+        from .bench.sweep import sweep
+
+        return sweep(chosen)
+
+    return ranks.run(flags, arguments, chosen.check_ranks, one_rank)
+
+
+def _bench_layer(arguments: list[str]) -> int:
+    layer = import_module(f".bench.{arguments[1]}", __package__)
+    parser = argparse.ArgumentParser(f"hetccl bench {arguments[1]}", description=layer.__doc__)
+    layer.add_to(parser)
+    ranks.add_to(parser)
+    flags = parser.parse_args(arguments[2:])
+    return ranks.run(flags, arguments, partial(layer.check, flags), partial(layer.one_rank, flags))

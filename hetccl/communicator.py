@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import _core
 from .aliasing import overwrites_inputs
-from .budget import budget
+from .budget import Budget
 from .card import Card
 from .carriers import Carrier
 from .contracts import Backend, DeviceBackend
@@ -77,10 +77,10 @@ class Communicator:
     ) -> None:
         """The group can hear notices from here on, and take calls once `assemble` returns."""
         self.name, self.cards, self.rank, self.size = name, cards, rank, len(cards)
-        self._services, self._backend = services, services.backend
-        self.device = self._backend.device
-        self.on_device = isinstance(self._backend, DeviceBackend)
-        self._capturing = self._backend.capturing
+        self._services, self.backend = services, services.backend
+        self.device = self.backend.device
+        self.on_device = isinstance(self.backend, DeviceBackend)
+        self._capturing = self.backend.capturing
         self.liaison = Liaison(name, cards, rank, timeout, services.control, services.after_failure)
         self.liaison.unfinished = self._unfinished
         self.health, self._note = self.liaison.health, self.liaison.history.unreported.append
@@ -94,15 +94,16 @@ class Communicator:
         self._calls = 0
         self._closed_at = 0.0
 
-    def assemble(self, pg_options: Any) -> None:
+    def assemble(self, pg_options: Any, budget: Budget, is_bulk: bool) -> None:
         """Agrees with the other members on the size of the slots."""
+        self._budget = budget
         services, health, cards, rank = self._services, self.health, self.cards, self.rank
         store = dist.PrefixStore(self.name, services.store)
         ranks = [card.rank for card in cards]
         surveys: list[Survey] = []
 
         def offer() -> Offer:
-            surveys.append(Survey(cards, rank))
+            surveys.append(Survey(cards, rank, budget))
             return surveys[0].offer()
 
         def meeting(at: dist.Store) -> Rendezvous:
@@ -112,27 +113,27 @@ class Communicator:
         self.topology, self._reserved = surveys[0].agree(offers)
         self._domain = self.topology.domains[self.topology.domain_of[rank]]
         options = (
-            honoured(pg_options, self._backend, self._domain, health.me) if self.size > 1 else None
+            honoured(pg_options, self.backend, self._domain, health.me) if self.size > 1 else None
         )
         self._vendor = VendorCalls(
-            self._backend, self.name, store, cards, rank, health, options,
+            self.backend, self.name, store, cards, rank, health, options,
             lambda peer: self.links.needed(peer, Lane.STAMP),
         )  # fmt: skip
         # Host libraries are cheap to join now, while the store is sure to be alive.
         if any(d.library and not cards[d.ranks[0]].device for d in self.topology.domains):
             meeting(dist.PrefixStore("joined", store)).exchange(self._join_host_library)
-        budget.reserve(self._reserved)
+        self._budget.reserve(self._reserved)
         self.links = Links(
             self.name, cards, rank, self.topology, surveys[0],
-            self._backend, services.switchboard, health,
+            self.backend, services.switchboard, health,
         )  # fmt: skip
         self._executor: Executor = (
-            StreamExecutor(self._backend, self.topology, health, self._vendor)
-            if isinstance(self._backend, DeviceBackend)
-            else NativeExecutor(self._backend, self.topology.scratch_bytes, health, self._vendor)
+            StreamExecutor(self.backend, self.topology, health, self._vendor)
+            if isinstance(self.backend, DeviceBackend)
+            else NativeExecutor(self.backend, self.topology.scratch_bytes, health, self._vendor)
         )
         self.completer = self._executor.completer
-        self._p2p = PointToPoint(self._backend, cards, self.links, health, self._counters)
+        self._p2p = PointToPoint(self.backend, cards, self.links, health, self._counters)
         self.assembled.set()
 
     def library(self, device: torch.device) -> Any:
@@ -204,7 +205,7 @@ class Communicator:
         if key in self._repeats or not routine or len(self._repeats) >= _CACHED_PLANS:
             return
         shortcut = self._executor.shortcut(routine.compiled)
-        if shortcut and is_plain(tensor, self._backend, self.device):
+        if shortcut and is_plain(tensor, self.backend, self.device):
             crossed = routine.tally.cross_domain_bytes_sent
             self._repeats[key] = routine.signature, crossed, *shortcut
 
@@ -259,8 +260,8 @@ class Communicator:
                 }
                 for domain in self.topology.domains
             },
-            "reserved_device_bytes": budget.reserved.device,
-            "reserved_host_bytes": budget.reserved.host,
+            "reserved_device_bytes": self._budget.reserved.device,
+            "reserved_host_bytes": self._budget.reserved.host,
         }
 
     def state(self) -> dict[str, Any]:
@@ -325,13 +326,13 @@ class Communicator:
         self._routines.clear()
         self._repeats.clear()
         self.links.close()
-        budget.release(self._reserved)
+        self._budget.release(self._reserved)
 
     def _plain(
         self, call: Call, inputs: list[Tensor], outputs: list[Tensor], carrier: Carrier | None
     ) -> tuple[list[Tensor], Staging | None]:
         """The tensors that the plan runs on."""
-        tensors, backend, count = inputs + outputs, self._backend, len(inputs)
+        tensors, backend, count = inputs + outputs, self.backend, len(inputs)
         staged, staging = bool(carrier), None
         for tensor in tensors:
             staged = staged or not is_plain(tensor, backend, self.device)
@@ -380,7 +381,7 @@ class Communicator:
         routine = self._routines.get((call, len(inputs), len(outputs)))
         tensors = inputs + outputs
         plain = not carrier and all(
-            not tensor.numel() or is_plain(tensor, self._backend, self.device) for tensor in tensors
+            not tensor.numel() or is_plain(tensor, self.backend, self.device) for tensor in tensors
         )
         if not (routine and routine.by_library and plain and len(self.topology.domains) == 1):
             raise _uncapturable(call.kind)

@@ -53,6 +53,8 @@ class Backend(ABC):
     pci_address = ""
     # Whether a communicator's `abort()` ends its calls. If not, a failed one is left behind.
     can_abort = True
+    # The name of torch's dtype for the FP8 that it computes in.
+    fp8 = "float8_e4m3fn"
     # The PCI vendor and classes of its cards, by which the doctor finds those that torch does not.
     pci_ids: tuple[str, tuple[str, ...]] = ("", ())
 

@@ -47,6 +47,7 @@ class ForeignCall(NamedTuple):
 
 
 COUNTER, VALUE = Given(0), Given(1)
+MISSING = ForeignCall("nothing", 0, ())
 
 
 class Signals:
@@ -54,12 +55,18 @@ class Signals:
 
     `wait` holds it until COUNTER is at least VALUE; it is called only where the backend `can_wait`.
     `set` writes VALUE once all earlier writes are visible. `write_64` writes a long VALUE, after
-    the last wait and before the next `set`.
+    the last wait and before the next `set`. `copy_32` copies a word to Given(0) from Given(1).
     """
 
-    def __init__(self, wait: ForeignCall, set: ForeignCall, write_64: ForeignCall) -> None:
+    def __init__(
+        self,
+        wait: ForeignCall,
+        set: ForeignCall,
+        write_64: ForeignCall,
+        copy_32: ForeignCall = MISSING,
+    ) -> None:
         self.wait, self.set = wait.packed(), set.packed()
-        self.packed = self.wait + self.set + write_64.packed()
+        self.packed = self.wait + self.set + write_64.packed() + copy_32.packed()
 
 
 def address_of(function: Any) -> int:

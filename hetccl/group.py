@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import islice
 from typing import Any
@@ -44,6 +44,8 @@ class Group(dist.ProcessGroup):
         self._name, self._on_device = "", communicator.on_device
         # By thread, the calls of its open coalescing block.
         self._blocks: dict[int, list[Work]] = {}
+        # These close the groups that hetccl has made for itself among this one's ranks.
+        self.dependents: list[Callable[[], None]] = []
         self._kept: deque[Work | None] = deque(maxlen=64)
 
     def allreduce(self, *given: Any, **named: Any) -> Work | None:
@@ -250,6 +252,8 @@ class Group(dist.ProcessGroup):
         self.communicator.health.set_timeout(timeout.total_seconds())
 
     def shutdown(self) -> None:
+        while self.dependents:
+            self.dependents.pop()()
         self.job.destroy_group(self.communicator)
 
     def abort(self) -> None:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from . import _core, dumps
-from .budget import Bytes, budget
+from .budget import Budget, Bytes, budget
 from .communicator import Communicator, Services
 from .control.attempt import attempt
 from .control.rendezvous import name_of
@@ -87,7 +87,14 @@ class Job:
         # A forked child of multiprocessing skips atexit, but runs these.
         self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
-    def make_group(self, ranks: Sequence[int], timeout: float, pg_options: Any) -> Communicator:
+    def make_group(
+        self,
+        ranks: Sequence[int],
+        timeout: float,
+        pg_options: Any,
+        own: Budget | None = None,
+        is_bulk: bool = False,
+    ) -> Communicator:
         with self._lock:
             self._has_dumped = False
             self._made[tuple(ranks)] += 1
@@ -98,7 +105,7 @@ class Job:
         try:
             for notice in self._services.control.tree.notices():
                 group.liaison.on_notice(notice)
-            group.assemble(pg_options)
+            group.assemble(pg_options, own or budget, is_bulk)
         except BaseException as error:
             if isinstance(error, HetcclError) and error.ranks:
                 # Peers that got further must blame the same ranks, and not this one.

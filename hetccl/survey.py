@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from . import plugins
 from .budget import (
-    MESH_SHARE,
     SCRATCH_SLOTS,
     WORKSPACE_SLOTS,
+    Budget,
     Bytes,
-    budget,
     slots_of_link,
     suited_to,
 )
@@ -36,7 +35,8 @@ class Offer(NamedTuple):
 
 
 class Survey:
-    def __init__(self, cards: Sequence[Card], rank: int) -> None:
+    def __init__(self, cards: Sequence[Card], rank: int, budget: Budget) -> None:
+        self.budget = budget
         self._cards, self._me = cards, cards[rank]
         domains, self._library_reasons = find_domains(cards, plugins.transports())
         same_arithmetic = len({(card.vendor, card.architecture) for card in cards}) == 1
@@ -61,9 +61,9 @@ class Survey:
             wide = max(wide, _LIBRARY_SLOT_BYTES)
         mesh = self._best(self.transports)
         counts = self._slots(self._wide_peers), self._scratch(SCRATCH_SLOTS)
-        wide, scratch = budget.wide_bytes(*counts, wide or mesh)
-        mesh = budget.slot_bytes(self._slots(self.transports), mesh, MESH_SHARE)
-        budget.check(self._cost(wide, mesh, scratch))
+        wide, scratch = self.budget.wide_bytes(*counts, wide or mesh)
+        mesh = self.budget.slot_bytes(self._slots(self.transports), mesh, self.budget.mesh_share)
+        self.budget.check(self._cost(wide, mesh, scratch))
         take_turns = all(
             transport.direct(self._me) and self._cards[peer].device == self._me.device
             for peer, transport in self.transports.items()

@@ -13,7 +13,7 @@ import torch
 
 from . import _core
 from .contracts import Event, Stream
-from .foreign import COUNTER, VALUE, ForeignCall, Signals, address_of
+from .foreign import COUNTER, MISSING, VALUE, ForeignCall, Signals, address_of
 from .marks import Mark
 from .memory import Place
 from .views import tensor_at
@@ -57,7 +57,7 @@ class TorchStream(WrappedStream):
         calls = [
             ForeignCall("a callback", address_of(c), (COUNTER, VALUE)) for c in self._callbacks
         ]
-        self.handle, self.signals = 0, Signals(ForeignCall("no wait", 0, ()), *calls)
+        self.handle, self.signals = 0, Signals(MISSING, *calls)
 
     @contextmanager
     def followed(

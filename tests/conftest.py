@@ -2,6 +2,8 @@ import pytest
 
 pytest.register_assert_rewrite(
     "built_on_torch",
+    "expert_clients",
+    "experts",
     "faults",
     "harness",
     "llama",

@@ -64,7 +64,7 @@ def pumped_links(held, sockets):
 
 def sending_script(link):
     """One step, which Python is to carry out, fills a slot."""
-    steps, operands = array("q", [0, 0, 1, 1, 1, 1, 0, 0]), array("q", [0] * 20)
+    steps, operands = array("q", [0, 0, 1, 1, 1, 1, 0, 0, 0]), array("q", [0] * 20)
     operands[0], operands[15] = -1, True
     program = _core.program_new(
         steps.tobytes(), operands.tobytes(), (link,), 1, 0, 1, "uint8", None, 1, 0, 2
@@ -135,7 +135,7 @@ def program(links, count, *steps):
     """Each step is its sources and its targets. With neither, it is a vendor's call."""
     table, operands = array("q"), []
     for sources, targets in steps:
-        table.extend((0, 0, 1, count, len(sources), len(targets), 0, len(operands)))
+        table.extend((0, 0, 1, count, len(sources), len(targets), 0, len(operands), 0))
         operands += sources + targets
     flat = array("q", [field for fields in operands for field in fields])
     return _core.program_new(

@@ -142,7 +142,7 @@ def where_the_card_is(rank):
 
     _, named = driver.cuDeviceGetPCIBusId(16, driver.cuDeviceGet(0)[1])
     assert (
-        dist.group.WORLD.communicator._backend.pci_address == named.split(b"\0")[0].decode().lower()
+        dist.group.WORLD.communicator.backend.pci_address == named.split(b"\0")[0].decode().lower()
     )
 
 

@@ -14,18 +14,10 @@ DTYPES = {
     "int8": "int8", "uint8": "uint8", "int32": "int32", "int64": "int64",
     "half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64",
 }  # fmt: skip
-_MOST_LOCAL_RANKS = 64
 
 
 def _dtype(text: str) -> str:
     return next((name for name, torchs in DTYPES.items() if torchs == text), text)
-
-
-def _layout(text: str) -> list[int]:
-    sizes = [values.at_least(1)(part.strip()) for part in text.split("+")]
-    if sum(sizes) > _MOST_LOCAL_RANKS:
-        raise argparse.ArgumentTypeError(f"{text} is over {_MOST_LOCAL_RANKS} ranks; use torchrun")
-    return sizes
 
 
 def _rivals(text: str) -> list[str]:
@@ -37,7 +29,12 @@ def _rivals(text: str) -> list[str]:
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("collective", type=values.collective, choices=COLLECTIVES)
+    add(
+        "collective",
+        type=values.collective,
+        choices=COLLECTIVES,
+        help="or else moe or kv, which have flags of their own",
+    )
     add("-b", "--minbytes", type=values.size, default="32M", help="first size (32M)")
     add(
         "-e", "--maxbytes", type=values.size, help="last size (32M, or the first if that is larger)"
@@ -63,8 +60,6 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add(
         "--plot", type=values.picture, metavar="FILE", help="draw them there, as .png, .svg or .pdf"
     )
-    add("--layout", type=_layout, help="ranks in each domain, as 2+2 (run alone: 1+1)")
-    add("--devices", type=lambda text: text.split(","), help="each domain's device, as cuda,cpu")
 
 
 @dataclass(frozen=True)
@@ -79,22 +74,7 @@ class Options:
             raise ValueError(f"-b {flags.minbytes} is above -e {flags.maxbytes}")
         if flags.stepfactor == 1 and not flags.stepbytes:
             raise ValueError("-i 0 never reaches the last size; give a step, or a factor with -f")
-        if flags.devices and not flags.layout:
-            flags.layout = [1] * len(flags.devices)
-        if flags.devices and len(flags.devices) != len(flags.layout):
-            raise ValueError(
-                f"--devices names {len(flags.devices)} devices for {len(flags.layout)} domains"
-            )
         return cls(flags)
-
-    @property
-    def local_ranks(self) -> list[dict[str, str]]:
-        """The settings that give each rank its place in the layout."""
-        ranks = []
-        for domain, size in enumerate(self.flags.layout or [1, 1]):
-            device = {"HETCCL_DEVICE": self.flags.devices[domain]} if self.flags.devices else {}
-            ranks += [{"HETCCL_DOMAIN": f"domain{domain}", **device}] * size
-        return ranks
 
     def check_ranks(self, ranks: int) -> None:
         flags = self.flags
@@ -102,8 +82,6 @@ class Options:
             raise ValueError(f"-r {flags.root} is not one of the {ranks} ranks")
         if flags.collective == "sendrecv" and ranks < 2:
             raise ValueError("sendrecv needs at least 2 ranks")
-        if flags.layout and sum(flags.layout) != ranks:
-            raise ValueError(f"the layout has {sum(flags.layout)} ranks, but the job has {ranks}")
 
     def sizes(self) -> Iterator[int]:
         size, factor = self.flags.minbytes, self.flags.stepfactor

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
-import os
 import socket
 import statistics
 import sys
@@ -18,13 +17,13 @@ import torch.distributed as dist
 
 import hetccl
 
-from .. import launch
 from ..gathering import gather_json
 from . import table
 from .cases import Case
 from .options import DTYPES, OPS, Options
 from .results import Results, Row, Timing, bus_factor
 from .rivals import RIVALS, Rival
+from .turns import own_device, settle, show
 
 _ROUNDS = 5
 _SECONDS_A_ROUND = 0.05
@@ -38,22 +37,12 @@ class _Contender(NamedTuple):
     call: Callable[[], object]
 
 
-def sweep(options: Options, rank: int, ranks: int) -> int:
+def sweep(options: Options) -> int:
     """Returns the exit status: 1 if any value was wrong."""
-    flags = options.flags
-    options.check_ranks(ranks)
-    if flags.layout:
-        os.environ.update(options.local_ranks[rank])
-    launch.init_world()
-    device = torch.device(hetccl.stats()["device"])
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device)
+    flags, device = options.flags, own_device()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     rivals = [RIVALS[name]() for name in flags.against]
     results = _described(flags.collective, device, rivals)
-
-    def show(line: str) -> None:
-        if rank == 0:
-            print(line, flush=True)
 
     show(table.heading(results, flags))
     ops = [flags.op] if flags.op != "all" or "reduce" not in flags.collective else list(OPS)
@@ -140,16 +129,12 @@ def _measure(case: Case, rivals: list[Rival], flags: argparse.Namespace) -> list
 def _time(
     call: Callable[[], object], repeats: int, device: torch.device, flags: argparse.Namespace
 ) -> float:
-    def settle() -> None:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-
-    settle()
+    settle(device)
     dist.barrier()
     start = time.perf_counter()
     for _ in range(repeats):
         call()
         if flags.blocking:
             dist.barrier()
-    settle()
+    settle(device)
     return (time.perf_counter() - start) / repeats

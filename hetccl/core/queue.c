@@ -52,17 +52,23 @@ static bool await_slot(const Walk *walk, int64_t index, bool receives) {
     return signal_at(walk, &queue->signals->wait, index, counter, target);
 }
 
-static bool hand_over(const Walk *walk, const Operand *part, int64_t bytes, bool receives) {
+static bool hand_over(const Walk *walk, const Operand *part, int64_t bytes, bool receives,
+                      const char *length) {
     const Signals *signals = walk->queue->signals;
     Link *link = walk->script->program->links[part->link];
     Cursor *cursor = &walk->cursors[part->link];
     if (receives)
         return signal_at(walk, &signals->set, part->link, &link->rx->drained, ++cursor->taken);
     uint64_t stamp = walk->stamp + (uint32_t)part->salt;
-    if (walk->script->uses[part->link].described &&
-        !signal_at(walk, &signals->write_64, part->link, ring_descriptor(link->tx, cursor->sent),
-                   stamp << 32 | (uint64_t)part_end(part, bytes)))
-        return false;
+    if (walk->script->uses[part->link].described) {
+        Descriptor *descriptor = ring_descriptor(link->tx, cursor->sent);
+        uint64_t whole = stamp << 32 | (uint64_t)part_end(part, bytes);
+        uint64_t ends[] = {(uintptr_t)&descriptor->length, (uintptr_t)length};
+        if (!signal_at(walk, &signals->write_64, part->link, descriptor, whole)) return false;
+        if (length && signals->copy_32.function &&
+            !queue_call(walk->queue, &signals->copy_32, ends, NULL))
+            return false;
+    }
     return signal_at(walk, &signals->set, part->link, &link->tx->filled, ++cursor->sent);
 }
 
@@ -102,8 +108,9 @@ static bool queue_step(const Walk *walk, size_t index, int64_t chunk) {
     }
     if (!act(walk, index, chunk, places, on_device, (size_t)count)) return false;
     int64_t bytes = step->count * (int64_t)program->arithmetic.itemsize;
+    char *length = step->counted ? local_place(walk->tensors, &operands[count], chunk) : NULL;
     for (int64_t i = count - 1; i >= 0; i--)
-        if (operands[i].last && !hand_over(walk, &operands[i], bytes, i < step->sources))
+        if (operands[i].last && !hand_over(walk, &operands[i], bytes, i < step->sources, length))
             return false;
     return true;
 }

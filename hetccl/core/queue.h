@@ -22,9 +22,9 @@ typedef struct {
     char name[32];
 } Call;
 
-/* Each takes a counter's address and a value. */
+/* Each takes a counter's address and a value. The last takes two addresses, and may be missing. */
 typedef struct {
-    Call wait, set, write_64;
+    Call wait, set, write_64, copy_32;
 } Signals;
 
 /* What carries out one step. With no calls, Python does. */

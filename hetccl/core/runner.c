@@ -1,6 +1,7 @@
 #include "runner.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "pump.h"
 
@@ -22,8 +23,9 @@ static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32
         }
         if (!receives) continue;
         const Descriptor *got = ring_descriptor(link->rx, link->received);
+        int64_t end = part_end(&operands[i], bytes);
         if (got->stamp != stamp + (uint32_t)operands[i].salt ||
-            (operands[i].last && got->length != part_end(&operands[i], bytes))) {
+            (operands[i].last && (step->counted ? got->length > end : got->length != end))) {
             guard_fail(guard, MISMATCH, link->peer);
             break;
         }
@@ -45,6 +47,18 @@ static void hand_over(Link *link, Descriptor descriptor) {
     if (!pushed && !link->driven) link_ring_doorbell(link);
 }
 
+static int64_t counted_length(const Task *task, const Step *step, int64_t chunk) {
+    const Operand *operands = task->program->operands + step->operands;
+    uint32_t length;
+    if (operands[0].link < 0) {
+        memcpy(&length, local_place(task->tensors, &operands[2], chunk), sizeof length);
+    } else {
+        Link *link = task->program->links[operands[0].link];
+        length = ring_descriptor(link->rx, link->received)->length;
+    }
+    return length < step->count ? length : step->count;
+}
+
 static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t chunk,
                       const Interrupt *interrupt) {
     const Program *program = task->program;
@@ -53,6 +67,8 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
     int64_t bytes = step->count * (int64_t)program->arithmetic.itemsize;
     uint32_t stamp = call_stamp(program->signature, task->number);
     if (open_slots(guard, task, step, stamp, bytes, interrupt)) return guard_cause(guard);
+    int64_t count = step->count;
+    if (step->counted) count = bytes = counted_length(task, step, chunk);
 
     char *places[operand_count];
     bool scaled[operand_count], halved[operand_count], any_halved = false;
@@ -76,7 +92,7 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
             places[placed++] = link_tx_slot(link) + operand->offset;
         }
     }
-    fold_run(&(Fold){&program->arithmetic, (size_t)step->count, (int)step->sources,
+    fold_run(&(Fold){&program->arithmetic, (size_t)count, (int)step->sources,
                      placed - (int)step->sources, places, scaled, step->divide, program->ranks,
                      any_halved ? halved : NULL});
 

@@ -9,6 +9,9 @@ typedef struct {
     int64_t sources, targets; /* no sources: a call of the vendor's library */
     int64_t divide;
     int64_t operands; /* the index of the first */
+    /* A copy of bytes to or from one whole message, which may be cut short. One more operand has
+     * its length, as 32 bits, for the sender. */
+    int64_t counted;
 } Step;
 
 typedef struct {

@@ -35,7 +35,9 @@ def program_of(binding: Binding, folds: bool) -> _core.Program:
             (fold.length, len(fold.sources), fold.divide) if fold else (0, 0, 0)
         )
         steps.extend((step.lag, step.chunks.start, step.chunks.stop))
-        steps.extend((length, sources, len(own) - sources, divide, count))
+        limit = [fold.limit] if fold and fold.limit else []
+        steps.extend((length, sources, len(own) - sources, divide, count, len(limit)))
+        own = *own, *limit
         for position, operand in enumerate(own):
             if isinstance(operand, Part):
                 offset = operand.offset * binding.itemsize_to(operand.peer)

@@ -29,6 +29,9 @@ class Call(NamedTuple):
     receives: tuple[int, ...] = ()
     # The count, dtype and op as the user gave them, where others carry the call.
     given: tuple[int, str, str] | None = None
+    # An all-to-all of bytes whose blocks begin with a table of int32. Its entry k + 1 has how much
+    # of the block's slot-sized chunk k must arrive, and the rest of that chunk need not.
+    counted: bool = False
 
     @property
     def fold_op(self) -> str | None:

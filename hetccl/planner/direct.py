@@ -7,7 +7,7 @@ from typing import cast
 from ..topology import Lane, Topology
 from .builder import Builder, Run, cut
 from .call import Call
-from .steps import Buffer, Exchange, Part, Plan, Span, Vendor, Verb
+from .steps import Buffer, Exchange, Fold, Operand, Part, Plan, Span, Vendor, Verb
 
 # Work at home comes once the first messages are on their way.
 SEND, RECEIVE, EXCHANGE = range(3)
@@ -44,20 +44,34 @@ def pairwise(topology: Topology, call: Call, rank: int) -> Plan:
     domain = topology.domains[topology.domain_of[rank]]
     by_library = (
         domain.library is not None
+        and not call.counted
         and "exchange" not in domain.library.lacks
         and (call.root is None or call.root in domain.ranks)
     )
     joined = set(domain.ranks) if by_library else {rank}
     slot = topology.mesh_slot_bytes // call.itemsize
     builder = Builder()
+
+    def copy(stage: int, run: Run, source: Operand, target: Operand, table: Span) -> None:
+        limit = table if call.counted else None
+        builder.add(Fold(stage, run.chunks, run.length, (source,), (target,), limit=limit))
+
     # Each rank starts with a different peer, so that no rank gets every first message.
     for distance in range(1, size):
         peer = (rank + distance) % size
         for run in cut(sends[peer], slot) if peer not in joined else ():
-            builder.fold(SEND, run, run.length, [run.span(Buffer.INPUT, peer)], [Part(peer)])
+            copy(
+                SEND, run, run.span(Buffer.INPUT, peer), Part(peer), Span(Buffer.INPUT, peer, 4, 4)
+            )
         peer = (rank - distance) % size
         for run in cut(receives[peer], slot) if peer not in joined else ():
-            builder.fold(RECEIVE, run, run.length, [Part(peer)], [run.span(Buffer.OUTPUT, peer)])
+            copy(
+                RECEIVE,
+                run,
+                Part(peer),
+                run.span(Buffer.OUTPUT, peer),
+                Span(Buffer.OUTPUT, peer, 4, 4),
+            )
     if by_library:
         among = domain.ranks
         sizes = tuple(sends[r] for r in among), tuple(receives[r] for r in among)

@@ -69,6 +69,8 @@ class Fold(NamedTuple):
     targets: tuple[Operand, ...]
     scaled: tuple[int, ...] = ()
     divide: bool = False
+    # For a send or receive of one whole message: where the sender finds how many bytes must go.
+    limit: Span | None = None
 
     @property
     def copies(self) -> bool:

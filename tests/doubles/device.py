@@ -99,6 +99,7 @@ def runtime(vendor, **more):
 
     def properties(index):
         place = {"pci_domain_id": 0, "pci_bus_id": 0x10 * (index + 1), "pci_device_id": 0}
+        place["gcnArchName"] = "gfx942:sramecc+:xnack-"
         return SimpleNamespace(uuid=f"{vendor}-{index}", name=vendor, total_memory=1 << 30, **place)
 
     functions = {

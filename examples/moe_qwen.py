@@ -1,0 +1,111 @@
+"""transformers' Qwen3-MoE with its experts spread over the ranks: logits, training and generation.
+
+    python examples/moe_qwen.py                  # 3+1 local ranks in two domains
+    torchrun --nproc-per-node 8 examples/moe_qwen.py
+
+The model is small and starts from random weights. Each rank also runs the whole of it alone, on the
+whole batch, and all three results must agree with that.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+import hetccl
+from hetccl import launch, moe
+
+LENGTH, BATCH, STEPS = 32, 2, 8
+CONFIG: dict[str, Any] = {
+    "vocab_size": 256, "hidden_size": 128, "moe_intermediate_size": 64, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 16, "num_experts_per_tok": 4,
+}  # fmt: skip
+
+
+class SpreadExperts(nn.Module):
+    """Takes the place of a layer's experts, and keeps only this rank's."""
+
+    def __init__(self, whole: Any, group: moe.Group) -> None:
+        super().__init__()
+        self.group, self.activation, own = group, whole.act_fn, list(group.local_experts)
+        self.gate_up, self.down = (
+            nn.Parameter(w[own]) for w in (whole.gate_up_proj, whole.down_proj)
+        )
+
+    def forward(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        rows, counts, handle = self.group.dispatch(tokens, ids, weights)
+        assert isinstance(rows, Tensor)
+        # In low-latency mode, rows of zeros follow the last expert's.
+        *parts, rest = rows.split([*counts.tolist(), len(rows) - int(counts.sum())])
+        for expert, part in enumerate(parts):
+            gate, up = (part @ self.gate_up[expert].T).chunk(2, dim=-1)
+            parts[expert] = (self.activation(gate) * up) @ self.down[expert].T
+        return self.group.combine(torch.cat([*parts, rest]), handle)
+
+
+def train(model: Any, batches: Tensor, shared: list[nn.Parameter], ranks: int) -> list[float]:
+    """`shared` are on every rank. An expert's gradient already has every rank's tokens in it."""
+    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.3), []
+    for batch in batches:
+        loss = model(batch, labels=batch).loss / ranks
+        loss.backward()
+        for summed in [*(each.grad for each in shared), loss.detach()] if ranks > 1 else ():
+            dist.all_reduce(summed)
+        optimiser.step()
+        optimiser.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def compare(mode: str = "auto") -> list[str]:
+    rank, ranks, device = dist.get_rank(), dist.get_world_size(), hetccl.stats()["device"]
+    torch.manual_seed(0)
+    whole: Any = Qwen3MoeForCausalLM(Qwen3MoeConfig(**CONFIG))
+    spread = copy.deepcopy(whole.to(device))
+    group = moe.Group(
+        CONFIG["num_experts"], hidden=CONFIG["hidden_size"], topk=CONFIG["num_experts_per_tok"],
+        max_tokens=BATCH * LENGTH, dtype=torch.float32, mode=mode,
+    )  # fmt: skip
+    for layer in spread.model.layers:
+        layer.mlp.experts = SpreadExperts(layer.mlp.experts, group)
+    text = topics["assignment"].encode()[: STEPS * ranks * BATCH * LENGTH]
+    batches = torch.tensor(list(text), device=device).view(STEPS, ranks, BATCH, LENGTH)
+    own = batches[:, rank]
+
+    with torch.no_grad():
+        error = (spread(own[0]).logits - whole(own[0]).logits).abs().max().item()
+    assert error < 1e-4, f"the logits differ by {error}"
+    shared = [each for name, each in spread.named_parameters() if ".experts." not in name]
+    losses, alone = train(spread, own, shared, ranks), train(whole, batches.flatten(1, 2), [], 1)
+    torch.testing.assert_close(losses, alone, rtol=1e-3, atol=0)
+    # Every rank must make as many calls, so none may stop early.
+    greedy = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}
+    written, wanted = (model.generate(own[0, :1], **greedy) for model in (spread, whole))
+    assert written.equal(wanted), "the generated text differs"
+    return [
+        f"{group.mode} on {ranks} ranks: logits within {error:.1e} of one process's",
+        f"loss {losses[0]:.4f} -> {losses[-1]:.4f}; alone {alone[0]:.4f} -> {alone[-1]:.4f}",
+        f"both go on with {bytes(written[0, LENGTH:].tolist())!r}",
+        f"tokens by expert: {group.load().tolist()}",
+    ]
+
+
+def main() -> None:
+    if not launch.under_launcher():
+        sys.exit(launch.run_local_ranks(sys.argv, [{"HETCCL_DOMAIN": name} for name in "aaab"]))
+    launch.init_world()
+    lines = [*compare("high_throughput"), *compare("low_latency")]
+    if dist.get_rank() == 0:
+        print(*lines, sep="\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,296 @@
+"""DeepEP's `Buffer`, on hetccl. The names in `__all__` are public; see docs/moe.md.
+
+Calls run on the caller's stream, so the arguments that tune DeepEP's streams, queue pairs and
+buffer sizes are taken and have no effect.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import cargo, layouts
+from .deep_ep_events import EventHandle, EventOverlap
+from .forwarding import Forwarder
+from .fp8 import BLOCK, Fp8
+from .group import Handle
+from .latency import LatencyRoute, Mailboxes
+from .peers import Peers
+from .placement import Placement, by_rank
+from .route import Route
+from .throughput import ThroughputRoute
+
+__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "install"]
+
+_MEGATRON = "megatron.core.transformer.moe.fused_a2a"
+_UNSUPPORTED = {
+    "enable_shrink": "a lost rank fails the group",
+    "use_nvfp4": "it has no NVFP4",
+    "use_logfmt": "it has no LogFMT",
+    "zero_copy": "it has no zero-copy combine",
+}
+
+
+def install(replace: bool = False) -> None:
+    """Makes `import deep_ep` give this module's classes. Call it before importing their user."""
+    if getattr(sys.modules.get("deep_ep"), "Buffer", None) is Buffer:
+        return
+    if not replace and ("deep_ep" in sys.modules or find_spec("deep_ep")):
+        raise ValueError("DeepEP is installed; to use hetccl in its place, pass replace=True")
+    if _MEGATRON in sys.modules:
+        raise ValueError("Megatron has already looked for deep_ep; call this before importing it")
+    for name in ("deep_ep.utils", "deep_ep"):
+        sys.modules[name] = module = module_from_spec(ModuleSpec(name, None, is_package=True))
+        vars(module).update({each: globals()[each] for each in __all__ if each != "install"})
+    vars(module)["utils"] = sys.modules["deep_ep.utils"]
+
+
+class Config:
+    def __init__(self, num_sms: int = 0, *tuning: int, **named: int) -> None:
+        self.num_sms = num_sms
+
+    def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        return 0
+
+    get_rdma_buffer_size_hint = get_nvl_buffer_size_hint
+
+
+class _LowLatencyHandle(NamedTuple):
+    route: Route
+    # It is there once the tokens have arrived.
+    layout: list[layouts.Layout]
+
+
+def _refuse(options: dict[str, Any]) -> None:
+    for name, reason in _UNSUPPORTED.items():
+        if options.get(name):
+            raise ValueError(f"hetccl's Buffer cannot take {name}=True, as {reason}")
+
+
+class Buffer:
+    """`group` may be of any backend. Handles are opaque."""
+
+    num_sms = 0
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        *tuning: Any,
+        **options: Any,
+    ) -> None:
+        _refuse(options)
+        self.group, self.rank, self.group_size = group, group.rank(), group.size()
+        self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
+        self.low_latency_mode = low_latency_mode
+        self._peers = Peers(group, None)
+        self._forwarders: dict[int, tuple[Placement, Forwarder]] = {}
+        self._boxes: dict[tuple[object, ...], Mailboxes] = {}
+
+    def destroy(self) -> None:
+        self._peers.close()
+        self._boxes.clear()
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        """It caps the kernels of high-throughput calls."""
+        Buffer.num_sms = new_num_sms
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    get_combine_config = get_dispatch_config
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        return 0
+
+    def clean_low_latency_buffer(self, *shape: int, **named: int) -> None:
+        """hetccl's buffers need no cleaning."""
+
+    def get_dispatch_layout(
+        self, topk_idx: Tensor, num_experts: int, previous_event: EventOverlap | None = None,
+        async_finish: bool = False, allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:  # fmt: skip
+        self._begin(previous_event)
+        placement, _ = self._placed(num_experts)
+        ids = placement.safe(topk_idx) % (num_experts + 1)
+        is_in = ids.new_zeros((len(ids), self.group_size + 1), dtype=torch.bool)
+        is_in = is_in.scatter_(1, placement.owners[ids], True)[:, :-1].contiguous()
+        counts = layouts.counts_of(ids, num_experts)[:-1].int()
+        return is_in.sum(0).int(), None, counts, is_in, self._end(async_finish)
+
+    def dispatch(
+        self, x: Tensor | tuple[Tensor, Tensor], handle: Handle | None = None,
+        num_tokens_per_rank: Tensor | None = None, num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None, num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None, topk_weights: Tensor | None = None,
+        expert_alignment: int = 1, num_worst_tokens: int = 0, config: Config | None = None,
+        previous_event: EventOverlap | None = None, async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, ...]:  # fmt: skip
+        self._begin(previous_event, Buffer.num_sms)
+        tokens = x if isinstance(x, Tensor) else Fp8(*x)
+        values = tokens if isinstance(tokens, Tensor) else tokens.values
+        dtype = values.dtype if values is tokens else None
+        if handle:
+            self._check(values, handle._route.tokens)
+            with cargo.send(handle._route, tokens, None) as arrived:
+                rows = arrived.unpacked(handle._layout, dtype)
+            return rows, None, None, None, None, self._end(async_finish)
+        if topk_idx is None or topk_weights is None or num_tokens_per_expert is None:
+            raise ValueError("dispatch needs a handle, or topk_idx, topk_weights and their layout")
+        self._check(values, len(topk_idx))
+        placement, forwarder = self._placed(len(num_tokens_per_expert))
+        route = ThroughputRoute(
+            self._peers, placement, forwarder.find(topk_idx, 2 * values.shape[1])
+        )
+        with cargo.send(route, tokens, topk_weights) as arrived:
+            if 0 < num_worst_tokens < route.capacity:
+                raise ValueError(
+                    f"{route.capacity} tokens came, but num_worst_tokens={num_worst_tokens}"
+                )
+            layout = layouts.flat(route, num_worst_tokens or None)
+            rows, handle = arrived.unpacked(layout, dtype), Handle(route, layout, arrived.weights())
+        counts = (
+            [] if num_worst_tokens else (layout.counts + -layout.counts % expert_alignment).tolist()
+        )
+        return rows, handle.ids, handle.weights, counts, handle, self._end(async_finish)
+
+    def combine(
+        self, x: Tensor, handle: Handle, topk_weights: Tensor | None = None,
+        bias: Tensor | tuple[Tensor, ...] | None = None, config: Config | None = None,
+        previous_event: EventOverlap | None = None, async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:  # fmt: skip
+        self._begin(previous_event, Buffer.num_sms)
+        self._check(x, len(handle._layout.picks))
+        back = partial(cargo.send_back, handle._route, handle._layout, weights=None)
+        total, weights = back(x)(), None if topk_weights is None else back(topk_weights)()
+        for term in [bias] if isinstance(bias, Tensor) else bias or ():
+            total += term
+        return total, weights, self._end(async_finish)
+
+    def low_latency_dispatch(
+        self, x: Tensor, topk_idx: Tensor, num_max_dispatch_tokens_per_rank: int, num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None, use_fp8: bool = True,
+        round_scale: bool = False, use_ue8m0: bool = False, async_finish: bool = False,
+        return_recv_hook: bool = False, **options: Any,
+    ) -> tuple[Any, ...]:  # fmt: skip
+        _refuse(options)
+        self._begin(None)
+        self._check(x, len(topk_idx))
+        hidden, most = x.shape[1], num_max_dispatch_tokens_per_rank
+        if use_ue8m0 and not (round_scale and hidden % (4 * BLOCK) == 0):
+            raise ValueError(
+                f"use_ue8m0 needs round_scale, and a hidden size that {4 * BLOCK} divides"
+            )
+        widest = cargo.wire_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
+        if (key := (most, num_experts, widest)) not in self._boxes:
+            self._boxes[key] = Mailboxes(self._peers, self._placed(num_experts)[0], most, widest)
+        route = LatencyRoute(boxes := self._boxes[key], topk_idx)
+        arrival = cargo.send(
+            route, x, None, ("powers of two" if round_scale else "exact") if use_fp8 else "no"
+        )
+        shape, handle = (len(route.placement.own), route.capacity), _LowLatencyHandle(route, [])
+        out = cargo.room_for(
+            route, shape[0] * shape[1], hidden, None if use_fp8 else x.dtype, hidden // BLOCK
+        )
+        counts = x.new_empty(shape[0], dtype=torch.int32)
+        # DeepEP's scales lie token by token, as its matrix products want them.
+        kind, columns = (
+            (torch.int32, hidden // BLOCK // 4) if use_ue8m0 else (torch.float32, hidden // BLOCK)
+        )
+        scales = x.new_empty(shape[0], columns * use_fp8, shape[1], dtype=kind).mT
+
+        def receive() -> None:
+            with arrival as arrived:
+                handle.layout.append(layout := layouts.batched(route))
+                arrived.unpack(layout, out)
+            boxes.watch_overflow(counts.copy_(layout.counts).max() - route.capacity)
+            if isinstance(out, Fp8):
+                exponents = (
+                    (out.scales.view(torch.int32) >> 23).byte().view(kind) if use_ue8m0 else None
+                )
+                scales.copy_((out.scales if exponents is None else exponents).unflatten(0, shape))
+            if cumulative_local_expert_recv_stats is not None:
+                cumulative_local_expert_recv_stats.add_(counts)
+
+        rows = (
+            (out.values.unflatten(0, shape), scales)
+            if isinstance(out, Fp8)
+            else out.unflatten(0, shape)
+        )
+        return rows, counts, handle, *self._hooked(receive, return_recv_hook, async_finish)
+
+    def low_latency_combine(
+        self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, handle: _LowLatencyHandle,
+        use_logfmt: bool = False, zero_copy: bool = False, async_finish: bool = False,
+        return_recv_hook: bool = False, out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+    ) -> tuple[Any, ...]:  # fmt: skip
+        _refuse({"use_logfmt": use_logfmt, "zero_copy": zero_copy})
+        if not handle.layout:
+            raise ValueError("the dispatch is not complete; call its hook first")
+        self._begin(None)
+        route, layout, rows = handle.route, handle.layout[0], x.flatten(0, 1)
+        self._check(rows, len(layout.picks))
+        shape = route.tokens, rows.shape[1]
+        out = rows.new_empty(shape) if out is None else out
+        if (out.shape, out.dtype, out.stride(1)) != (shape, rows.dtype, 1):
+            raise ValueError(
+                f"out is {out.dtype} {list(out.shape)}; it must be {x.dtype} {list(shape)}"
+            )
+        # The weights go to the experts, so that a token comes back from each rank only once.
+        with cargo.send(route, topk_weights[:, :1].float(), topk_weights) as arrived:
+            weights = arrived.weights()
+        total = cargo.send_back(route, layout, rows, weights, out)
+        return out, *self._hooked(total, return_recv_hook, async_finish)
+
+    def _placed(self, experts: int) -> tuple[Placement, Forwarder]:
+        if experts not in self._forwarders:
+            if experts % self.group_size:
+                raise ValueError(f"{experts} experts do not divide among {self.group_size} ranks")
+            placement = Placement(by_rank(experts, self.group_size), self.rank, self._peers.device)
+            self._forwarders[experts] = placement, Forwarder(self._peers, placement, None)
+        return self._forwarders[experts]
+
+    def _check(self, rows: Tensor, count: int) -> None:
+        if rows.dim() != 2 or len(rows) != count or rows.device != self._peers.device:
+            raise ValueError(
+                f"on {self._peers.name()}, x is {list(rows.shape)} on {rows.device}; it must have "
+                f"{count} rows, and be on {self._peers.device}"
+            )
+
+    def _begin(self, previous: EventOverlap | None, multiprocessors: int = 0) -> None:
+        self._peers.rows.multiprocessors = multiprocessors
+        if previous and previous.event:
+            previous.current_stream_wait()
+
+    def _end(self, async_finish: bool) -> EventOverlap:
+        return EventOverlap(EventHandle() if async_finish else None)
+
+    def _hooked(
+        self, receive: Callable[[], object], as_hook: bool, async_finish: bool
+    ) -> tuple[EventOverlap, Callable[[], object] | None]:
+        if not as_hook:
+            receive()
+        return self._end(async_finish), receive if as_hook else None

@@ -1,0 +1,132 @@
+"""The same operations as fused kernels for NVIDIA's cards, which CuPy compiles at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..log import warn_once
+from . import fp8
+from .rows import Holes, Rows, Terms
+
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_PIECE, _THREADS, _RUN = 16, 1024, 256
+
+
+def rows_for(device: torch.device, fp8_dtype: torch.dtype) -> Rows:
+    if device.type == "cuda" and torch.version.cuda:
+        if find_spec("cupy"):
+            return FusedRows(device)
+        extra = f"hetccl[cuda{torch.version.cuda.partition('.')[0]}]"
+        warn_once(
+            f"hetccl.moe uses torch's slower kernels, as CuPy is missing; pip install {extra}"
+        )
+    return Rows(fp8_dtype)
+
+
+def options(dtype: torch.dtype) -> tuple[str, ...]:
+    defined = {"FORMAT": _FORMATS[dtype], "THREADS": _THREADS, "FLOOR": f"{fp8.FLOOR}f"}
+    return "-std=c++17", *(f"-D{name}={value}" for name, value in defined.items())
+
+
+@cache
+def _kernel(name: str, dtype: torch.dtype, device: int) -> Any:
+    cupy, source = import_module("cupy"), Path(__file__).with_name("kernels.cu").read_text()
+    with cupy.cuda.Device(device):
+        return cupy.RawModule(code=source, options=options(dtype)).get_function(name).kernel
+
+
+@cache
+def _stream(handle: int) -> Any:
+    return import_module("cupy").cuda.ExternalStream(handle)
+
+
+def _fit(*tensors: Tensor) -> bool:
+    """Whether their rows are made of aligned pieces."""
+    odd = 0
+    for tensor in tensors:
+        odd |= tensor.data_ptr() | tensor.shape[1] * tensor.itemsize | _stride(tensor)
+    if odd % _PIECE and tensors[0].shape[1] >= fp8.BLOCK:
+        warn_once(f"hetccl.moe uses torch's slower kernels for rows not aligned to {_PIECE} bytes")
+    return not odd % _PIECE
+
+
+def _stride(tensor: Tensor) -> int:
+    return tensor.stride(0) * tensor.itemsize
+
+
+class FusedRows(Rows):
+    """A block fills a multiprocessor, so the cap on those is the size of the grid."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(fp8.FORMATS[0])
+        self._device = device
+        self._all = torch.cuda.get_device_properties(device).multi_processor_count
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        if not _fit(source, out):
+            return super().copy(source, out)
+        self._launch("gather", torch.float32, out, [*_at(source), 0, *_at(out)], Holes.NONE)
+
+    def gather(self, source: Tensor, index: Tensor, out: Tensor, holes: Holes) -> None:
+        if not _fit(source, out):
+            return super().gather(source, index, out, holes)
+        self._launch(
+            "gather", torch.float32, out, [*_at(source), index.data_ptr(), *_at(out)], holes
+        )
+
+    def quantise(self, tokens: Tensor, values: Tensor, scales: Tensor, round_up: bool) -> None:
+        if not _fit(tokens):
+            return super().quantise(tokens, values, scales, round_up)
+        places = [*_at(tokens), values.data_ptr(), *_at(scales)]
+        self._launch("quantise", tokens.dtype, tokens, places, round_up)
+
+    def restore(
+        self, source: fp8.Fp8, formats: Tensor, index: Tensor, out: Tensor | fp8.Fp8, holes: Holes
+    ) -> None:
+        tables, first = (
+            fp8.tables(self.fp8_dtype, self._device),
+            out[0] if isinstance(out, fp8.Fp8) else out,
+        )
+        if not _fit(first):
+            return super().restore(source, formats, index, out, holes)
+        named, gathered = _at(formats), [index.data_ptr(), *_at(first)]
+        if isinstance(out, fp8.Fp8):
+            places = [source.values.data_ptr(), *named, tables.bytes.data_ptr(), *gathered]
+            self._launch("convert", torch.float32, first, places, holes)
+            # No other format is wider than this card's, so the scales stay as they are.
+            super().gather(source.scales, index, out.scales, holes)
+        else:
+            places = [*map(Tensor.data_ptr, source), *named, tables.numbers.data_ptr(), *gathered]
+            self._launch("dequantise", first.dtype, first, places, holes)
+
+    def sum(self, terms: Sequence[Terms], out: Tensor) -> None:
+        if not _fit(out, *(each.source for each in terms)):
+            return super().sum(terms, out)
+        places = []
+        for source, index, weights in terms:
+            weighing = 0 if weights is None else weights.data_ptr()
+            places += [*_at(source), index.data_ptr(), weighing, index.shape[1]]
+        self._launch("sum", out.dtype, out, [*places, *[0] * (10 - len(places)), *_at(out)])
+
+    def _launch(
+        self, name: str, dtype: torch.dtype, like: Tensor, places: list[int], *last: int
+    ) -> None:
+        """Over rows that are like those of `like`."""
+        rows, pieces, index = len(like), like.shape[1] * like.itemsize // _PIECE, self._device.index
+        if warps := rows * -(-pieces // _RUN):
+            grid = min(self.multiprocessors or self._all, -(-32 * warps // _THREADS))
+            stream = _stream(torch._C._cuda_getCurrentRawStream(index))
+            arguments = *places, rows, pieces, *map(int, last)
+            _kernel(name, dtype, index)((grid,), (_THREADS,), arguments, stream=stream)
+
+
+def _at(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), _stride(tensor)

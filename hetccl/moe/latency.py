@@ -1,0 +1,167 @@
+"""Low latency: rows go straight to their ranks, in buffers whose size is fixed.
+
+The host never learns how many there are. Each block begins with its count, and with how many of its
+bytes each message must carry, so that a network moves no more than those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import Tensor
+
+from ..contracts import DeviceBackend, Event
+from ..errors import PeerError
+from ..own_group import wait_for
+from .forwarding import too_many
+from .peers import Peers, exchange
+from .placement import Placement
+from .route import Route
+from .rows import Holes, Terms
+from .wire import Wire
+
+_IN_FLIGHT = 2
+
+
+class Mailboxes:
+    """The fixed buffers, and the watch for ids out of range."""
+
+    # They outlive the mode in which they are made.
+    @torch.inference_mode(False)
+    def __init__(self, peers: Peers, placement: Placement, most_tokens: int, widest: Wire) -> None:
+        self.peers, self.placement, self.most_tokens = peers, placement, most_tokens
+        self._slot, device = peers.topology.mesh_slot_bytes, peers.device
+        self.head = 8 * most_tokens // self._slot + 1
+        self.block = self.head + most_tokens
+        self._free: list[tuple[Tensor, Event | None]] = [
+            (widest.empty(2 * peers.size * self.block, device).view(2, -1), None)
+            for _ in range(_IN_FLIGHT)
+        ]
+        self.places = torch.arange(self.block, device=device) - self.head
+        self.firsts = torch.arange(peers.size, device=device) * self.block + self.head
+        self._starts = torch.arange(0, self.block * widest.nbytes, self._slot, device=device)
+        # The least id so far, negated; the greatest; and an expert's most rows past its room.
+        self._worst = torch.zeros(3, dtype=torch.int64, device=device)
+        self._backend = peers.backend if isinstance(peers.backend, DeviceBackend) else None
+        self._seen = (
+            self._backend.host_tensor(self._worst).zero_() if self._backend else self._worst
+        )
+
+    def watch(self, ids: Tensor) -> None:
+        if len(ids) > self.most_tokens:
+            self._fail(too_many(self.peers.name(), len(ids), self.most_tokens))
+        if len(ids):
+            least, most = ids.aminmax()
+            self._worst[:2].clamp_(min=torch.stack([-least, most]))
+            self._seen.copy_(self._worst, non_blocking=True)
+        self.check()
+
+    def watch_overflow(self, rows: Tensor) -> None:
+        self._worst[2].clamp_(min=rows)
+        self._seen.copy_(self._worst, non_blocking=True)
+        self.check()
+
+    def check(self) -> None:
+        """Raises for what the device has found so far."""
+        least, most, overflow = self._seen.tolist()
+        if complaint := self.placement.complaint(self.peers.name(), -least, most):
+            self._fail(complaint)
+        if overflow:
+            self._fail(f"an expert of {self.peers.name()} has no room; give no token one id twice")
+
+    def send(
+        self, wire: Wire, counts: Tensor, fill: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Tensor]:
+        """`fill` writes the blocks' rows. Entering waits for those of the peers."""
+        if not self._free:
+            raise ValueError(
+                f"{self.peers.name()} has {_IN_FLIGHT} low-latency calls in flight; complete one"
+            )
+        peers, (buffers, last_use) = self.peers, self._free.pop()
+        if self._backend and last_use:
+            self._backend.follow(last_use)
+        outgoing, incoming = buffers[:, : peers.size * self.block * wire.nbytes].view(
+            2, -1, wire.nbytes
+        )
+        fill(outgoing)
+        starts = self._starts[: -(-self.block * wire.nbytes // self._slot)]
+        lengths = ((counts[:, None] + self.head) * wire.nbytes - starts).clamp_(0, self._slot)
+        heads = outgoing.view(peers.size, -1).view(torch.int32)
+        heads[:, : 1 + len(starts)] = torch.cat([counts[:, None], lengths], 1)
+        splits = [self.block] * peers.size
+        parts = exchange(peers.everyone, outgoing, incoming, splits, splits, counted=True)
+
+        @contextmanager
+        def arrival() -> Iterator[Tensor]:
+            wait_for(parts)
+            yield incoming
+            self._free.append((buffers, self._backend.mark() if self._backend else None))
+
+        return arrival()
+
+    def _fail(self, cause: str) -> None:
+        # The peers have not waited to hear of it, so they are already in the call.
+        health = self.peers.everyone.health
+        health.fail(PeerError, cause, [health.me.rank])
+        raise ValueError(cause)
+
+
+class LatencyRoute(Route):
+    """The arena has a block for each rank."""
+
+    def __init__(self, boxes: Mailboxes, ids: Tensor) -> None:
+        super().__init__(boxes.peers, boxes.placement, len(ids))
+        boxes.watch(ids)
+        self._boxes, size = boxes, boxes.peers.size
+        self.capacity, self.unsent_ids = size * boxes.most_tokens, self.placement.safe(ids)
+        wanted = ids.new_zeros((len(ids), size + 1), dtype=torch.bool)
+        wanted = wanted.scatter_(1, self.placement.owners[self.unsent_ids], True)[:, :size]
+        places = torch.where(wanted, wanted.cumsum(0) + (boxes.firsts - 1), -1)
+        # The spare last entry takes those of -1.
+        self._outgoing = places.new_full((size * boxes.block + 1,), -1)
+        self._outgoing[places] = torch.arange(len(ids), device=ids.device)[:, None]
+        self._returns = places.topk(ids.shape[1]).values if size > ids.shape[1] else places
+        self._sent = wanted.sum(0)
+        self._is_bad = None if ids.is_cpu else ((ids < -1) | (ids >= self.placement.count)).any(1)
+
+    def spread(self, wire: Wire, fill: Callable[[Tensor], None]) -> AbstractContextManager[Tensor]:
+        def pack(outgoing: Tensor) -> None:
+            fill(own := wire.empty(self.tokens, outgoing.device))
+            self.peers.rows.gather(own, self._outgoing[:-1], outgoing, Holes.SKIP)
+
+        sent = self._boxes.send(wire, self._sent, pack)
+
+        @contextmanager
+        def arrival() -> Iterator[Tensor]:
+            with sent as arena:
+                if self.unsent_ids is not None:
+                    self._read_ids(arena, wire.tail_of(arena)[:, -self.unsent_ids.shape[1] :])
+                yield arena
+
+        return arrival()
+
+    def collect(self, terms: Terms, out: Tensor) -> Callable[[], None]:
+        rows, wire = self.peers.rows, Wire(out.shape[1], out.dtype)
+        sent = self._boxes.send(
+            wire, self._received, lambda to: rows.sum([terms], wire.values_of(to))
+        )
+
+        @torch.no_grad()
+        def finish() -> None:
+            with sent as returned:
+                rows.sum([Terms(wire.values_of(returned), self._returns)], out)
+            if self._is_bad is not None:
+                # The error may be raised only at a later call, so the result must not look right.
+                out[:, 0].masked_fill_(self._is_bad, torch.nan)
+            self._boxes.check()
+
+        return finish
+
+    def _read_ids(self, arena: Tensor, ids: Tensor) -> None:
+        boxes = self._boxes
+        self._received = arena.view(self.peers.size, -1).view(torch.int32)[:, 0].long()
+        is_filled = (boxes.places >= 0) & (boxes.places < self._received[:, None])
+        self.ids = self.placement.local[self.placement.safe(ids.where(is_filled.view(-1, 1), -1))]
+        self.unsent_ids = None

@@ -1,0 +1,62 @@
+"""The ranks that share a layer's experts, and the moving of rows between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..communicator import Communicator
+from ..contracts import DeviceBackend
+from ..own_group import OwnGroups
+from ..pending import Pending
+from ..planner.call import Call
+from .kernels import rows_for
+
+# For the slots of each of the two groups.
+_SLOT_BYTES = 256 << 20
+
+
+class Peers:
+    """Rows cross borders in one group and fan out in another, so that the two overlap."""
+
+    def __init__(self, parent: dist.ProcessGroup | None, timeout: timedelta | None) -> None:
+        self._groups = OwnGroups(parent, timeout)
+        self.everyone = everyone = self._groups.make(range(len(self._groups.ranks)), _SLOT_BYTES)
+        self.rank, self.size, self.device = everyone.rank, everyone.size, everyone.device
+        self.topology = topology = everyone.topology
+        self.domain = topology.domains[topology.domain_of[self.rank]]
+        self.home = everyone
+        if 1 < len(self.domain.ranks) < self.size:
+            self.home = self._groups.make(self.domain.ranks, _SLOT_BYTES)
+        self.backend = everyone.backend
+        self.rows = rows_for(self.device, getattr(torch, self.backend.fp8))
+        self.close = self._groups.close
+
+    def active(self) -> AbstractContextManager[object]:
+        backend = self.backend
+        if isinstance(backend, DeviceBackend) and not backend.is_active():
+            return backend.active()
+        return nullcontext()
+
+    def name(self, rank: int | None = None) -> str:
+        return str(self.everyone.cards[self.rank if rank is None else rank])
+
+
+def exchange(
+    group: Communicator,
+    outgoing: Tensor,
+    incoming: Tensor,
+    sends: Sequence[int],
+    receives: Sequence[int],
+    counted: bool = False,
+) -> tuple[Pending, ...]:
+    """Starts an all-to-all of rows of bytes."""
+    row = outgoing.shape[1]
+    splits = tuple(rows * row for rows in sends), tuple(rows * row for rows in receives)
+    call = Call("all_to_all", 0, "uint8", 1, None, None, *splits, counted=counted)
+    return group.collective(call, [outgoing], [incoming], False)

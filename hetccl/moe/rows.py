@@ -1,0 +1,131 @@
+"""Packing, quantising and summing rows, in plain torch. On a device nothing here waits for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as functional
+from torch import Tensor
+
+from . import fp8
+
+# Values that are worked on at once: few enough for a processor's cache, or for a small temporary.
+_ON_THE_HOST, _ON_A_DEVICE = 1 << 18, 1 << 25
+
+
+class Holes(IntEnum):
+    """What an index of -1 does to its row."""
+
+    NONE = 0  # there is no such index
+    ZERO = 1
+    SKIP = 2  # the row may then hold anything
+
+
+class Terms(NamedTuple):
+    """For each row of a sum, the rows of `source` that it takes, or -1; and their weights."""
+
+    source: Tensor
+    picks: Tensor
+    weights: Tensor | None = None
+
+    def part(self, rows: slice) -> Terms:
+        weights = None if self.weights is None else self.weights[rows]
+        return Terms(self.source, self.picks[rows], weights)
+
+
+class Rows:
+    """Every tensor has two dimensions, of which the last is dense. Indices are int64."""
+
+    def __init__(self, fp8_dtype: torch.dtype) -> None:
+        self.fp8_dtype = fp8_dtype
+        # The most that a fused kernel may use, or 0 for all.
+        self.multiprocessors = 0
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        out.copy_(source)
+
+    def gather(self, source: Tensor, index: Tensor, out: Tensor, holes: Holes) -> None:
+        if holes is Holes.SKIP and out.is_cpu:
+            places = (index >= 0).nonzero()[:, 0]
+            for some in blocks(len(places), out):
+                out[places[some]] = source[index[places[some]]]
+            return
+        if len(source):
+            torch.index_select(source, 0, index.clamp(min=0) if holes else index, out=out)
+        if holes is Holes.ZERO:
+            _zero(out, index)
+
+    def quantise(self, tokens: Tensor, values: Tensor, scales: Tensor, round_up: bool) -> None:
+        """`values` are bytes. With `round_up`, each scale is a power of two."""
+        most = torch.finfo(self.fp8_dtype).max
+        for some in blocks(len(tokens), tokens):
+            numbers = tokens[some].float().unflatten(1, (-1, fp8.BLOCK))
+            scale = numbers.abs().amax(2, keepdim=True).clamp_(min=fp8.FLOOR).mul_(1 / most)
+            if round_up:
+                scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+            scaled = (numbers / scale).clamp_(-most, most).flatten(1)
+            values[some], scales[some] = scaled.to(self.fp8_dtype).view(torch.uint8), scale[..., 0]
+
+    def restore(
+        self, source: fp8.Fp8, formats: Tensor, index: Tensor, out: Tensor | fp8.Fp8, holes: Holes
+    ) -> None:
+        """Gathers FP8 rows of any format, as numbers or in this rank's format. Values are bytes."""
+        tables, count = fp8.tables(self.fp8_dtype, formats.device), len(formats)
+        # Before the gather, since a row is usually wanted several times.
+        formats = formats.long().clamp_(0, len(fp8.FORMATS) - 1)
+        first = out.values if isinstance(out, fp8.Fp8) else out
+        whole = first.new_empty(count, first.shape[1])
+        for some in blocks(count, first):
+            codes = source.values[some] + (formats[some, None] << 8)
+            if isinstance(out, fp8.Fp8):
+                whole[some] = tables.bytes.take(codes)
+            else:
+                numbers = tables.numbers.take(codes).unflatten(1, (-1, fp8.BLOCK))
+                whole[some] = numbers.mul_(source.scales[some, :, None]).flatten(1)
+        self.gather(whole, index, first, holes)
+        if isinstance(out, fp8.Fp8):
+            self.gather(source.scales * tables.factors[formats, None], index, out.scales, holes)
+
+    def sum(self, terms: Sequence[Terms], out: Tensor) -> None:
+        """In float32, and in the order of the terms."""
+        add = _add_on_the_host if out.is_cpu else _add_on_a_device
+        for some in blocks(len(out), out):
+            total = out.new_zeros(out[some].shape, dtype=torch.float32)
+            for each in terms:
+                if len(each.source):
+                    add(total, each.part(some))
+            out[some] = total
+
+
+def blocks(rows: int, like: Tensor) -> Iterator[slice]:
+    step = max(1, (_ON_THE_HOST if like.is_cpu else _ON_A_DEVICE) // like.shape[1])
+    return (slice(first, first + step) for first in range(0, rows, step))
+
+
+def _zero(out: Tensor, index: Tensor) -> None:
+    if out.is_cpu:
+        out.index_fill_(0, (index < 0).nonzero()[:, 0], 0)
+    else:
+        out.masked_fill_(index[:, None] < 0, 0)
+
+
+def _add_on_the_host(total: Tensor, terms: Terms) -> None:
+    taken = terms.picks >= 0
+    rows, counts = terms.source.index_select(0, terms.picks[taken]).float(), taken.sum(1)
+    if len(rows):
+        weights = None if terms.weights is None else terms.weights[taken]
+        order, starts = torch.arange(len(rows), device="cpu"), counts.cumsum(0) - counts
+        total += functional.embedding_bag(
+            order, rows, starts, mode="sum", per_sample_weights=weights
+        )
+
+
+def _add_on_a_device(total: Tensor, terms: Terms) -> None:
+    for column, index in enumerate(terms.picks.unbind(1)):
+        rows = terms.source.index_select(0, index.clamp(min=0)).float()
+        if terms.weights is not None:
+            rows *= terms.weights[:, column, None]
+        total += rows.masked_fill_(index[:, None] < 0, 0)

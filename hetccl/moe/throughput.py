@@ -1,0 +1,81 @@
+"""High throughput: a token crosses to a domain once, and fans out there. Sums come back so too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import Tensor
+
+from ..own_group import wait_for
+from ..pending import Pending
+from .forwarding import Forwarding, Hop
+from .peers import Peers, exchange
+from .placement import Placement
+from .route import Route
+from .rows import Holes, Terms
+from .wire import Wire
+
+
+class ThroughputRoute(Route):
+    """The arena has this rank's tokens, then those from abroad, then those from its domain."""
+
+    def __init__(self, peers: Peers, placement: Placement, found: Forwarding) -> None:
+        super().__init__(peers, placement, found.tokens)
+        self.ids, self.order, self.sizes = found.ids, found.order, found.sizes
+        self.capacity, self._found = found.sizes.tokens, found
+
+    def spread(self, wire: Wire, fill: Callable[[Tensor], None]) -> AbstractContextManager[Tensor]:
+        peers, found = self.peers, self._found
+        arena, packed = (wire.empty(len(of), peers.device) for of in (self.ids, found.outgoing))
+        fill(arena[: self.tokens])
+
+        def send(hop: Hop | None) -> tuple[Pending, ...]:
+            if not hop:
+                return ()
+            peers.rows.gather(arena, found.outgoing[hop.out], packed[hop.out], Holes.NONE)
+            return exchange(hop.group, packed[hop.out], arena[hop.into], hop.sends, hop.receives)
+
+        crossings, last = [send(border) for border, _ in found.chunks], list[Pending]()
+        for crossing, (_, home) in zip(crossings, found.chunks, strict=True):
+            if home:
+                wait_for(crossing)
+            last += send(home) if home else crossing
+
+        @contextmanager
+        def arrival() -> Iterator[Tensor]:
+            wait_for(last)
+            yield arena
+
+        return arrival()
+
+    def collect(self, terms: Terms, out: Tensor) -> Callable[[], None]:
+        peers, found, wire = self.peers, self._found, Wire(out.shape[1], out.dtype)
+        sums = wire.empty(len(self.ids) - self.tokens, peers.device)
+        returned = wire.empty(len(found.outgoing), peers.device)
+        both = terms, Terms(wire.values_of(returned), found.returns)
+
+        def send_back(hop: Hop | None, taken: tuple[Terms, ...]) -> tuple[Pending, ...]:
+            if not hop:
+                return ()
+            own = sums[hop.into.start - self.tokens : hop.into.stop - self.tokens]
+            peers.rows.sum([each.part(hop.into) for each in taken], wire.values_of(own))
+            return exchange(hop.group, own, returned[hop.out], hop.receives, hop.sends)
+
+        last: list[Pending] = []
+        homes = [home for _, home in found.chunks[1:]]
+        gathering = send_back(found.chunks[0][1], both[:1])
+        for (border, _), following in zip(found.chunks, [*homes, None], strict=True):
+            # The next chunk is on its way while this one is waited for.
+            earlier, gathering = gathering, send_back(following, both[:1])
+            if border:
+                wait_for(earlier)
+            last += send_back(border, both) if border else earlier
+
+        @torch.no_grad()
+        def finish() -> None:
+            wait_for(last)
+            peers.rows.sum([each.part(slice(self.tokens)) for each in both], out)
+
+        return finish

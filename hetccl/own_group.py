@@ -1,0 +1,74 @@
+"""Groups that hetccl makes for itself among the ranks of a user's, each with buffers of its own."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .arguments import movement
+from .budget import Budget, Bytes
+from .communicator import Communicator
+from .group import Group
+from .job import Job
+from .pending import Pending
+
+_USUAL_TIMEOUT = timedelta(minutes=10)
+_SETTINGS_BYTES = 1024
+
+
+def wait_for(parts: Sequence[Pending]) -> None:
+    for part in parts:
+        part.wait(math.inf)
+
+
+class OwnGroups:
+    """Every member of `parent` makes one. If that is not hetccl's, they form a job of their own."""
+
+    def __init__(self, parent: dist.ProcessGroup | None, timeout: timedelta | None) -> None:
+        parent = dist.group.WORLD if parent is None else parent
+        if not isinstance(parent, dist.ProcessGroup):
+            raise ValueError(f"{parent!r} is not a group that this rank is in; make one first")
+        self.ranks, self._made = dist.get_process_group_ranks(parent), list[Communicator]()
+        if isinstance(parent, Group):
+            self._timeout = (
+                timeout.total_seconds() if timeout else parent.communicator.health.timeout
+            )
+            self._job = parent.job
+            parent.dependents.append(self.close)
+        else:
+            self._timeout = (timeout or _USUAL_TIMEOUT).total_seconds()
+            store = dist.distributed_c10d._get_process_group_store(parent)
+            self._job = Job(store, self.ranks, dist.get_rank(), self._timeout, None)
+
+    def make(self, members: Sequence[int], nbytes: int, is_bulk: bool = False) -> Communicator:
+        """`members` are ranks within the parent. Its slots take at most `nbytes`."""
+        world = [self.ranks[member] for member in members]
+        budget = Budget(Bytes(nbytes, nbytes), for_one_group=True)
+        self._made.append(self._job.make_group(world, self._timeout, None, budget, is_bulk))
+        return self._made[-1]
+
+    def close(self) -> None:
+        while self._made:
+            self._job.destroy_group(self._made.pop())
+
+
+def agree(group: Communicator, what: str, settings: dict[str, Any]) -> None:
+    """Raises on every rank unless all have the same settings, which must be short."""
+    text = json.dumps(settings).encode().ljust(_SETTINGS_BYTES)
+    own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    every = own.new_empty(group.size, len(own))
+    wait_for(group.collective(movement("all_gather", own), [own], [every], True))
+    first, *others = (json.loads(row.numpy().tobytes()) for row in every)
+    for card, other in zip(group.cards[1:], others, strict=True):
+        for name, value in first.items():
+            if other[name] != value:
+                raise ValueError(
+                    f"{what} has {name}={value} on {group.cards[0]}, but {other[name]} on {card}; "
+                    "give every rank the same"
+                )

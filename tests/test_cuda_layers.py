@@ -1,0 +1,104 @@
+"""hetccl.moe and hetccl.kv on a real GPU, which the ranks share."""
+
+from importlib.util import find_spec
+
+import expert_clients
+import experts
+import pytest
+import torch
+from harness import each_with, layout, needs_nvidia, on_devices, run, with_nccl
+
+from hetccl import moe
+from hetccl.moe.rows import Holes, Rows
+
+pytestmark = needs_nvidia
+
+
+def on_the_gpu(domains, devices=None, **settings):
+    return on_devices(layout(domains, **settings), *(devices or ["cuda:0"] * len(domains)))
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        with_nccl(on_the_gpu("aabb")),
+        each_with(on_the_gpu("aaab"), {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}),
+        on_the_gpu("aab", ["cuda:0", "cuda:0", "cpu"], transport="tcp"),
+    ],
+    ids=["2+2 with NCCL", "3+1 on one queue", "with a CPU over TCP"],
+)
+def test_experts_match_a_dense_layer(ranks):
+    run(experts.every_case, ranks, limit=240)
+
+
+def by_torch_alone(rank):
+    moe.peers.rows_for = lambda device, fp8_dtype: Rows(fp8_dtype)
+    for mode in experts.MODES:
+        with experts.made(mode=mode, alignment=4) as group:
+            experts.matches_dense(group, "random")
+        experts.in_fp8(rank, mode)
+
+
+def test_experts_with_no_fused_kernels():
+    run(by_torch_alone, on_the_gpu("ab"))
+
+
+def quantised_both_ways(rank):
+    plain, fused = Rows(torch.float8_e4m3fn), moe.kernels.FusedRows(torch.device("cuda", 0))
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        tokens = (torch.randn(300, 2176) * torch.rand(300, 2176) ** 8).to(dtype)
+        for round_up in (False, True):
+            wire, results = moe.cargo.wire_for(2176, dtype, True, 0), []
+            for rows, given in ((plain, tokens), (fused, tokens.cuda())):
+                results.append(out := wire.empty(300, given.device).zero_())
+                rows.quantise(given, wire.values_of(out), wire.scales_of(out), round_up)
+            assert results[0].equal(results[1].cpu())
+        wire.formats_of(out)[::2], index = 1, torch.randint(-1, 300, (500,))
+        for kind in (dtype, torch.uint8):
+            results = []
+            for rows, arena in ((plain, out.cpu()), (fused, out)):
+                source = moe.Fp8(wire.values_of(arena), wire.scales_of(arena))
+                values = arena.new_ones(500, 2176, dtype=kind)
+                target = (
+                    moe.Fp8(values, source.scales.new_ones(500, 17)) if kind != dtype else values
+                )
+                rows.restore(
+                    source, wire.formats_of(arena), index.to(arena.device), target, Holes.ZERO
+                )
+                results.append(values.cpu())
+            torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_fp8_kernels_give_torchs_bits():
+    run(quantised_both_ways, on_the_gpu("a"))
+
+
+def never_waits(rank):
+    group = experts.made(mode="low_latency", fp8=True)
+    given = [each.cuda() for each in experts.batch(rank)]
+    for is_watched in (False, True):
+        torch.cuda.set_sync_debug_mode(2 * is_watched)
+        torch.cuda._sleep(1_000_000_000 * is_watched)
+        (slept := torch.cuda.Event()).record()
+        rows, _, handle = group.dispatch(*given, send_only=True).complete()
+        group.combine(rows, handle)
+    assert not slept.query()
+    torch.cuda.set_sync_debug_mode(0)
+    experts.every_fault(rank)
+
+
+def test_low_latency_never_waits_for_the_device_and_still_finds_bad_input():
+    run(never_waits, on_the_gpu("ab"))
+
+
+def test_the_buffer_takes_vllms_calls():
+    run(expert_clients.like_vllm, on_the_gpu("aab"), init=False)
+
+
+@pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core")
+def test_megatrons_flex_dispatcher():
+    run(expert_clients.megatron, on_the_gpu("ab"), limit=240)
+
+
+def test_qwen3_moe():
+    run(expert_clients.qwen, on_the_gpu("ab"), limit=240)
