@@ -66,7 +66,11 @@ def wire_for(hidden: int, dtype: torch.dtype, quantises: bool, words: int) -> Wi
 
 @torch.no_grad()
 def send(
-    route: Route, tokens: Tensor | Fp8, weights: Tensor | None, quantising: Quantising = "no"
+    route: Route,
+    tokens: Tensor | Fp8,
+    weights: Tensor | None,
+    quantising: Quantising = "no",
+    send_only: bool = False,
 ) -> AbstractContextManager[Arrived]:
     """Entering waits for the peers' tokens."""
     rows, ids, width = (
@@ -97,7 +101,7 @@ def send(
             tail[:, width:] = ids
 
     with route.peers.active():
-        spreading = route.spread(wire, fill)
+        spreading = route.spread(wire, fill, send_only)
 
     @contextmanager
     def arrival() -> Iterator[Arrived]:
@@ -109,12 +113,18 @@ def send(
 
 @torch.no_grad()
 def send_back(
-    route: Route, layout: Layout, rows: Tensor, weights: Tensor | None, out: Tensor | None = None
+    route: Route,
+    layout: Layout,
+    rows: Tensor,
+    weights: Tensor | None,
+    out: Tensor | None = None,
+    send_only: bool = False,
 ) -> Callable[[], Tensor]:
     """The call returns each token's sum of the rows that were made from it."""
     total = rows.new_empty(route.tokens, rows.shape[1]) if out is None else out
     with route.peers.active():
-        finish = route.collect(Terms(rows.detach().contiguous(), layout.rows, weights), total)
+        terms = Terms(rows.detach().contiguous(), layout.rows, weights)
+        finish = route.collect(terms, total, send_only)
 
     def result() -> Tensor:
         with route.peers.active():

@@ -207,9 +207,8 @@ class Buffer:
         if (key := (most, num_experts, widest)) not in self._boxes:
             self._boxes[key] = Mailboxes(self._peers, self._placed(num_experts)[0], most, widest)
         route = LatencyRoute(boxes := self._boxes[key], topk_idx)
-        arrival = cargo.send(
-            route, x, None, ("powers of two" if round_scale else "exact") if use_fp8 else "no"
-        )
+        scaling: cargo.Quantising = "powers of two" if round_scale else "exact"
+        arrival = cargo.send(route, x, None, scaling if use_fp8 else "no", return_recv_hook)
         shape, handle = (len(route.placement.own), route.capacity), _LowLatencyHandle(route, [])
         out = cargo.room_for(
             route, shape[0] * shape[1], hidden, None if use_fp8 else x.dtype, hidden // BLOCK
@@ -262,7 +261,7 @@ class Buffer:
         # The weights go to the experts, so that a token comes back from each rank only once.
         with cargo.send(route, topk_weights[:, :1].float(), topk_weights) as arrived:
             weights = arrived.weights()
-        total = cargo.send_back(route, layout, rows, weights, out)
+        total = cargo.send_back(route, layout, rows, weights, out, return_recv_hook)
         return out, *self._hooked(total, return_recv_hook, async_finish)
 
     def _placed(self, experts: int) -> tuple[Placement, Forwarder]:

@@ -172,7 +172,7 @@ class Group:
         self._check("topk_weights", topk_weights, (count, self._topk), _CHOICES["dtype"])
         route = handle._route if handle else self._route(topk_ids)
         weights = None if topk_weights is None else topk_weights.float()
-        arrival = cargo.send(route, tokens, weights, "exact" if self._fp8 else "no")
+        arrival = cargo.send(route, tokens, weights, "exact" if self._fp8 else "no", send_only)
         has_grad = torch.is_grad_enabled()
 
         def finish() -> Dispatched:
@@ -204,7 +204,8 @@ class Group:
         """Each token's sum of its experts' rows: weighted, unless the layout is flat."""
         route, layout, weights = self._own(handle)._route, handle._layout, handle._weights
         self._check("expert_out", expert_out, (len(layout.picks), self._hidden), [self._dtype])
-        total = cargo.send_back(route, layout, expert_out, None if self._is_flat else weights)
+        applied = None if self._is_flat else weights
+        total = cargo.send_back(route, layout, expert_out, applied, send_only=send_only)
 
         def finish() -> Tensor:
             return _combined(route, layout, total, expert_out, weights)

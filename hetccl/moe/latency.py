@@ -72,7 +72,7 @@ class Mailboxes:
             self._fail(f"an expert of {self.peers.name()} has no room; give no token one id twice")
 
     def send(
-        self, wire: Wire, counts: Tensor, fill: Callable[[Tensor], None]
+        self, wire: Wire, counts: Tensor, fill: Callable[[Tensor], None], send_only: bool
     ) -> AbstractContextManager[Tensor]:
         """`fill` writes the blocks' rows. Entering waits for those of the peers."""
         if not self._free:
@@ -91,7 +91,9 @@ class Mailboxes:
         heads = outgoing.view(peers.size, -1).view(torch.int32)
         heads[:, : 1 + len(starts)] = torch.cat([counts[:, None], lengths], 1)
         splits = [self.block] * peers.size
-        parts = exchange(peers.everyone, outgoing, incoming, splits, splits, counted=True)
+        parts = exchange(
+            peers.everyone, outgoing, incoming, splits, splits, send_only, counted=True
+        )
 
         @contextmanager
         def arrival() -> Iterator[Tensor]:
@@ -126,12 +128,14 @@ class LatencyRoute(Route):
         self._sent = wanted.sum(0)
         self._is_bad = None if ids.is_cpu else ((ids < -1) | (ids >= self.placement.count)).any(1)
 
-    def spread(self, wire: Wire, fill: Callable[[Tensor], None]) -> AbstractContextManager[Tensor]:
+    def spread(
+        self, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
+    ) -> AbstractContextManager[Tensor]:
         def pack(outgoing: Tensor) -> None:
             fill(own := wire.empty(self.tokens, outgoing.device))
             self.peers.rows.gather(own, self._outgoing[:-1], outgoing, Holes.SKIP)
 
-        sent = self._boxes.send(wire, self._sent, pack)
+        sent = self._boxes.send(wire, self._sent, pack, send_only)
 
         @contextmanager
         def arrival() -> Iterator[Tensor]:
@@ -142,10 +146,10 @@ class LatencyRoute(Route):
 
         return arrival()
 
-    def collect(self, terms: Terms, out: Tensor) -> Callable[[], None]:
+    def collect(self, terms: Terms, out: Tensor, send_only: bool) -> Callable[[], None]:
         rows, wire = self.peers.rows, Wire(out.shape[1], out.dtype)
         sent = self._boxes.send(
-            wire, self._received, lambda to: rows.sum([terms], wire.values_of(to))
+            wire, self._received, lambda to: rows.sum([terms], wire.values_of(to)), send_only
         )
 
         @torch.no_grad()

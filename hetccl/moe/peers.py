@@ -53,10 +53,11 @@ def exchange(
     incoming: Tensor,
     sends: Sequence[int],
     receives: Sequence[int],
+    overlaps: bool,
     counted: bool = False,
 ) -> tuple[Pending, ...]:
-    """Starts an all-to-all of rows of bytes."""
+    """Starts an all-to-all of rows of bytes. Unless it `overlaps` work, it stays on this stream."""
     row = outgoing.shape[1]
     splits = tuple(rows * row for rows in sends), tuple(rows * row for rows in receives)
     call = Call("all_to_all", 0, "uint8", 1, None, None, *splits, counted=counted)
-    return group.collective(call, [outgoing], [incoming], False)
+    return group.collective(call, [outgoing], [incoming], not overlaps)

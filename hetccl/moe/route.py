@@ -40,9 +40,11 @@ class Route(ABC):
         self.peers, self.placement, self.tokens = peers, placement, tokens
 
     @abstractmethod
-    def spread(self, wire: Wire, fill: Callable[[Tensor], None]) -> AbstractContextManager[Tensor]:
+    def spread(
+        self, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
+    ) -> AbstractContextManager[Tensor]:
         """Sends the rows that `fill` writes for the rank's tokens. Entering gives the arena."""
 
     @abstractmethod
-    def collect(self, terms: Terms, out: Tensor) -> Callable[[], None]:
+    def collect(self, terms: Terms, out: Tensor, send_only: bool) -> Callable[[], None]:
         """Sends each arena row's sum back. The call adds those of each token into `out`."""

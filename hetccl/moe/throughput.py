@@ -26,16 +26,20 @@ class ThroughputRoute(Route):
         self.ids, self.order, self.sizes = found.ids, found.order, found.sizes
         self.capacity, self._found = found.sizes.tokens, found
 
-    def spread(self, wire: Wire, fill: Callable[[Tensor], None]) -> AbstractContextManager[Tensor]:
+    def spread(
+        self, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
+    ) -> AbstractContextManager[Tensor]:
         peers, found = self.peers, self._found
         arena, packed = (wire.empty(len(of), peers.device) for of in (self.ids, found.outgoing))
+        overlaps = send_only or len(found.chunks) > 1
         fill(arena[: self.tokens])
 
         def send(hop: Hop | None) -> tuple[Pending, ...]:
             if not hop:
                 return ()
             peers.rows.gather(arena, found.outgoing[hop.out], packed[hop.out], Holes.NONE)
-            return exchange(hop.group, packed[hop.out], arena[hop.into], hop.sends, hop.receives)
+            ends = packed[hop.out], arena[hop.into]
+            return exchange(hop.group, *ends, hop.sends, hop.receives, overlaps)
 
         crossings, last = [send(border) for border, _ in found.chunks], list[Pending]()
         for crossing, (_, home) in zip(crossings, found.chunks, strict=True):
@@ -50,18 +54,19 @@ class ThroughputRoute(Route):
 
         return arrival()
 
-    def collect(self, terms: Terms, out: Tensor) -> Callable[[], None]:
+    def collect(self, terms: Terms, out: Tensor, send_only: bool) -> Callable[[], None]:
         peers, found, wire = self.peers, self._found, Wire(out.shape[1], out.dtype)
         sums = wire.empty(len(self.ids) - self.tokens, peers.device)
         returned = wire.empty(len(found.outgoing), peers.device)
         both = terms, Terms(wire.values_of(returned), found.returns)
+        overlaps = send_only or len(found.chunks) > 1
 
         def send_back(hop: Hop | None, taken: tuple[Terms, ...]) -> tuple[Pending, ...]:
             if not hop:
                 return ()
             own = sums[hop.into.start - self.tokens : hop.into.stop - self.tokens]
             peers.rows.sum([each.part(hop.into) for each in taken], wire.values_of(own))
-            return exchange(hop.group, own, returned[hop.out], hop.receives, hop.sends)
+            return exchange(hop.group, own, returned[hop.out], hop.receives, hop.sends, overlaps)
 
         last: list[Pending] = []
         homes = [home for _, home in found.chunks[1:]]
