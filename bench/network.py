@@ -29,6 +29,7 @@ class Network:
         interfaces: tuple[str, str],
         addresses: Sequence[str],
         rate: float = 0,
+        burst: str = "256kb",
     ) -> None:
         """A veth pair with an MTU of 9000, and tbf at each end for a `rate` in bits a second."""
         one, other = (self.names[host] for host in hosts)
@@ -39,14 +40,14 @@ class Network:
             command(f"ip -n {name} address add {own} dev {interface} {'nodad' * (':' in own)}")
             command(f"ip -n {name} link set {interface} mtu 9000 up")
             if rate:
-                shape = f"tbf rate {rate:.0f}bit burst 256kb latency 50ms"
+                shape = f"tbf rate {rate:.0f}bit burst {burst} latency 50ms"
                 command(f"tc -n {name} qdisc add dev {interface} root {shape}")
 
-    def mesh(self, rates: Mapping[tuple[int, int], float]) -> None:
+    def mesh(self, rates: Mapping[tuple[int, int], float], burst: str = "256kb") -> None:
         """Host h has `address(h)`, and reaches host k through its interface `to{k}`."""
         for (one, other), rate in rates.items():
             ends = [f"{address(a)} peer {address(b)}" for a, b in ((one, other), (other, one))]
-            self.wire((one, other), (f"to{other}", f"to{one}"), ends, rate)
+            self.wire((one, other), (f"to{other}", f"to{one}"), ends, rate, burst)
 
     def rails(self, *rates: float) -> None:
         """Side by side between hosts 0 and 1, each of which has `rail0`, `rail1` and so on."""

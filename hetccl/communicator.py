@@ -125,7 +125,7 @@ class Communicator:
         self._budget.reserve(self._reserved)
         self.links = Links(
             self.name, cards, rank, self.topology, surveys[0],
-            self.backend, services.switchboard, health,
+            self.backend, services.switchboard, health, is_bulk,
         )  # fmt: skip
         self._executor: Executor = (
             StreamExecutor(self.backend, self.topology, health, self._vendor)

@@ -75,6 +75,7 @@ class Job:
                 self._cards = {card.rank: card for card in start.meet(self, device_id)}
             self._resources = resources.pop_all()
         self._name, self._dump_folder = this.name, start.settings.dump_folder
+        self._has_classes = start.settings.traffic_classes
         self._services = Services(
             start.backend, start.switchboard, this.store, start.control, self._dump_on_failure
         )
@@ -105,7 +106,7 @@ class Job:
         try:
             for notice in self._services.control.tree.notices():
                 group.liaison.on_notice(notice)
-            group.assemble(pg_options, own or budget, is_bulk)
+            group.assemble(pg_options, own or budget, is_bulk and self._has_classes)
         except BaseException as error:
             if isinstance(error, HetcclError) and error.ranks:
                 # Peers that got further must blame the same ranks, and not this one.

@@ -38,6 +38,8 @@ class Meeting:
     fail: Callable[[str], None]
     # Whether the core runs the rank's calls on it, and those wait for no other kind of link.
     is_the_only_kind: bool
+    # Whether it has a traffic class of its own, and yields to the others.
+    is_bulk: bool
     # Whatever the link holds, released when it closes or fails to be made.
     resources: ExitStack = field(default_factory=ExitStack)
 

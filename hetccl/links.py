@@ -12,7 +12,7 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from . import _core, plugins
 from .budget import Bytes, budget, slots_of_link
@@ -27,11 +27,12 @@ from .lingering import free_unclaimed
 from .link import Link, LinkError, Meeting, MoreWires
 from .log import log, warn_once
 from .survey import Survey, require_direct
-from .topology import Lane, Topology
+from .topology import RING_SLOTS, Lane, Topology
 
 _P2P_SHARE = 0.25
 _STAMP_SLOT_BYTES = 1024
 _RACE_SECONDS = 0.1
+_BULK_SECONDS_IN_FLIGHT = 1e-3
 
 
 class Links:
@@ -45,10 +46,11 @@ class Links:
         backend: Backend,
         switchboard: Switchboard,
         health: Health,
+        is_bulk: bool,
     ) -> None:
         self._name, self._cards, self._rank, self._topology = name, cards, rank, topology
         self._survey, self._backend, self._switchboard = survey, backend, switchboard
-        self._health = health
+        self._health, self._is_bulk = health, is_bulk
         domain = topology.domains[topology.domain_of[rank]]
         transports = survey.transports.values()
         # A transport that can fail may leave some pairs to another.
@@ -61,6 +63,7 @@ class Links:
         self._links: dict[tuple[int, Lane], Link] = {}
         # Links that exist or are being made.
         self._claimed: set[tuple[int, Lane]] = set()
+        self._wires: queue.SimpleQueue[Wire] = queue.SimpleQueue()
         self._closed = False
 
     def existing(self) -> dict[tuple[int, Lane], Link]:
@@ -105,7 +108,29 @@ class Links:
             cause = f"{self._health.me} cannot reach {card}: {error}"
             raise self._health.fail_unless_explained(cause, [card.rank]) from None
 
+    def wire(self, peer: int) -> Wire:
+        """In a group of two: a connection for the caller's own messages. Both ends ask for it."""
+        health, card, local = self._health, self._cards[peer], self._survey.transports[peer].local
+        if self._rank < peer:
+            hello = {"to": "link", "group": self._name, "lane": None}
+            try:
+                return self._switchboard.dial(card, local, health.timeout, health.check, **hello)
+            except OSError as error:
+                cause = f"{health.me} cannot reach {card}: {error}"
+                raise health.fail_unless_explained(cause, [card.rank]) from None
+        deadline = time.monotonic() + health.timeout
+        while True:
+            with suppress(queue.Empty):
+                return self._wires.get(timeout=0.1)
+            if time.monotonic() > deadline:
+                health.time_out(f"{card} to connect", suspects=[card.rank])
+            health.check()
+
     def answer(self, wire: Wire, hello: Message) -> None:
+        if hello["lane"] is None:
+            kept = Wire(wire.twin(), self._health.timeout)
+            kept.check = self._health.check
+            return self._wires.put(kept)
         peer, lane = hello["rank"], Lane(hello["lane"])
         wire.timeout, wire.check = self._health.timeout, self._health.check
         with self._changed:
@@ -184,6 +209,9 @@ class Links:
         if lane is not Lane.P2P:
             return self._topology.slot_bytes(lane)
         best = choice.transport.best_slot_bytes(me, card)
+        if self._is_bulk and (uplinks := choice.transport.uplinks(me)):
+            rate = sum(uplink.gigabits for uplink in uplinks) * 1e9 / 8
+            best = min(best, int(rate * _BULK_SECONDS_IN_FLIGHT / RING_SLOTS))
         return budget.slot_bytes(slots_of_link(choice.transport, me), best, _P2P_SHARE)
 
     def _meeting(
@@ -195,7 +223,10 @@ class Links:
             self._health.fail(PeerError, f"{me} lost its link to {card}: {cause}", [card.rank])
 
         alone = self._has_one_kind and lane is not Lane.P2P
-        return Meeting(wire, dialed, self._backend, me, card, lane, slot_bytes, more, fail, alone)
+        return Meeting(
+            wire, dialed, self._backend, me, card, lane, slot_bytes, more, fail, alone,
+            self._is_bulk,
+        )  # fmt: skip
 
     def _make(self, meeting: Meeting, peer: int) -> None:
         with ExitStack() as on_error:

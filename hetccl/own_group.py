@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -35,6 +36,8 @@ class OwnGroups:
         if not isinstance(parent, dist.ProcessGroup):
             raise ValueError(f"{parent!r} is not a group that this rank is in; make one first")
         self.ranks, self._made = dist.get_process_group_ranks(parent), list[Communicator]()
+        # What uses the groups, and so must end before them.
+        self.users = ExitStack()
         if isinstance(parent, Group):
             self._timeout = (
                 timeout.total_seconds() if timeout else parent.communicator.health.timeout
@@ -54,6 +57,7 @@ class OwnGroups:
         return self._made[-1]
 
     def close(self) -> None:
+        self.users.close()
         while self._made:
             self._job.destroy_group(self._made.pop())
 

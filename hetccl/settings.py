@@ -16,7 +16,7 @@ from .log import warn_once
 _NAMES = (
     "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "WIRE_DTYPE", "SOCKET_IFNAME",
     "REQUIRE_DIRECT", "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
-    "DUMP_DIR", "TOPOLOGY",
+    "DUMP_DIR", "TOPOLOGY", "TRAFFIC_CLASSES",
 )  # fmt: skip
 _WIRE_DTYPES = {"none": "none", "bf16": "bf16", "bfloat16": "bf16"}
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -48,6 +48,7 @@ class Settings:
     sockets: int
     dump_folder: Path | None
     topology: str
+    traffic_classes: bool
 
     @classmethod
     def from_environment(cls, transports: Mapping[str, Iterable[str]]) -> Settings:
@@ -71,6 +72,7 @@ class Settings:
             sockets=number("SOCKETS", 1, _core.MAX_SOCKETS, default=0),
             dump_folder=dump_folder(),
             topology=text("TOPOLOGY"),
+            traffic_classes=_choice("TRAFFIC_CLASSES", ["1", "0"]) == "1",
         )
 
 

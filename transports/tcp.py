@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import socket
+from collections.abc import Sequence
+
 from hetccl import _core
 from hetccl.card import Card
-from hetccl.contracts import Transport
+from hetccl.contracts import Backend, Transport
 from hetccl.control.address import interfaces
 from hetccl.link import Link, Meeting
 from hetccl.memory import PAGE, Place
+from hetccl.settings import number
 
 _BYTES_A_SOCKET = 1 << 20
+# CS1, the usual mark for low priority; and TC_PRIO_BULK, the same for this host's own queues.
+_BULK_DSCP, _BULK_PRIORITY = 8, 2
 
 
 class TcpTransport(Transport):
@@ -17,9 +23,13 @@ class TcpTransport(Transport):
     preference = 10
     local = False
     rings = 2
+    settings = ("BULK_DSCP",)
 
     def nics(self) -> list[str]:
         return interfaces()
+
+    def advertise(self, backend: Backend, wanted: str, nics: Sequence[str] = ()) -> None:
+        self._bulk_dscp = number("BULK_DSCP", 0, 63, default=_BULK_DSCP)
 
     def refusal(self, one: Card, other: Card) -> str | None:
         return None
@@ -38,5 +48,15 @@ class TcpTransport(Transport):
         link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, driven=driven)
         for connection in sockets:
             connection.setblocking(False)
-        meeting.resources.callback(_core.pump_stop, _core.pump_start(link.core, sockets, driven))
+            if meeting.is_bulk:
+                self._mark_as_bulk(connection)
+        pump = _core.pump_start(link.core, sockets, driven, meeting.is_bulk)
+        meeting.resources.callback(_core.pump_stop, pump)
         return link
+
+    def _mark_as_bulk(self, connection: socket.socket) -> None:
+        if connection.family == socket.AF_INET6:
+            connection.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, self._bulk_dscp << 2)
+        else:
+            connection.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, self._bulk_dscp << 2)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, _BULK_PRIORITY)

@@ -57,7 +57,8 @@ typedef struct Link {
     struct Pump *pump;
     const char *lent[RING_SLOTS];
     bool lending;
-    bool driven; /* there is no core to spare, so the thread that waits moves its messages */
+    bool is_bulk; /* its messages yield to those of other links */
+    bool driven;  /* there is no core to spare, so the thread that waits moves its messages */
 
     struct Link *next;    /* in its guard */
     int lifeline;         /* a socket that hangs up when the other end goes, or -1 */

@@ -10,6 +10,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "pacer.h"
+
 enum { MIN_STRIPE_BYTES = 256 << 10 };
 
 /* Precedes each stripe on the wire. */
@@ -22,6 +24,7 @@ typedef enum {
     MOVED,
     BLOCKED, /* until the socket is ready */
     POLLING, /* until a counter moves, which wakes nobody */
+    PACED,   /* until the sockets hold less */
     IDLE,    /* until the doorbell rings */
 } State;
 
@@ -57,6 +60,7 @@ struct Pump {
     uint32_t stripes_admitted[RING_SLOTS]; /* a bit for each */
     atomic_int open_receivers;
     Flow flows[2][MAX_SOCKETS];
+    Outlet outlets[MAX_SOCKETS];
 };
 
 /* Held while a pump starts or stops. No mover takes it. */
@@ -143,10 +147,17 @@ static State send_some(Flow *flow) {
         {(char *)&flow->frame + framed, sizeof(Frame) - framed},
         stripe_rest(flow, body, flow->moved - framed),
     };
+    size_t left = parts[0].iov_len + parts[1].iov_len;
+    Outlet *outlet = &flow->pump->outlets[flow->stripe];
+    if (outlet->is_bulk && parts[1].iov_len) {
+        parts[1].iov_len = pacer_allowance(outlet, parts[1].iov_len);
+        if (!parts[1].iov_len) return PACED;
+    }
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
     ssize_t result = sendmsg(flow->socket, &message, MSG_NOSIGNAL);
+    if (result > 0) pacer_count(outlet, (size_t)result);
     State state = after_io(flow, SEND, result);
-    if (state == MOVED && (size_t)result == parts[0].iov_len + parts[1].iov_len) {
+    if (state == MOVED && (size_t)result == left) {
         flow->sending = false;
         finish_stripe(flow, SEND, link->tx, &link->tx->drained);
     }
@@ -235,12 +246,13 @@ static void *move(void *argument) {
     while (!mover->stopping) {
         struct pollfd watched[mover->flow_count + 1];
         nfds_t count = 0;
-        bool moved = false, polling = false;
+        bool moved = false, polling = false, paced = false;
         watched[count++] = (struct pollfd){mover->doorbell, POLLIN, 0};
         for (Flow *flow = mover->flows; flow; flow = flow->next) {
             State state = advance(flow, mover->sends);
             moved |= state == MOVED;
             polling |= state == POLLING;
+            paced |= state == PACED;
             if (state == BLOCKED)
                 watched[count++] =
                     (struct pollfd){flow->socket, mover->sends ? POLLOUT : POLLIN, 0};
@@ -251,7 +263,8 @@ static void *move(void *argument) {
         if (moved) last_moved = now;
         if (!moved || count > 1) {
             struct timespec limit = {0, moved ? 0 : poll_interval(now - last_moved)};
-            ppoll(watched, count, moved || polling ? &limit : NULL, NULL);
+            if (paced && !moved && (!polling || limit.tv_nsec > PACE_NS)) limit.tv_nsec = PACE_NS;
+            ppoll(watched, count, moved || polling || paced ? &limit : NULL, NULL);
         }
         if (watched[0].revents) {
             eventfd_read(mover->doorbell, &(eventfd_t){0});
@@ -311,6 +324,7 @@ static int directions_of(const Pump *pump) { return pump->link->driven ? 1 : 2; 
 
 /* Adds the pump's flows to their movers, or takes them away. */
 static void enrol(Pump *pump, bool joining) {
+    for (int k = 0; k < pump->sockets; k++) (joining ? pacer_add : pacer_remove)(&pump->outlets[k]);
     for (int direction = SEND; direction < directions_of(pump); direction++) {
         for (int k = 0; k < pump->sockets; k++) {
             Mover *mover = &movers[direction][k];
@@ -331,9 +345,11 @@ static Pump *new_pump(Link *link, const int *sockets, int count) {
     pump->link = link;
     pump->sockets = pump->open_receivers = count;
     pthread_mutex_init(&pump->lock, NULL);
-    for (int k = 0; k < count; k++)
+    for (int k = 0; k < count; k++) {
+        pump->outlets[k] = (Outlet){.socket = sockets[k], .is_bulk = link->is_bulk};
         pump->flows[SEND][k] = pump->flows[RECEIVE][k] =
             (Flow){.pump = pump, .socket = sockets[k], .stripe = k, .cursor = COUNTER_START};
+    }
     return pump;
 }
 
@@ -445,5 +461,6 @@ void pump_forget_all(void) {
     for (int k = 0; k < 2 * MAX_SOCKETS; k++)
         if (movers[k % 2][k / 2].started) close(movers[k % 2][k / 2].doorbell);
     memset(movers, 0, sizeof movers);
+    pacer_forget_all();
     pthread_mutex_unlock(&movers_lock);
 }

@@ -139,6 +139,7 @@ class Handshake:
                 route=self._route,
                 start=start,
                 flushes=flushes,
+                is_bulk=meeting.is_bulk,
                 ports=self._ports,
             )
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hetccl import settings
 
-NAMES = ("IB_HCA", "IB_GID_INDEX", "IB_SL", "IB_TC", "IB_TIMEOUT", "IB_PYTHON")
+NAMES = (
+    "IB_HCA", "IB_GID_INDEX", "IB_SL", "IB_TC", "IB_BULK_SL", "IB_BULK_TC", "IB_TIMEOUT",
+    "IB_PYTHON",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Options:
     gid_index: int  # -1: the best
     service_level: int
     traffic_class: int
+    bulk_service_level: int
+    bulk_traffic_class: int
     timeout: int
     python: str
 
@@ -24,13 +29,20 @@ class Options:
         options = cls(
             hca=settings.text("IB_HCA"),
             gid_index=settings.number("IB_GID_INDEX", -1, 255, default=-1),
-            service_level=settings.number("IB_SL", 0, 15, default=0),
-            traffic_class=settings.number("IB_TC", 0, 255, default=0),
+            service_level=(level := settings.number("IB_SL", 0, 15, default=0)),
+            traffic_class=(kind := settings.number("IB_TC", 0, 255, default=0)),
+            # The same by default: on a fabric that is not set up for it, another may be lossy.
+            bulk_service_level=settings.number("IB_BULK_SL", 0, 15, default=level),
+            bulk_traffic_class=settings.number("IB_BULK_TC", 0, 255, default=kind),
             timeout=settings.number("IB_TIMEOUT", 1, 31, default=20),
             python=settings.text("IB_PYTHON"),
         )
         options.allows("", 1)
         return options
+
+    def for_bulk(self) -> Options:
+        level, kind = self.bulk_service_level, self.bulk_traffic_class
+        return replace(self, service_level=level, traffic_class=kind)
 
     def allows(self, device: str, port: int) -> bool:
         """HETCCL_IB_HCA lists prefixes, or with = whole names; with ^ it lists what to avoid."""

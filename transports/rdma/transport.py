@@ -90,7 +90,8 @@ class RdmaTransport(Transport):
     def connect(self, meeting: Meeting) -> Link:
         advert = self._advert(meeting.me)
         proxies = self._proxies[os.getpid(), advert.route]
-        handshake = Handshake(meeting, proxies, advert.route, self._options, self._dead_rails)
+        options = self._options.for_bulk() if meeting.is_bulk else self._options
+        handshake = Handshake(meeting, proxies, advert.route, options, self._dead_rails)
         link = handshake.link(self._fabrics(meeting.me, meeting.peer))
         if self._missed:
             used = ", ".join(map(str, advert.ports))

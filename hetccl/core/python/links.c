@@ -124,14 +124,15 @@ FUNCTION(pump_start) {
     Link *link;
     PyObject *list;
     int sockets[MAX_SOCKETS];
-    int driven = 0;
-    PARSE("O&O!|p", as_link, &link, &PyList_Type, &list, &driven);
+    int driven = 0, is_bulk = 0;
+    PARSE("O&O!|pp", as_link, &link, &PyList_Type, &list, &driven, &is_bulk);
     Py_ssize_t count = PyList_Size(list);
     if (count < 1 || count > (driven ? 1 : MAX_SOCKETS))
         return PyErr_Format(PyExc_ValueError, "a link cannot have %zd sockets", count);
     for (Py_ssize_t k = 0; k < count; k++)
         if ((sockets[k] = PyObject_AsFileDescriptor(PyList_GetItem(list, k))) < 0) return NULL;
     link->driven = driven;
+    link->is_bulk = is_bulk;
     Pump *pump = pump_start(link, sockets, (int)count);
     if (!pump) return PyErr_SetFromErrno(PyExc_OSError);
     /* Threads use the link until pump_stop, whatever the garbage collector thinks. */

@@ -47,7 +47,7 @@ class Connection:
             unused=page[-descriptor_bytes],
         )
         lengths = [ctypes.c_uint32.from_address(at) for at in layout.tx_descriptors]
-        self.flow = Flow(self.relay, lengths, self._flushes)
+        self.flow = Flow(self.relay, lengths, self._flushes, order["is_bulk"])
         self.rails: list[Rail] = []
         self.lifeline: socket.socket | None = None
         self.ended = False

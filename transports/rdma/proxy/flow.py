@@ -27,9 +27,13 @@ _LEAST_CREDIT = 2
 
 
 class Flow:
-    def __init__(self, relay: _core.Relay, lengths: Sequence[c_uint32], flushes: bool) -> None:
+    def __init__(
+        self, relay: _core.Relay, lengths: Sequence[c_uint32], flushes: bool, is_bulk: bool
+    ) -> None:
         """`lengths` are the length fields of the descriptors that the rank writes."""
         self.rails: list[Rail] = []
+        # Then it posts only when it is told to.
+        self.is_bulk = is_bulk
         self._relay, self._lengths, self._flushes = relay, lengths, flushes
         # Messages, counted from the first: filled by the rank, allowed by the peer, and so on.
         self._filled, self._allowed, self._posted, self.sent = 0, RING_SLOTS, 0, 0
@@ -50,8 +54,8 @@ class Flow:
             rail.expect()
             if immediate >= _CREDIT:
                 self._allowed += immediate - _CREDIT
-                if self._posted < self._filled:
-                    self._post()
+                if self._posted < self._filled and not self.is_bulk:
+                    self._post(self._filled)
             elif self._flushes:
                 flushing.append(immediate)
                 rail.flushes[immediate % RING_SLOTS]()
@@ -69,15 +73,27 @@ class Flow:
     def on_rank(self, filled: int, read: int) -> None:
         if filled:
             self._filled += filled
-            self._post()
+            if not self.is_bulk:
+                self._post(self._filled)
         if read:
             self._owed += read
             if self._owed >= _LEAST_CREDIT and not self._crediting:
                 self._credit()
 
-    def _post(self) -> None:
+    @property
+    def has_chunk(self) -> bool:
+        return self.peer_listens and self._posted < min(self._filled, self._allowed)
+
+    @property
+    def in_flight(self) -> int:
+        return (self._posted - self.sent) * self.peer_listens
+
+    def post_one(self) -> None:
+        self._post(self._posted + 1)
+
+    def _post(self, stop: int) -> None:
         rails, number = self.rails, self._posted
-        while number < self._filled and number < self._allowed and self.peer_listens:
+        while number < stop and number < self._allowed and self.peer_listens:
             slot = number % RING_SLOTS
             length = self._lengths[slot].value
             stripes = length // _LEAST_STRIPE_BYTES or 1

@@ -20,6 +20,7 @@ from . import messages
 from .connection import Connection
 from .flow import Handler
 from .messages import Message, VerbsError
+from .precedence import Precedence
 from .rail import IDS_A_RAIL, Rail
 from .trial import try_out
 from .verbs import RAILS_A_NIC, Memory, Nic
@@ -43,6 +44,7 @@ class Loop:
         self._parting: set[Connection] = set()
         self._started: list[Connection] = []
         self._relays: tuple[_core.Relay, ...] = ()
+        self._precedence = Precedence([])
         self._doorbell = -1
         self._watch(control.fileno(), self._obey)
 
@@ -92,6 +94,18 @@ class Loop:
                     started[index].flow.on_rank(filled, read)
             except PyverbsError as error:
                 self._refused(started[index], error)
+        if self._precedence.bulk:
+            moved |= self._send_bulk()
+        return moved
+
+    def _send_bulk(self) -> bool:
+        moved = False
+        while flow := self._precedence.next_to_send():
+            moved = True
+            try:
+                flow.post_one()
+            except PyverbsError as error:
+                self._refused(next(each for each in self._started if each.flow is flow), error)
         return moved
 
     def _owner(self, completion: int) -> tuple[Connection, Rail]:
@@ -175,6 +189,7 @@ class Loop:
 
     def _set_started(self, started: list[Connection]) -> None:
         self._started, self._relays = started, tuple(each.relay for each in started)
+        self._precedence = Precedence(each.flow for each in started)
 
     def _obey(self) -> None:
         order, fds = messages.receive(self._control)

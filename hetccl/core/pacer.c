@@ -1,0 +1,108 @@
+#include "pacer.h"
+
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/ioctl.h>
+
+#define WINDOW_NS (700 * MICROSECOND)
+/* After this long with no other traffic, bulk is not held back at all. */
+#define QUIET_NS (1000 * MILLISECOND)
+/* A socket whose peer has stopped reading takes nothing from the link. */
+#define STALL_NS (10 * MILLISECOND)
+/* Bulk gets a window this often whatever else is sent, which is about 1% of the link. */
+#define HUNGER_NS (100 * MILLISECOND)
+#define SAMPLE_NS (10 * MILLISECOND)
+
+typedef struct {
+    int64_t queued, bulk_queued, bulk_delivered;
+    bool is_shared;
+} Load;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Outlet *outlets;
+static struct {
+    double rate; /* bytes a nanosecond */
+    int64_t asked_at, allowed_at, sample_bytes, sample_ns;
+    bool was_alone;
+} pace;
+
+void pacer_add(Outlet *outlet) {
+    pthread_mutex_lock(&lock);
+    outlet->next = outlets;
+    outlets = outlet;
+    pthread_mutex_unlock(&lock);
+}
+
+void pacer_remove(Outlet *outlet) {
+    pthread_mutex_lock(&lock);
+    Outlet **entry = &outlets;
+    while (*entry && *entry != outlet) entry = &(*entry)->next;
+    if (*entry) *entry = outlet->next;
+    pthread_mutex_unlock(&lock);
+}
+
+void pacer_forget_all(void) {
+    pthread_mutex_init(&lock, NULL);
+    outlets = NULL;
+}
+
+static Load survey(const Outlet *asking, int64_t now) {
+    Load load = {0};
+    for (Outlet *outlet = outlets; outlet; outlet = outlet->next) {
+        int64_t written = outlet->written, written_at = outlet->written_at;
+        load.is_shared |= !outlet->is_bulk && written && now - written_at < QUIET_NS;
+        int queued = 0;
+        if (written == outlet->delivered) continue;
+        ioctl(outlet->socket, SIOCOUTQ, &queued);
+        if (written - queued > outlet->delivered) {
+            if (outlet->is_bulk) load.bulk_delivered += written - queued - outlet->delivered;
+            outlet->delivered = written - queued;
+            outlet->delivered_at = now;
+        }
+        bool moves = now - outlet->delivered_at < STALL_NS || now - written_at < STALL_NS;
+        if (!moves && outlet != asking) continue;
+        load.queued += queued;
+        if (outlet->is_bulk) load.bulk_queued += queued;
+    }
+    return load;
+}
+
+/* Only time in which bulk had bytes to send, and had the link to itself, tells the link's rate. */
+static void measure(Load load, int64_t now) {
+    int64_t elapsed = now - pace.asked_at;
+    bool is_alone = load.queued - load.bulk_queued <= load.bulk_queued / 4;
+    if (is_alone && pace.was_alone && (load.bulk_queued || elapsed < 2 * WINDOW_NS)) {
+        pace.sample_bytes += load.bulk_delivered;
+        pace.sample_ns += elapsed;
+    }
+    pace.asked_at = now, pace.was_alone = is_alone;
+    if (pace.sample_ns < SAMPLE_NS) return;
+    pace.rate = (pace.rate + (double)pace.sample_bytes / (double)pace.sample_ns) / 2;
+    pace.sample_bytes = pace.sample_ns = 0;
+}
+
+/* Bytes on a long path's wire are in nobody's way; and under two segments, acks are delayed. */
+static int64_t window_of(const Outlet *outlet) {
+    struct tcp_info info = {0};
+    getsockopt(outlet->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    int64_t window = (int64_t)(pace.rate * (double)(WINDOW_NS + info.tcpi_min_rtt * MICROSECOND));
+    int64_t least = 3 * (int64_t)info.tcpi_snd_mss + (16 << 10);
+    return window > least ? window : least;
+}
+
+size_t pacer_allowance(Outlet *outlet, size_t wanted) {
+    pthread_mutex_lock(&lock);
+    int64_t now = now_ns(), room = (int64_t)wanted;
+    Load load = survey(outlet, now);
+    measure(load, now);
+    if (load.is_shared) {
+        int64_t window = window_of(outlet);
+        int64_t free =
+            window - (now - pace.allowed_at > HUNGER_NS ? load.bulk_queued : load.queued);
+        if (free < room) room = free < window / 4 ? 0 : free;
+    }
+    if (room) pace.allowed_at = now;
+    pthread_mutex_unlock(&lock);
+    return (size_t)room;
+}

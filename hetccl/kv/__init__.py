@@ -1,0 +1,13 @@
+"""A model's KV cache: stored in blocks, and loaded through both prefill and decode ranks."""
+
+from . import scheduler
+from .connector import Connector
+from .errors import CacheMiss, NoRoomError
+from .intake import Handover
+from .layout import Layout
+from .request import Request
+from .store import Store
+
+__all__ = [
+    "CacheMiss", "Connector", "Handover", "Layout", "NoRoomError", "Request", "Store", "scheduler",
+]  # fmt: skip

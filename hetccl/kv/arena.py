@@ -1,0 +1,92 @@
+"""A connector's host memory: one block, pinned once, and lent to requests."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import ParamSpec
+
+from torch import Tensor
+
+from ..memory import HostMemory, Place
+from ..views import tensor_at
+from .errors import NoRoomError
+from .layout import Layout
+
+_Arguments = ParamSpec("_Arguments")
+_ALIGNMENT = 64
+
+
+class Lease:
+    """A tensor for each layer. They go back once it is closed, and no work holds it."""
+
+    def __init__(self, arena: Arena, spans: list[range], layers: list[Tensor]) -> None:
+        self._arena, self.spans, self.layers = arena, spans, layers
+        self.is_closed, self._holders = False, 0
+
+    def held_until(self, then: Callable[_Arguments, object]) -> Callable[_Arguments, None]:
+        """The result must be called once. The lease must be open, or else held."""
+        self._hold(1)
+
+        def release(*given: _Arguments.args, **named: _Arguments.kwargs) -> None:
+            try:
+                then(*given, **named)
+            finally:
+                self._hold(-1)
+
+        return release
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._hold(0)
+
+    def _hold(self, change: int) -> None:
+        with self._arena.changed:
+            self._holders += change
+            if self.is_closed and not self._holders:
+                self._arena.leases.discard(self)
+                self._arena.changed.notify_all()
+
+
+class Arena:
+    def __init__(self, layout: Layout, nbytes: int, who: str, timeout: float) -> None:
+        self._layout, self._who, self._timeout = layout, who, timeout
+        self.memory, self.changed = HostMemory(nbytes), threading.Condition()
+        self.leases: set[Lease] = set()
+
+    @property
+    def used(self) -> int:
+        with self.changed:
+            return sum(len(span) for lease in self.leases for span in lease.spans)
+
+    def lend(self, tokens: int) -> Lease:
+        """Waits only for leases that are on their way back, as the caller may hold the rest."""
+        layout, nbytes = self._layout, tokens * self._layout._row_bytes
+        with self.changed:
+            self.changed.wait_for(
+                lambda: self._find(nbytes) or not any(lease.is_closed for lease in self.leases),
+                self._timeout,
+            )
+            spans = self._find(nbytes)
+            if not spans:
+                raise NoRoomError(
+                    f"{self._who} needs {nbytes * layout.layers} bytes for the KV of {tokens} "
+                    f"tokens, but its connector has {self.used} of {self.memory.nbytes} in use; "
+                    "let some requests end first, or raise the connector's memory"
+                )
+            places = (Place(self.memory.address + span.start) for span in spans)
+            layers = [tensor_at(at, nbytes, layout.dtype).view(-1, *layout.shape) for at in places]
+            self.leases.add(lease := Lease(self, spans, layers))
+        return lease
+
+    def _find(self, nbytes: int) -> list[range]:
+        """Layers need not lie together, so small gaps serve too."""
+        size, start, found = nbytes + -nbytes % _ALIGNMENT, 0, list[range]()
+        taken = sorted((span.start, span.stop) for lease in self.leases for span in lease.spans)
+        for stop, following in (*taken, (self.memory.nbytes, 0)):
+            while start + size <= stop:
+                found.append(range(start, start := start + size))
+                if len(found) == self._layout.layers:
+                    return found
+            start = following
+        return []

@@ -1,0 +1,188 @@
+"""One try at a request, on its prefill rank: a fixed number of cached tokens, over one path."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..contracts import Event
+from ..control.wire import Message
+from ..errors import CallTimeoutError, HetcclError
+from .arena import Lease
+from .errors import CacheMiss, NoRoomError
+from .layout import Ids
+from .peer import Peer
+from .reader import Reading
+from .site import Site
+
+# How many layers the device holds beyond those that the caller has taken.
+_AHEAD = 2
+
+
+class Attempt:
+    def __init__(
+        self, site: Site, peer: Peer | None, number: int, ids: Ids, keys: list[str], hit: int
+    ) -> None:
+        self._site, self.peer, self.number = site, peer, number
+        self._ids, self._keys, self.hit, self.path = ids, keys, hit, ""
+        self._layers = site.layout.layers
+        self._changed = threading.Condition()
+        self._lease: Lease | None = None
+        # What the caller has done: layers that it has taken, and each one's tokens with KV.
+        self.taken, self.filled = 0, [hit] * self._layers
+        self._targets: dict[int, tuple[Tensor, Event | None]] = {}
+        self._arrived: set[int] = set()
+        self._wanted = self._whole_layers = 0
+        self._is_stored, self._is_received = False, peer is None
+        self._error: Exception | None = None
+
+    def start(self, path: str) -> None:
+        site, peer = self._site, self.peer
+        if peer:
+            queue = site.reader.queued_tokens
+            peer.tell(
+                "start", self.number, self._ids.tobytes(), hit=self.hit, path=path, queue=queue
+            )
+            self._await(lambda: bool(self.path), "to take a request", peer)
+        self.path = self.path or "prefill"
+        # The first token that this rank's memory has.
+        self._first = self.hit if self.path == "decode" else 0
+        self._lease = lease = site.arena.lend(len(self._ids) - self._first)
+        if self.hit and self.path == "prefill":
+            keys = self._keys[: self.hit // site.layout.block_tokens]
+            self._reading = Reading(keys, lease, self._stage, self.fail)
+            site.reader.add(self._reading)
+        self._want()
+
+    def take_layer(self) -> Tensor:
+        layer = self.taken
+        source = self.peer if self.path == "decode" else None
+        self._await(
+            lambda: layer in self._arrived or not self.hit, f"to give layer {layer}", source
+        )
+        self.taken += 1
+        self._want()
+        return self._targets.pop(layer)[0]
+
+    def save(self, layer: int, kv: Tensor) -> None:
+        ferry, start = self._site.ferry, self.filled[layer] - self._first
+        self.filled[layer] += len(kv)
+        copied = partial(self._on_copied, layer, self.filled[layer] == len(self._ids))
+        with self._changed:
+            self._check()
+            assert self._lease
+            rows = self._lease.layers[layer][start : start + len(kv)]
+            ferry.copy(rows, kv, ferry.mark(), self._lease.held_until(copied))
+
+    def finish(self, note: str) -> None:
+        if peer := self.peer:
+            peer.tell("finish", self.number, note=note)
+            self._await(lambda: self._is_received, "to receive a prompt's KV", peer)
+        self._await(lambda: self._is_stored, "to take a prompt's KV", None)
+
+    def lose_peer(self, error: Exception | None) -> None:
+        """A decode rank may go as soon as it has the request."""
+        self.fail(None if self._is_received else error)
+
+    def hear(self, message: Message) -> None:
+        assert self.peer
+        kind = message["type"]
+        if kind == "layer":
+            if not (entry := self._targets.get(message["layer"])):
+                return self.peer.drop(message)
+            return self.peer.take(message, *entry, partial(self._on_arrived, message["layer"]))
+        with self._changed:
+            if kind == "started":
+                self.path = message["path"]
+            elif kind == "received":
+                self._is_received = True
+            elif kind == "refused":
+                self.fail(NoRoomError(message["cause"]))
+            elif kind == "missed":
+                self.fail(CacheMiss.after(message["tokens"], message["cause"]))
+            self._changed.notify_all()
+
+    def fail(self, error: Exception | None) -> None:
+        with self._changed:
+            self._error = self._error or error
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._error = self._site.health.local_error(HetcclError, "the request has ended")
+            self._changed.notify_all()
+            if self._lease:
+                self._lease.close()
+            if self.peer and not self._is_received and not self.peer.lost:
+                self.peer.tell("close", self.number)
+
+    def _check(self) -> None:
+        if self._error:
+            # A copy, since one error may go to many requests, and each adds to its traceback.
+            raise copy.copy(self._error)
+
+    def _await(self, is_done: Callable[[], bool], what: str, peer: Peer | None) -> None:
+        site = self._site
+        with self._changed:
+            self._changed.wait_for(lambda: is_done() or self._error, site.timeout)
+            if is_done():
+                return
+            self._check()
+        cause = (
+            f"it waited {site.timeout:g} s for {peer.card if peer else site.shelf.folder} {what}"
+        )
+        raise site.health.local_error(CallTimeoutError, cause, [peer.card.rank] if peer else [])
+
+    def _want(self) -> None:
+        """On the caller's thread, so that its allocator and its stream know of the tensors."""
+        site, layout, stop = self._site, self._site.layout, min(self.taken + _AHEAD, self._layers)
+        if stop == self._wanted:
+            return
+        for layer in range(self._wanted, stop):
+            kv = torch.empty(self.hit, *layout.shape, dtype=layout.dtype, device=site.ferry.device)
+            self._targets[layer] = kv, site.ferry.mark()
+        self._wanted = stop
+        if self.peer and self.path == "decode":
+            self.peer.tell("want", self.number, layers=stop)
+        elif self.hit:
+            site.reader.want(self._reading, stop)
+
+    def _stage(self, layer: int) -> None:
+        with self._changed:
+            if self._lease and not self._lease.is_closed:
+                target, mark = self._targets[layer]
+                arrived = self._lease.held_until(partial(self._on_arrived, layer))
+                self._site.ferry.copy(target, self._lease.layers[layer][: self.hit], mark, arrived)
+
+    def _on_arrived(self, layer: int, error: Exception | None) -> None:
+        with self._changed:
+            if not error:
+                self._arrived.add(layer)
+            self.fail(error)
+
+    def _on_copied(self, layer: int, is_whole: bool, error: Exception | None) -> None:
+        with self._changed:
+            self.fail(error)
+            lease = self._lease
+            if error or not is_whole or not lease or lease.is_closed:
+                return
+            if self.peer and not self.peer.lost:
+                self.peer.ship(
+                    self.number, layer, lease.layers[layer], lease.held_until(self.lose_peer)
+                )
+            self._whole_layers += 1
+            if self._whole_layers == self._layers:
+                new = [rows[self.hit - self._first :] for rows in lease.layers]
+                first = self.hit // self._site.layout.block_tokens
+                write = partial(self._site.shelf.write, self._keys, first, new)
+                self._site.writer.submit(write, lease.held_until(self._on_stored))
+
+    def _on_stored(self, error: Exception | None) -> None:
+        with self._changed:
+            self._is_stored = not error
+            self.fail(error)

@@ -1,0 +1,149 @@
+"""What users make on each rank: it joins prefill ranks, decode ranks and a store."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import timedelta
+from itertools import product
+from typing import Any
+
+import torch.distributed as dist
+
+from ..eager import never_traced
+from ..gathering import gather_json
+from ..own_group import OwnGroups
+from .dispatcher import Dispatcher
+from .intake import Handover, Intake
+from .layout import Tokens, ids_of
+from .peer import Peer
+from .request import Request
+from .site import Site
+from .store import Store, size_of
+
+_PATHS = "auto", "prefill", "decode"
+# For a group's collectives, of which these make none.
+_SLOT_BYTES = 1 << 20
+
+
+@never_traced
+class Connector:
+    """All ranks of `group` make it. `prefill` and `decode` are ranks within that."""
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        prefill: Iterable[int],
+        decode: Iterable[int] = (),
+        group: dist.ProcessGroup | None = None,
+        memory: int | str = "2G",
+        timeout: timedelta | None = None,
+    ) -> None:
+        self.store, self._pid, nbytes = store, os.getpid(), size_of("memory", memory)
+        self._rank, roles = dist.get_rank(group), (sorted(set(prefill)), sorted(set(decode)))
+        _agree({"prefill": roles[0], "decode": roles[1], **asdict(store.layout)}, group)
+        _check_roles(*roles, dist.get_world_size(group))
+        self._groups, self._is_closed = OwnGroups(group, timeout), False
+        self._peers: dict[int, Peer] = {}
+        self._side: Dispatcher | Intake | None = None
+        try:
+            self._connect(*roles, nbytes)
+        except BaseException:
+            self.close()
+            raise
+        self.device = self._site.ferry.device
+
+    def lookup(self, tokens: Tokens) -> int:
+        """How many tokens a request would have cached. The last is always left to compute."""
+        return self.store.lookup(ids_of(tokens)[:-1].tolist())
+
+    def start_load(
+        self, tokens: Tokens, *, decode: int | None = None, path: str = "auto"
+    ) -> Request:
+        """On a prefill rank. With no `decode`, the new KV goes only to the store."""
+        side, ids, me = self._side, ids_of(tokens), self._who()
+        if not isinstance(side, Dispatcher):
+            raise ValueError(f"{me} is not a prefill rank, so it cannot start a load")
+        if decode is not None and decode not in self._peers:
+            raise ValueError(f"decode={decode!r} is not among the decode ranks {[*self._peers]}")
+        if path not in _PATHS or (path == "decode" and decode is None):
+            raise ValueError(f"path={path!r} is not auto, prefill or, with a decode rank, decode")
+        if not len(ids):
+            raise ValueError(f"{me} was given a prompt of no tokens")
+        return Request(side, ids, None if decode is None else self._peers[decode], path)
+
+    def accept(self, timeout: timedelta | None = None) -> Handover | None:
+        """On a decode rank: the next prompt whose KV is whole, or None if none comes in time.
+
+        Raises EOFError once all prefill ranks have closed.
+        """
+        me = self._who()
+        if not isinstance(self._side, Intake):
+            raise ValueError(f"{me} is not a decode rank, so it cannot accept a request")
+        return self._side.accept(None if timeout is None else timeout.total_seconds())
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "read_queue": self._site.reader.queued_tokens,
+            "requests": len(self._side or ()),
+            "memory_in_use": self._site.arena.used,
+            "peers": [rank for rank, peer in self._peers.items() if not peer.lost],
+        }
+
+    def close(self) -> None:
+        """Cancels the requests that are under way."""
+        if os.getpid() == self._pid:
+            self._groups.close()
+
+    def __enter__(self) -> Connector:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _connect(self, prefill: list[int], decode: list[int], nbytes: int) -> None:
+        groups, rank, users = self._groups, self._rank, self._groups.users
+        self._site = site = Site(groups.make([rank], _SLOT_BYTES), self.store._shelf, nbytes, users)
+        # In one order on all ranks, since making a pair waits for both.
+        for pair in product(prefill, decode):
+            if rank in pair:
+                other, group = sum(pair) - rank, groups.make(pair, _SLOT_BYTES, is_bulk=True)
+                self._peers[other] = Peer(group, other, site.ferry)
+        if rank in prefill or rank in decode:
+            side = Dispatcher(site) if rank in prefill else Intake(site, [*self._peers.values()])
+            for peer in self._peers.values():
+                peer.start(side.hear, side.on_lost)
+                users.callback(peer.close)
+            users.callback(side.close)
+            self._side = side
+        users.callback(setattr, self, "_is_closed", True)
+        # Python would stop its threads wherever they are.
+        atexit.register(self.close)
+        users.callback(atexit.unregister, self.close)
+
+    def _who(self) -> str:
+        if self._is_closed:
+            raise ValueError(f"the KV connector of {self._site.health.me} is closed")
+        return str(self._site.health.me)
+
+
+def _agree(settings: dict[str, Any], group: dist.ProcessGroup | None) -> None:
+    first, *others = gather_json({name: str(value) for name, value in settings.items()}, group)
+    for rank, other in enumerate(others, 1):
+        for name in (name for name in first if other[name] != first[name]):
+            raise ValueError(
+                f"hetccl.kv.Connector has {name}={first[name]} on rank 0, but {other[name]} on "
+                f"rank {rank}; give every rank the same"
+            )
+
+
+def _check_roles(prefill: list[int], decode: list[int], size: int) -> None:
+    every = prefill + decode
+    if not prefill or len(set(every)) < len(every) or not set(every) <= set(range(size)):
+        raise ValueError(
+            f"prefill={prefill} and decode={decode} must be different ranks from 0 to {size - 1}, "
+            "and at least one must prefill"
+        )

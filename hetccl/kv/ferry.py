@@ -1,0 +1,53 @@
+"""Copies between a connector's memory and the caller's tensors, beside the caller's compute."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..contracts import Backend, DeviceBackend, Event
+from ..memory import HostMemory
+from .worker import Then, Worker
+
+
+class Ferry:
+    def __init__(
+        self, backend: Backend, memory: HostMemory, timeout: float, resources: ExitStack
+    ) -> None:
+        self.device = backend.device
+        self._backend = backend if isinstance(backend, DeviceBackend) else None
+        if self._backend:
+            self._stream = resources.enter_context(self._backend.copying_stream())
+            resources.enter_context(self._backend.pinned(memory))
+        self._worker = Worker("copy", self.enter_thread)
+        resources.callback(self._worker.close, timeout)
+
+    def enter_thread(self) -> None:
+        if self._backend:
+            self._backend.enter_thread()
+
+    def mark(self) -> Event | None:
+        """The point in the caller's stream from which its tensors may be used."""
+        return self._backend.mark() if self._backend else None
+
+    @contextmanager
+    def after(self, mark: Event | None) -> Iterator[None]:
+        if mark is None:
+            yield
+        else:
+            self._stream.follow(mark)
+            with self._stream.current():
+                yield
+
+    def copy(self, target: Tensor, source: Tensor, mark: Event | None, then: Then) -> None:
+        self._worker.submit(partial(self._copy, target, source, mark), then)
+
+    def _copy(self, target: Tensor, source: Tensor, mark: Event | None) -> None:
+        with self.after(mark), torch.inference_mode():
+            target.copy_(source, non_blocking=True)
+        if self._backend:
+            self._stream.synchronize()

@@ -1,0 +1,71 @@
+"""What a model's KV looks like, and the keys of its blocks."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Tokens = Sequence[int] | Tensor
+Ids = NDArray[np.int64]
+
+
+def ids_of(tokens: Tokens | Ids) -> Ids:
+    ids = np.asarray(tokens.cpu() if isinstance(tokens, Tensor) else tokens)
+    if ids.ndim == 2 and len(ids) == 1:
+        ids = ids[0]
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(f"tokens are {ids.dtype} {list(ids.shape)}; give one sequence of ids")
+    return ids.astype("<i8")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`shape` is that of one token in one layer. `model` must differ wherever the KV would."""
+
+    model: str
+    layers: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    block_tokens: int = 64
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        sizes = self.layers, self.block_tokens, *self.shape
+        if not all(type(size) is int and size > 0 for size in sizes):
+            raise ValueError(f"{self} has a size that is not a whole number of at least 1")
+        if not (isinstance(self.model, str) and isinstance(self.dtype, torch.dtype)):
+            raise ValueError(f"{self} needs text for its model, and a dtype of torch's")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        fields = self.model, self.layers, self.shape, dtype, self.block_tokens
+        return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+
+    @cached_property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def _keys(self, ids: Ids) -> list[str]:
+        """One for each whole block. It stands for the layout, and for every token up to its end."""
+        digest, keys = bytes.fromhex(self.fingerprint), []
+        for end in range(self.block_tokens, len(ids) + 1, self.block_tokens):
+            digest = hashlib.sha256(digest + ids[end - self.block_tokens : end].tobytes()).digest()
+            keys.append(digest.hex())
+        return keys
+
+    def _check(self, what: str, kv: Tensor) -> None:
+        if not kv.dim() or kv.shape[1:] != self.shape or kv.dtype != self.dtype:
+            wanted = ", ".join(map(str, ("tokens", *self.shape)))
+            raise ValueError(
+                f"{what} is {kv.dtype} {list(kv.shape)}; the layout needs {self.dtype} [{wanted}]"
+            )

@@ -1,0 +1,122 @@
+"""A prefill rank and a decode rank. They are a group of their own, so a death fails no other pair.
+
+KV goes over the group's bulk links, and words over a connection beside them. A send is announced
+first, and the listener then always posts its receive, so a cancelled request leaves none unmatched.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..communicator import Communicator
+from ..contracts import Event
+from ..control.wire import Message, encode
+from ..errors import HetcclError, PeerError
+from .ferry import Ferry
+from .worker import Then, Worker
+
+
+class Peer:
+    def __init__(self, group: Communicator, rank: int, ferry: Ferry) -> None:
+        """`rank` is the other's, as the user numbers it."""
+        self.rank, self._group, self._ferry, self._other = rank, group, ferry, 1 - group.rank
+        self.card, self.health = group.cards[self._other], group.health
+        self._wire = group.links.wire(self._other)
+        self._tags, self._losing = itertools.count(), threading.Lock()
+        # Why nothing more can be done with it, and whether that is only because one end closed.
+        self.lost: HetcclError | None = None
+        self.has_left = False
+
+    def start(self, hear: Callable[[Peer, Message], None], on_lost: Callable[[Peer], None]) -> None:
+        self._hear, self._on_lost = hear, on_lost
+        # A waiter for each direction, or a long send would hold up the news of a receive.
+        self._outbox, self._listener, *self._waiters = (
+            Worker(name, self._ferry.enter_thread) for name in ("tell", "listen", "take", "ship")
+        )
+        self._listener.submit(self._listen, self._lose_on)
+
+    def tell(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
+        message = encode({"type": kind, "number": number, "attached": len(attached), **fields})
+        self._outbox.submit(partial(self._write, message + attached), self._lose_on)
+
+    def ship(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
+        tag = next(self._tags)
+        self.tell("layer", number, layer=layer, tag=tag, nbytes=rows.nbytes)
+        self._outbox.submit(partial(self._transfer, rows, True, tag, then), self._lose_on)
+
+    def take(self, message: Message, target: Tensor, mark: Event | None, then: Then) -> None:
+        """From the listener, for a message that announces a layer."""
+        with self._ferry.after(mark):
+            self._transfer(target, False, message["tag"], then)
+
+    def drop(self, message: Message) -> None:
+        """For a message about a request that has ended."""
+        if message["type"] == "layer":
+            nowhere = torch.empty(message["nbytes"], dtype=torch.uint8, device="cpu")
+            self.take(message, nowhere, None, lambda error: None)
+
+    def close(self) -> None:
+        self._lose(self.health.local_error(HetcclError, "the KV connector was closed"), True)
+        self._outbox.close(self.health.timeout)
+        self._group.leave()
+        with suppress(OSError):
+            self._wire.socket.shutdown(socket.SHUT_RDWR)
+        self._listener.close(self.health.timeout)
+        for waiter in self._waiters:
+            waiter.close(2 * self.health.timeout)
+        self._wire.socket.close()
+
+    def _transfer(self, tensor: Tensor, sends: bool, tag: int, then: Then) -> None:
+        def ended(error: Exception | None) -> None:
+            self._lose_on(error)
+            then(error and self.lost)
+
+        try:
+            pending = self._group.transfer(tensor, sends, self._other, tag)
+        except Exception as error:
+            return ended(error)
+        self._waiters[sends].submit(partial(pending.wait, math.inf), ended)
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self._wire.socket.send(rest) :]
+            except TimeoutError:
+                if self.lost:
+                    return
+
+    def _listen(self) -> None:
+        self._wire.timeout = math.inf
+        while True:
+            message = self._wire.receive()
+            message["attached"] = self._wire.read(message["attached"])
+            self._hear(self, message)
+
+    def _lose_on(self, error: Exception | None) -> None:
+        if not error or self.lost:
+            return
+        health, rank = self.health, self.card.rank
+        if not isinstance(error, OSError | HetcclError):
+            health.fail_on(error, f"moving KV with {self.card}")
+        if not health.failed and health.hears_that_it_left(rank):
+            cause = f"{self.card} has closed its KV connector"
+            return self._lose(health.local_error(PeerError, cause, [rank]), True)
+        self._lose(health.fail_unless_explained(f"{health.me} lost {self.card}", [rank]), False)
+
+    def _lose(self, error: HetcclError, has_left: bool) -> None:
+        with self._losing:
+            if self.lost:
+                return
+            self.has_left, self.lost = has_left, error
+        self._on_lost(self)

@@ -1,0 +1,27 @@
+"""What a rank's requests share."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from ..communicator import Communicator
+from .arena import Arena
+from .ferry import Ferry
+from .reader import Reader
+from .shelf import Shelf
+from .worker import Worker
+
+
+class Site:
+    def __init__(
+        self, alone: Communicator, shelf: Shelf, nbytes: int, resources: ExitStack
+    ) -> None:
+        """`alone` is a group of this rank only."""
+        self.shelf, self.layout, self.health = shelf, shelf.layout, alone.health
+        self.timeout = timeout = alone.health.timeout
+        self.arena = Arena(self.layout, nbytes, str(self.health.me), timeout)
+        self.writer = Worker("writer")
+        resources.callback(self.writer.close, timeout)
+        self.ferry = Ferry(alone.backend, self.arena.memory, timeout, resources)
+        self.reader = Reader(shelf)
+        resources.callback(self.reader.close, timeout)

@@ -1,0 +1,86 @@
+"""KV blocks in a folder that any number of ranks and jobs share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..settings import parse_bytes
+from .errors import CacheMiss
+from .layout import Layout, Tokens, ids_of
+from .shelf import MISSES, Shelf
+
+
+def size_of(name: str, given: int | str) -> int:
+    try:
+        nbytes = parse_bytes(str(given))
+    except ValueError as error:
+        raise ValueError(f"{name}={error}") from None
+    if not nbytes:
+        raise ValueError(f"{name}={given!r} leaves no room; give a size such as '2G'")
+    return nbytes
+
+
+class Store:
+    """`limit` is on all the blocks in the folder, of whatever model."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], layout: Layout, limit: int | str | None = None
+    ) -> None:
+        self.folder, self.layout = Path(folder).expanduser().absolute(), layout
+        self._shelf = Shelf(self.folder, layout, None if limit is None else size_of("limit", limit))
+        try:
+            # Not its parents, which would hide a volume that is not mounted.
+            self.folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise ValueError(
+                f"cannot make the KV store {self.folder}: {error.strerror}; name a folder, or a "
+                "new one inside a folder that exists"
+            ) from None
+        with suppress(OSError):
+            self._shelf.ledger.tidy()
+
+    def lookup(self, tokens: Tokens) -> int:
+        """How many of the first tokens have blocks. Those are checked only as they are read."""
+        return self._shelf.count(self.layout._keys(ids_of(tokens))) * self.layout.block_tokens
+
+    def load(self, tokens: Tokens) -> list[Tensor]:
+        """For each layer, on the CPU, the KV of as many of the first tokens as are sound."""
+        layout, keys = self.layout, self.layout._keys(ids_of(tokens))
+        count = self._shelf.count(keys) * layout.block_tokens
+        layers = torch.empty(layout.layers, count, *layout.shape, dtype=layout.dtype, device="cpu")
+        while count:
+            try:
+                blocks = self._shelf.open(keys[: count // layout.block_tokens])
+                for layer, rows in enumerate(layers):
+                    self._shelf.read(blocks, layer, rows)
+                break
+            except CacheMiss as miss:
+                count = miss.tokens
+        return list(layers[:, :count])
+
+    def save(self, tokens: Tokens, layers: Sequence[Tensor]) -> int:
+        """`layers` have the KV of the first tokens. Returns how many whole blocks were new."""
+        ids, lengths = ids_of(tokens), {len(kv) for kv in layers}
+        for index, kv in enumerate(layers):
+            self.layout._check(f"layer {index}", kv)
+        if len(layers) != self.layout.layers or len(lengths) > 1 or max(lengths) > len(ids):
+            raise ValueError(
+                f"{len(layers)} layers of {sorted(lengths)} tokens were given; the store needs "
+                f"{self.layout.layers} of one length, which is at most the {len(ids)} tokens'"
+            )
+        return self._shelf.write(self.layout._keys(ids[: max(lengths)]), 0, layers)
+
+    def stats(self) -> dict[str, int]:
+        """What this object has done and met."""
+        counts = self._shelf.counts
+        return {
+            **{name: counts[name] for name in ("bytes_read", "blocks_saved", "blocks_unsaved")},
+            "blocks_evicted": self._shelf.ledger.evicted,
+            **{f"blocks_{kind}": counts[kind] for kind in MISSES},
+        }

@@ -1,0 +1,105 @@
+"""hetccl.kv as the cache of a model of transformers 5. A token's KV is [2, heads, head size]."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+from .errors import CacheMiss
+from .layout import Layout
+from .request import Request
+
+__all__ = ["LoadingCache", "cache_of", "layers_of", "layout_of", "prefill"]
+
+_SAMPLES_A_WEIGHT = 1024
+_SETTINGS = "model_type", "rope_parameters", "rms_norm_eps", "hidden_act"
+
+
+def layout_of(model: Any, block_tokens: int = 64) -> Layout:
+    """The model is known by a sample of each weight, so a fine-tuned one has blocks of its own."""
+    config = model.config.get_text_config(decoder=True)
+    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+    if kinds != {DynamicLayer} or getattr(config, "kv_lora_rank", None):
+        raise ValueError(
+            f"{type(model).__name__} has layers that are not plain full attention; give its KV to "
+            "hetccl.kv's own calls"
+        )
+    settings = [getattr(config, name, None) for name in _SETTINGS]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for _, weight in sorted(model.named_parameters(), key=lambda named: named[0]):
+        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLES_A_WEIGHT | 1]
+        digest.update(sample.float().cpu().numpy().tobytes())
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    name = f"{config.model_type} {digest.hexdigest()}"
+    return Layout(name, config.num_hidden_layers, (2, heads, size), model.dtype, block_tokens)
+
+
+def _by_token(keys: Tensor, values: Tensor) -> Tensor:
+    if len(keys) != 1:
+        raise ValueError(f"the batch has {len(keys)} sequences; a request is one")
+    return torch.cat([keys, values]).permute(2, 0, 1, 3)
+
+
+def _by_head(kv: Tensor) -> tuple[Tensor, Tensor]:
+    both = kv.permute(1, 2, 0, 3)
+    return both[:1], both[1:]
+
+
+class _LoadingLayer(DynamicLayer):
+    def __init__(self, request: Request, index: int, length: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._request, self._index, self._length = request, index, length
+        self._cached = request.cached
+
+    def get_seq_length(self) -> int:
+        return super().get_seq_length() if self.is_initialized else self._cached
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_initialized:
+            super().update(*_by_head(self._request.wait_for_layer(self._index)))
+        # Tokens that are generated past the prompt are not the request's.
+        if (left := self._length - self.get_seq_length()) > 0:
+            self._request.save_layer(self._index, _by_token(key_states, value_states)[:left])
+        return super().update(key_states, value_states, *args, **kwargs)
+
+
+class LoadingCache(Cache):
+    """Waits for each layer when the model reaches it, and saves what the model adds."""
+
+    def __init__(self, request: Request) -> None:
+        length, layers = len(request.tokens), range(request._layout.layers)
+        super().__init__(layers=[_LoadingLayer(request, index, length) for index in layers])
+
+
+@torch.no_grad()
+def prefill(model: Any, request: Request, chunk: int | None = None) -> Tensor:
+    """Computes the tokens that are not cached, `chunk` at a time. Returns the last one's logits."""
+    ids = torch.tensor([request.tokens], device=model.device)
+    while True:
+        cache = LoadingCache(request)
+        try:
+            for some in ids[:, request.cached :].split(chunk or ids.shape[1], 1):
+                logits: Tensor = model(some, past_key_values=cache, logits_to_keep=1).logits
+        except CacheMiss:
+            continue
+        return logits[0, -1]
+
+
+def cache_of(layers: Sequence[Tensor]) -> DynamicCache:
+    """From a handover's layers, or those that a store has loaded."""
+    cache = DynamicCache()
+    for index, kv in enumerate(layers):
+        cache.update(*_by_head(kv), index)
+    return cache
+
+
+def layers_of(cache: Any) -> list[Tensor]:
+    """For `Store.save`."""
+    return [_by_token(layer.keys, layer.values) for layer in cache.layers]

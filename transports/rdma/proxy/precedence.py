@@ -1,0 +1,39 @@
+"""Makes bulk links yield to the rank's others, between chunks."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+from hetccl._core import RING_SLOTS
+
+from .flow import Flow
+
+# Bulk gets one chunk after this many of the others', so that it never starves.
+_OTHERS_TURNS = 99
+
+
+class Precedence:
+    """All bulk links together have one ring's worth in flight, which is about a millisecond's."""
+
+    def __init__(self, flows: Iterable[Flow]) -> None:
+        every = list(flows)
+        self.bulk = deque(flow for flow in every if flow.is_bulk)
+        self._others = [flow for flow in every if not flow.is_bulk]
+        self._last_turn = self._others_sent()
+
+    def next_to_send(self) -> Flow | None:
+        """A bulk link that may post one chunk now. They take turns."""
+        waiting = next((flow for flow in self.bulk if flow.has_chunk), None)
+        if not waiting or sum(flow.in_flight for flow in self.bulk) >= RING_SLOTS:
+            return None
+        sent = self._others_sent()
+        if any(flow.in_flight for flow in self._others) and sent - self._last_turn < _OTHERS_TURNS:
+            return None
+        self._last_turn = sent
+        self.bulk.remove(waiting)
+        self.bulk.append(waiting)
+        return waiting
+
+    def _others_sent(self) -> int:
+        return sum(flow.sent for flow in self._others)
