@@ -48,8 +48,8 @@ def saturating(connector: kv.Connector) -> Iterator[None]:
                     request.save_layer(layer, last[layer])
                 request.wait_for_saves()
 
-    with ThreadPoolExecutor(4) as threads:
-        loads = [threads.submit(load, path) for path in ("prefill", "decode") * 2]
+    with ThreadPoolExecutor(8) as threads:
+        loads = [threads.submit(load, path) for path in ["prefill"] * 2 + ["decode"] * 6]
         try:
             yield
         finally:
@@ -107,10 +107,12 @@ def one_rank(folder: str) -> None:
     for thread in drains:
         thread.start()
     figures: dict[str, list[tuple[list[float], float]]] = {n: [] for n in ("idle", *connectors)}
-    for name in [*figures] * ROUNDS:
+    for name in [*figures] * (1 + ROUNDS):
         with saturating(connectors[name]) if name != "idle" and not rank else nullcontext():
             figures[name].append(all_to_alls(group))
         dist.barrier()
+    # The first round touches the connectors' memory.
+    figures = {name: rounds[1:] for name, rounds in figures.items()}
     times = {name: [t for each, _ in rounds for t in each] for name, rounds in figures.items()}
     for name, each in times.items():
         median, used = statistics.median(each), statistics.mean(used for _, used in figures[name])

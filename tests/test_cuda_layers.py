@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+import caches
 import expert_clients
 import experts
 import pytest
@@ -102,3 +103,30 @@ def test_megatrons_flex_dispatcher():
 
 def test_qwen3_moe():
     run(expert_clients.qwen, on_the_gpu("ab"), limit=240)
+
+
+@pytest.mark.parametrize("devices", [["cuda:0", "cpu"], ["cuda:0", "cuda:0"]], ids=str)
+@pytest.mark.parametrize("job", [caches.both_paths, caches.llama_turns])
+def test_kv_from_a_gpu(job, devices, tmp_path):
+    run(job, on_the_gpu("ab", devices), tmp_path, limit=240)
+
+
+def behind_a_busy_stream(rank, folder):
+    with torch.cuda.stream(torch.cuda.Stream()), caches.connect(folder) as connector:
+        if rank:
+            return caches.accept_all(connector)
+        for length, path in ((100, "prefill"), (200, "prefill"), (300, "decode")):
+            layers = [rows.cuda() for rows in caches.kv_of(caches.prompt(length))]
+            with connector.start_load(caches.prompt(length), decode=1, path=path) as request:
+                agree = []
+                for layer, rows in enumerate(layers):
+                    loaded, late = request.wait_for_layer(layer), torch.zeros_like(rows)
+                    torch.cuda._sleep(50_000_000)
+                    agree.append(loaded.eq(rows[: request.cached]).all())
+                    request.save_layer(layer, late.copy_(rows)[request.cached :])
+                request.wait_for_saves({"length": length})
+            assert all(agree)
+
+
+def test_kv_keeps_the_order_of_the_callers_stream(tmp_path):
+    assert run(behind_a_busy_stream, on_the_gpu("ab"), tmp_path)[1] == [100, 200, 300]

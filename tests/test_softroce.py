@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,26 @@ def test_every_collective_on_two_domains_of_two():
     results = run(scenarios.every_collective, ranks, (5003,), [torch.bfloat16], **PATIENCE)
     scenarios.assert_bit_identical(results)
     assert results[0][1]["links"] == {1: "shm", 2: "rdma", 3: "rdma"}
+
+
+def kv_beside_collectives(rank, folder):
+    import caches
+
+    tokens = caches.prompt(200)
+    with caches.connect(folder) as connector, ThreadPoolExecutor() as threads:
+        paths = () if rank else ("prefill", "decode")
+        served = threads.submit(lambda: [caches.serve(connector, tokens, path=p) for p in paths])
+        for _ in range(5):
+            Suite().all_reduce(20_000)
+        assert served.result() == [[0], [192]] * (not rank)
+        dist.barrier()
+        if rank:
+            assert caches.accept_all(connector) == [200, 200]
+
+
+def test_kv_on_a_bulk_class(tmp_path):
+    ranks = ranks_of("ab", ib_bulk_sl="2", ib_bulk_tc="32", host_memory="16M")
+    run(kv_beside_collectives, ranks, tmp_path, **PATIENCE)
 
 
 def test_ddp_with_a_forked_dataloader():

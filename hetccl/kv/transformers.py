@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from .errors import CacheMiss
 from .layout import Layout
 from .request import Request
 
-__all__ = ["LoadingCache", "cache_of", "layers_of", "layout_of", "prefill"]
+__all__ = ["LoadingCache", "as_argument", "cache_of", "layers_of", "layout_of", "prefill"]
 
 _SAMPLES_A_WEIGHT = 1024
 _SETTINGS = "model_type", "rope_parameters", "rms_norm_eps", "hidden_act"
@@ -78,15 +79,21 @@ class LoadingCache(Cache):
         super().__init__(layers=[_LoadingLayer(request, index, length) for index in layers])
 
 
+def as_argument(model: Any, cache: Cache) -> dict[str, Cache]:
+    """For `forward` and `generate`, whose keyword was renamed within transformers 5."""
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}
+
+
 @torch.no_grad()
 def prefill(model: Any, request: Request, chunk: int | None = None) -> Tensor:
     """Computes the tokens that are not cached, `chunk` at a time. Returns the last one's logits."""
     ids = torch.tensor([request.tokens], device=model.device)
     while True:
-        cache = LoadingCache(request)
+        cache = as_argument(model, LoadingCache(request))
         try:
             for some in ids[:, request.cached :].split(chunk or ids.shape[1], 1):
-                logits: Tensor = model(some, past_key_values=cache, logits_to_keep=1).logits
+                logits: Tensor = model(some, **cache, logits_to_keep=1).logits
         except CacheMiss:
             continue
         return logits[0, -1]

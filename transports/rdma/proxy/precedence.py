@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from hetccl._core import RING_SLOTS
 
-from .flow import Flow
+if TYPE_CHECKING:
+    from .flow import Flow
 
 # Bulk gets one chunk after this many of the others', so that it never starves.
 _OTHERS_TURNS = 99

@@ -95,6 +95,8 @@ class QP:
 
     def to_rts(self, attributes):
         self._attributes, route = attributes, attributes.ah_attr.gr
+        with open(Path(SETTINGS["folder"], "classes"), "a") as log:
+            log.write(f"{attributes.ah_attr.sl} {route.traffic_class}\n")
         gid = self._pd.context.folder / f"ports/{attributes.port_num}/gids/{route.sgid_index}"
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(_address(gid.read_text().strip(), self.qp_num, attributes.rq_psn))
