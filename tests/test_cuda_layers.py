@@ -44,6 +44,28 @@ def test_experts_with_no_fused_kernels():
     run(by_torch_alone, on_the_gpu("ab"))
 
 
+def placed_both_ways(rank):
+    """Long enough for several turns of each kernel's loops."""
+    seeded = torch.Generator().manual_seed(rank)
+    weights, ids = (each.cuda() for each in torch.rand(1500 + rank, 200, generator=seeded).topk(6))
+    tokens = torch.randn(len(ids), 64, generator=seeded).cuda()
+    shape = {"hidden": 64, "topk": 6, "max_tokens": 1600, "dtype": torch.float32, "alignment": 8}
+    for mode in experts.MODES:
+        results = []
+        for is_fused in (True, False):
+            with moe.Group([130, 1, 69], mode=mode, multiprocessors=1, **shape) as group:
+                group._peers.fused = group._peers.fused if is_fused else None
+                rows, counts, handle = group.dispatch(tokens, ids.int(), weights)
+                results.append([rows, counts, handle.offsets, handle.ids, handle.weights])
+                out = group.combine(rows, handle)
+                torch.testing.assert_close(out, tokens * weights.sum(1, keepdim=True))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_the_fused_indices_are_torchs():
+    run(placed_both_ways, on_the_gpu("aab"))
+
+
 def quantised_both_ways(rank):
     plain, fused = Rows(torch.float8_e4m3fn), moe.kernels.FusedRows(torch.device("cuda", 0))
     for dtype in (torch.float32, torch.bfloat16, torch.float16):

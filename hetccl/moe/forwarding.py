@@ -71,19 +71,20 @@ class Forwarder:
             # Room for as many tokens as lately. If a rank has more, all go round again.
             room, chunks = self._room, self._chunks(self._room * row_bytes)
             heads, chosen = self._gather(ids, room)
-            local = self._placement.local[chosen]
-            keys, wanted = self._keys(chosen, room, chunks)
+            if (room, chunks) not in self._tables:
+                self._tables = {(room, chunks): _Tables(peers, room, chunks)}
+            tables = self._tables[room, chunks]
+            keys, local, tally = (self._keys_fused if peers.fused else self._keys)(chosen, tables)
             keys, entries = keys.flatten().sort(stable=True)
-            edges = torch.searchsorted(keys, self._tables[room, chunks].every_key)
-            counts = counts_of(local, len(self._placement.own))
-            known = torch.cat([heads.flatten(), edges, wanted.sum()[None], counts]).tolist()
+            edges = torch.searchsorted(keys, tables.every_key)
+            known = torch.cat([heads.flatten(), edges, tally]).tolist()
             peers.everyone.health.check()
             most = self._check(known[: heads.numel()])
             if not most <= room <= max(2 * most, 1):
                 self._room = max(1, most + most // 8 * (room > 1))
             if most <= room:
                 break
-        *bounds, arrived = known[heads.numel() : -len(counts)]
+        bounds, (arrived, *counts) = known[heads.numel() : -len(tally)], known[-len(tally) :]
         leaving, moving = bounds[BORDER_IN * chunks * peers.size], bounds[-1]
         moved = entries[:moving] // (width + 1)
         own = torch.arange(peers.rank * room, peers.rank * room + tokens, device=ids.device)
@@ -95,7 +96,7 @@ class Forwarder:
             tokens,
             local[held],
             held.argsort(),
-            Sizes(arrived, known[-len(counts) : -1]),
+            Sizes(arrived, counts),
             places[moved[:leaving]],
             returns.view(-1, width + 1)[held, :width],
             [self._hops(bounds, chunk, chunks, tokens - leaving) for chunk in range(chunks)],
@@ -135,14 +136,11 @@ class Forwarder:
                 raise ValueError(complaint)
         return max(heads[::3])
 
-    def _keys(self, chosen: Tensor, room: int, chunks: int) -> tuple[Tensor, Tensor]:
+    def _keys(self, chosen: Tensor, tables: _Tables) -> tuple[Tensor, Tensor, Tensor]:
         """The hop, chunk and peer of each row that leaves for a token, and last of one that comes.
 
-        Also whether this rank has an expert for the token.
+        Also the ids as local numbers; and how many tokens this rank gets, and each of its experts.
         """
-        if (room, chunks) not in self._tables:
-            self._tables = {(room, chunks): _Tables(self._peers, room, chunks)}
-        tables = self._tables[room, chunks]
         labels = self._labels[chosen].sort(1).values
         domains = self._domains[labels]
         at_home, mine, own = domains == self._home, labels == self._label, tables.own
@@ -153,7 +151,22 @@ class Forwarder:
         wanted = mine.any(1)
         comes = torch.where(tables.carried, at_home.any(1), wanted)
         coming = torch.where(comes, tables.incoming, tables.none)
-        return torch.cat([leaving, coming[:, None]], 1).int(), wanted
+        local = self._placement.local[chosen]
+        tally = torch.cat([wanted.sum()[None], counts_of(local, len(self._placement.own))[:-1]])
+        return torch.cat([leaving, coming[:, None]], 1).int(), local, tally
+
+    def _keys_fused(self, chosen: Tensor, tables: _Tables) -> tuple[Tensor, Tensor, Tensor]:
+        placement, (tokens, width), chosen = self._placement, chosen.shape, chosen.contiguous()
+        keys = chosen.new_empty(tokens, width + 1, dtype=torch.int32)
+        found = keys, torch.empty_like(chosen), chosen.new_zeros(1 + len(placement.own))
+        assert self._peers.fused
+        self._peers.fused(
+            "keys", tokens, chosen, tokens, width, placement.count, placement.local,
+            len(placement.own), self._labels, self._domains, self._label, self._first_label,
+            self._home, tables.own.start, len(tables.border_out), tables.carried, tables.home_out,
+            tables.border_out, tables.border_out.shape[1], tables.incoming, tables.none, *found,
+        )  # fmt: skip
+        return found
 
     def _hops(
         self, bounds: list[int], chunk: int, chunks: int, shift: int

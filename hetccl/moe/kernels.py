@@ -18,6 +18,7 @@ from .rows import Holes, Rows, Terms
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _PIECE, _THREADS, _RUN = 16, 1024, 256
+WARPS = _THREADS // 32
 
 
 def rows_for(device: torch.device, fp8_dtype: torch.dtype) -> Rows:
@@ -31,16 +32,16 @@ def rows_for(device: torch.device, fp8_dtype: torch.dtype) -> Rows:
     return Rows(fp8_dtype)
 
 
-def options(dtype: torch.dtype) -> tuple[str, ...]:
+def _options(dtype: torch.dtype) -> tuple[str, ...]:
     defined = {"FORMAT": _FORMATS[dtype], "THREADS": _THREADS, "FLOOR": f"{fp8.FLOOR}f"}
     return "-std=c++17", *(f"-D{name}={value}" for name, value in defined.items())
 
 
 @cache
-def _kernel(name: str, dtype: torch.dtype, device: int) -> Any:
-    cupy, source = import_module("cupy"), Path(__file__).with_name("kernels.cu").read_text()
+def _kernel(file: str, name: str, dtype: torch.dtype, device: int) -> Any:
+    cupy, source = import_module("cupy"), Path(__file__).with_name(file).read_text()
     with cupy.cuda.Device(device):
-        return cupy.RawModule(code=source, options=options(dtype)).get_function(name).kernel
+        return cupy.RawModule(code=source, options=_options(dtype)).get_function(name).kernel
 
 
 @cache
@@ -116,16 +117,29 @@ class FusedRows(Rows):
             places += [*_at(source), index.data_ptr(), weighing, index.shape[1]]
         self._launch("sum", out.dtype, out, [*places, *[0] * (10 - len(places)), *_at(out)])
 
+    def index(self, name: str, threads: int, *given: Tensor | int) -> None:
+        """Runs a kernel of indices.cu. Tensors must be dense."""
+        arguments = tuple(each if isinstance(each, int) else each.data_ptr() for each in given)
+        self._start("indices.cu", name, torch.float32, threads, arguments)
+
     def _launch(
         self, name: str, dtype: torch.dtype, like: Tensor, places: list[int], *last: int
     ) -> None:
         """Over rows that are like those of `like`."""
-        rows, pieces, index = len(like), like.shape[1] * like.itemsize // _PIECE, self._device.index
-        if warps := rows * -(-pieces // _RUN):
-            grid = min(self.multiprocessors or self._all, -(-32 * warps // _THREADS))
+        rows, pieces = len(like), like.shape[1] * like.itemsize // _PIECE
+        arguments = *places, rows, pieces, *map(int, last)
+        self._start("kernels.cu", name, dtype, 32 * rows * -(-pieces // _RUN), arguments)
+
+    def _start(
+        self, file: str, name: str, dtype: torch.dtype, threads: int, arguments: tuple[int, ...]
+    ) -> None:
+        if threads:
+            grid, index = (
+                min(self.multiprocessors or self._all, -(-threads // _THREADS)),
+                self._device.index,
+            )
             stream = _stream(torch._C._cuda_getCurrentRawStream(index))
-            arguments = *places, rows, pieces, *map(int, last)
-            _kernel(name, dtype, index)((grid,), (_THREADS,), arguments, stream=stream)
+            _kernel(file, name, dtype, index)((grid,), (_THREADS,), arguments, stream=stream)
 
 
 def _at(tensor: Tensor) -> tuple[int, int]:

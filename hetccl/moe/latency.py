@@ -43,25 +43,26 @@ class Mailboxes:
         self.firsts = torch.arange(peers.size, device=device) * self.block + self.head
         self._starts = torch.arange(0, self.block * widest.nbytes, self._slot, device=device)
         # The least id so far, negated; the greatest; and an expert's most rows past its room.
-        self._worst = torch.zeros(3, dtype=torch.int64, device=device)
+        self.worst = torch.zeros(3, dtype=torch.int64, device=device)
         self._backend = peers.backend if isinstance(peers.backend, DeviceBackend) else None
-        self._seen = (
-            self._backend.host_tensor(self._worst).zero_() if self._backend else self._worst
-        )
+        self._seen = self._backend.host_tensor(self.worst).zero_() if self._backend else self.worst
 
     def watch(self, ids: Tensor) -> None:
-        if len(ids) > self.most_tokens:
-            self._fail(too_many(self.peers.name(), len(ids), self.most_tokens))
         if len(ids):
             least, most = ids.aminmax()
-            self._worst[:2].clamp_(min=torch.stack([-least, most]))
-            self._seen.copy_(self._worst, non_blocking=True)
+            self.worst[:2].clamp_(min=torch.stack([-least, most]))
+
+    def check_count(self, tokens: int) -> None:
+        if tokens > self.most_tokens:
+            self._fail(too_many(self.peers.name(), tokens, self.most_tokens))
+
+    def report(self) -> None:
+        self._seen.copy_(self.worst, non_blocking=True)
         self.check()
 
     def watch_overflow(self, rows: Tensor) -> None:
-        self._worst[2].clamp_(min=rows)
-        self._seen.copy_(self._worst, non_blocking=True)
-        self.check()
+        self.worst[2].clamp_(min=rows)
+        self.report()
 
     def check(self) -> None:
         """Raises for what the device has found so far."""
@@ -86,10 +87,7 @@ class Mailboxes:
             2, -1, wire.nbytes
         )
         fill(outgoing)
-        starts = self._starts[: -(-self.block * wire.nbytes // self._slot)]
-        lengths = ((counts[:, None] + self.head) * wire.nbytes - starts).clamp_(0, self._slot)
-        heads = outgoing.view(peers.size, -1).view(torch.int32)
-        heads[:, : 1 + len(starts)] = torch.cat([counts[:, None], lengths], 1)
+        self._write_heads(outgoing, counts)
         splits = [self.block] * peers.size
         parts = exchange(
             peers.everyone, outgoing, incoming, splits, splits, send_only, counted=True
@@ -103,6 +101,16 @@ class Mailboxes:
 
         return arrival()
 
+    def _write_heads(self, outgoing: Tensor, counts: Tensor) -> None:
+        size, row = self.peers.size, outgoing.shape[1]
+        chunks = -(-self.block * row // self._slot)
+        if fused := self.peers.fused:
+            sizes = size, self.head, self.block, row, self._slot, chunks
+            return fused("heads", size * (1 + chunks), counts, *sizes, outgoing)
+        lengths = (counts[:, None] + self.head) * row - self._starts[:chunks]
+        heads = torch.cat([counts[:, None], lengths.clamp_(0, self._slot)], 1)
+        outgoing.view(size, -1).view(torch.int32)[:, : 1 + chunks] = heads
+
     def _fail(self, cause: str) -> None:
         # The peers have not waited to hear of it, so they are already in the call.
         health = self.peers.everyone.health
@@ -115,25 +123,17 @@ class LatencyRoute(Route):
 
     def __init__(self, boxes: Mailboxes, ids: Tensor) -> None:
         super().__init__(boxes.peers, boxes.placement, len(ids))
-        boxes.watch(ids)
-        self._boxes, size = boxes, boxes.peers.size
-        self.capacity, self.unsent_ids = size * boxes.most_tokens, self.placement.safe(ids)
-        wanted = ids.new_zeros((len(ids), size + 1), dtype=torch.bool)
-        wanted = wanted.scatter_(1, self.placement.owners[self.unsent_ids], True)[:, :size]
-        places = torch.where(wanted, wanted.cumsum(0) + (boxes.firsts - 1), -1)
-        # The spare last entry takes those of -1.
-        self._outgoing = places.new_full((size * boxes.block + 1,), -1)
-        self._outgoing[places] = torch.arange(len(ids), device=ids.device)[:, None]
-        self._returns = places.topk(ids.shape[1]).values if size > ids.shape[1] else places
-        self._sent = wanted.sum(0)
-        self._is_bad = None if ids.is_cpu else ((ids < -1) | (ids >= self.placement.count)).any(1)
+        boxes.check_count(len(ids))
+        self._boxes, self.capacity = boxes, boxes.peers.size * boxes.most_tokens
+        (self._pick_fused if boxes.peers.fused else self._pick)(ids)
+        boxes.report()
 
     def spread(
         self, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
     ) -> AbstractContextManager[Tensor]:
         def pack(outgoing: Tensor) -> None:
             fill(own := wire.empty(self.tokens, outgoing.device))
-            self.peers.rows.gather(own, self._outgoing[:-1], outgoing, Holes.SKIP)
+            self.peers.rows.gather(own, self._outgoing, outgoing, Holes.SKIP)
 
         sent = self._boxes.send(wire, self._sent, pack, send_only)
 
@@ -163,9 +163,43 @@ class LatencyRoute(Route):
 
         return finish
 
+    def _pick(self, ids: Tensor) -> None:
+        """Finds the token of each outgoing row, and the rows that come back for each token."""
+        boxes, size = self._boxes, self.peers.size
+        boxes.watch(ids)
+        self.unsent_ids = self.placement.safe(ids)
+        wanted = ids.new_zeros((len(ids), size + 1), dtype=torch.bool)
+        wanted = wanted.scatter_(1, self.placement.owners[self.unsent_ids], True)[:, :size]
+        places = torch.where(wanted, wanted.cumsum(0) + (boxes.firsts - 1), -1)
+        # The spare last entry takes those of -1.
+        outgoing = places.new_full((size * boxes.block + 1,), -1)
+        outgoing[places] = torch.arange(len(ids), device=ids.device)[:, None]
+        self._returns = places.topk(ids.shape[1]).values if size > ids.shape[1] else places
+        self._outgoing, self._sent = outgoing[:-1], wanted.sum(0)
+        self._is_bad = None if ids.is_cpu else ((ids < -1) | (ids >= self.placement.count)).any(1)
+
+    def _pick_fused(self, ids: Tensor) -> None:
+        boxes, size, ids = self._boxes, self.peers.size, ids.long().contiguous()
+        self.unsent_ids, self._returns = torch.empty_like(ids), torch.empty_like(ids)
+        self._outgoing, self._sent = ids.new_empty(size * boxes.block), ids.new_empty(size)
+        self._is_bad = ids.new_empty(len(ids), dtype=torch.bool)
+        assert self.peers.fused
+        self.peers.fused(
+            "outbound", max(32 * size, len(ids)), ids, *ids.shape, self.placement.owners,
+            self.placement.count, size, boxes.head, boxes.block, self.unsent_ids, self._outgoing,
+            self._returns, self._sent, self._is_bad, boxes.worst,
+        )  # fmt: skip
+
     def _read_ids(self, arena: Tensor, ids: Tensor) -> None:
-        boxes = self._boxes
-        self._received = arena.view(self.peers.size, -1).view(torch.int32)[:, 0].long()
-        is_filled = (boxes.places >= 0) & (boxes.places < self._received[:, None])
-        self.ids = self.placement.local[self.placement.safe(ids.where(is_filled.view(-1, 1), -1))]
+        boxes, placement, size = self._boxes, self.placement, self.peers.size
         self.unsent_ids = None
+        if fused := self.peers.fused:
+            self._received, self.ids = self._sent.new_empty(size), self._sent.new_empty(ids.shape)
+            return fused(
+                "inbound", ids.numel(), arena, ids.data_ptr(), arena.shape[1], size, boxes.head,
+                boxes.block, ids.shape[1], placement.local, placement.count, self._received,
+                self.ids,
+            )  # fmt: skip
+        self._received = arena.view(size, -1).view(torch.int32)[:, 0].long()
+        is_filled = (boxes.places >= 0) & (boxes.places < self._received[:, None])
+        self.ids = placement.local[placement.safe(ids.where(is_filled.view(-1, 1), -1))]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .kernels import WARPS
 from .route import Route
 from .rows import Holes
 
@@ -35,25 +36,18 @@ def flat(route: Route, length: int | None = None) -> Layout:
 
 def expert_major(route: Route, alignment: int) -> Layout:
     """A row for each token and expert. Each expert's are filled up with zeros to `alignment`."""
-    counts, sizes = _counts(route), route.sizes
-    offsets = _starts(counts + -counts % alignment)
-    rows = _by_expert(route, counts, offsets)
-    if not sizes:
+    if not (sizes := route.sizes):
         most = route.capacity * route.ids.shape[1] + len(route.placement.own) * (alignment - 1)
-        length = most + -most % alignment
-        return Layout(*_both_ways(route, rows, length, Holes.ZERO), counts[:-1], offsets)
+        return _by_expert(route, most + -most % alignment, Holes.ZERO, alignment)
     starts = list(accumulate((count + -count % alignment for count in sizes.by_expert), initial=0))
-    both = _both_ways(route, rows, starts[-1], Holes.ZERO if alignment > 1 else Holes.NONE)
-    return Layout(*both, _on_the_host(sizes.by_expert), _on_the_host(starts))
+    layout = _by_expert(route, starts[-1], Holes.ZERO if alignment > 1 else Holes.NONE, alignment)
+    return layout._replace(counts=_on_the_host(sizes.by_expert), offsets=_on_the_host(starts))
 
 
 def batched(route: Route) -> Layout:
     """Each expert has room for every token, and its rows past its count hold anything."""
-    counts, experts = _counts(route), len(route.placement.own)
-    offsets = torch.arange(experts + 1, device=counts.device) * route.capacity
-    length = experts * route.capacity
-    rows = _by_expert(route, counts, offsets).clamp_(max=length - 1)
-    return Layout(*_both_ways(route, rows, length, Holes.SKIP), counts[:-1], offsets)
+    length = len(route.placement.own) * route.capacity
+    return _by_expert(route, length, Holes.SKIP, room=route.capacity)
 
 
 def _on_the_host(numbers: list[int]) -> Tensor:
@@ -78,12 +72,36 @@ def _starts(counts: Tensor) -> Tensor:
     return counts.cumsum(0) - counts
 
 
-def _by_expert(route: Route, counts: Tensor, offsets: Tensor) -> Tensor:
-    ids = _in_order(route, route.ids)
-    experts, entries = ids.flatten().int().sort(stable=True)
-    rows = torch.arange(len(entries), device=ids.device) + (offsets - _starts(counts))[experts]
-    rows.masked_fill_(experts == len(route.placement.own), -1)
-    return torch.empty_like(rows).scatter_(0, entries, rows).view(ids.shape)
+def _by_expert(
+    route: Route, length: int, holes: Holes, alignment: int = 1, room: int = 0
+) -> Layout:
+    """Each expert has `room` rows, or else as many as it needs."""
+    ids, experts = route.ids, len(route.placement.own)
+    if fused := route.peers.fused:
+        sizes = length, ids.numel(), experts, experts + 1, WARPS * experts
+        picks, rows, counts, offsets, _ = found = [ids.new_empty(size) for size in sizes]
+        order = 0 if route.order is None else route.order
+        fused(
+            "by_expert",
+            1,
+            ids,
+            order,
+            len(rows),
+            ids.shape[1],
+            experts,
+            alignment,
+            room,
+            length,
+            *found,
+        )
+        return Layout(picks, holes, rows.view(ids.shape), counts, offsets)
+    counts = _counts(route)
+    offsets = _starts(torch.full_like(counts, room) if room else counts + -counts % alignment)
+    chosen, entries = _in_order(route, ids).flatten().int().sort(stable=True)
+    rows = torch.arange(len(entries), device=ids.device) + (offsets - _starts(counts))[chosen]
+    rows.clamp_(max=length - 1).masked_fill_(chosen == experts, -1)
+    rows = torch.empty_like(rows).scatter_(0, entries, rows).view(ids.shape)
+    return Layout(*_both_ways(route, rows, length, holes), counts[:-1], offsets)
 
 
 def _both_ways(

@@ -15,7 +15,7 @@ from ..contracts import DeviceBackend
 from ..own_group import OwnGroups
 from ..pending import Pending
 from ..planner.call import Call
-from .kernels import rows_for
+from .kernels import FusedRows, rows_for
 
 # For the slots of each of the two groups.
 _SLOT_BYTES = 256 << 20
@@ -35,6 +35,7 @@ class Peers:
             self.home = self._groups.make(self.domain.ranks, _SLOT_BYTES)
         self.backend = everyone.backend
         self.rows = rows_for(self.device, getattr(torch, self.backend.fp8))
+        self.fused = self.rows.index if isinstance(self.rows, FusedRows) else None
         self.close = self._groups.close
 
     def active(self) -> AbstractContextManager[object]:

@@ -1,0 +1,157 @@
+// Where rows go. Each kernel does the work of some twenty of torch's, whose launches would take
+// longer than the rows do. A table by expert has a last entry for "none".
+
+typedef long long Index;
+typedef unsigned char Byte;
+enum { WARPS = THREADS / 32 };
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+#define EACH(index, count)                                                       \
+    for (Index index = (Index)blockIdx.x * THREADS + threadIdx.x; index < count; \
+         index += (Index)gridDim.x * THREADS)
+
+__device__ Index entry(const Index *table, Index experts, Index id) {
+    return table[id < 0 || id > experts ? experts : id];
+}
+
+// How many of the mask's lanes are before this one.
+__device__ int before(unsigned mask) { return __popc(mask & ((1u << threadIdx.x % 32) - 1)); }
+
+// LatencyRoute._pick, and Mailboxes.watch. A warp fills one rank's block.
+KERNEL outbound(const Index *ids, Index tokens, Index width, const Index *owners, Index experts,
+                Index ranks, Index head, Index block, Index *safe, Index *outgoing, Index *returns,
+                Index *sent, bool *is_bad, Index *worst) {
+    EACH(thread, ranks * 32) {
+        Index rank = thread / 32, lane = thread % 32, count = 0;
+        for (Index token = lane; token - lane < tokens; token += 32) {
+            Index found = -1;
+            for (Index at = token * width; token < tokens && at < (token + 1) * width; at++) {
+                if (entry(owners, experts, ids[at]) != rank) continue;
+                returns[at] = -1;
+                found = at;
+            }
+            unsigned going = __ballot_sync(~0u, found >= 0);
+            Index place = rank * block + head + count + before(going);
+            if (found >= 0) outgoing[place] = token, returns[found] = place;
+            count += __popc(going);
+        }
+        for (Index row = lane; row < block; row += 32)
+            if (row < head || row >= head + count) outgoing[rank * block + row] = -1;
+        sent[rank] = count;
+    }
+    EACH(token, tokens) {
+        is_bad[token] = false;
+        for (Index at = token * width; at < (token + 1) * width; at++) {
+            Index id = ids[at];
+            safe[at] = min(max(id, -1LL), experts);
+            if (id >= 0 && id < experts) continue;
+            returns[at] = -1;
+            if (id == -1) continue;
+            is_bad[token] = true;
+            atomicMax(worst + (id >= 0), id >= 0 ? id : -max(id, -0x7FFFFFFFFFFFFFFFLL));
+        }
+    }
+}
+
+// Mailboxes._write_heads.
+KERNEL heads(const Index *counts, Index ranks, Index head, Index block, Index row_bytes, Index slot,
+             Index chunks, Byte *outgoing) {
+    EACH(word, ranks * (1 + chunks)) {
+        Index rank = word / (1 + chunks), column = word % (1 + chunks), count = counts[rank];
+        Index length = min(max((count + head) * row_bytes - (column - 1) * slot, 0LL), slot);
+        ((int *)(outgoing + rank * block * row_bytes))[column] = column ? length : count;
+    }
+}
+
+// LatencyRoute._read_ids.
+KERNEL inbound(const Byte *arena, const Byte *tails, Index row_bytes, Index ranks, Index head,
+               Index block, Index width, const Index *local, Index experts, Index *received,
+               Index *ids) {
+    EACH(at, ranks * block * width) {
+        Index row = at / width, rank = row / block, place = row % block - head;
+        Index count = *(const int *)(arena + rank * block * row_bytes);
+        bool is_filled = place >= 0 && place < count;
+        Index id = is_filled ? ((const int *)(tails + row * row_bytes))[at % width] : -1;
+        ids[at] = entry(local, experts, id);
+        if (at == rank * block * width) received[rank] = count;
+    }
+}
+
+// Forwarder._keys. `tally` begins as zeros.
+KERNEL keys(const Index *chosen, Index tokens, Index width, Index experts, const Index *local,
+            Index own_experts, const Index *labels, const Index *domains, Index label,
+            Index first_label, Index home, Index first_own, Index room, const bool *carried,
+            const Index *home_out, const Index *border_out, Index columns, const Index *incoming,
+            Index none, int *keys, Index *ids, unsigned long long *tally) {
+    EACH(token, tokens) {
+        const Index *own = chosen + token * width;
+        bool is_own = token >= first_own && token < first_own + room, wanted = false, near = false;
+        for (Index k = 0; k < width; k++) {
+            Index to = entry(labels, experts, own[k]), domain = domains[to], key = none;
+            bool is_new_rank = true, is_new_domain = true;
+            for (Index earlier = 0; earlier < k; earlier++) {
+                Index other = entry(labels, experts, own[earlier]);
+                is_new_rank &= other != to, is_new_domain &= domains[other] != domain;
+            }
+            if (domain == home && is_new_rank && to != label && carried[token])
+                key = to + home_out[token] - first_label;
+            if (domain != home && is_new_domain && is_own)
+                key = border_out[(token - first_own) * columns + domain];
+            keys[token * (width + 1) + k] = key;
+            wanted |= to == label, near |= domain == home;
+            Index id = ids[token * width + k] = entry(local, experts, own[k]);
+            if (id < own_experts) atomicAdd(tally + 1 + id, 1ULL);
+        }
+        keys[token * (width + 1) + width] =
+            (carried[token] ? near : wanted) ? incoming[token] : none;
+        if (wanted) atomicAdd(tally, 1ULL);
+    }
+}
+
+// layouts._by_expert: a stable counting sort, by one block. Each warp has a run of the entries, and
+// a row of `next`. With a `room`, each expert has that many rows.
+KERNEL by_expert(const Index *ids, const Index *order, Index entries, Index width, Index experts,
+                 Index alignment, Index room, Index length, Index *picks, Index *rows,
+                 Index *counts, Index *offsets, unsigned long long *next) {
+    Index lane = threadIdx.x % 32, run = (entries + THREADS - 1) / THREADS * 32;
+    Index first = threadIdx.x / 32 * run + lane, end = first - lane + run;
+    unsigned long long *own = next + threadIdx.x / 32 * experts;
+    auto place_of = [&](Index k) { return order ? order[k / width] * width + k % width : k; };
+    EACH(k, WARPS * experts) next[k] = 0;
+    EACH(k, length) picks[k] = -1;
+    __syncthreads();
+    for (Index k = first; k < min(end, entries); k += 32)
+        if (Index id = ids[place_of(k)]; id < experts) atomicAdd(own + id, 1ULL);
+    __syncthreads();
+    EACH(expert, experts) {
+        Index total = 0;
+        for (Index k = expert; k < WARPS * experts; k += experts) {
+            Index count = next[k];
+            next[k] = total, total += count;
+        }
+        counts[expert] = total;
+    }
+    __syncthreads();
+    for (Index expert = lane, start = 0; threadIdx.x < 32 && expert - lane <= experts;
+         expert += 32) {
+        Index count = expert < experts ? counts[expert] : 0;
+        Index size = room ? room : (count + alignment - 1) / alignment * alignment, sum = size;
+        for (int step = 1; step < 32; step *= 2) {
+            Index earlier = __shfl_up_sync(~0u, sum, step);
+            if (lane >= step) sum += earlier;
+        }
+        if (expert <= experts) offsets[expert] = start + sum - size;
+        start += __shfl_sync(~0u, sum, 31);
+    }
+    __syncthreads();
+    for (Index k = first; k < end; k += 32) {
+        Index at = k < entries ? place_of(k) : -1, id = at < 0 ? experts : ids[at], row = -1;
+        unsigned alike = __match_any_sync(~0u, (int)id);
+        if (id < experts) row = min(offsets[id] + (Index)own[id] + before(alike), length - 1);
+        __syncwarp();
+        if (id < experts && !before(alike)) own[id] += __popc(alike);
+        __syncwarp();
+        if (at >= 0) rows[at] = row;
+        if (row >= 0) picks[row] = at / width;
+    }
+}
