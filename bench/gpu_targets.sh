@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The GPU figures of docs/performance.md. Needs one NVIDIA GPU; takes about four minutes.
+# The GPU figures of docs/performance.md. Needs one NVIDIA GPU; takes about five minutes.
 # The sweeps' figures and plots go to the folder given, or else to the current one.
 set -u
 here=$(dirname "$0") out=${1:-.}
@@ -18,6 +18,10 @@ sweep tcp cuda,cuda
 ranks 2 gpu_overheads.py
 ranks 4 gpu_overheads.py
 ranks 2 llama_step.py
+for mode in high_throughput low_latency; do
+    timeout 120 python -m hetccl bench moe --devices cuda,cuda --mode $mode --fp8
+done
+timeout 120 python "$here/moe_overlap.py"
 for transport in ipc tcp; do
     echo "# memory over $transport"
     HETCCL_TRANSPORT=$transport ranks 2 memory.py

@@ -152,3 +152,8 @@ def queue_run(
     """`step` gets an index, a chunk and the operands' addresses. False if the guard has failed."""
 
 def queue_call(call: bytes, stream: int, first: int, second: int, /) -> bool: ...
+
+# Each of one or two terms is a source and its stride, picks, weights or 0, and their columns.
+def rows_sum(
+    dtype: str, out: int, stride: int, rows: int, width: int, /, *terms: tuple[int, ...]
+) -> None: ...

@@ -19,6 +19,7 @@ from network import address
 from hetccl.cli import main
 from hetccl.moe import deep_ep, fp8
 from hetccl.moe.placement import by_rank
+from hetccl.moe.rows import FORMATS, Rows, Terms
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,24 @@ def test_every_byte_keeps_its_number(own):
     is_tiny = (tables.numbers.abs() < 2**-6) & (own != torch.float8_e4m3fnuz)
     assert ((converted - tables.numbers).nan_to_num().abs() <= is_tiny * 2**-10).all()
     assert converted.isnan().equal(tables.numbers.isnan())
+
+
+@pytest.mark.parametrize("dtype", [*FORMATS, torch.float64])
+def test_the_weighted_sum_in_the_core_and_in_torch(dtype):
+    seeded = torch.Generator().manual_seed(0)
+    one, other = torch.randn(2, 50, 2100, generator=seeded).to(dtype)[..., :2050]
+    picks, weights = (
+        torch.randint(-1, 50, (90, 3), generator=seeded),
+        torch.rand(90, 3, generator=seeded),
+    )
+    out = torch.ones(90, 2060, dtype=dtype)
+    Rows(torch.float8_e4m3fn).sum([Terms(one, picks, weights), Terms(other, picks)], out[:, :2050])
+    terms = one[picks].float() * weights[..., None] + other[picks].float()
+    wanted = (terms * (picks >= 0)[..., None]).sum(1)
+    torch.testing.assert_close(
+        out[:, :2050].float(), wanted, rtol=max(torch.finfo(dtype).eps, 1e-6), atol=1e-5
+    )
+    assert out[:, 2050:].eq(1).all()
 
 
 def crossing(rank, fp8):

@@ -116,7 +116,7 @@ class Forwarder:
             (head + room * width + -room * width % 4,), -1, dtype=small, device=ids.device
         )
         figures = own[:head].view(torch.int64)
-        figures[0] = len(ids)
+        figures[0].fill_(len(ids))
         if len(ids):
             torch.aminmax(ids.long(), out=(figures[1], figures[2]))
             own[head : head + min(len(ids), room) * width] = ids[:room].flatten()

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from ..log import warn_once
 from . import fp8
-from .rows import Holes, Rows, Terms
+from .rows import FORMATS, Holes, Rows, Terms, stride_of
 
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _PIECE, _THREADS, _RUN = 16, 1024, 256
 WARPS = _THREADS // 32
 
@@ -33,7 +32,7 @@ def rows_for(device: torch.device, fp8_dtype: torch.dtype) -> Rows:
 
 
 def _options(dtype: torch.dtype) -> tuple[str, ...]:
-    defined = {"FORMAT": _FORMATS[dtype], "THREADS": _THREADS, "FLOOR": f"{fp8.FLOOR}f"}
+    defined = {"FORMAT": FORMATS[dtype], "THREADS": _THREADS, "FLOOR": f"{fp8.FLOOR}f"}
     return "-std=c++17", *(f"-D{name}={value}" for name, value in defined.items())
 
 
@@ -53,14 +52,10 @@ def _fit(*tensors: Tensor) -> bool:
     """Whether their rows are made of aligned pieces."""
     odd = 0
     for tensor in tensors:
-        odd |= tensor.data_ptr() | tensor.shape[1] * tensor.itemsize | _stride(tensor)
+        odd |= tensor.data_ptr() | tensor.shape[1] * tensor.itemsize | stride_of(tensor)
     if odd % _PIECE and tensors[0].shape[1] >= fp8.BLOCK:
         warn_once(f"hetccl.moe uses torch's slower kernels for rows not aligned to {_PIECE} bytes")
     return not odd % _PIECE
-
-
-def _stride(tensor: Tensor) -> int:
-    return tensor.stride(0) * tensor.itemsize
 
 
 class FusedRows(Rows):
@@ -111,10 +106,7 @@ class FusedRows(Rows):
     def sum(self, terms: Sequence[Terms], out: Tensor) -> None:
         if not _fit(out, *(each.source for each in terms)):
             return super().sum(terms, out)
-        places = []
-        for source, index, weights in terms:
-            weighing = 0 if weights is None else weights.data_ptr()
-            places += [*_at(source), index.data_ptr(), weighing, index.shape[1]]
+        places = [word for each in terms for word in each.addresses()]
         self._launch("sum", out.dtype, out, [*places, *[0] * (10 - len(places)), *_at(out)])
 
     def index(self, name: str, threads: int, *given: Tensor | int) -> None:
@@ -143,4 +135,4 @@ class FusedRows(Rows):
 
 
 def _at(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), _stride(tensor)
+    return tensor.data_ptr(), stride_of(tensor)

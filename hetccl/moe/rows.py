@@ -1,4 +1,4 @@
-"""Packing, quantising and summing rows, in plain torch. On a device nothing here waits for it."""
+"""Packing, quantising and summing rows, for any vendor. On a device nothing here waits for it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as functional
 from torch import Tensor
 
+from .. import _core
 from . import fp8
 
 # Values that are worked on at once: few enough for a processor's cache, or for a small temporary.
 _ON_THE_HOST, _ON_A_DEVICE = 1 << 18, 1 << 25
+# The dtypes that hetccl's own kernels take, as those number them.
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class Holes(IntEnum):
@@ -34,6 +36,17 @@ class Terms(NamedTuple):
     def part(self, rows: slice) -> Terms:
         weights = None if self.weights is None else self.weights[rows]
         return Terms(self.source, self.picks[rows], weights)
+
+    def addresses(self) -> tuple[int, ...]:
+        """For a kernel, which needs dense picks and dense float32 weights."""
+        source, weights = self.source, 0 if self.weights is None else self.weights.data_ptr()
+        return (
+            source.data_ptr(),
+            stride_of(source),
+            self.picks.data_ptr(),
+            weights,
+            self.picks.shape[1],
+        )
 
 
 class Rows:
@@ -91,13 +104,19 @@ class Rows:
 
     def sum(self, terms: Sequence[Terms], out: Tensor) -> None:
         """In float32, and in the order of the terms."""
-        add = _add_on_the_host if out.is_cpu else _add_on_a_device
+        if out.is_cpu and out.dtype in FORMATS:
+            dtype, placed = str(out.dtype).removeprefix("torch."), map(Terms.addresses, terms)
+            return _core.rows_sum(dtype, out.data_ptr(), stride_of(out), *out.shape, *placed)
         for some in blocks(len(out), out):
             total = out.new_zeros(out[some].shape, dtype=torch.float32)
             for each in terms:
                 if len(each.source):
-                    add(total, each.part(some))
+                    _add(total, each.part(some))
             out[some] = total
+
+
+def stride_of(rows: Tensor) -> int:
+    return rows.stride(0) * rows.itemsize
 
 
 def blocks(rows: int, like: Tensor) -> Iterator[slice]:
@@ -112,18 +131,7 @@ def _zero(out: Tensor, index: Tensor) -> None:
         out.masked_fill_(index[:, None] < 0, 0)
 
 
-def _add_on_the_host(total: Tensor, terms: Terms) -> None:
-    taken = terms.picks >= 0
-    rows, counts = terms.source.index_select(0, terms.picks[taken]).float(), taken.sum(1)
-    if len(rows):
-        weights = None if terms.weights is None else terms.weights[taken]
-        order, starts = torch.arange(len(rows), device="cpu"), counts.cumsum(0) - counts
-        total += functional.embedding_bag(
-            order, rows, starts, mode="sum", per_sample_weights=weights
-        )
-
-
-def _add_on_a_device(total: Tensor, terms: Terms) -> None:
+def _add(total: Tensor, terms: Terms) -> None:
     for column, index in enumerate(terms.picks.unbind(1)):
         rows = terms.source.index_select(0, index.clamp(min=0)).float()
         if terms.weights is not None:

@@ -51,4 +51,4 @@ PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
 PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t limit);
 
 extern PyMethodDef link_functions[], guard_functions[], queue_functions[], relay_functions[],
-    runner_functions[];
+    runner_functions[], sum_functions[];
