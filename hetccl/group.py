@@ -41,7 +41,7 @@ class Group(dist.ProcessGroup):
         super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg]
         self.job, self.communicator, self._store = job, communicator, store
         self._rank, self._size = communicator.rank, communicator.size
-        self._name, self._on_device = "", communicator.on_device
+        self._name = ""
         # By thread, the calls of its open coalescing block.
         self._blocks: dict[int, list[Work]] = {}
         # These close the groups that hetccl has made for itself among this one's ranks.
@@ -49,8 +49,8 @@ class Group(dist.ProcessGroup):
         self._kept: deque[Work | None] = deque(maxlen=64)
 
     def allreduce(self, *given: Any, **named: Any) -> Work | None:
-        """On the host, a small all-reduce takes less time than the layers of Python below."""
-        if len(given) != 2 or self._on_device:
+        """A small all-reduce takes less time than the layers of Python below."""
+        if len(given) != 2:
             return self._all_reduce(*given, **named)
         tensors, opts = given
         if not (
@@ -64,7 +64,7 @@ class Group(dist.ProcessGroup):
             and not (dtype := tensor.dtype).is_complex
         ):
             return self._all_reduce(tensors, opts, **named)
-        key = tensor.nbytes, dtype, hash(opts.reduceOp), tensor.is_cpu
+        key = tensor.nbytes, dtype, hash(opts.reduceOp), tensor.get_device()
         if self.communicator.repeat(key, tensors):
             return None
         call, carrier = reduction("all_reduce", tensor, opts, self._size)

@@ -168,6 +168,12 @@ def all_to_nccl(rank):
         tensor.copy_(values(rank, 1001, salt=salt))
         graph.replay()
         same(tensor, values(0, 1001, salt=salt) + values(1, 1001, salt=salt))
+    # A repeated call takes the shortcut, here from a new stream each time.
+    for salt in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10_000_000)
+            dist.all_reduce(late := values(rank, 1001, salt=salt).cuda() * 1)
+            same(late, values(0, 1001, salt=salt) + values(1, 1001, salt=salt))
     assert hetccl.stats()["links"] == {}
     del graph
     suite.everything(1001)

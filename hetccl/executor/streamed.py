@@ -29,7 +29,7 @@ from ..pending import Pending
 from ..planner.steps import Fold
 from ..staging import Staging
 from ..topology import RING_SLOTS, Topology
-from .base import MASK, Executor, Queued
+from .base import MASK, Executor, Queued, Shortcut
 from .binding import Binding
 from .script import Script
 from .vendor import VendorCalls
@@ -180,6 +180,24 @@ class StreamExecutor(Executor):
             self.in_flight.append(call)
         return (call,)
 
+    def shortcut(self, compiled: Script) -> Shortcut | None:
+        """For a call that is all the library's, which the core makes on the caller's stream."""
+        backend = self.backend
+        if compiled.in_python or compiled.messages or compiled.binding.tensor_count > 1:
+            return None
+
+        def is_barred() -> object:
+            is_busy = self.in_flight or host_driven.is_busy
+            return is_busy or not backend.is_active() or backend.capturing()
+
+        def run(number: int, addresses: list[int]) -> bool:
+            self._last_number, stream = number & MASK, backend.callers_stream()
+            assert stream
+            self._enqueue(compiled, [], self._last_number, stream, addresses=addresses)
+            return not self.health.failed
+
+        return Shortcut(is_barred, run) if self._always_waits and backend.callers_stream() else None
+
     @property
     def busy(self) -> bool:
         return super().busy or not self.wait_finished(self._last_number, 0.0)
@@ -236,6 +254,7 @@ class StreamExecutor(Executor):
         start: Event | None = None,
         call: _Queued | None = None,
         by_host: bool = False,
+        addresses: list[int] | None = None,
     ) -> None:
         """With `by_host`, this thread waits for each slot, and the stream never does."""
         guard, staging, signals = self.health.guard, call and call.staging, stream.signals
@@ -249,7 +268,7 @@ class StreamExecutor(Executor):
                     stream.follow(start)
                 self.vendor.check_exposed()
                 step = None if is_foreign else partial(script.queue_step, stream, tensors)
-                addresses = [tensor.data_ptr() for tensor in tensors]
+                addresses = addresses or [tensor.data_ptr() for tensor in tensors]
                 queued = _core.queue_run(
                     guard, script.core, signals.packed, stream.handle, by_host, step, number,
                     addresses,
