@@ -6,10 +6,10 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,12 @@ Tensors = Tensor | Sequence[Tensor]
 _AllreduceOptions, _STRIDED = c10d.AllreduceOptions, torch.strided
 
 
+class Dependent(Protocol):
+    def fail(self, what_happened: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @never_traced
 class Group(dist.ProcessGroup):
     def __init__(self, job: Job, communicator: Communicator, store: dist.Store) -> None:
@@ -44,8 +50,8 @@ class Group(dist.ProcessGroup):
         self._name = ""
         # By thread, the calls of its open coalescing block.
         self._blocks: dict[int, list[Work]] = {}
-        # These close the groups that hetccl has made for itself among this one's ranks.
-        self.dependents: list[Callable[[], None]] = []
+        # The groups that hetccl has made for itself among this one's ranks.
+        self.dependents: list[Dependent] = []
         self._kept: deque[Work | None] = deque(maxlen=64)
 
     def allreduce(self, *given: Any, **named: Any) -> Work | None:
@@ -253,11 +259,13 @@ class Group(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         while self.dependents:
-            self.dependents.pop()()
+            self.dependents.pop().close()
         self.job.destroy_group(self.communicator)
 
     def abort(self) -> None:
         self.communicator.health.fail_here("aborted the group")
+        for dependent in self.dependents:
+            dependent.fail("aborted the group")
         self.shutdown()
 
     def getBackendName(self) -> str:

@@ -42,8 +42,10 @@ def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
     return [job.dump(folder) for job in _jobs]
 
 
-def _error_in_hand() -> BaseException | None:
+def error_in_hand(at_exit: bool = False) -> BaseException | None:
     error = sys.exc_info()[1]
+    if at_exit and not error and not hasattr(sys, "ps1"):
+        error = getattr(sys, "last_value", None)
     return None if isinstance(error, SystemExit) and not error.code else error
 
 
@@ -120,7 +122,7 @@ class Job:
         if self._groups.get(group.name) is not group or os.getpid() != self._pid:
             return
         # In a `finally` or a handler: the peers may be waiting elsewhere, so do not wait for them.
-        if (error := _error_in_hand()) and group.busy:
+        if (error := error_in_hand()) and group.busy:
             group.health.fail_here(f"ended with {error!r}")
         try:
             _let_callbacks_end()
@@ -188,9 +190,7 @@ class Job:
         if os.getpid() != self._pid:
             return
         groups = self._assembled()
-        error = _error_in_hand() or (
-            None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        )
+        error = error_in_hand(at_exit=True)
         if not error:
             _let_callbacks_end()
         for group in groups:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -29,3 +30,8 @@ class HostMemory:
         self._mapping = mmap.mmap(fd, nbytes)
         self.nbytes = nbytes
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+
+    def discard(self) -> None:
+        """Gives the pages back now. They read as zeros afterwards."""
+        with suppress(OSError):
+            self._mapping.madvise(mmap.MADV_REMOVE)

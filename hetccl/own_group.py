@@ -43,7 +43,7 @@ class OwnGroups:
                 timeout.total_seconds() if timeout else parent.communicator.health.timeout
             )
             self._job = parent.job
-            parent.dependents.append(self.close)
+            parent.dependents.append(self)
         else:
             self._timeout = (timeout or _USUAL_TIMEOUT).total_seconds()
             store = dist.distributed_c10d._get_process_group_store(parent)
@@ -55,6 +55,10 @@ class OwnGroups:
         budget = Budget(Bytes(nbytes, nbytes), for_one_group=True)
         self._made.append(self._job.make_group(world, self._timeout, None, budget, is_bulk))
         return self._made[-1]
+
+    def fail(self, what_happened: str) -> None:
+        for group in self._made:
+            group.health.fail_here(what_happened)
 
     def close(self) -> None:
         self.users.close()

@@ -3,6 +3,8 @@
 import time
 from datetime import timedelta
 
+import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -48,7 +50,7 @@ def compute(request, device="cpu"):
     while True:
         tries.append(cached := request.cached)
         try:
-            for layer, rows in enumerate(wanted):
+            for layer, rows in zip(np.arange(len(wanted)), wanted, strict=True):
                 assert request.wait_for_layer(layer).equal(rows[:cached])
                 for piece in rows[cached:].split(100):
                     request.save_layer(layer, piece)
@@ -145,6 +147,8 @@ def llama_turns(rank, folder):
             if is_damaged:
                 flip_a_bit(blocks_of(store, second)[2], -1)
             with connector.start_load(second, decode=1, path=path) as request:
+                with pytest.raises(ValueError, match="only 21 of the prompt are not cached"):
+                    model(ids, **adaptor.as_argument(model, adaptor.LoadingCache(request)))
                 logits = adaptor.prefill(model, request, chunk=9 if is_damaged else None)
                 request.wait_for_saves(int(logits.argmax()))
             assert (request.cached, request.path) == (16 if is_damaged else 40, path)

@@ -64,8 +64,14 @@ def test_a_model_is_known_by_its_weights():
 
     model, tuned = caches.tiny_llama(), caches.tiny_llama()
     assert layout_of(model) == layout_of(tuned)
-    tuned.model.layers[2].mlp.up_proj.weight.data *= 1.001
+    tuned.model.embed_tokens.weight.data[-1, 5] *= 1.001
     assert layout_of(model) != layout_of(tuned)
+    assert layout_of(model, name="one") == layout_of(tuned, name="one")
+    before, tuned.config.hidden_act = layout_of(tuned), "gelu"
+    assert layout_of(tuned) != before
+    tuned.config.rope_parameters["rope_type"] = "dynamic"
+    with pytest.raises(ValueError, match="changes with the prompt's length"):
+        layout_of(tuned)
     model.config.layer_types, model.config.sliding_window = ["sliding_attention"] * 4, 8
     with pytest.raises(ValueError, match="not plain full attention"):
         layout_of(model)
@@ -211,6 +217,35 @@ def test_a_dead_prefill_rank_frees_the_decode_rank(tmp_path):
     assert outcomes(loses_the_prefill_rank, layout("ab"), tmp_path) == ([None, "raised"], [-9, 0])
 
 
+def crashes(rank, folder):
+    with pytest.raises((KeyError, PeerError), match="a bug"), connect(folder) as connector:
+        dist.barrier()
+        connector.accept() if rank else {}["a bug"]
+    dist.barrier()
+
+
+def test_a_prefill_ranks_exception_is_not_taken_for_the_end_of_the_work(tmp_path):
+    run(crashes, layout("ab"), tmp_path)
+
+
+def aborts_beside_a_frozen_rank(rank, folder):
+    connector, pids = connect(folder, timeout=timedelta(seconds=600)), gather_json(os.getpid())
+    if rank:
+        time.sleep(80)
+    serve(connector, prompt(300))
+    request = connector.start_load(prompt(300), decode=1, path="prefill")
+    os.kill(pids[1], signal.SIGSTOP)
+    compute(request)
+    time.sleep(0.2)
+    dist.group.WORLD.abort()
+    os.kill(pids[1], signal.SIGKILL)
+    return "aborted"
+
+
+def test_abort_does_not_wait_for_a_frozen_rank(tmp_path):
+    assert outcomes(aborts_beside_a_frozen_rank, layout("ab"), tmp_path)[0] == ["aborted", None]
+
+
 def misused(launch, folder):
     launch.init("gloo")
     rank, other = launch.rank, kv.Store(folder, kv.Layout("model", 4, (1,), torch.float32))
@@ -218,6 +253,8 @@ def misused(launch, folder):
         kv.Connector(other if rank else kv.Store(folder, LAYOUT), prefill=[0], decode=[1])
     with pytest.raises(ValueError, match="must be different ranks"):
         connect(folder, decode=[0, 1])
+    with pytest.raises(ValueError, match="rank 1 cannot have memory="):
+        connect(folder, memory=1 << (20 + 35 * rank))
     connector, tokens, rows = connect(folder, memory="1M"), prompt(20), kv_of(prompt(20))
     if rank:
         with pytest.raises(ValueError, match="not a prefill rank"):
@@ -229,6 +266,8 @@ def misused(launch, folder):
     serve(connector, tokens)
     with pytest.raises(kv.NoRoomError, match=r"rank 1 .* 300 tokens"):
         connector.start_load(prompt(300), decode=1)
+    connector.start_load(tokens, decode=1)
+    assert_idle(connector)
     request = connector.start_load(tokens, decode=1)
     for cause, call in {
         "not a decode rank": connector.accept,

@@ -179,6 +179,31 @@ def test_several_writers_within_one_limit(tmp_path):
     assert limit / 2 < stored_bytes(tmp_path) <= limit
 
 
+def test_a_second_writer_of_a_block_leaves_the_first_ones_bits(tmp_path, monkeypatch):
+    late, encode = kv.Store(tmp_path, LAYOUT), safetensors.torch.save
+
+    def overtaken(*block):
+        monkeypatch.undo()
+        filled(tmp_path)
+        return encode(*block)
+
+    monkeypatch.setattr(safetensors.torch, "save", overtaken)
+    late.save(TOKENS, [rows + 2 for rows in kv_of(TOKENS)])
+    assert loaded(late, TOKENS) == 40
+
+
+def test_a_child_that_is_forked_during_a_save_does_not_keep_the_lock(tmp_path, monkeypatch):
+    # To a lock, a second descriptor is what a fork leaves.
+    inherited, write = [], os.pwrite
+    monkeypatch.setattr(
+        os, "pwrite", lambda fd, *rest: inherited.append(os.dup(fd)) or write(fd, *rest)
+    )
+    monkeypatch.setattr(kv.ledger, "_LOCK_SECONDS", 0.1)
+    assert loaded(filled(tmp_path), TOKENS) == 40
+    for fd in inherited:
+        os.close(fd)
+
+
 def killed_in_mid_write(launch, folder):
     store = filled(folder, TOKENS[:16])
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

@@ -49,9 +49,9 @@ class Lease:
 
 
 class Arena:
-    def __init__(self, layout: Layout, nbytes: int, who: str, timeout: float) -> None:
+    def __init__(self, layout: Layout, memory: HostMemory, who: str, timeout: float) -> None:
         self._layout, self._who, self._timeout = layout, who, timeout
-        self.memory, self.changed = HostMemory(nbytes), threading.Condition()
+        self.memory, self.changed = memory, threading.Condition()
         self.leases: set[Lease] = set()
 
     @property

@@ -14,6 +14,8 @@ import torch.distributed as dist
 
 from ..eager import never_traced
 from ..gathering import gather_json
+from ..job import error_in_hand
+from ..memory import HostMemory
 from ..own_group import OwnGroups
 from .dispatcher import Dispatcher
 from .intake import Handover, Intake
@@ -45,12 +47,13 @@ class Connector:
         self.store, self._pid, nbytes = store, os.getpid(), size_of("memory", memory)
         self._rank, roles = dist.get_rank(group), (sorted(set(prefill)), sorted(set(decode)))
         _agree({"prefill": roles[0], "decode": roles[1], **asdict(store.layout)}, group)
+        block = _allocate(nbytes, group)
         _check_roles(*roles, dist.get_world_size(group))
         self._groups, self._is_closed = OwnGroups(group, timeout), False
         self._peers: dict[int, Peer] = {}
         self._side: Dispatcher | Intake | None = None
         try:
-            self._connect(*roles, nbytes)
+            self._connect(*roles, block)
         except BaseException:
             self.close()
             raise
@@ -83,7 +86,11 @@ class Connector:
         me = self._who()
         if not isinstance(self._side, Intake):
             raise ValueError(f"{me} is not a decode rank, so it cannot accept a request")
-        return self._side.accept(None if timeout is None else timeout.total_seconds())
+        try:
+            return self._side.accept(None if timeout is None else timeout.total_seconds())
+        except EOFError:
+            self._who()  # It may be this end that has closed.
+            raise
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -95,8 +102,7 @@ class Connector:
 
     def close(self) -> None:
         """Cancels the requests that are under way."""
-        if os.getpid() == self._pid:
-            self._groups.close()
+        self._close(at_exit=False)
 
     def __enter__(self) -> Connector:
         return self
@@ -104,9 +110,9 @@ class Connector:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _connect(self, prefill: list[int], decode: list[int], nbytes: int) -> None:
+    def _connect(self, prefill: list[int], decode: list[int], block: HostMemory) -> None:
         groups, rank, users = self._groups, self._rank, self._groups.users
-        self._site = site = Site(groups.make([rank], _SLOT_BYTES), self.store._shelf, nbytes, users)
+        self._site = site = Site(groups.make([rank], _SLOT_BYTES), self.store._shelf, block, users)
         # In one order on all ranks, since making a pair waits for both.
         for pair in product(prefill, decode):
             if rank in pair:
@@ -121,10 +127,19 @@ class Connector:
             self._side = side
         users.callback(setattr, self, "_is_closed", True)
         # Python would stop its threads wherever they are.
-        atexit.register(self.close)
-        users.callback(atexit.unregister, self.close)
+        atexit.register(self._close, at_exit=True)
+        users.callback(atexit.unregister, self._close)
+
+    def _close(self, at_exit: bool) -> None:
+        if os.getpid() == self._pid:
+            # The peers must not take a crash for the end of the work, and may not be answering.
+            if error := error_in_hand(at_exit):
+                self._groups.fail(f"ended with {error!r}")
+            self._groups.close()
 
     def _who(self) -> str:
+        if os.getpid() != self._pid:
+            raise ValueError("a forked child cannot use its parent's KV connector")
         if self._is_closed:
             raise ValueError(f"the KV connector of {self._site.health.me} is closed")
         return str(self._site.health.me)
@@ -138,6 +153,18 @@ def _agree(settings: dict[str, Any], group: dist.ProcessGroup | None) -> None:
                 f"hetccl.kv.Connector has {name}={first[name]} on rank 0, but {other[name]} on "
                 f"rank {rank}; give every rank the same"
             )
+
+
+def _allocate(nbytes: int, group: dist.ProcessGroup | None) -> HostMemory:
+    """Raises on every rank if one cannot."""
+    problem = ""
+    try:
+        block = HostMemory(nbytes)
+    except (OSError, OverflowError) as error:
+        problem = f"rank {dist.get_rank(group)} cannot have memory={nbytes}: {error}; give less"
+    if problem := max(gather_json(problem, group)):
+        raise ValueError(problem)
+    return block
 
 
 def _check_roles(prefill: list[int], decode: list[int], size: int) -> None:

@@ -50,7 +50,10 @@ class Ledger:
             file.flush()
             os.utime(draft, ns=(used_ns, used_ns))
             Path(path).parent.mkdir(exist_ok=True)
-            draft.rename(path)
+            with self._locked():
+                # Another writer's bits may differ, and a reader may already have its checksums.
+                if not os.path.exists(path):
+                    draft.rename(path)
 
     def tidy(self) -> None:
         if any(self._drafts.glob("*")):
@@ -67,7 +70,11 @@ class Ledger:
                     cause = f"another writer has held the store's lock for {_LOCK_SECONDS:g} s"
                     raise OSError(errno.ETIMEDOUT, cause)
                 time.sleep(0.001)
-            yield usage
+            try:
+                yield usage
+            finally:
+                # Closing would not do, if a forked child has the descriptor too.
+                fcntl.flock(usage, fcntl.LOCK_UN)
 
     def _make_room(self, usage: BinaryIO, nbytes: int) -> None:
         text = usage.read(20).strip()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -26,11 +28,13 @@ class Request:
     After a CacheMiss it has begun again from layer 0, with fewer tokens cached.
     """
 
+    _has_ended = True
+
     def __init__(self, dispatcher: Dispatcher, ids: Ids, peer: Peer | None, path: str) -> None:
         self._dispatcher, self._layout, self._ids = dispatcher, dispatcher.site.layout, ids
         self._peer, self._path, self._keys = peer, path, self._layout._keys(ids)
-        self._has_ended = False
         self._attempt = self._begin(len(ids) - 1)
+        self._has_ended = False
 
     @property
     def tokens(self) -> list[int]:
@@ -65,7 +69,7 @@ class Request:
         if not 0 < len(kv) <= (left := len(self._ids) - attempt.filled[layer]):
             raise ValueError(f"layer {layer} got {len(kv)} tokens, but has {left} left to save")
         with self._ending_on_error():
-            attempt.save(layer, kv.detach().contiguous())
+            attempt.save(operator.index(layer), kv.detach().contiguous())
 
     def wait_for_saves(self, note: Any = None) -> None:
         """Ends the request, once the store and the decode rank have its KV.
@@ -95,6 +99,12 @@ class Request:
     def __exit__(self, *error: object) -> None:
         self.cancel()
 
+    def __del__(self) -> None:
+        if not self._has_ended:
+            # Not here, since the collector can run while this thread holds any lock.
+            end = partial(self._dispatcher.end, self._attempt)
+            self._dispatcher.site.writer.submit(end, lambda error: None)
+
     def _begin(self, most: int) -> Attempt:
         size = self._layout.block_tokens
         hit = self._dispatcher.site.shelf.count(self._keys[: most // size]) * size
@@ -109,7 +119,7 @@ class Request:
     def _current(self, layer: int) -> Attempt:
         if self._has_ended:
             raise ValueError("the request has ended, or was cancelled; start another")
-        if not 0 <= layer < self._layout.layers:
+        if not 0 <= operator.index(layer) < self._layout.layers:
             raise ValueError(f"there is no layer {layer}; the layout has {self._layout.layers}")
         return self._attempt
 

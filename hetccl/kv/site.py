@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from ..communicator import Communicator
+from ..memory import HostMemory
 from .arena import Arena
 from .ferry import Ferry
 from .reader import Reader
@@ -14,12 +15,13 @@ from .worker import Worker
 
 class Site:
     def __init__(
-        self, alone: Communicator, shelf: Shelf, nbytes: int, resources: ExitStack
+        self, alone: Communicator, shelf: Shelf, memory: HostMemory, resources: ExitStack
     ) -> None:
         """`alone` is a group of this rank only."""
         self.shelf, self.layout, self.health = shelf, shelf.layout, alone.health
         self.timeout = timeout = alone.health.timeout
-        self.arena = Arena(self.layout, nbytes, str(self.health.me), timeout)
+        self.arena = Arena(self.layout, memory, str(self.health.me), timeout)
+        resources.callback(memory.discard)
         self.writer = Worker("writer")
         resources.callback(self.writer.close, timeout)
         self.ferry = Ferry(alone.backend, self.arena.memory, timeout, resources)

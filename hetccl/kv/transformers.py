@@ -18,28 +18,40 @@ from .request import Request
 
 __all__ = ["LoadingCache", "as_argument", "cache_of", "layers_of", "layout_of", "prefill"]
 
-_SAMPLES_A_WEIGHT = 1024
-_SETTINGS = "model_type", "rope_parameters", "rms_norm_eps", "hidden_act"
+_SAMPLES_A_WEIGHT, _BYTES_AT_ONCE = 1024, 1 << 24
+_NO_SETTINGS = "transformers_version", "architectures", "dtype", "use_cache"
 
 
-def layout_of(model: Any, block_tokens: int = 64) -> Layout:
-    """The model is known by a sample of each weight, so a fine-tuned one has blocks of its own."""
-    config = model.config.get_text_config(decoder=True)
-    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    if kinds != {DynamicLayer} or getattr(config, "kv_lora_rank", None):
+def layout_of(model: Any, block_tokens: int = 64, name: str | None = None) -> Layout:
+    """With no `name`, the model is known by its configuration and its weights."""
+    config, kind = model.config.get_text_config(decoder=True), type(model).__name__
+    layers = {type(layer) for layer in DynamicCache(config=model.config).layers}
+    if layers != {DynamicLayer} or getattr(config, "kv_lora_rank", None):
         raise ValueError(
-            f"{type(model).__name__} has layers that are not plain full attention; give its KV to "
-            "hetccl.kv's own calls"
+            f"{kind} has layers that are not plain full attention; give its KV to hetccl.kv's own "
+            "calls"
         )
-    settings = [getattr(config, name, None) for name in _SETTINGS]
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for _, weight in sorted(model.named_parameters(), key=lambda named: named[0]):
-        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLES_A_WEIGHT | 1]
-        digest.update(sample.float().cpu().numpy().tobytes())
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    if rope in ("dynamic", "longrope"):
+        raise ValueError(
+            f"{kind} has {rope} RoPE, so a prefix's KV changes with the prompt's length"
+        )
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    name = f"{config.model_type} {digest.hexdigest()}"
+    name = name or f"{config.model_type} {_digest(model, config.to_dict())}"
     return Layout(name, config.num_hidden_layers, (2, heads, size), model.dtype, block_tokens)
+
+
+def _digest(model: Any, settings: dict[str, Any]) -> str:
+    kept = {key: settings[key] for key in settings if key[0] != "_" and key not in _NO_SETTINGS}
+    digest = hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode())
+    for _, weight in sorted(model.named_parameters(), key=lambda named: named[0]):
+        # Hashing all would take minutes. An integer sum is quick, and the same on any device.
+        data = weight.detach().flatten().view(torch.uint8)
+        total = sum(part.sum() for part in data.split(_BYTES_AT_ONCE))
+        sample = data[:: len(data) // _SAMPLES_A_WEIGHT | 1]
+        digest.update(b"%d." % int(total) + sample.cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _by_token(keys: Tensor, values: Tensor) -> Tensor:
@@ -63,11 +75,23 @@ class _LoadingLayer(DynamicLayer):
         return super().get_seq_length() if self.is_initialized else self._cached
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        request, given, left = (
+            self._request,
+            key_states.shape[-2],
+            self._length - self.get_seq_length(),
+        )
+        if request.cached != self._cached:
+            raise ValueError("the request has begun again after a miss; make a new LoadingCache")
+        if self._cached and 0 < left < given:
+            raise ValueError(
+                f"the model got {given} tokens, but only {left} of the prompt are not cached; give "
+                "it tokens[request.cached:], and use no assisted generation"
+            )
         if not self.is_initialized:
-            super().update(*_by_head(self._request.wait_for_layer(self._index)))
+            super().update(*_by_head(request.wait_for_layer(self._index)))
         # Tokens that are generated past the prompt are not the request's.
-        if (left := self._length - self.get_seq_length()) > 0:
-            self._request.save_layer(self._index, _by_token(key_states, value_states)[:left])
+        if left > 0:
+            request.save_layer(self._index, _by_token(key_states, value_states)[:left])
         return super().update(key_states, value_states, *args, **kwargs)
 
 
