@@ -120,6 +120,9 @@ def one_rank(folder: str) -> None:
             f"{name:17}{median * 1e3:6.2f} ms, {median / statistics.median(times['idle']):.2f}x; "
             f"90% within {statistics.quantiles(each, n=10)[-1] * 1e3:6.2f} ms; link {used:.0%} busy"
         )
+    # They end when the prefill rank closes.
+    for thread in drains:
+        thread.join()
     for connector in connectors.values():
         connector.close()
     dist.destroy_process_group()
