@@ -55,6 +55,7 @@ def test_the_model_prices_the_chunks_and_bytes_of_the_real_plans(kind):
     assert choose(topology, call).estimate(call).chunks == chunks > 1
 
 
+# The times are NVIDIA's, from nccl/README.md of NVIDIA/dgxc-benchmarking.
 @pytest.mark.parametrize(
     ("kibibytes", "microseconds"),
     [(64, 19.54), (1 << 10, 27.37), (4 << 10, 54.19), (16 << 10, 123.8), (64 << 10, 324.7),

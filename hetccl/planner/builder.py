@@ -8,10 +8,13 @@ then waits for anything later than the tick before, so plans cannot deadlock.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .steps import SCRATCH, Buffer, Fold, Operand, Part, Span, Step, Vendor
+
+# A length, its source and its target.
+Move = tuple[int, Span, Span]
 
 
 class Run(NamedTuple):
@@ -76,11 +79,15 @@ class Builder:
         step = Fold(
             stage, run.chunks, length, tuple(sources), tuple(targets), tuple(scaled), divide
         )
-        steps = self._stages[stage][run.chunks]
-        if steps and isinstance(steps[-1], Fold) and _continues(steps[-1], step):
-            steps[-1] = steps[-1]._replace(length=steps[-1].length + length)
-        else:
-            self.add(step)
+        _append(self._stages[stage][run.chunks], step)
+
+    def copies(
+        self, stage: int, run: Run, moves: Iterable[Move], scaled: tuple[int, ...] = ()
+    ) -> None:
+        """A `fold` for each move, more quickly: a large group has thousands of blocks to pack."""
+        steps, chunks = self._stages[stage][run.chunks], run.chunks
+        for length, source, target in moves:
+            _append(steps, Fold(stage, chunks, length, (source,), (target,), scaled))
 
     def steps(self) -> tuple[Step, ...]:
         return tuple(
@@ -91,18 +98,25 @@ class Builder:
         )
 
 
-def _continues(first: Fold, second: Fold) -> bool:
-    def follows(one: Operand, other: Operand) -> bool:
-        if isinstance(one, Span) and isinstance(other, Span):
-            return one.block == other.block and one.plus(first.length) == other
-        return one == other
+def _append(steps: list[Step], step: Fold) -> None:
+    last = steps[-1] if steps else None
+    if isinstance(last, Fold) and _continues(last, step):
+        steps[-1] = last._replace(length=last.length + step.length)
+    else:
+        steps.append(step)
 
-    return (
-        follows(first.sources[0], second.sources[0])
-        and (first.scaled, first.divide) == (second.scaled, second.divide)
-        and (len(first.sources), len(first.targets)) == (len(second.sources), len(second.targets))
-        and all(map(follows, first.sources + first.targets, second.sources + second.targets))
-    )
+
+def _continues(first: Fold, second: Fold) -> bool:
+    # The quickest way to tell most steps apart.
+    for one, other in (first.sources[0], second.sources[0]), (first.targets[0], second.targets[0]):
+        if isinstance(one, Span) and isinstance(other, Span) and one.block != other.block:
+            return False
+    moved = [
+        tuple(one.plus(first.length) if isinstance(one, Span) else one for one in side)
+        for side in (first.sources, first.targets)
+    ]
+    alike = (first.scaled, first.divide) == (second.scaled, second.divide)
+    return alike and moved == [second.sources, second.targets]
 
 
 def _frame(steps: list[Step], side: str) -> list[Step]:

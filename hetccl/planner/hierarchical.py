@@ -43,9 +43,10 @@ def hierarchical(topology: Topology, call: Call, rank: int, lane: Lane) -> Plan:
 
 
 def _laid_out(cells: list[Cell], start: Span) -> Iterator[tuple[Cell, Span]]:
+    offset = 0
     for cell in cells:
-        yield cell, start
-        start = start.plus(cell.length)
+        yield cell, start.plus(offset) if offset else start
+        offset += cell.length
 
 
 def _length(cells: list[Cell]) -> int:
@@ -188,9 +189,12 @@ class _Chunk:
             self._fold(COMBINE, tensor, [self._input(tensor)], [self._input(tensor)], [0])
         else:
             places, lengths = self._pack(self.pieces)
-            for holder, start in places.items():
-                for cell, place in _laid_out(self.pieces(holder), start):
-                    self._fold(COMBINE, cell, [self._input(cell)], [place], [0])
+            moves = (
+                (cell.length, self._input(cell), place)
+                for holder, start in places.items()
+                for cell, place in _laid_out(self.pieces(holder), start)
+            )
+            self.builder.copies(COMBINE, self.run, moves, (0,) if self.scales else ())
         if self.routes:
             for hop in self.routes.reduce(places, lengths, partial):
                 self.builder.fold(COMBINE, self.run, *hop)
@@ -242,9 +246,13 @@ class _Chunk:
         for cell, place in _laid_out(missing(self.rank), places.get(self.rank, _PACK)):
             self._fold(LAND, cell, [self._output(cell)], [place])
         self._share(LAND, places, lengths)
-        for holder, start in places.items():
-            for cell, place in _laid_out(missing(holder) if holder != self.rank else [], start):
-                self._fold(LAND, cell, [place], [self._output(cell)])
+        moves = (
+            (cell.length, place, self._output(cell))
+            for holder, start in places.items()
+            if holder != self.rank
+            for cell, place in _laid_out(missing(holder), start)
+        )
+        self.builder.copies(LAND, self.run, moves)
 
     def _share(self, stage: int, places: dict[int, Span], lengths: dict[int, int]) -> None:
         """Gives the whole domain what each holder has at its place."""
