@@ -35,6 +35,8 @@ from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 from hetccl import kv
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
 from hetccl.gathering import gather_json
+from hetccl.health import Health
+from hetccl.liaison import Liaison
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -217,15 +219,24 @@ def test_a_dead_prefill_rank_frees_the_decode_rank(tmp_path):
     assert outcomes(loses_the_prefill_rank, layout("ab"), tmp_path) == ([None, "raised"], [-9, 0])
 
 
-def crashes(rank, folder):
+def crashes(rank, folder, news_is_late):
+    def delay(owner, name, seconds):
+        method = getattr(owner, name)
+        setattr(owner, name, lambda *given: (time.sleep(seconds), method(*given))[1])
+
+    if news_is_late and rank:
+        # The connection ends first, and the cause and the goodbye then come together.
+        delay(Liaison, "on_notice", 0.1)
+        delay(Health, "hears_that_it_left", 0.6)
     with pytest.raises((KeyError, PeerError), match="a bug"), connect(folder) as connector:
         dist.barrier()
         connector.accept() if rank else {}["a bug"]
     dist.barrier()
 
 
-def test_a_prefill_ranks_exception_is_not_taken_for_the_end_of_the_work(tmp_path):
-    run(crashes, layout("ab"), tmp_path)
+@pytest.mark.parametrize("news_is_late", [False, True])
+def test_a_prefill_ranks_exception_is_not_taken_for_the_end_of_the_work(tmp_path, news_is_late):
+    run(crashes, layout("ab"), tmp_path, news_is_late)
 
 
 def aborts_beside_a_frozen_rank(rank, folder):

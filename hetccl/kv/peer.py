@@ -109,7 +109,8 @@ class Peer:
         health, rank = self.health, self.card.rank
         if not isinstance(error, OSError | HetcclError):
             health.fail_on(error, f"moving KV with {self.card}")
-        if not health.failed and health.hears_that_it_left(rank):
+        # Asked twice, since a rank that crashes says why and then says goodbye too.
+        if not health.failed and health.hears_that_it_left(rank) and not health.failed:
             cause = f"{self.card} has closed its KV connector"
             return self._lose(health.local_error(PeerError, cause, [rank]), True)
         self._lose(health.fail_unless_explained(f"{health.me} lost {self.card}", [rank]), False)
