@@ -226,8 +226,8 @@ def crashes(rank, folder, news_is_late):
 
     if news_is_late and rank:
         # The connection ends first, and the cause and the goodbye then come together.
-        delay(Liaison, "on_notice", 0.1)
-        delay(Health, "hears_that_it_left", 0.6)
+        delay(Liaison, "on_notice", 0.02)
+        delay(Health, "hears_that_it_left", 1)
     with pytest.raises((KeyError, PeerError), match="a bug"), connect(folder) as connector:
         dist.barrier()
         connector.accept() if rank else {}["a bug"]
