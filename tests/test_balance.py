@@ -48,6 +48,7 @@ cost_lists = st.lists(
 )
 
 
+@pytest.mark.slow
 def test_on_two_equal_domains():
     run(in_turn, layout("abab"), TRAINING + MEASURING + DRIFT + MESH)
 

@@ -31,7 +31,14 @@ LAUNCHERS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "alone",
+        pytest.param("torchrun", marks=pytest.mark.slow),
+        pytest.param("mpirun", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_sweep_beside_gloo(launcher):
     if launcher == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs mpirun")
@@ -50,6 +57,7 @@ def test_a_sweep_beside_gloo(launcher):
     assert output.count("minBytes") == 1, "one job, and not one for each launched process"
 
 
+@pytest.mark.slow
 def test_a_sweep_beside_mpi_as_json_and_as_a_plot(tmp_path):
     if not shutil.which("mpirun"):
         pytest.skip("needs mpirun")

@@ -1,5 +1,6 @@
 """Every collective, between CPU ranks in real processes."""
 
+import itertools
 import time
 from dataclasses import replace
 
@@ -14,11 +15,24 @@ from torch.distributed import ReduceOp
 import hetccl
 
 LAYOUTS = {"1+1": "ab", "2+2": "aabb", "3+1": "aaab", "2+1+2": "aabcc", "interleaved": "abab"}
+# Each layout, and each transport with each library.
+EVERYDAY = {
+    ("1+1", "shm", "builtin"),
+    ("1+1", "tcp", "builtin"),
+    ("2+2", "tcp", "gloo"),
+    ("3+1", "shm", "gloo"),
+    ("2+1+2", "shm", "builtin"),
+    ("interleaved", "tcp", "builtin"),
+}
 
 
-@pytest.mark.parametrize("library", ["builtin", "gloo"])
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "transport", "library"),
+    [
+        pytest.param(*case, marks=() if case in EVERYDAY else pytest.mark.exhaustive)
+        for case in itertools.product(LAYOUTS, ("shm", "tcp"), ("builtin", "gloo"))
+    ],
+)
 def test_every_collective(name, transport, library):
     domains = LAYOUTS[name]
     ranks = each_with(layout(domains, transport=transport, library=library), SMALL_BUFFERS)
@@ -57,7 +71,7 @@ def with_few_border_ranks(launch):
     return scenarios.every_collective(launch.rank, counts=(1, 20_003))
 
 
-@pytest.mark.parametrize("library", ["builtin", "gloo"])
+@pytest.mark.parametrize("library", ["builtin", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_few_border_ranks_of_unequal_weight(library):
     ranks = each_with(layout("aaabb", library=library), SMALL_BUFFERS)
     results = run(with_few_border_ranks, ranks, init=False)

@@ -151,7 +151,7 @@ def with_few_descriptors(launch, spare):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"transport": "tcp"}, pytest.param({"library": "gloo"}, marks=pytest.mark.slow)],
+    [{"transport": "tcp"}, pytest.param({"library": "gloo"}, marks=pytest.mark.exhaustive)],
     ids=["tcp", "gloo"],
 )
 def test_a_low_descriptor_limit_works_or_gives_the_cure(settings):

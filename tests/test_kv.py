@@ -46,6 +46,7 @@ def test_both_paths(transport, tmp_path):
     run(caches.both_paths, layout("ab", transport=transport), tmp_path)
 
 
+@pytest.mark.slow
 @needs_vendor("hip")
 def test_both_paths_between_vendors_over_rdma(tmp_path):
     ranks = on_doubles(each_with(layout("ab", transport="rdma"), SMALL_BUFFERS), "cuda:0 rocm:0")
@@ -159,7 +160,7 @@ def with_a_warm_world(rank, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("transport", "turns"), [("shm", 15), pytest.param("tcp", 150, marks=pytest.mark.slow)]
+    ("transport", "turns"), [("shm", 15), pytest.param("tcp", 150, marks=pytest.mark.exhaustive)]
 )
 def test_requests_in_any_order_and_cancelled_ones_leak_nothing(transport, turns, tmp_path):
     first, second, *got = run(

@@ -22,6 +22,7 @@ def short_lived_groups(rank):
         dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 def test_a_root_may_destroy_its_group_straight_after_a_broadcast():
     run(short_lived_groups, layout("ab"))
 
@@ -73,7 +74,7 @@ def fails_with_a_call_pending(rank, how):
                 dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("how", ["finally", "return"])
+@pytest.mark.parametrize("how", ["finally", pytest.param("return", marks=pytest.mark.slow)])
 def test_a_rank_that_ends_with_a_call_pending_blocks_no_peer(how):
     run(fails_with_a_call_pending, layout("ab"), how, limit=20)
 

@@ -6,6 +6,7 @@ import pytest
 from harness import layout, run
 
 
+@pytest.mark.slow
 def test_each_mode_matches_a_single_process():
     modes = ("ddp", "fsdp", "hsdp", "tp", "pipeline")
     run(llama.matches_one_process, layout("aabb", library="gloo"), modes, 6, limit=180)

@@ -77,9 +77,13 @@ def even_topology(*sizes, library=None, slot=16, scratch=4096):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(topology=topologies(), data=st.data())
-def test_plans_pass_the_checker(kind, topology, data):
+@pytest.mark.parametrize("examples", [20, pytest.param(200, marks=pytest.mark.exhaustive)])
+def test_plans_pass_the_checker(kind, examples):
+    seeded = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+    seeded(given(topology=topologies(), data=st.data())(check_a_drawn_call))(kind)
+
+
+def check_a_drawn_call(kind, topology, data):
     size = topology.size
     one_block = kind in ("all_reduce", "reduce", "broadcast")
     longest = 1500 if one_block else max(20, 6000 // size**2)

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import rdma_scenarios
 import scenarios
 import torch
@@ -108,6 +109,7 @@ def counted(function, calls):
     return lambda *arguments: calls.append(arguments) or function(*arguments)
 
 
+@pytest.mark.slow
 def test_a_rail_that_stalls_is_closed_and_not_tried_again(tmp_path):
     ranks = with_nics(forced("ab"), tmp_path, counts=[2, 2], stalled=["mlx5_1", ""])
     assert run(with_a_late_test_write, ranks, tmp_path, init=False) == [[2, 1], [2, 1]]

@@ -265,6 +265,7 @@ pathlib.Path(f"{get_rank()}.json").write_text(json.dumps(report))
 """
 
 
+@pytest.mark.slow
 def test_a_programs_own_workers_are_redirected_under_mpirun(tmp_path, environment):
     (tmp_path / "starter.py").write_text(STARTER)
     (tmp_path / "worker.py").write_text(WORKER)

@@ -35,6 +35,7 @@ def test_every_call_and_kind_of_tensor(name):
     run(everything, each_with(RANKS[name], SMALL_BUFFERS))
 
 
+@pytest.mark.slow
 def test_what_torch_builds_on_collectives(tmp_path):
     run(built_on_torch.everything, layout("aab"), tmp_path, limit=180)
 

@@ -93,6 +93,7 @@ def while_the_peer_waits_in_a_collective(rank):
     finish()
 
 
+@pytest.mark.slow
 def test_a_collective_that_waits_for_bulk_does_not_starve_it():
     run(while_the_peer_waits_in_a_collective, layout("ab", transport="tcp"))
 
