@@ -52,7 +52,7 @@ class SpreadExperts(nn.Module):
 
 def train(model: Any, batches: Tensor, shared: list[nn.Parameter], ranks: int) -> list[float]:
     """`shared` are on every rank. An expert's gradient already has every rank's tokens in it."""
-    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.3), []
+    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.03), []
     for batch in batches:
         loss = model(batch, labels=batch).loss / ranks
         loss.backward()
@@ -85,8 +85,11 @@ def compare(mode: str = "auto") -> list[str]:
     shared = [each for name, each in spread.named_parameters() if ".experts." not in name]
     losses, alone = train(spread, own, shared, ranks), train(whole, batches.flatten(1, 2), [], 1)
     torch.testing.assert_close(losses, alone, rtol=1e-3, atol=0)
+    assert losses[-1] < losses[0], f"the loss did not fall: {losses}"
     # Every rank must make as many calls, so none may stop early.
     greedy = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}
+    # So young a model would only repeat its commonest byte, which compares little.
+    greedy["no_repeat_ngram_size"] = 2
     written, wanted = (model.generate(own[0, :1], **greedy) for model in (spread, whole))
     assert written.equal(wanted), "the generated text differs"
     return [
