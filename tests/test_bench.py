@@ -29,15 +29,11 @@ LAUNCHERS = {
         "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo", sys.executable,
     ],
 }  # fmt: skip
+TIERS = {"torchrun": pytest.mark.slow, "mpirun": pytest.mark.exhaustive}
 
 
 @pytest.mark.parametrize(
-    "launcher",
-    [
-        "alone",
-        pytest.param("torchrun", marks=pytest.mark.slow),
-        pytest.param("mpirun", marks=pytest.mark.exhaustive),
-    ],
+    "launcher", [pytest.param(name, marks=TIERS.get(name, ())) for name in LAUNCHERS]
 )
 def test_a_sweep_beside_gloo(launcher):
     if launcher == "mpirun" and not shutil.which("mpirun"):

@@ -77,10 +77,18 @@ def even_topology(*sizes, library=None, slot=16, scratch=4096):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("examples", [20, pytest.param(200, marks=pytest.mark.exhaustive)])
-def test_plans_pass_the_checker(kind, examples):
-    seeded = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
-    seeded(given(topology=topologies(), data=st.data())(check_a_drawn_call))(kind)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(topology=topologies(), data=st.data())
+def test_plans_pass_the_checker(kind, topology, data):
+    check_a_drawn_call(kind, topology, data)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(topology=topologies(), data=st.data())
+def test_many_more_plans_pass_the_checker(kind, topology, data):
+    check_a_drawn_call(kind, topology, data)
 
 
 def check_a_drawn_call(kind, topology, data):
