@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -53,7 +54,7 @@ WAYS = {
 }
 
 
-def be(rank, way, folder):
+def be(rank, way, folder, go):
     signal.alarm(60)
     os.dup2(os.open(f"{folder}/{way}-{rank}", os.O_WRONLY | os.O_CREAT), 2)
     os.environ.update(HETCCL_DEVICE="cpu", HETCCL_DOMAIN="ab"[rank], HETCCL_SOCKET_IFNAME="lo")
@@ -62,21 +63,26 @@ def be(rank, way, folder):
     if rank == 1:
         # Rank 0 must not need it in order to end.
         os.kill(os.getpid(), signal.SIGSTOP)
+    else:
+        # A failure would also end the barrier of a rank 1 that is still in it.
+        os.read(go, 1)
     WAYS[way][rank]()
     sys.exit()
 
 
 def main(folder):
+    go, release = os.pipe()
     for way in WAYS:
-        pids = [os.fork() or be(rank, way, folder) for rank in range(2)]
-        os.waitpid(pids[1], os.WUNTRACED)
+        pids = [os.fork() or be(rank, way, folder, go) for rank in range(2)]
+        errors = Path(folder, f"{way}-1")
+        assert os.WIFSTOPPED(os.waitpid(pids[1], os.WUNTRACED)[1]), errors.read_text()
         start = time.monotonic()
+        os.write(release, b"!")
         first = os.waitpid(pids[0], 0)[1]
         seconds = time.monotonic() - start
         os.kill(pids[1], signal.SIGCONT)
         codes = list(map(os.waitstatus_to_exitcode, (first, os.waitpid(pids[1], 0)[1])))
-        with open(f"{folder}/{way}-1") as errors:
-            print(json.dumps([way, codes, seconds, errors.read()]), flush=True)
+        print(json.dumps([way, codes, seconds, errors.read_text()]), flush=True)
 
 
 if __name__ == "__main__":

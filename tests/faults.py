@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import outcomes
-from scenarios import Suite, device, poison
+from scenarios import Suite, device, meet, poison
 from torch.distributed import ReduceOp
 
 from hetccl import lingering
@@ -117,6 +117,7 @@ def killed(rank, victim, when):
     Suite().all_reduce(300_000)
     moment = torch.tensor(time.monotonic() + 0.3, dtype=torch.float64)
     dist.broadcast(moment, 0)
+    meet()
     if rank == victim:
         if when == "with a forked worker" and not os.fork():
             time.sleep(PROMPTLY)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from scenarios import Suite, raises_within, reduce_until_it_raises, same, values
+from scenarios import Suite, meet, raises_within, reduce_until_it_raises, same, values
 
 import hetccl
 from hetccl.errors import PeerError
@@ -73,12 +73,7 @@ def wake_ups_when_idle(rank):
         lines = Path(f"/proc/{proxy}/status").read_text().splitlines()
         return sum(int(line.split()[1]) for line in lines if "ctxt_switches" in line)
 
-    def meet(name):
-        """Through the store, since a barrier would wake the other's proxy."""
-        store = dist.distributed_c10d._get_default_store()
-        store.set(f"{name}/{rank}", "")
-        store.wait([f"{name}/{1 - rank}"])
-
+    # A barrier would wake the other's proxy.
     meet("idle")
     time.sleep(2)
     before = switches()
@@ -91,6 +86,7 @@ def wake_ups_when_idle(rank):
 def killed_with_a_forked_child(rank, folder, seconds):
     """The child has inherited whatever the rank holds, and must not keep the proxy alive."""
     Suite().all_reduce(1000)
+    meet()
     if rank == 1:
         Path(folder, "proxy").write_text(str(proxies()[0]))
         if not os.fork():
@@ -108,6 +104,7 @@ def killed_with_a_forked_child(rank, folder, seconds):
 
 def loses_its_proxy(rank, seconds):
     Suite().all_reduce(1000)
+    meet()
     if rank == 1:
         time.sleep(0.2)
         os.kill(proxies()[0], signal.SIGKILL)

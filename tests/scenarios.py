@@ -40,6 +40,18 @@ def same(got, wanted):
     assert torch.equal(got.cpu(), wanted), f"{got} is not {wanted}"
 
 
+def meet(name="before the fault", ranks=None):
+    """Waits for the ranks through the store, with no call of the group's.
+
+    A barrier would not do before a fault, which ends it on the ranks that are still leaving it.
+    """
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"{name}/{dist.get_rank()}", "")
+    # wait() would hold the connection that hetccl's threads use too.
+    while not store.check([f"{name}/{rank}" for rank in ranks or range(dist.get_world_size())]):
+        time.sleep(0.01)
+
+
 def check_reduced(got, contributions, op):
     dtype, ranks = got.dtype, len(contributions)
     wide = torch.stack(contributions).to(torch.float64 if dtype.is_floating_point else torch.int64)
@@ -340,6 +352,6 @@ def library_ended_by_the_user(device):
     """Its communicator is then freed memory, which no call may reach."""
     Suite().all_reduce(1001)
     dist.barrier()
-    time.sleep(0.2)  # The peer must be out of the barrier before the group fails.
+    meet()
     dist.group.WORLD._get_backend(device).abort()
     raises_within(5, PeerError, "aborted", Suite().all_reduce, 1001)

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 from faults import raised_by, signal_later, survivors_of
 from harness import layout, outcomes, run
-from scenarios import Suite, poison
+from scenarios import Suite, meet, poison
 
 from hetccl.errors import CallTimeoutError, PeerError
 from hetccl.gathering import gather_json
@@ -88,6 +88,7 @@ def test_the_stores_host_dies(when):
 
 def goes_on(launch):
     launch.init()
+    meet()
     if launch.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     error = raised_by(PeerError, "rank 1", dist.barrier)
@@ -114,6 +115,7 @@ def test_the_example_survives_a_death():
 def killed_with_its_only_neighbour(rank):
     pair = dist.new_group([0, 5])
     pids = gather_json(os.getpid())
+    meet()
     time.sleep(0.3)
     if rank == 0:
         os.kill(pids[1], signal.SIGKILL)

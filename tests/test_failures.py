@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from faults import raised_by
 from harness import layout, outcomes, run
-from scenarios import Suite, poison, raises_within
+from scenarios import Suite, meet, poison, raises_within
 from torch.distributed import ReduceOp
 
 from hetccl.errors import HetcclError, PeerError
@@ -110,6 +110,7 @@ def first_ranks_leave(rank):
     raises_within(5, PeerError, "rank [01] .* left the group after 1 ", dist.barrier)
     # The root of the control tree and an inner node are gone, and a death is still heard of.
     dist.barrier(rest)
+    meet(ranks=range(2, 6))
     if rank == 5:
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -123,6 +124,7 @@ def test_a_rank_that_exits_is_an_error_only_for_calls_that_need_it():
 
 
 def interrupted(rank):
+    meet()
     if rank == 0:
         # A shell's background jobs ignore the signal.
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -137,6 +139,7 @@ def test_ctrl_c_ends_a_blocking_call_and_tells_the_peers():
 
 
 def aborts(rank):
+    meet()
     if rank == 0:
         time.sleep(0.2)
         dist.group.WORLD.abort()

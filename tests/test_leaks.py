@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 from doubles.nics import with_nics
 from harness import each_with, layout, on_doubles, outcomes, run
-from scenarios import Suite
+from scenarios import Suite, meet
 
 import hetccl
 
@@ -74,8 +74,7 @@ def all_killed(rank, folder):
     shared = [line for line in maps if line.split()[1].endswith("s") and "gconv" not in line]
     assert shared
     assert all(line.endswith("(deleted)") for line in shared), shared
-    dist.barrier()
-    time.sleep(0.2)
+    meet()
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import layout, outcomes, run
-from scenarios import Suite, poison, raises_within, same, values
+from scenarios import Suite, meet, poison, raises_within, same, values
 
 from hetccl.errors import PeerError
 
@@ -63,6 +63,7 @@ def test_groups_outlive_the_rank_that_hosts_the_store():
 
 def fails_with_a_call_pending(rank, how):
     group = dist.new_group()
+    meet()
     if rank == 1:
         return raises_within(5, PeerError, "rank 0", dist.recv, poison(1), 0)
     dist.all_reduce(poison(9), group=group if how == "finally" else None, async_op=True)
@@ -84,6 +85,7 @@ def destroyed_by_a_signal(rank):
         dist.destroy_process_group()
         sys.exit(3)
 
+    meet()
     if rank == 1:
         return raises_within(5, PeerError, "rank 0", dist.recv, poison(1), 0)
     signal.signal(signal.SIGTERM, terminate)
@@ -107,6 +109,7 @@ def test_new_group_does_not_wait_for_a_rank_that_has_exited():
 def killed_together(rank):
     pair = dist.new_group([1, 2])
     dist.barrier()
+    meet()
     if rank == 1:
         raises_within(6, PeerError, "rank 2", dist.recv, poison(1), 2, pair)
         return "raised"

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from faults import raised_by
 from harness import layout, run
-from scenarios import Suite, poison
+from scenarios import Suite, meet, poison
 
 from hetccl.errors import CallTimeoutError
 
@@ -74,8 +74,9 @@ def one_freezes(rank, victim):
         freeze_for(0.5)
     dist.barrier()
     dist.group.WORLD.set_timeout(TIMEOUT)
+    meet()
     if rank == victim:
-        # Its part of the barrier may not have left yet.
+        # Its report of the barrier may not have left yet.
         time.sleep(0.3)
         return freeze_for(4.5)
     missing = rf"Missing: rank {victim} on \S+ does not answer.* last known .* number 2, barrier"

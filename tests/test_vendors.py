@@ -20,7 +20,7 @@ from doubles.nics import with_nics
 from harness import SMALL_BUFFERS, each_with, layout, on_devices, on_doubles, outcomes, run
 from hetccl.backends import gpu, hip
 from rdma_scenarios import with_warnings
-from scenarios import Suite, poison, raises_within, reduce_until_it_raises, same, values
+from scenarios import Suite, meet, poison, raises_within, reduce_until_it_raises, same, values
 from torch.distributed import ReduceOp
 
 import hetccl
@@ -145,6 +145,7 @@ def with_a_dead_peer(rank):
     # Enough messages for HIP's streams to be doing the waiting.
     for _ in range(30):
         Suite().all_reduce(1000)
+    meet()
     if rank == 1:
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)

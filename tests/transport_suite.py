@@ -8,7 +8,7 @@ import scenarios
 import torch
 import torch.distributed as dist
 from harness import outcomes
-from scenarios import Suite, device, poison, raises_within, same, values
+from scenarios import Suite, device, meet, poison, raises_within, same, values
 
 import hetccl
 from hetccl.errors import PeerError
@@ -58,6 +58,7 @@ def delivers_after_the_sender_has_exited(rank):
 
 def reports_a_dead_peer(rank):
     Suite().all_reduce(1000)
+    meet()
     if rank == 1:
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
