@@ -1,6 +1,7 @@
 import pytest
 
 pytest.register_assert_rewrite(
+    "balancing",
     "built_on_torch",
     "expert_clients",
     "experts",

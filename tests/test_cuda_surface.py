@@ -7,9 +7,13 @@ import llama
 import pytest
 import surface
 import tensor_kinds
-import test_balance as balancing
 import torch
 import torch.distributed as dist
+from balancing import in_turn
+from balancing.drift import DRIFT
+from balancing.measuring import MEASURING
+from balancing.mesh import MESH
+from balancing.training import TRAINING
 from harness import each_with, layout, needs_nvidia, on_devices, outcomes, run, with_nccl
 from scenarios import Suite, raises_within, reduce_until_it_raises, same, values
 
@@ -87,8 +91,7 @@ def test_llama_in_each_mode_over_two_nccl_domains():
 
 
 def test_balancing():
-    cases = balancing.TRAINING + balancing.MEASURING + balancing.DRIFT + balancing.MESH
-    run(balancing.in_turn, gpus("abab"), cases)
+    run(in_turn, gpus("abab"), TRAINING + MEASURING + DRIFT + MESH)
 
 
 def as_nccl_is_started(launch):
