@@ -55,9 +55,9 @@ def link_peek(link: Link, /) -> tuple[int, int, int, int, int, int] | None:
 
 def link_release(link: Link, /) -> None: ...
 def link_move_pieces(
-    link: Link, outgoing: tuple[int, int, int], incoming: tuple[int, int, int], /
+    link: Link, outgoing: tuple[int, int, int, int], incoming: tuple[int, int, int, int], /
 ) -> tuple[int, int]:
-    """Each side is a transfer's number, address and bytes left. Returns the bytes that moved."""
+    """Each side is a transfer's number, address, bytes left and size. Returns the bytes moved."""
 
 def link_closed(link: Link, /) -> bool: ...
 def link_flushed(link: Link, /) -> bool:

@@ -168,6 +168,19 @@ def test_several_threads_share_a_long_fold():
     run(one_all_reduce, layout("ab", threads="3"), 3_000_001)
 
 
+def moves(rank, count):
+    suite = Suite()
+    suite.all_gather(count)
+    suite.all_to_all(count)
+    suite.broadcast(count, 1)
+    suite.ring(count)
+
+
+@pytest.mark.parametrize("domains", ["ab", pytest.param("aab", marks=pytest.mark.slow)])
+def test_moves_long_enough_to_bypass_the_cache(domains):
+    run(moves, layout(domains, transport="shm", library="builtin"), 2_500_001)
+
+
 def in_subgroups(rank):
     for members in ([0, 2], [1, 2, 3], [0, 1], [3], [0, 2]):
         group = dist.new_group(members)

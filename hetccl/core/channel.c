@@ -70,10 +70,12 @@ void link_trade(Link *link) {
     uint32_t empty = *tx;
     *tx = *rx;
     *rx = empty;
+    link->traded = true;
 }
 
 void link_fill(Link *link, Descriptor descriptor) {
     *ring_descriptor(link->tx, link->sent) = descriptor;
+    link->traded = false;
     counter_set(&link->tx->filled, ++link->sent);
 }
 

@@ -48,6 +48,7 @@ typedef struct Link {
     bool polled;         /* a device bumps the other end's counters, which wakes no thread */
     bool spins;          /* whatever bumps them runs without this thread's core */
     bool trades;         /* both rings are one shared array, and both ends are run by the core */
+    bool traded;         /* the next slot to fill came by a trade, so it is in this core's cache */
     bool drafting;       /* the next message to send is partly written */
     atomic_int doorbell; /* an eventfd that wakes the mover, or -1 */
     atomic_int ringers;  /* threads that may be writing to it */

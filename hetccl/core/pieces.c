@@ -1,14 +1,18 @@
 #include "pieces.h"
 
+#include "bypass.h"
 #include "fold.h"
 
 #define TURN_NS MILLISECOND
 #define PAUSE_NS (50 * MICROSECOND)
 
-static void copy(char *target, char *source, size_t bytes) {
+static void copy(char *target, char *source, size_t bytes, bool bypasses) {
     static const Arithmetic BYTES = {.itemsize = 1};
-    fold_run(
-        &(Fold){&BYTES, bytes, 1, 1, (char *[]){source, target}, &(bool){false}, false, 1, NULL});
+    char *places[] = {source, target};
+    if (bypasses)
+        bypass_copy(target, source, bytes);
+    else
+        fold_run(&(Fold){&BYTES, bytes, 1, 1, places, &(bool){false}, false, 1, NULL});
 }
 
 static void pass(Pieces *pieces, size_t bytes) {
@@ -19,10 +23,17 @@ static void pass(Pieces *pieces, size_t bytes) {
 static bool send_piece(Link *link, Pieces *out) {
     if (!out->left || !link_has_room(link)) return false;
     size_t bytes = out->left < link->slot_bytes ? out->left : link->slot_bytes;
-    copy(link_tx_slot(link), out->next, bytes);
+    copy(link_tx_slot(link), out->next, bytes,
+         link->trades && !link->traded && bypass_pays(out->total));
     link_publish(link, (Descriptor){(uint32_t)bytes, PIECE, 0, 0, out->transfer});
     pass(out, bytes);
     return true;
+}
+
+/* A slot from a trade is the quicker to fill, and one is due while both ways have pieces left. */
+static bool awaits_trade(Link *link, const Pieces *in) {
+    bool due = link->trades && link->spins && in->left;
+    return due && !link->traded && link->tx->drained.value != link->sent;
 }
 
 void pieces_move(Link *link, Pieces *out, Pieces *in) {
@@ -34,13 +45,13 @@ void pieces_move(Link *link, Pieces *out, Pieces *in) {
             Descriptor got = *ring_descriptor(link->rx, link->received);
             bool fits = got.length <= in->left && got.length <= link->slot_bytes;
             if (!takes || got.stamp != PIECE || got.transfer != in->transfer || !fits) return;
-            copy(in->next, link_rx_slot(link), got.length);
+            copy(in->next, link_rx_slot(link), got.length, link->trades && bypass_pays(in->total));
             if (link->trades && out->left && link_has_room(link)) link_trade(link);
             link_release(link);
             pass(in, got.length);
             moved = true;
         }
-        moved |= send_piece(link, out);
+        if (!awaits_trade(link, in)) moved |= send_piece(link, out);
         int64_t now = now_ns();
         if ((sends && !out->left) || (takes && !in->left) || now - start > TURN_NS) return;
         if (moved)

@@ -8,7 +8,7 @@ enum { PIECE = 3 };
 typedef struct {
     uint64_t transfer;
     char *next;
-    size_t left;
+    size_t left, total;
 } Pieces;
 
 /* Sends and takes pieces until one side ends, other messages may be waiting, or the peer pauses. */

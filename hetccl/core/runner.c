@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bypass.h"
 #include "pump.h"
 
 /* A shorter message is cheaper to copy than to wait for. */
@@ -59,6 +60,19 @@ static int64_t counted_length(const Task *task, const Step *step, int64_t chunk)
     return length < step->count ? length : step->count;
 }
 
+/* A reduction writes where it has just read, and a mover or a device reads slots in its own way. */
+static bool bypasses_cache(const Program *program, const Step *step, int64_t bytes) {
+    const Operand *operands = program->operands + step->operands;
+    if (program->arithmetic.combine || step->counted ||
+        !bypass_pays((size_t)(bytes * (step->end_chunk - step->first_chunk))))
+        return false;
+    for (int64_t i = 0; i < step->sources + step->targets; i++) {
+        const Link *link = operands[i].link < 0 ? NULL : program->links[operands[i].link];
+        if (link && (!link->trades || (i >= step->sources && link->traded))) return false;
+    }
+    return true;
+}
+
 static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t chunk,
                       const Interrupt *interrupt) {
     const Program *program = task->program;
@@ -92,9 +106,14 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
             places[placed++] = link_tx_slot(link) + operand->offset;
         }
     }
-    fold_run(&(Fold){&program->arithmetic, (size_t)count, (int)step->sources,
-                     placed - (int)step->sources, places, scaled, step->divide, program->ranks,
-                     any_halved ? halved : NULL});
+    if (!any_halved && bypasses_cache(program, step, bytes)) {
+        for (int target = 1; target < placed; target++)
+            if (places[target] != places[0]) bypass_copy(places[target], places[0], (size_t)bytes);
+    } else {
+        fold_run(&(Fold){&program->arithmetic, (size_t)count, (int)step->sources,
+                         placed - (int)step->sources, places, scaled, step->divide, program->ranks,
+                         any_halved ? halved : NULL});
+    }
 
     /* A failed peer's released stream may have overwritten a slot while it was being read. */
     for (int64_t i = 0; i < step->sources; i++) {

@@ -131,9 +131,11 @@ class Protocol:
             self._completed(send)
         for peer, link in links.items():
             state = self._peers[peer]
-            if (state.flowing or state.incoming) and not (state.claims or link.direct):
-                moved |= self._move_pieces(state, link)
-            for _ in range(RING_SLOTS):
+            flows = (state.flowing or state.incoming) and not (state.claims or link.direct)
+            by_core = bool(flows) and self._move_pieces(state, link)
+            moved |= by_core
+            # Pieces go quicker there, so other messages then get only one turn.
+            for _ in range(1 if by_core else RING_SLOTS):
                 read, wrote = self._read(peer, link), self._write(peer, link)
                 moved |= read or wrote
                 if not (read or wrote):
@@ -147,10 +149,11 @@ class Protocol:
         for table in tables:
             offer, transfer = next(iter(table.items()), (0, None))
             if transfer and not transfer.on_device:
-                sides.append((offer, transfer.rest().address, transfer.nbytes - transfer.moved))
+                left = transfer.nbytes - transfer.moved
+                sides.append((offer, transfer.rest().address, left, transfer.nbytes))
             else:
-                sides.append((0, 0, 0))
-        if not any(left for *_, left in sides):
+                sides.append((0, 0, 0, 0))
+        if not any(left for _, _, left, _ in sides):
             return False
         lengths = _core.link_move_pieces(link.core, *sides)
         for table, (offer, *_), length in zip(tables, sides, lengths, strict=True):

@@ -11,8 +11,8 @@ static void *swap(void *given) {
     End *end = given;
     char *mine = allocate(BYTES), *theirs = allocate(BYTES);
     for (size_t at = 0; at < BYTES; at++) mine[at] = byte_of(end->rank, at);
-    Pieces out = {(uint64_t)end->rank + 7, mine, BYTES};
-    Pieces in = {(uint64_t)!end->rank + 7, theirs, BYTES};
+    Pieces out = {(uint64_t)end->rank + 7, mine, BYTES, BYTES};
+    Pieces in = {(uint64_t)!end->rank + 7, theirs, BYTES, BYTES};
     EVENTUALLY((pieces_move(&end->link, &out, &in), !out.left && !in.left));
     for (size_t at = 0; at < BYTES; at++) CHECK(theirs[at] == byte_of(!end->rank, at));
     free(mine);
@@ -41,7 +41,7 @@ TEST(any_other_message_is_left_for_the_caller) {
         End *ends = pair_open(0, SLOT);
         link_publish(&ends[0].link, OTHERS[index]);
         char room[WANTED];
-        Pieces in = {TRANSFER, room, WANTED};
+        Pieces in = {TRANSFER, room, WANTED, WANTED};
         pieces_move(&ends[1].link, &(Pieces){0}, &in);
         CHECK(in.left == WANTED && ends[1].link.received == COUNTER_START);
         pair_close(ends);

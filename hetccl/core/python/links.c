@@ -98,11 +98,11 @@ FUNCTION(link_move_pieces) {
     Link *link;
     unsigned long long transfers[2];
     void *addresses[2];
-    Py_ssize_t left[2];
-    PARSE("O&(KO&n)(KO&n)", as_link, &link, &transfers[0], as_address, &addresses[0], &left[0],
-          &transfers[1], as_address, &addresses[1], &left[1]);
-    Pieces out = {transfers[0], addresses[0], (size_t)left[0]};
-    Pieces in = {transfers[1], addresses[1], (size_t)left[1]};
+    Py_ssize_t left[2], totals[2];
+    PARSE("O&(KO&nn)(KO&nn)", as_link, &link, &transfers[0], as_address, &addresses[0], &left[0],
+          &totals[0], &transfers[1], as_address, &addresses[1], &left[1], &totals[1]);
+    Pieces out = {transfers[0], addresses[0], (size_t)left[0], (size_t)totals[0]};
+    Pieces in = {transfers[1], addresses[1], (size_t)left[1], (size_t)totals[1]};
     WITHOUT_GIL(pieces_move(link, &out, &in));
     return Py_BuildValue("nn", left[0] - (Py_ssize_t)out.left, left[1] - (Py_ssize_t)in.left);
 }

@@ -1,0 +1,54 @@
+#include "bypass.h"
+
+#include <stdint.h>
+#include <string.h>
+
+#include "crew.h"
+
+/* A shorter run than LONG_BYTES fits in the cache, where its reader would like to find it. */
+enum { LINE = 64, AHEAD = 2048, PIECE_BYTES = 128 << 10, LONG_BYTES = 4 << 20 };
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+
+/* AMD's cores can have separate last-level caches, between which a line moves more slowly than
+ * through memory. No other maker's processor has been timed. */
+bool bypass_pays(size_t bytes) { return bytes >= LONG_BYTES && __builtin_cpu_is("amd"); }
+
+static void write_lines(char *out, const char *in, size_t lines) {
+    for (; lines; lines--, out += LINE, in += LINE) {
+        __builtin_prefetch((void *)((uintptr_t)in + AHEAD));
+        for (size_t at = 0; at < LINE; at += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i *)(in + at)));
+    }
+    /* Such stores can otherwise be passed by the one that publishes them. */
+    _mm_sfence();
+}
+#else
+bool bypass_pays(size_t bytes) { return false; }
+
+static void write_lines(char *out, const char *in, size_t lines) { memcpy(out, in, lines * LINE); }
+#endif
+
+typedef struct {
+    char *out;
+    const char *in;
+    size_t bytes;
+} Copy;
+
+static size_t least(size_t one, size_t other) { return one < other ? one : other; }
+
+static void copy_piece(const void *job, size_t piece) {
+    const Copy *copy = job;
+    size_t first = piece * PIECE_BYTES, bytes = least(PIECE_BYTES, copy->bytes - first);
+    char *out = copy->out + first;
+    const char *in = copy->in + first;
+    size_t head = least(-(uintptr_t)out % LINE, bytes), tail = (bytes - head) % LINE;
+    memcpy(out, in, head);
+    write_lines(out + head, in + head, (bytes - head) / LINE);
+    memcpy(out + bytes - tail, in + bytes - tail, tail);
+}
+
+void bypass_copy(char *out, const char *in, size_t bytes) {
+    crew_run(copy_piece, &(Copy){out, in, bytes}, (bytes + PIECE_BYTES - 1) / PIECE_BYTES);
+}
