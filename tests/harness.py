@@ -150,4 +150,6 @@ def run(function, ranks, *arguments, **options):
 
 
 def _traces(results):
-    return "\n".join(f"rank {r}: {x.trace}" for r, x in enumerate(results) if isinstance(x, Raised))
+    """The error comes first, since pytest's summary shows only the start."""
+    raised = {rank: each for rank, each in enumerate(results) if isinstance(each, Raised)}
+    return "\n".join(f"rank {rank}: {each.error!r}\n{each.trace}" for rank, each in raised.items())
