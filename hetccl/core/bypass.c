@@ -3,10 +3,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "crew.h"
-
 /* A shorter run than LONG_BYTES fits in the cache, where its reader would like to find it. */
-enum { LINE = 64, AHEAD = 2048, PIECE_BYTES = 128 << 10, LONG_BYTES = 4 << 20 };
+enum { LINE = 64, AHEAD = 2048, LONG_BYTES = 4 << 20 };
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -30,25 +28,11 @@ bool bypass_pays(size_t bytes) { return false; }
 static void write_lines(char *out, const char *in, size_t lines) { memcpy(out, in, lines * LINE); }
 #endif
 
-typedef struct {
-    char *out;
-    const char *in;
-    size_t bytes;
-} Copy;
-
-static size_t least(size_t one, size_t other) { return one < other ? one : other; }
-
-static void copy_piece(const void *job, size_t piece) {
-    const Copy *copy = job;
-    size_t first = piece * PIECE_BYTES, bytes = least(PIECE_BYTES, copy->bytes - first);
-    char *out = copy->out + first;
-    const char *in = copy->in + first;
-    size_t head = least(-(uintptr_t)out % LINE, bytes), tail = (bytes - head) % LINE;
+void bypass_copy(char *out, const char *in, size_t bytes) {
+    size_t head = -(uintptr_t)out % LINE;
+    if (head > bytes) head = bytes;
+    size_t tail = (bytes - head) % LINE;
     memcpy(out, in, head);
     write_lines(out + head, in + head, (bytes - head) / LINE);
     memcpy(out + bytes - tail, in + bytes - tail, tail);
-}
-
-void bypass_copy(char *out, const char *in, size_t bytes) {
-    crew_run(copy_piece, &(Copy){out, in, bytes}, (bytes + PIECE_BYTES - 1) / PIECE_BYTES);
 }

@@ -1,5 +1,4 @@
-/* Copies whose stores go to memory past the caches, and so need not fetch the lines they replace.
- */
+/* Copies that write past the caches, and so need not fetch the lines that they replace. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>

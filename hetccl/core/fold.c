@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "bypass.h"
 #include "crew.h"
 
 /* A block stays in the first-level cache between its passes. A piece is one thread's turn. */
@@ -275,7 +276,9 @@ static void fold_piece(const void *job, size_t piece) {
         char *out = fold->places[target] + first * itemsize,
              *in = fold->places[0] + first * itemsize;
         if (out == in) continue;
-        if (fold->count * itemsize <= CACHED_BYTES)
+        if (fold->bypasses)
+            bypass_copy(out, in, (end - first) * itemsize);
+        else if (fold->count * itemsize <= CACHED_BYTES)
             copy_lines(out, in, (end - first) * itemsize);
         else
             memcpy(out, in, (end - first) * itemsize);

@@ -27,6 +27,7 @@ typedef struct {
     int ranks;
     /* By place, or NULL: bfloat16 in a float32 fold. One such target rounds the result for all. */
     const bool *halved;
+    bool bypasses; /* a plain copy is to write past the cache */
 } Fold;
 
 void fold_run(const Fold *fold);

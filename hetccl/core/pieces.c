@@ -9,10 +9,7 @@
 static void copy(char *target, char *source, size_t bytes, bool bypasses) {
     static const Arithmetic BYTES = {.itemsize = 1};
     char *places[] = {source, target};
-    if (bypasses)
-        bypass_copy(target, source, bytes);
-    else
-        fold_run(&(Fold){&BYTES, bytes, 1, 1, places, &(bool){false}, false, 1, NULL});
+    fold_run(&(Fold){&BYTES, bytes, 1, 1, places, &(bool){false}, false, 1, NULL, bypasses});
 }
 
 static void pass(Pieces *pieces, size_t bytes) {

@@ -106,14 +106,9 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
             places[placed++] = link_tx_slot(link) + operand->offset;
         }
     }
-    if (!any_halved && bypasses_cache(program, step, bytes)) {
-        for (int target = 1; target < placed; target++)
-            if (places[target] != places[0]) bypass_copy(places[target], places[0], (size_t)bytes);
-    } else {
-        fold_run(&(Fold){&program->arithmetic, (size_t)count, (int)step->sources,
-                         placed - (int)step->sources, places, scaled, step->divide, program->ranks,
-                         any_halved ? halved : NULL});
-    }
+    fold_run(&(Fold){&program->arithmetic, (size_t)count, (int)step->sources,
+                     placed - (int)step->sources, places, scaled, step->divide, program->ranks,
+                     any_halved ? halved : NULL, bypasses_cache(program, step, bytes)});
 
     /* A failed peer's released stream may have overwritten a slot while it was being read. */
     for (int64_t i = 0; i < step->sources; i++) {

@@ -1,15 +1,17 @@
 #include <string.h>
 
-#include "bypass.h"
 #include "check.h"
 #include "crew.h"
+#include "fold.h"
 
 enum { LINE = 64, PIECE = 128 << 10 };
 
 static void copy_and_compare(size_t out_offset, size_t in_offset, size_t bytes) {
     char *in = allocate(in_offset + bytes), *out = allocate(out_offset + bytes + LINE);
     for (size_t at = 0; at < bytes; at++) in[in_offset + at] = (char)(1 + at % 251);
-    bypass_copy(out + out_offset, in + in_offset, bytes);
+    char *places[] = {in + in_offset, out + out_offset};
+    fold_run(&(Fold){&(Arithmetic){.itemsize = 1}, bytes, 1, 1, places, &(bool){false}, false, 1,
+                     NULL, true});
     CHECK(!memcmp(out + out_offset, in + in_offset, bytes));
     for (size_t at = 0; at < out_offset; at++) CHECK(!out[at]);
     for (size_t at = 0; at < LINE; at++) CHECK(!out[out_offset + bytes + at]);

@@ -85,7 +85,7 @@ static void check_fold(const Dtype *dtype, Op op, size_t count, int sources, uin
         scaled[i] = averages && dtype->fraction_bits && next_random(seed) % 4;
     Fold fold = {
         &arithmetic, count, sources, TARGETS, places, scaled, averages && !dtype->fraction_bits,
-        RANKS,       NULL};
+        RANKS,       NULL,  false};
     char *expected = allocate(bytes);
     for (size_t index = 0; index < count; index++)
         memcpy(expected + index * itemsize, &(uint64_t){draw(dtype, op, &fold, index, seed)},
@@ -121,7 +121,7 @@ TEST(a_halved_target_rounds_the_result_for_every_target) {
     char *places[] = {(char *)whole, (char *)half, (char *)kept, (char *)sent};
     for (int targets = 1; targets <= 2; targets++) {
         fold_run(&(Fold){&arithmetic, LENGTH, 2, targets, places, (bool[2]){0}, false, 1,
-                         (bool[]){false, true, false, true}});
+                         (bool[]){false, true, false, true}, false});
         for (int at = 0; at < LENGTH; at++) {
             int sum = 64 + at % 61 + at % 7;
             CHECK(kept[at] == (targets == 1 ? sum + 0.0625 : sum));
@@ -154,7 +154,7 @@ TEST(a_copy_longer_than_the_cache_ends_where_it_should) {
     for (size_t at = 0; at < BYTES; at += 61) from[at + 1] = (char)(at | 1);
     from[BYTES] = 9;
     fold_run(&(Fold){&(Arithmetic){.itemsize = 1}, BYTES, 1, 1, (char *[]){from + 1, to + 3},
-                     &(bool){false}, false, 1, NULL});
+                     &(bool){false}, false, 1, NULL, false});
     CHECK(!memcmp(from + 1, to + 3, BYTES) && !to[2]);
     free(from);
     free(to);
