@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -16,9 +17,21 @@ def overwrites_inputs(
     call: Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rank: int, size: int
 ) -> bool:
     """False also for what NCCL calls in place, where a rank's own block is in both buffers."""
-    reads, writes = _extents(inputs), _extents(outputs)
-    if len(reads) == len(writes) == 1 and max(reads + writes)[0] >= min(reads + writes)[1]:
-        return False
+    if len(inputs) == len(outputs) == 1:
+        read, written = inputs[0].nbytes, outputs[0].nbytes
+        ahead = inputs[0].data_ptr() - outputs[0].data_ptr()
+        return -read < ahead < written and _pair_clashes(call, ahead, read, written, rank, size)
+    return _clashes(call, _extents(inputs), _extents(outputs), rank, size)
+
+
+@lru_cache(maxsize=4096)
+def _pair_clashes(call: Call, ahead: int, read: int, written: int, rank: int, size: int) -> bool:
+    """Remembered, since FSDP gathers in place at every step. No extent may start below 0."""
+    start = read + ahead
+    return _clashes(call, [(start, start + read)], [(read, read + written)], rank, size)
+
+
+def _clashes(call: Call, reads: list[_Bytes], writes: list[_Bytes], rank: int, size: int) -> bool:
     if not _overlap(reads, writes):
         return False
     reads = _blocks(reads, call.input_blocks(rank, size), call.itemsize)

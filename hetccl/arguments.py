@@ -14,6 +14,8 @@ from . import carriers
 from .carriers import Carrier
 from .planner.call import Call, Kind
 
+Splits = Sequence[int] | None
+
 # A ReduceOp's hash is the number of its op, and is far quicker to get than its `op`.
 _OPS = {
     int(getattr(ReduceOp, name.upper())): name
@@ -86,13 +88,51 @@ def _movement(kind: Kind, count: int, dtype: torch.dtype, root: int | None) -> C
     return Call(kind, count, _name(dtype), dtype.itemsize, None, root)
 
 
-def exchange(like: Tensor, sends: Sequence[int], receives: Sequence[int], rank: int) -> Call:
+def exchange(dtype: torch.dtype, sends: Sequence[int], receives: Sequence[int], rank: int) -> Call:
     if sends[rank] != receives[rank]:
         raise ValueError(
             f"rank {rank} sends itself {sends[rank]} elements, but expects {receives[rank]}"
         )
-    dtype = _name(like.dtype)
-    return Call("all_to_all", 0, dtype, like.itemsize, None, None, tuple(sends), tuple(receives))
+    name = _name(dtype)
+    return Call("all_to_all", 0, name, dtype.itemsize, None, None, tuple(sends), tuple(receives))
+
+
+def split_exchange(
+    tensor: Tensor, output: Tensor, sends: Splits, receives: Splits, rank: int, size: int
+) -> Call:
+    """The splits are of each tensor's first dimension, and none means even splits."""
+    check_dtypes([output], tensor)
+    sent = () if sends is None else tuple(map(int, sends))
+    taken = () if receives is None else tuple(map(int, receives))
+    return _split_exchange(tensor.dtype, tensor.shape, sent, output.shape, taken, rank, size)
+
+
+@lru_cache(maxsize=512)
+def _split_exchange(
+    dtype: torch.dtype,
+    input_shape: torch.Size,
+    sends: tuple[int, ...],
+    output_shape: torch.Size,
+    receives: tuple[int, ...],
+    rank: int,
+    size: int,
+) -> Call:
+    sent = _lengths(input_shape, sends, size, "input")
+    return exchange(dtype, sent, _lengths(output_shape, receives, size, "output"), rank)
+
+
+def _lengths(shape: torch.Size, splits: Sequence[int], size: int, what: str) -> list[int]:
+    rows = shape[0] if shape else 1
+    if not splits:
+        if rows % size:
+            raise ValueError(f"the {what}'s {rows} rows do not divide among {size} ranks")
+        splits = [rows // size] * size
+    if len(splits) != size or min(splits) < 0 or sum(splits) != rows:
+        raise ValueError(
+            f"the {what} splits {list(splits)} must be {size} sizes that add up to its {rows} rows"
+        )
+    row = shape[1:].numel()
+    return [split * row for split in splits]
 
 
 def check_rank(rank: int, size: int, what: str) -> int:
@@ -140,21 +180,6 @@ def check_joined(whole: Tensor, like: Tensor, size: int, what: str) -> list[Tens
             f"need {size * like.numel()}"
         )
     return [whole]
-
-
-def split_lengths(tensor: Tensor, splits: Sequence[int] | None, size: int, what: str) -> list[int]:
-    """The elements for each rank, from splits of the first dimension; none means even splits."""
-    rows = tensor.shape[0] if tensor.dim() else 1
-    if splits is None or not len(splits):
-        if rows % size:
-            raise ValueError(f"the {what}'s {rows} rows do not divide among {size} ranks")
-        splits = [rows // size] * size
-    splits, row = list(map(int, splits)), tensor.numel() // max(rows, 1)
-    if len(splits) != size or min(splits) < 0 or sum(splits) != rows:
-        raise ValueError(
-            f"the {what} splits {splits} must be {size} sizes that add up to its {rows} rows"
-        )
-    return [split * row for split in splits]
 
 
 @lru_cache

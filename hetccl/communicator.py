@@ -67,8 +67,10 @@ class _Routine(NamedTuple):
     by_library: bool
 
 
-# A signature, the bytes that cross borders, and a Shortcut's two parts.
-_Repeat = tuple[str, int, Callable[[], object], Callable[[int, list[int]], object]]
+# A call, and how many inputs and outputs it has.
+_Form = tuple[Call, int, int]
+# A form, its signature, the bytes that cross borders, and a Shortcut's two parts.
+_Repeat = tuple[_Form, str, int, Callable[[], object], Callable[[int, list[int]], object]]
 
 
 class Communicator:
@@ -88,7 +90,7 @@ class Communicator:
         self._lock = threading.RLock()
         # Whether a call in flight may have stand-ins for its tensors.
         self._in_call = self._has_staged = False
-        self._routines: dict[tuple[Call, int, int], _Routine] = {}
+        self._routines: dict[_Form, _Routine] = {}
         self._repeats: dict[Hashable, _Repeat] = {}
         self._counters = Counters()
         self._calls = 0
@@ -160,38 +162,10 @@ class Communicator:
         """Starts a call. With no inputs, and some outputs, it may read those."""
         if self._capturing():
             return self._capture(call, inputs, outputs, carrier)
-        await_callbacks()
+        if debts.turns:
+            await_callbacks()
         tensors, staging = self._plain(call, inputs, outputs, carrier)
-        with self._lock:
-            number = self._calls + 1
-            if self._closed_at or self._in_call or _core.guard_failure(self.health.guard):
-                self._refuse()
-                raise ValueError("a signal handler cannot make a collective during another")
-            key = call, len(inputs), len(outputs)
-            known = self._routines.get(key) or self._plan(call)
-            self._calls = number
-            self._note(call.signature() if isinstance(known, Plan) else known.signature)
-            try:
-                self._in_call = True
-                if call.sends:
-                    self.liaison.history.note_exchange(number, call)
-                if number > self.liaison.last_possible:
-                    self.liaison.fail_for_leaver()
-                    raise self.health.error()
-                routine = self._compile(key, known) if isinstance(known, Plan) else known
-                pending = self._executor.launch(routine.compiled, tensors, staging, number, wait)
-            except BaseException as error:
-                # The peers are in this call, and would wait for the rest of it.
-                self._executor.fail_on(error)
-                if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
-                    raise self.health.error() from error
-                raise
-            finally:
-                self._in_call = False
-            self._counters.add(
-                routine.tally, self.on_device and not (staging and staging.has_foreign)
-            )
-        return pending
+        return self._launch((call, len(inputs), len(outputs)), tensors, staging, wait)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         """On this rank alone, but after the calls in flight that use either."""
@@ -200,21 +174,21 @@ class Communicator:
             target.data.copy_(source.reshape(target.shape))
 
     def remember(self, key: Hashable, call: Call, tensor: Tensor) -> None:
-        """Lets `repeat` make an all-reduce again, if the executor has a shortcut for it."""
-        routine = self._routines.get((call, 0, 1))
+        """Lets an all-reduce be repeated, if the executor has a shortcut for it."""
+        routine = self._routines.get(form := (call, 0, 1))
         if key in self._repeats or not routine or len(self._repeats) >= _CACHED_PLANS:
             return
         shortcut = self._executor.shortcut(routine.compiled)
         if shortcut and is_plain(tensor, self.backend, self.device):
             crossed = routine.tally.cross_domain_bytes_sent
-            self._repeats[key] = routine.signature, crossed, *shortcut
+            self._repeats[key] = form, routine.signature, crossed, *shortcut
 
     def repeat(self, key: Hashable, tensors: list[Tensor]) -> bool:
         """A remembered blocking call, by the shortest path. False if it needs the full one."""
         known = self._repeats.get(key)
         if not known or debts.turns or not (address := tensors[0].data_ptr()):
             return False
-        signature, crossed, is_barred, run = known
+        _, signature, crossed, is_barred, run = known
         with self._lock:
             number = self._calls + 1
             if self._closed_at or self._in_call or number > self.liaison.last_possible:
@@ -234,6 +208,13 @@ class Communicator:
                 self._in_call = False
             self._counters.crossed += crossed
         return True
+
+    def repeat_async(self, key: Hashable, tensor: Tensor) -> tuple[Pending, ...]:
+        """A remembered call, whose tensor is known to be plain. Empty if it needs the full path."""
+        known = self._repeats.get(key)
+        if not known or debts.turns or self._has_staged or self._capturing():
+            return ()
+        return self._launch(known[0], [tensor], None, False) if tensor.data_ptr() else ()
 
     def transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
         if self._capturing():
@@ -349,6 +330,40 @@ class Communicator:
             tensors = [tensor.detach().clone() for tensor in tensors[:count]] + tensors[count:]
         return tensors, staging
 
+    def _launch(
+        self, form: _Form, tensors: list[Tensor], staging: Staging | None, wait: bool
+    ) -> tuple[Pending, ...]:
+        call = form[0]
+        with self._lock:
+            number = self._calls + 1
+            if self._closed_at or self._in_call or _core.guard_failure(self.health.guard):
+                self._refuse()
+                raise ValueError("a signal handler cannot make a collective during another")
+            known = self._routines.get(form) or self._plan(call)
+            self._calls = number
+            self._note(call.signature() if isinstance(known, Plan) else known.signature)
+            try:
+                self._in_call = True
+                if call.sends:
+                    self.liaison.history.note_exchange(number, call)
+                if number > self.liaison.last_possible:
+                    self.liaison.fail_for_leaver()
+                    raise self.health.error()
+                routine = self._compile(form, known) if isinstance(known, Plan) else known
+                pending = self._executor.launch(routine.compiled, tensors, staging, number, wait)
+            except BaseException as error:
+                # The peers are in this call, and would wait for the rest of it.
+                self._executor.fail_on(error)
+                if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
+                    raise self.health.error() from error
+                raise
+            finally:
+                self._in_call = False
+            self._counters.add(
+                routine.tally, self.on_device and not (staging and staging.has_foreign)
+            )
+        return pending
+
     def _plan(self, call: Call) -> Plan:
         for domain in self.topology.domains:
             mine = self.rank in domain.ranks
@@ -359,8 +374,8 @@ class Communicator:
                 )
         return plan(self.topology, call, self.rank)
 
-    def _compile(self, key: tuple[Call, int, int], planned: Plan) -> _Routine:
-        call, inputs, outputs = key
+    def _compile(self, form: _Form, planned: Plan) -> _Routine:
+        call, inputs, outputs = form
         peers = sorted({*planned.traffic("sources"), *planned.traffic("targets")})
         links = {peer: self.links.needed(peer, planned.lane) for peer in peers}
         binding = Binding(call, planned, links, self.rank, self.size, inputs, outputs)
@@ -369,8 +384,8 @@ class Communicator:
         if len(self._routines) >= _CACHED_PLANS:
             del self._routines[next(iter(self._routines))]
         compiled = self._executor.compile(binding)
-        self._routines[key] = _Routine(compiled, sys.intern(call.signature()), tally, by_library)
-        return self._routines[key]
+        self._routines[form] = _Routine(compiled, sys.intern(call.signature()), tally, by_library)
+        return self._routines[form]
 
     def _capture(
         self, call: Call, inputs: list[Tensor], outputs: list[Tensor], carrier: Carrier | None

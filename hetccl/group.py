@@ -18,7 +18,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from . import arguments, monitor, profiling, sparse
-from .arguments import check_joined, check_list, movement, only, reduction
+from .arguments import Splits, check_joined, check_list, movement, only, reduction
 from .autoload import NAME
 from .carriers import Carrier
 from .communicator import Communicator
@@ -65,14 +65,19 @@ class Group(dist.ProcessGroup):
             and len(tensors) == 1
             and (tensor := tensors[0]).layout is _STRIDED
             and tensor.is_contiguous()
-            and not (opts.asyncOp or tensor.is_neg() or profiler._is_profiler_enabled)
+            and not (tensor.is_neg() or profiler._is_profiler_enabled)
             # A complex tensor may be a conjugate view, and torch passes real views of them anyway.
             and not (dtype := tensor.dtype).is_complex
         ):
             return self._all_reduce(tensors, opts, **named)
         key = tensor.nbytes, dtype, hash(opts.reduceOp), tensor.get_device()
-        if self.communicator.repeat(key, tensors):
-            return None
+        if not opts.asyncOp:
+            if self.communicator.repeat(key, tensors):
+                return None
+        elif tensor.numel() == 1:
+            return self._all_reduce(tensors, opts)  # It may be the one that DDP's join makes.
+        elif pending := self.communicator.repeat_async(key, tensor):
+            return self._work([tensor], pending)
         call, carrier = reduction("all_reduce", tensor, opts, self._size)
         work = self._run(call, [], [tensor], opts, carrier)
         if not carrier:
@@ -155,22 +160,14 @@ class Group(dist.ProcessGroup):
         arguments.check_one_each(outputs, self._size, "output")
         arguments.check_dtypes([*inputs, *outputs], inputs[0])
         sends, receives = ([tensor.numel() for tensor in side] for side in (inputs, outputs))
-        call = arguments.exchange(inputs[0], sends, receives, self._rank)
+        call = arguments.exchange(inputs[0].dtype, sends, receives, self._rank)
         return self._run(call, list(inputs), list(outputs), opts)
 
     @short_forms(c10d.AllToAllOptions)
     def all_to_all_single(
-        self,
-        output: Tensor,
-        tensor: Tensor,
-        output_splits: Sequence[int] | None,
-        input_splits: Sequence[int] | None,
-        opts: Any,
+        self, output: Tensor, tensor: Tensor, receives: Splits, sends: Splits, opts: Any
     ) -> Work | None:
-        arguments.check_dtypes([output], tensor)
-        sends = arguments.split_lengths(tensor, input_splits, self._size, "input")
-        receives = arguments.split_lengths(output, output_splits, self._size, "output")
-        call = arguments.exchange(tensor, sends, receives, self._rank)
+        call = arguments.split_exchange(tensor, output, sends, receives, self._rank, self._size)
         return self._run(call, [tensor], [output], opts)
 
     @short_forms(c10d.BarrierOptions)
@@ -318,7 +315,10 @@ class Group(dist.ProcessGroup):
         carrier: Carrier | None = None,
     ) -> Work | None:
         wait = not opts.asyncOp
-        with profiling.calling(call.kind, inputs or outputs, self._size):
+        if profiler._is_profiler_enabled:
+            with profiling.calling(call.kind, inputs or outputs, self._size):
+                pending = self.communicator.collective(call, inputs, outputs, wait, carrier)
+        else:
             pending = self.communicator.collective(call, inputs, outputs, wait, carrier)
         # As with NCCL, a blocking call gets no Work if it has nothing left to wait for.
         return self._work(outputs, pending) if pending or not wait else None
@@ -331,7 +331,7 @@ class Group(dist.ProcessGroup):
 
     def _work(self, results: list[Tensor], parts: Sequence[Pending]) -> Work:
         work = Work(self.communicator.completer, results, parts)
-        if (block := self._blocks.get(threading.get_ident())) is not None:
+        if self._blocks and (block := self._blocks.get(threading.get_ident())) is not None:
             # A blocking send may need a receive that comes later in the block.
             work.held = not all(part.in_turn for part in parts)
             block.append(work)

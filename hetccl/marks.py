@@ -26,7 +26,7 @@ class Mark:
         except IndexError:
             self.event = stream.record_event()
         else:
-            stream.record_event(self.event)
+            self.event.record(stream)
 
     def query(self) -> bool:
         return bool(self.event.query())

@@ -41,7 +41,7 @@ class WrappedStream(Stream):
 
     def follow(self, event: Event) -> None:
         assert isinstance(event, Mark)
-        self._stream.wait_event(event.event)
+        event.event.wait(self._stream)
 
     def synchronize(self) -> None:
         self._stream.synchronize()

@@ -208,6 +208,8 @@ def calls_in_flight_on_one_tensor(rank):
     data = everyones(600 * size, torch.int64)
     matrix, whole, swapped = own(data).view(-1, 2), own(data).float(), own(data)
     share = whole[:600].clone()
+    # Once before, so that the third call below could take the shorter path of a repeated one.
+    dist.all_reduce(matrix.clone())
     time.sleep(0.1 * (rank == 1))
     works = [
         dist.all_reduce(matrix[:, 0], async_op=True),

@@ -62,7 +62,7 @@ class _Queued(Queued):
         self.end: Event | None = None
 
     def ended(self, limit: float = 0.0) -> bool:
-        is_queued = self.enqueued.is_set() or self.enqueued.wait(limit)
+        is_queued = self.end is not None or self.enqueued.wait(limit)
         if not (is_queued and self._executor.wait_finished(self.number, limit)):
             # A failed stream is released in its own time; a caller need not wait for that.
             if limit:
@@ -76,7 +76,7 @@ class _Queued(Queued):
     def wait(self, limit: float) -> None:
         if self.waits_for_end or limit < math.inf:
             self._block(self.ended, limit)
-        elif not self.enqueued.is_set():
+        elif self.end is None:
             self._block(self._is_enqueued, limit)
         self.health.check()
         assert self.end is not None
@@ -157,7 +157,8 @@ class StreamExecutor(Executor):
         self._last_number = number = number & MASK
         if self.in_flight:
             self.reap()
-        driven = host_driven.join_if_any() or self._join_if_waits_fail(compiled)
+        may_drive = host_driven.is_busy or not self._always_waits
+        driven = may_drive and (host_driven.join_if_any() or self._join_if_waits_fail(compiled))
         # Nothing could overlap a blocking call, so this saves two hand-overs between streams.
         callers = self.backend.callers_stream() if wait and not driven else None
         if callers and not staging and self.backend.can_wait(number, number):

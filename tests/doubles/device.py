@@ -71,6 +71,12 @@ class Memory:
 
 
 class Event:
+    def record(self, stream):
+        assert isinstance(stream, Stream)
+
+    def wait(self, stream):
+        assert isinstance(stream, Stream)
+
     def query(self):
         return True
 
@@ -84,8 +90,8 @@ class Stream:
     def __init__(self, *where, priority=0):
         pass
 
-    def record_event(self, event=None):
-        return event or Event()
+    def record_event(self):
+        return Event()
 
     def wait_event(self, event):
         assert isinstance(event, Event)
