@@ -14,6 +14,8 @@ from .contracts import Transport
 from .topology import Domain, Library
 
 _MOST_THREADS = 8
+# It takes this many to keep a device's PCIe link busy.
+_MOST_THREADS_BESIDE_DEVICES = 12
 _MOST_SOCKETS = 4
 
 
@@ -40,6 +42,15 @@ def reconcile(cards: Sequence[Card]) -> list[Card]:
         versions[card.vendor].add(card.library_version)
 
     tenants = Counter(card.machine for card in cards)
+    devices = Counter(card.machine for card in cards if card.device)
+
+    def threads(card: Card, cores: int) -> int:
+        beside = devices[card.machine]
+        if card.device or not beside:
+            return min(cores, _MOST_THREADS)
+        # A device does its rank's folds, so the CPU ranks take half of that rank's cores.
+        spare = cores * beside // (2 * (tenants[card.machine] - beside))
+        return min(cores + spare, card.cores, _MOST_THREADS_BESIDE_DEVICES)
 
     def completed(card: Card) -> Card:
         several = len(versions[card.vendor]) > 1
@@ -48,7 +59,7 @@ def reconcile(cards: Sequence[Card]) -> list[Card]:
             card,
             domain=card.domain or card.vendor + (f"-{card.library_version}" if several else ""),
             cores=cores,
-            threads=card.threads or min(max(1, cores), _MOST_THREADS),
+            threads=card.threads or max(1, threads(card, cores)),
             # Each socket has a sending and a receiving thread.
             sockets=card.sockets or min(max(1, cores // 2), _MOST_SOCKETS),
         )

@@ -64,6 +64,19 @@ def test_a_loopback_address_is_refused_across_hosts():
         reconcile([cards[0], replace(cards[1], address="127.0.1.1")])
 
 
+def test_cpu_ranks_take_half_of_the_cores_of_the_device_ranks_beside_them():
+    def threads(cards):
+        return [card.threads for card in reconcile(cards)]
+
+    pair = cluster(("a", "0"), ("a", ""))
+    assert threads(pair) == [8, 12]
+    assert threads(cluster(("a", "0"), ("a", "1"), ("a", ""), ("a", ""))) == [4, 4, 6, 6]
+    assert threads(cluster(("a", "0"), ("b", ""))) == [8, 8]
+    assert threads([replace(card, cores=9) for card in pair]) == [8, 9]
+    assert threads([replace(card, machine_cores=2) for card in pair]) == [1, 1]
+    assert threads([replace(card, threads=3) for card in pair]) == [3, 3]
+
+
 def test_each_pair_takes_its_fastest_transport():
     me, *peers = reconcile(cluster(("a", "0"), ("a", "1"), ("a", "2"), ("a", ""), ("b", "0")))
     chosen = [choose_transport(me, peer, plugins.transports()) for peer in peers]

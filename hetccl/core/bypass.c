@@ -9,9 +9,7 @@ enum { LINE = 64, AHEAD = 2048, LONG_BYTES = 4 << 20 };
 #if defined(__x86_64__)
 #include <emmintrin.h>
 
-/* AMD's cores can have separate last-level caches, between which a line moves more slowly than
- * through memory. No other maker's processor has been timed. */
-bool bypass_pays(size_t bytes) { return bytes >= LONG_BYTES && __builtin_cpu_is("amd"); }
+bool bypass_pays(size_t bytes) { return bytes >= LONG_BYTES; }
 
 static void write_lines(char *out, const char *in, size_t lines) {
     for (; lines; lines--, out += LINE, in += LINE) {
