@@ -8,8 +8,9 @@ from balancing.mesh import MESH, mesh_where_a_torch_sorts_groups
 from balancing.training import TRAINING
 from harness import layout, run
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_on_two_equal_domains():
     run(in_turn, layout("abab"), TRAINING + MEASURING + DRIFT + MESH)
 

@@ -29,12 +29,10 @@ LAUNCHERS = {
         "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo", sys.executable,
     ],
 }  # fmt: skip
-TIERS = {"torchrun": pytest.mark.slow, "mpirun": pytest.mark.exhaustive}
+TIERS = {"alone": pytest.mark.slow, "torchrun": pytest.mark.slow, "mpirun": pytest.mark.exhaustive}
 
 
-@pytest.mark.parametrize(
-    "launcher", [pytest.param(name, marks=TIERS.get(name, ())) for name in LAUNCHERS]
-)
+@pytest.mark.parametrize("launcher", [pytest.param(name, marks=TIERS[name]) for name in LAUNCHERS])
 def test_a_sweep_beside_gloo(launcher):
     if launcher == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs mpirun")

@@ -6,6 +6,7 @@ import os
 from itertools import combinations
 from unittest import mock
 
+import pytest
 import torch.distributed as dist
 from doubles.nics import with_nics
 from harness import each_with, layout, on_doubles, run
@@ -93,6 +94,7 @@ def borders(launch, hosts):
     return hetccl.stats()["domains"]
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_flagged_and_a_job_runs_on_what_was_measured(tmp_path):
     file = tmp_path / "measured.yaml"
     ranks = [

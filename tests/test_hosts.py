@@ -151,8 +151,10 @@ def with_few_descriptors(launch, spare):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"transport": "tcp"}, pytest.param({"library": "gloo"}, marks=pytest.mark.exhaustive)],
-    ids=["tcp", "gloo"],
+    [
+        pytest.param({"transport": "tcp"}, marks=pytest.mark.slow, id="tcp"),
+        pytest.param({"library": "gloo"}, marks=pytest.mark.exhaustive, id="gloo"),
+    ],
 )
 def test_a_low_descriptor_limit_works_or_gives_the_cure(settings):
     worked = []

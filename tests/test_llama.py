@@ -5,8 +5,9 @@ import llama
 import pytest
 from harness import layout, run
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_each_mode_matches_a_single_process():
     modes = ("ddp", "fsdp", "hsdp", "tp", "pipeline")
     run(llama.matches_one_process, layout("aabb", library="gloo"), modes, 6, limit=180)
@@ -16,7 +17,6 @@ def test_layers_and_tied_weights_split_across_the_border():
     run(llama.matches_one_process, layout("ab"), ("tp", "pipeline"), 6, True)
 
 
-@pytest.mark.slow
 def test_the_example_starts_its_own_ranks_and_reports(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_text("Grüße aus dem Rechenzentrum.\r\n" * 40, "utf-8-sig")

@@ -38,6 +38,7 @@ def test_the_core_and_the_planner_import_without_torch(tmp_path):
     assert not {"torch", "numpy"} & set(python(code, tmp_path).stdout.split())
 
 
+@pytest.mark.slow
 def test_the_log_explains_choices_and_names_a_misspelt_setting(tmp_path):
     log = python(JOB, tmp_path, HETCCL_DEBUG="INFO", HETCCL_TRANSPORTS="tcp").stderr
     assert "HETCCL_TRANSPORTS is not a setting" in log

@@ -159,6 +159,7 @@ def test_one_proxy_lives_from_the_first_link_to_the_last(tmp_path):
     run(rdma_scenarios.lives_only_with_its_links, with_nics(forced("ab"), tmp_path), init=False)
 
 
+@pytest.mark.slow
 def test_border_ranks_follow_the_nics(tmp_path):
     ranks = with_nics(each_with(layout("aaab"), SMALL_BUFFERS), tmp_path, counts=[2, 0, 1, 1])
     calls = scenarios.every_collective, (1, 20_003), [torch.int32]

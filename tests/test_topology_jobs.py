@@ -100,7 +100,10 @@ def by_each_route(rank):
     return hetccl.stats()
 
 
-@pytest.mark.parametrize(("transport", "devices"), [("tcp", "cpu"), ("auto", "cuda:0")])
+@pytest.mark.parametrize(
+    ("transport", "devices"),
+    [("tcp", "cpu"), pytest.param("auto", "cuda:0", marks=pytest.mark.slow)],
+)
 def test_every_route_gives_the_right_values(transport, devices):
     ranks = on_doubles(layout("aaaaab", transport=transport), " ".join([devices] * 6))
     run(by_each_route, each_with(ranks, SMALL_BUFFERS))

@@ -242,6 +242,7 @@ def with_a_plug_in(launch, site):
     return scenarios.every_collective(launch.rank, (1, 10_007), [torch.int16])
 
 
+@pytest.mark.slow
 def test_a_vendor_is_added_from_outside_the_tree(tmp_path):
     source = shutil.copytree(Path(__file__).parents[1] / "examples/vendor_plugin", tmp_path / "in")
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation"]
