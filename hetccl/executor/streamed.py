@@ -228,7 +228,7 @@ class StreamExecutor(Executor):
 
     def _join_if_waits_fail(self, script: Script) -> bool:
         """Claims the host thread, if the stream cannot follow the call's counters by itself."""
-        for link, messages in () if self._always_waits else script.messages.items():
+        for link, messages in script.messages.items():
             for first, count in zip(_core.link_counts(link.core), messages, strict=True):
                 if not self.backend.can_wait(first - RING_SLOTS, first + count + RING_SLOTS):
                     host_driven.join()
