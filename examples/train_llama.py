@@ -146,7 +146,7 @@ def train(
     model = load_model(options, device)
     # One seed gives other weights on another kind of device, and only DDP mends that itself.
     for parameter in model.parameters():
-        dist.broadcast(parameter, 0)
+        dist.broadcast(parameter.detach(), 0)
     module, backward = MODES[options.mode](model, grid)
     # A fused step takes parameters of one mesh.
     by_mesh = defaultdict(list)

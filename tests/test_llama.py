@@ -22,8 +22,9 @@ def test_the_example_starts_its_own_ranks_and_reports(tmp_path):
     text.write_text("Grüße aus dem Rechenzentrum.\r\n" * 40, "utf-8-sig")
     flags = ["--layout=1+1", "--devices=cpu,cpu", "--steps=4", "--text", str(text)]
     output = subprocess.check_output(
-        [sys.executable, llama.EXAMPLE, *flags], text=True, timeout=180
+        [sys.executable, llama.EXAMPLE, *flags], stderr=subprocess.STDOUT, text=True, timeout=180
     )
+    assert "UserWarning" not in output
     assert "domain domain1: ranks [1], library builtin" in output
     assert "rank 0 on cpu, links: 1 by shm" in output
     losses = [float(line.split()[-1]) for line in output.splitlines() if " loss " in line]
