@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 from harness import layout, outcomes, run
-from scenarios import Suite, poison
+from scenarios import Suite, meet, poison
 
 import hetccl
 from hetccl.cli import main
@@ -37,7 +37,12 @@ def goes_wrong(rank, how):
         if rank == 1:
             pairs[1, 2].set_timeout(timedelta(seconds=0.5))
         return time.sleep(2) if rank == 2 else dist.barrier(pairs[rank, rank + 1])
-    dist.all_reduce(poison(5 + (how == "mismatch" and rank == 1)))
+    if how == "mismatch":
+        # The odd call comes last: a rank that has not made its own by then has no vote.
+        work = None if rank == 1 else dist.all_reduce(poison(5), async_op=True)
+        meet()
+        return work.wait() if work else dist.all_reduce(poison(6))
+    dist.all_reduce(poison(5))
 
 
 @pytest.mark.parametrize(
