@@ -86,7 +86,7 @@ def one_rank(rank: int, size: int, domains: int, port: int, results: SimpleQueue
 
 def starting(size: int, domains: int) -> list[int]:
     context = get_context("forkserver")
-    context.set_forkserver_preload(["hetccl.group"])
+    context.set_forkserver_preload(["hetccl.creation"])
     store, results = (
         dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False),
         context.SimpleQueue(),

@@ -18,15 +18,26 @@ if TYPE_CHECKING:
 
     from torch.distributed import ProcessGroup
 
-__all__ = ["__version__", "dump", "stats"]
+    from .creation import ProcessGroupHetccl
+    from .errors import HetcclError
+
+__all__ = ["ProcessGroupHetccl", "__version__", "dump", "get_error", "stats"]
 __version__ = "0.1.0"
 
 
 def stats(group: ProcessGroup | None = None) -> dict[str, Any]:
     """This rank's traffic, links and buffers in `group` (default: the world)."""
-    from .group import group_stats
+    from .group import as_hetccl
 
-    return group_stats(group)
+    return as_hetccl(group, "hetccl.stats").communicator.stats()
+
+
+def get_error(group: ProcessGroup | None = None) -> HetcclError | None:
+    """Why `group` (default: the world) has failed, or None if it has not."""
+    from .group import as_hetccl
+
+    health = as_hetccl(group, "hetccl.get_error").communicator.health
+    return health.error() if health.failed else None
 
 
 def dump(folder: str | os.PathLike[str] | None = None) -> list[Path]:
@@ -37,7 +48,9 @@ def dump(folder: str | os.PathLike[str] | None = None) -> list[Path]:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("balance", "kv", "moe"):
+    if name == "ProcessGroupHetccl":
+        return import_module(f"{__name__}.creation").ProcessGroupHetccl
+    if name in ("balance", "errors", "kv", "moe"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -26,7 +26,9 @@ def register() -> None:
 
 
 def _create_group(request: Any, pg_options: Any) -> Any:
-    from .group import create_group
+    from .creation import create_group
 
-    # torch passes `device_id=` on only once the group exists, and by then it has its device.
-    return create_group(request, pg_options, sys._getframe(1).f_locals.get("device_id"))
+    # torch passes these two on only once the group exists, which is too late.
+    given = sys._getframe(1).f_locals
+    is_world = given.get("group_desc") == "default_pg"
+    return create_group(request, pg_options, given.get("device_id"), is_world)

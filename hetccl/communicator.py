@@ -55,7 +55,6 @@ class Services:
 
     backend: Backend
     switchboard: Switchboard
-    store: dist.Store
     control: ControlPlane
     after_failure: Callable[[], None]
 
@@ -96,11 +95,13 @@ class Communicator:
         self._calls = 0
         self._closed_at = 0.0
 
-    def assemble(self, pg_options: Any, budget: Budget, is_bulk: bool) -> None:
+    def assemble(
+        self, jobs_store: dist.Store, pg_options: Any, budget: Budget, is_bulk: bool
+    ) -> None:
         """Agrees with the other members on the size of the slots."""
         self._budget = budget
         services, health, cards, rank = self._services, self.health, self.cards, self.rank
-        store = dist.PrefixStore(self.name, services.store)
+        store = dist.PrefixStore(self.name, jobs_store)
         ranks = [card.rank for card in cards]
         surveys: list[Survey] = []
 

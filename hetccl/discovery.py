@@ -29,14 +29,17 @@ def check_addresses(ranks: Sequence[Contact]) -> None:
                 )
 
 
-def reconcile(cards: Sequence[Card]) -> list[Card]:
-    """Checks that the ranks can form one job, and fills in what their settings leave open."""
-    check_addresses(cards)
-    _require_same(cards, "HETCCL_WIRE_DTYPE", lambda card: card.wire_dtype, "set it on all or none")
+def require_one_topology_file(cards: Sequence[Card]) -> None:
     _require_same(
         cards, "the digest of HETCCL_TOPOLOGY's file", lambda card: card.stated.digest or "none",
         "give every rank the same file, or none",
     )  # fmt: skip
+
+
+def reconcile(cards: Sequence[Card]) -> list[Card]:
+    """Checks that the ranks can form one job, and fills in what their settings leave open."""
+    check_addresses(cards)
+    _require_same(cards, "HETCCL_WIRE_DTYPE", lambda card: card.wire_dtype, "set it on all or none")
     versions = defaultdict(set)
     for card in cards:
         versions[card.vendor].add(card.library_version)

@@ -9,6 +9,17 @@ import torch
 import torch.distributed as dist
 
 
+def member_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    """`group`, or the world if that is None.
+
+    Ask the result for its `rank()`: `dist.get_rank(group)` is right only for a part of the world.
+    """
+    chosen = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, dist.ProcessGroup):
+        raise ValueError(f"{chosen!r} is not a group that this rank is in; make one first")
+    return chosen
+
+
 def gather_json(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     """Every member's value, in the group's order. Tuples come back as lists, and keys as text."""
     text, size = json.dumps(value).encode(), dist.get_world_size(group)

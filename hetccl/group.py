@@ -45,7 +45,8 @@ class Dependent(Protocol):
 class Group(dist.ProcessGroup):
     def __init__(self, job: Job, communicator: Communicator, store: dist.Store) -> None:
         super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg]
-        self.job, self.communicator, self._store = job, communicator, store
+        self.job, self.communicator = job, communicator
+        self._store: dist.Store | None = store
         self._rank, self._size = communicator.rank, communicator.size
         self._name = ""
         # By thread, the calls of its open coalescing block.
@@ -53,6 +54,8 @@ class Group(dist.ProcessGroup):
         # The groups that hetccl has made for itself among this one's ranks.
         self.dependents: list[Dependent] = []
         self._kept: deque[Work | None] = deque(maxlen=64)
+        for device_type in ("cpu", communicator.device.type):
+            install_kernels(device_type)
 
     def allreduce(self, *given: Any, **named: Any) -> Work | None:
         """A small all-reduce takes less time than the layers of Python below."""
@@ -257,6 +260,8 @@ class Group(dist.ProcessGroup):
     def shutdown(self) -> None:
         while self.dependents:
             self.dependents.pop().close()
+        # The store may be a server, whose port the next world needs.
+        self._store = None
         self.job.destroy_group(self.communicator)
 
     def abort(self) -> None:
@@ -268,7 +273,7 @@ class Group(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> dist.Store | None:
         return self._store
 
     def _get_sequence_number_for_group(self) -> int:
@@ -292,7 +297,7 @@ class Group(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         # torch asks while it makes the group, and would connect the library there and then.
-        if self in dist.distributed_c10d._world.pg_map:
+        if self in dist.distributed_c10d._world.pg_map or type(self) is not Group:
             library = self.communicator.library(device)
             if library is not None:
                 return library
@@ -356,23 +361,9 @@ def _is_for_join() -> bool:
     return any(frame.f_code.co_name == "notify_join_context" for frame, _ in callers)
 
 
-def create_group(request: Any, pg_options: Any, device_id: torch.device | None) -> Group:
-    """Subgroups of a hetccl world share its job; any other group is a job of its own."""
-    ranks = list(request.global_ranks_in_group) or list(range(request.group_size))
-    timeout = request.timeout.total_seconds()
-    world = dist.group.WORLD
-    if isinstance(world, Group):
-        job = world.job
-    else:
-        job = Job(request.store, ranks, ranks[request.group_rank], timeout, device_id)
-    communicator = job.make_group(ranks, timeout, pg_options)
-    for device_type in ("cpu", communicator.device.type):
-        install_kernels(device_type)
-    return Group(job, communicator, request.store)
-
-
-def group_stats(group: dist.ProcessGroup | None) -> dict[str, Any]:
+def as_hetccl(group: dist.ProcessGroup | None, caller: str) -> Group:
+    """`group`, or the world if that is None."""
     chosen = dist.group.WORLD if group is None else group
     if not isinstance(chosen, Group):
-        raise ValueError(f"hetccl.stats needs a hetccl group that this rank is in, not {chosen!r}")
-    return chosen.communicator.stats()
+        raise ValueError(f"{caller} needs a hetccl group that this rank is in, not {chosen!r}")
+    return chosen

@@ -21,7 +21,7 @@ from . import _core, dumps
 from .budget import Budget, Bytes, budget
 from .communicator import Communicator, Services
 from .control.attempt import attempt
-from .control.rendezvous import name_of
+from .control.rendezvous import name_of, without_prefixes
 from .control.rollcall import Last
 from .control.wire import Message, Wire
 from .errors import HetcclError
@@ -65,7 +65,9 @@ class Job:
         rank: int,
         timeout: float,
         device_id: torch.device | None,
+        one_launch: bool,
     ) -> None:
+        """Meets the other `ranks` on the store. Those of `one_launch` share a default group."""
         self._rank, self._pid = rank, os.getpid()
         self._groups: dict[str, Communicator] = {}
         self._made: Counter[tuple[int, ...]] = Counter()
@@ -74,17 +76,22 @@ class Job:
         with ExitStack() as resources:
             with attempt(store, ranks, rank, timeout) as this:
                 start = Startup(this, ranks, rank, timeout, resources)
-                self._cards = {card.rank: card for card in start.meet(self, device_id)}
+                met = start.meet(self, device_id, one_launch)
+                self._cards = {card.rank: card for card in met}
             self._resources = resources.pop_all()
         self._name, self._dump_folder = this.name, start.settings.dump_folder
         self._has_classes = start.settings.traffic_classes
         self._services = Services(
-            start.backend, start.switchboard, this.store, start.control, self._dump_on_failure
+            start.backend, start.switchboard, start.control, self._dump_on_failure
         )
+        # torch keeps only the C++ half of a store that is written in Python, so the root is kept.
+        self._stores = [this.store, without_prefixes(store)]
         start.switchboard.handlers["link"] = self._answer
         start.switchboard.on_error = self._fail_to_listen
         budget.limit = Bytes(start.settings.device_memory, start.settings.host_memory)
-        _core.crew_resize(self._cards[rank].threads)
+        # A later job knows fewer of the ranks that share this host's cores.
+        if not _jobs:
+            _core.crew_resize(self._cards[rank].threads)
         _jobs.append(self)
         atexit.register(self._at_exit)
         # A forked child of multiprocessing skips atexit, but runs these.
@@ -108,7 +115,8 @@ class Job:
         try:
             for notice in self._services.control.tree.notices():
                 group.liaison.on_notice(notice)
-            group.assemble(pg_options, own or budget, is_bulk and self._has_classes)
+            is_bulk = is_bulk and self._has_classes
+            group.assemble(self._stores[0], pg_options, own or budget, is_bulk)
         except BaseException as error:
             if isinstance(error, HetcclError) and error.ranks:
                 # Peers that got further must blame the same ranks, and not this one.
@@ -133,6 +141,11 @@ class Job:
         finally:
             self._forget(group)
             group.health.log_if_unheard(math.inf)
+
+    def destroy_later(self, group: Communicator) -> None:
+        """For the garbage collector, which may run on any thread and under any lock."""
+        if group.name in self._groups:
+            threading.Thread(target=self.destroy_group, args=(group,), name="hetccl-end").start()
 
     def dump(self, folder: Path) -> Path:
         with self._lock:
@@ -181,6 +194,7 @@ class Job:
             atexit.unregister(self._at_exit)
             self._finalizer.cancel()
             self._resources.close()
+            self._stores.clear()
             _jobs.remove(self)
             free_stranded()
             if not _jobs:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from .arguments import movement
 from .budget import Budget, Bytes
 from .communicator import Communicator
+from .gathering import member_of
 from .group import Group
 from .job import Job
 from .pending import Pending
@@ -32,22 +33,23 @@ class OwnGroups:
     """Every member of `parent` makes one. If that is not hetccl's, they form a job of their own."""
 
     def __init__(self, parent: dist.ProcessGroup | None, timeout: timedelta | None) -> None:
-        parent = dist.group.WORLD if parent is None else parent
-        if not isinstance(parent, dist.ProcessGroup):
-            raise ValueError(f"{parent!r} is not a group that this rank is in; make one first")
-        self.ranks, self._made = dist.get_process_group_ranks(parent), list[Communicator]()
+        parent = member_of(parent)
+        self._made: list[Communicator] = []
         # What uses the groups, and so must end before them.
         self.users = ExitStack()
         if isinstance(parent, Group):
+            self.ranks = [card.rank for card in parent.communicator.cards]
             self._timeout = (
                 timeout.total_seconds() if timeout else parent.communicator.health.timeout
             )
             self._job = parent.job
             parent.dependents.append(self)
         else:
-            self._timeout = (timeout or _USUAL_TIMEOUT).total_seconds()
             store = dist.distributed_c10d._get_process_group_store(parent)
-            self._job = Job(store, self.ranks, dist.get_rank(), self._timeout, None)
+            self.ranks = dist.get_process_group_ranks(parent)
+            self._timeout = (timeout or _USUAL_TIMEOUT).total_seconds()
+            rank = self.ranks[parent.rank()]
+            self._job = Job(store, self.ranks, rank, self._timeout, None, one_launch=False)
 
     def make(self, members: Sequence[int], nbytes: int, is_bulk: bool = False) -> Communicator:
         """`members` are ranks within the parent. Its slots take at most `nbytes`."""

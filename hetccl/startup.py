@@ -28,7 +28,7 @@ from .control.plane import ControlPlane, Groups
 from .control.rendezvous import Rendezvous, store_host
 from .control.switchboard import Switchboard
 from .control.tree import neighbours_of
-from .discovery import check_addresses, reconcile
+from .discovery import check_addresses, reconcile, require_one_topology_file
 from .errors import PeerError
 from .failure import Failure
 from .locality import Locality
@@ -59,18 +59,31 @@ class Startup:
         self._hosts: dict[int, str] = {}
         self._joined = False
 
-    def meet(self, groups: Groups, device_id: torch.device | None) -> list[Card]:
+    def meet(self, groups: Groups, device_id: torch.device | None, one_launch: bool) -> list[Card]:
+        """Every rank's card. Ranks of `one_launch` must all have the same topology file."""
+
         def introduce() -> dict[str, Any]:
             return asdict(self._card(self._join_tree(groups), device_id))
 
-        cards = reconcile([Card.from_json(card) for card in self._rendezvous.exchange(introduce)])
+        cards = [Card.from_json(card) for card in self._rendezvous.exchange(introduce)]
+        mine = cards[self._ranks.index(self._rank)]
+        if mine.local_name != self.switchboard.local_name:
+            raise ValueError(
+                f"another process, on {mine.host}, is also rank {self._rank} on this store; give "
+                "each member a rank of its own, and each group a PrefixStore of its own"
+            )
+        if one_launch:
+            require_one_topology_file(cards)
+        cards = reconcile(cards)
         self.control.meet(cards)
         return cards
 
     def _join_tree(self, groups: Groups) -> Contact:
         self.settings = settings = Settings.from_environment(plugins.transport_settings())
-        world = dist.get_world_size() if dist.is_initialized() else len(self._ranks)
-        self._locality = Locality(settings, self._rank, world)
+        # A process has one place in the cluster, whatever its rank is in a later group.
+        world = dist.group.WORLD
+        place = (world.rank(), world.size()) if world else (self._rank, len(self._ranks))
+        self._locality = Locality(settings, *place)
         if settings.debug:
             show_info()
         # As NCCL does: a link to each of a thousand peers would pass the usual soft limit.

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .. import flags as values
 from .. import moe
+from .. import stats as stats_of
 from ..gathering import gather_json
-from ..group import group_stats
 from ..terminal import columns
 from .turns import in_turns, own_device, seconds_of, settle, show
 
@@ -98,7 +98,7 @@ def one_rank(flags: argparse.Namespace) -> int:
 
 def _pairs(ids: Tensor, experts: int) -> int:
     """Of a token of this rank's, and another domain that it has an expert in."""
-    stats, owners = group_stats(None), ids.cpu() // (experts // dist.get_world_size())
+    stats, owners = stats_of(), ids.cpu() // (experts // dist.get_world_size())
     abroad = [own["ranks"] for name, own in stats["domains"].items() if name != stats["domain"]]
     return sum(int(torch.isin(owners, torch.tensor(ranks)).any(1).sum()) for ranks in abroad)
 

@@ -13,19 +13,29 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.distributed import DistError, PrefixStore, Store
 
-from ..errors import CallTimeoutError
+from ..errors import CallTimeoutError, HetcclError
 from ..failure import Failure
-from .rendezvous import losing_the_store, name_of, pause, refusal_of, refused
+from .rendezvous import (
+    losing_the_store,
+    name_of,
+    pause,
+    refusal_of,
+    refused,
+    store_host,
+    without_prefixes,
+)
 
 # A first rank that is starting shows a ticket well within this, and one pause.
 _ANSWER_SECONDS = 0.4
+# How long a first rank that has failed waits for the others: after a bad setting, and otherwise.
+_SETTING_SECONDS, _FAULT_SECONDS = 5.0, 0.5
 # A first rank may still be showing the attempt that this process has only just left.
 _left: set[str] = set()
 
@@ -39,12 +49,10 @@ class Attempt(NamedTuple):
 @contextmanager
 def attempt(given: Store, ranks: Sequence[int], rank: int, timeout: float) -> Iterator[Attempt]:
     """Ranks can join it until the first rank leaves this block."""
-    # torch wraps the user's store in the group's name and a device type, and both can differ.
-    for _ in range(2):
-        given = getattr(given, "underlying_store", given)
     store = PrefixStore(f"hetccl/{name_of(ranks)}", given)
     done = threading.Event()
     with losing_the_store(store, rank, lambda: None):
+        _check_methods(store, rank)
         # For ranks that come after their attempt has failed, and its first rank has gone.
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         failed = f"failed/{restarts}/{store.add(f'starts/{restarts}/{rank}', 1)}"
@@ -64,11 +72,44 @@ def attempt(given: Store, ranks: Sequence[int], rank: int, timeout: float) -> It
             # A rank that missed one start could take its timeout for that of the next.
             if not isinstance(error, CallTimeoutError):
                 store.set(failed, json.dumps([time.time(), refusal_of(error, rank)]))
+            store.add(f"{failed}/heard", 1)
+            if rank == ranks[0] and store_host(store):
+                _await_listeners(store, f"{failed}/heard", len(ranks), error, timeout)
         raise
     finally:
         done.set()
         if rank == ranks[0]:
             beacon.join()
+
+
+def _check_methods(store: Store, rank: int) -> None:
+    """Refuses a store written in Python that lacks a method, on every rank and before any waits."""
+    probes: dict[str, Callable[[], object]] = {
+        "check": lambda: store.check(["probe"]),
+        "compare_set": lambda: store.compare_set("probe", "", "1"),
+    }
+    for method, probe in probes.items():
+        try:
+            probe()
+        except DistError:
+            raise
+        except RuntimeError as error:
+            raise ValueError(
+                f"rank {rank}'s store, a {type(without_prefixes(store)).__name__}, has no "
+                f"{method}(); hetccl needs set, get, add, check and compare_set"
+            ) from error
+
+
+def _await_listeners(store: Store, heard: str, ranks: int, error: Exception, most: float) -> None:
+    """Keeps the first rank, which may host the store, until the others have read why it failed."""
+    patience = _SETTING_SECONDS if isinstance(error, ValueError) else _FAULT_SECONDS
+    # A rank that is dead or absent will never read it.
+    listeners = ranks - len(error.ranks if isinstance(error, HetcclError) else ())
+    start = time.monotonic()
+    while store.add(heard, 0) < listeners:
+        if (waited := time.monotonic() - start) > min(patience, most):
+            return
+        time.sleep(pause(waited, ranks))
 
 
 def _show(store: Store, name: str, secret: str, ranks: int, done: threading.Event) -> None:
@@ -99,14 +140,15 @@ def _await_first_rank(
         name, secret, seen = _read(store, "attempt") or ("", "", -1)
         when, told = _read(store, failed) or (0, "")
         # A process that is younger than the failure belongs to a later start.
-        refusal = json.loads(told) if told and when > _birth() else None
+        refusal = json.loads(told) if told and when > _birth() else {}
         # Ranks that mend a bad setting and try again must keep in step.
-        if refusal and isinstance(error := refused(refusal), ValueError):
-            raise error
-        if seen >= ticket and name not in _left:
+        is_setting = refusal.get("error") == ValueError.__name__
+        if seen >= ticket and name not in _left and not is_setting:
             return name, secret
-        if refusal and waited > _ANSWER_SECONDS + pause(math.inf, len(ranks)):
-            raise error
+        if is_setting or (refusal and waited > _ANSWER_SECONDS + pause(math.inf, len(ranks))):
+            with suppress(DistError):
+                store.add(f"{failed}/heard", 1)
+            raise refused(refusal)
         time.sleep(pause(waited, len(ranks)))
     cause = (
         f"hetccl rank {rank}: ranks [{first}] did not join the group within {timeout:g} s; every "

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch.distributed import DistNetworkError, PrefixStore, Store
+from torch.distributed import DistNetworkError, PrefixStore, Store, TCPStore
 
 from ..errors import CallTimeoutError, HetcclError, PeerError
 from ..failure import Failure
@@ -17,20 +17,24 @@ from ..failure import Failure
 _MOST_NAMED = 32
 _LOOKS_A_SECOND = 4000
 _EXPLANATION_SECONDS = 1.0
-
-
-class _Refused(ValueError):
-    """A bad setting, in the words of the rank that has it."""
+# An attribute of a ValueError that was read from the store, and so already says whose it is.
+_NAMES_ITS_RANK = "_names_its_rank"
 
 
 def name_of(ranks: Sequence[int]) -> str:
     return hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:12]
 
 
-def store_host(store: Store) -> str | None:
+def without_prefixes(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return getattr(store, "host", None)
+    return store
+
+
+def store_host(store: Store) -> str | None:
+    """The server's host, if the store is a TCPStore."""
+    root = without_prefixes(store)
+    return root.host if isinstance(root, TCPStore) else None
 
 
 def pause(waited: float, ranks: int) -> float:
@@ -42,7 +46,7 @@ def pause(waited: float, ranks: int) -> float:
 
 def refusal_of(error: BaseException, rank: int) -> str:
     """What the other ranks are to raise."""
-    if isinstance(error, _Refused):
+    if isinstance(error, ValueError) and hasattr(error, _NAMES_ITS_RANK):
         failure = Failure.of(ValueError, str(error), ())
     elif isinstance(error, HetcclError):
         failure = Failure.of(type(error), str(error), error.ranks)
@@ -55,7 +59,11 @@ def refusal_of(error: BaseException, rank: int) -> str:
 
 def refused(message: dict[str, Any]) -> Exception:
     failure = Failure.read(message)
-    return _Refused(failure.cause) if failure.error == ValueError.__name__ else failure.raised()
+    if failure.error != ValueError.__name__:
+        return failure.raised()
+    error = ValueError(failure.cause)
+    setattr(error, _NAMES_ITS_RANK, True)
+    return error
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..group import group_stats
+from .. import stats as stats_of
 
 Pair = tuple[int, int]
 
@@ -57,7 +57,7 @@ def measure(pair: Pair, nbytes: int) -> Measure:
 
 
 def _measure(group: dist.ProcessGroup, pair: Pair, rank: int, peer: int, nbytes: int) -> Measure:
-    device = torch.device(group_stats(group)["device"])
+    device = torch.device(stats_of(group)["device"])
     token = torch.zeros(1, dtype=torch.int32, device=device)
 
     def meet() -> None:
@@ -83,7 +83,7 @@ def _measure(group: dist.ProcessGroup, pair: Pair, rank: int, peer: int, nbytes:
     results = {sender: list(transfers(sender)) for sender in pair}[peer]
     # The fastest of these did not have to wake the peer.
     crossing = statistics.quantiles([timed(lambda: None) for _ in range(_CROSSINGS)], n=4)[0]
-    wrong, stats = sum(count for _, count in results), group_stats(group)
+    wrong, stats = sum(count for _, count in results), stats_of(group)
     via = stats["links"].get(peer) or stats["domains"][stats["domain"]]["library"]
     problem = f"{wrong} words arrived wrong; check the cable, the NIC and the memory" * bool(wrong)
     return Measure(peer, rank, via, nbytes / min(s for s, _ in results[1:]), crossing, problem)

@@ -171,6 +171,8 @@ class VendorCalls:
     def close(self) -> None:
         self._agreed.clear()
         self._foreign.clear()
+        # The store may be a server, whose port the next world needs.
+        self._store = None
         if self._health.failed and not self._on_device:
             return self._let_go()
         self._start_closing(self._abort_all if self._health.failed else self._shut_down_all)

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..eager import never_traced
-from ..gathering import gather_json
+from ..gathering import gather_json, member_of
 from ..job import error_in_hand
 from ..memory import HostMemory
 from ..own_group import OwnGroups
@@ -45,10 +45,11 @@ class Connector:
         timeout: timedelta | None = None,
     ) -> None:
         self.store, self._pid, nbytes = store, os.getpid(), size_of("memory", memory)
-        self._rank, roles = dist.get_rank(group), (sorted(set(prefill)), sorted(set(decode)))
+        group = member_of(group)
+        self._rank, roles = group.rank(), (sorted(set(prefill)), sorted(set(decode)))
         _agree({"prefill": roles[0], "decode": roles[1], **asdict(store.layout)}, group)
         block = _allocate(nbytes, group)
-        _check_roles(*roles, dist.get_world_size(group))
+        _check_roles(*roles, group.size())
         self._groups, self._is_closed = OwnGroups(group, timeout), False
         self._peers: dict[int, Peer] = {}
         self._side: Dispatcher | Intake | None = None
@@ -145,7 +146,7 @@ class Connector:
         return str(self._site.health.me)
 
 
-def _agree(settings: dict[str, Any], group: dist.ProcessGroup | None) -> None:
+def _agree(settings: dict[str, Any], group: dist.ProcessGroup) -> None:
     first, *others = gather_json({name: str(value) for name, value in settings.items()}, group)
     for rank, other in enumerate(others, 1):
         for name in (name for name in first if other[name] != first[name]):
@@ -155,13 +156,13 @@ def _agree(settings: dict[str, Any], group: dist.ProcessGroup | None) -> None:
             )
 
 
-def _allocate(nbytes: int, group: dist.ProcessGroup | None) -> HostMemory:
+def _allocate(nbytes: int, group: dist.ProcessGroup) -> HostMemory:
     """Raises on every rank if one cannot."""
     problem = ""
     try:
         block = HostMemory(nbytes)
     except (OSError, OverflowError) as error:
-        problem = f"rank {dist.get_rank(group)} cannot have memory={nbytes}: {error}; give less"
+        problem = f"rank {group.rank()} cannot have memory={nbytes}: {error}; give less"
     if problem := max(gather_json(problem, group)):
         raise ValueError(problem)
     return block
