@@ -19,7 +19,9 @@ import torch.distributed as dist
 
 # Importing torch takes seconds, so it is done once and the ranks are forked from there.
 # Under emulation it takes minutes, so there they are forked from the tests' own process.
-_context = multiprocessing.get_context("fork" if "SOFTROCE_GUEST" in os.environ else "forkserver")
+# FORK_RANKS asks for the same, for a run of a single test.
+_forks = "SOFTROCE_GUEST" in os.environ or "FORK_RANKS" in os.environ
+_context = multiprocessing.get_context("fork" if _forks else "forkserver")
 _plug_ins = [
     entry.module
     for group in ("hetccl.backends", "hetccl.transports")
@@ -60,6 +62,18 @@ def on_doubles(ranks, devices):
     placed = on_devices(ranks, *devices.split())
     vendors = [own["HETCCL_DEVICE"].partition(":")[0].replace("cpu", "") for own in placed]
     return [{**own, "DOUBLES": vendor} for own, vendor in zip(placed, vendors, strict=True)]
+
+
+def running_late(ranks, queues=64, seed=0):
+    """Ranks from `on_doubles`, whose devices are now asynchronous; see doubles/late.py.
+
+    By default each stream has a hardware queue to itself. DOUBLES_SEED replaces the seed.
+    """
+    late = {"DOUBLES_QUEUES": str(queues), "DOUBLES_SEED": os.environ.get("DOUBLES_SEED", str(seed))}
+    return [
+        {**own, **late, "DOUBLES": f"late {own['DOUBLES']}"} if own["DOUBLES"] else own
+        for own in ranks
+    ]
 
 
 def with_nccl(ranks):

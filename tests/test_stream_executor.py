@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import scenarios
 import torch
-from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
+from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run, running_late
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 def test_every_collective(domains, devices, transport, staged):
     ranks = on_doubles(layout(domains, transport=transport), devices)
     counts = (0, 1, 37, 40_003)
-    ranks = each_with(ranks, SMALL_BUFFERS)
+    ranks = running_late(each_with(ranks, SMALL_BUFFERS))
     results = run(scenarios.every_collective, ranks, counts, scenarios.REDUCIBLE)
     scenarios.assert_bit_identical(results)
     assert (results[0][1]["host_staged_bytes"] > 0) == staged
@@ -28,7 +28,7 @@ def test_every_collective(domains, devices, transport, staged):
 
 def test_a_collective_is_driven_from_the_host_while_a_receive_is_outstanding():
     ranks = each_with(on_doubles(layout("ab"), "cuda:0 cuda:0"), SMALL_BUFFERS)
-    run(scenarios.receive_across_a_collective, ranks, 200_000)
+    run(scenarios.receive_across_a_collective, running_late(ranks, queues=1), 200_000)
 
 
 def test_staging_can_be_refused():
@@ -54,6 +54,6 @@ def all_by_the_library(rank, through_torch):
 
 @pytest.mark.parametrize("non_blocking", ["0", "1"])
 def test_the_core_calls_the_library_unless_that_may_not_block(non_blocking):
-    ranks = on_doubles(layout("aa"), "cuda:0 cuda:1")
+    ranks = running_late(on_doubles(layout("aa"), "cuda:0 cuda:1"))
     ranks = each_with(ranks, {"TORCH_NCCL_USE_COMM_NONBLOCKING": non_blocking})
     run(all_by_the_library, ranks, non_blocking == "1")

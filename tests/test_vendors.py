@@ -15,7 +15,7 @@ import pytest
 import scenarios
 import torch
 import torch.distributed as dist
-from doubles import VENDORS, ascend, device, library, needs_vendor, rocm
+from doubles import VENDORS, ascend, device, library, needs_vendor, rocm, streams
 from doubles.nics import with_nics
 from harness import SMALL_BUFFERS, each_with, layout, on_devices, on_doubles, outcomes, run
 from hetccl.backends import gpu, hip
@@ -161,8 +161,8 @@ def test_a_dead_peer_ends_an_hccl_call_and_a_hip_wait():
 
 def counting_destroyed_events(rank):
     made, destroyed = [], []
-    device.Event.__init__ = lambda event: made.append(1)
-    device.Event.__del__ = lambda event: destroyed.append(1)
+    streams.Event.__init__ = lambda event: made.append(1)
+    streams.Event.__del__ = lambda event: destroyed.append(1)
     for _ in range(5):
         Suite(async_op=True).everything(1001)
     assert 0 < len(made) < 50
@@ -179,7 +179,7 @@ def with_a_broken_device(rank):
 
     Suite().all_reduce(1000)
     if rank == 0:
-        device.Event.synchronize = broken
+        streams.Event.synchronize = broken
     raises_within(10, HetcclError, "rank 0 on .* fell off the bus", reduce_until_it_raises)
 
 

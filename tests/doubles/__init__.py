@@ -1,7 +1,7 @@
 """Stand-ins for hardware, at the drivers' boundary, so that hetccl's own code runs unchanged.
 
-A rank gets those that its DOUBLES variable names. Their devices' memory is the host's, and their
-streams run each operation at once, so they show nothing about stream order.
+A rank gets those that its DOUBLES variable names. Their devices' memory is the host's. Their
+streams run each operation at once, unless the list begins with "late"; see late.py.
 """
 
 from importlib import import_module

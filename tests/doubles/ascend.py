@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from . import VENDORS, device
+from . import VENDORS, device, streams
 from .library import ProcessGroupHCCL
 from .native import load_library
 
@@ -59,7 +59,7 @@ def _npu():
     files = ("__init__", "utils", "streams", "graphs")
     body = [node for name in files for node in _module(f"npu/{name}.py").body]
     names = [n for n in ast.walk(_module("npu/__init__.py")) if isinstance(n, ast.Constant)]
-    for kind in (device.Stream, device.Event):
+    for kind in (streams.Stream, streams.Event):
         real = _definition(body, kind.__name__).body
         for name in [
             name for name, value in vars(kind).items() if name[0] != "_" and callable(value)

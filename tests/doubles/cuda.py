@@ -3,17 +3,20 @@
 import ctypes
 import struct
 import sys
+import threading
 from ctypes import c_uint32, c_uint64, c_void_p
-from importlib import import_module
 from types import SimpleNamespace
 
-import torch
-
+from hetccl import _core
 from hetccl.foreign import address_of
 
-from .device import Memory
+from . import nvrtc, streams
 from .library import pose_as_gpu_build
-from .nccl import tensor_at
+from .memory import Memory
+
+# Of backends/sum.cu's Recipe, only the number of operands matters to the driver's double.
+_RECIPE = struct.Struct("12xI16x")
+_Launcher = ctypes.CFUNCTYPE(None, c_uint32, c_uint32, c_void_p, c_void_p)
 
 
 class Names:
@@ -29,35 +32,42 @@ class IpcHandle:
         return ctypes.addressof(self.content)
 
 
-def _sum(memory, places, recipe):
-    """What backends/sum.cu does with its parameters."""
-    fields = struct.unpack("QIIIIfI", ctypes.string_at(recipe, 32))
-    count, sources, operands, scaled, halved, scale, kind = fields
-    dtype, tensors = [torch.float32, torch.bfloat16, torch.float16][kind], []
-    for index, address in enumerate((c_uint64 * operands).from_address(places)):
-        own = torch.bfloat16 if halved >> index & 1 else dtype
-        tensors.append(tensor_at(memory.seen_by_a_kernel(address), count, own))
-    terms = [t.float() * (scale if scaled >> i & 1 else 1) for i, t in enumerate(tensors[:sources])]
-    total = sum(terms[1:], terms[0]).to(torch.bfloat16 if halved >> sources else dtype)
-    for target in tensors[sources:]:
-        target.copy_(total)
+def _bindings(calls, **types):
+    """A module of cuda-bindings, whose functions return a status and then their result."""
+    return SimpleNamespace(
+        **{name: lambda *given, call=call: (0, call(*given)) for name, call in calls.items()},
+        **types,
+    )
 
 
 def install():
-    memory = Memory(block_offset=0)
+    memory, contexts = Memory(block_offset=0), threading.local()
 
     def wait(stream, address, value, flags):
-        memory.wait(address, lambda counter: (counter - value) % 2**32 < 2**31)
-
-    def writer(kind):
-        return lambda stream, at, value, flags: setattr(memory.word(at, kind), "value", value)
+        memory.wait(stream, address, lambda counter: (counter - value) % 2**32 < 2**31)
 
     def copy(target, source, nbytes, stream):
-        ctypes.memmove(target, source, nbytes)
+        memory.copy(stream, target, source, nbytes)
 
-    def launch(kernel, *arguments):
-        _sum(memory, *(c_void_p * 2).from_address(arguments[-2]))
+    def launch(kernel, blocks, _y, _z, threads, _ty, _tz, shared, stream, parameters, extra):
+        # The parameters are copied now, since the caller's are on its stack.
+        places, recipe = (c_void_p * 2).from_address(parameters)
+        recipe = ctypes.string_at(recipe, _RECIPE.size)
+        operands = (c_uint64 * _RECIPE.unpack(recipe)[0]).from_address(places)
+        places = (c_uint64 * _core.KERNEL_PLACES)(*map(memory.seen_by_a_kernel, operands))
+        streams.launch(
+            streams.by_handle(stream), _Launcher(kernel), blocks, threads, places, recipe
+        )
 
+    def push(context):
+        vars(contexts).setdefault("below", []).append(streams.thread.card)
+        streams.set_card(context)
+
+    def load(image):
+        streams.check_card()
+        return nvrtc.load(image)
+
+    writer = memory.writer
     by_address = {
         "cuStreamWaitValue32": ([c_void_p, c_uint64, c_uint32, c_uint32], wait),
         "cuStreamWriteValue32": ([c_void_p, c_uint64, c_uint32, c_uint32], writer(c_uint32)),
@@ -69,16 +79,16 @@ def install():
         "cuDeviceGet": lambda index: index,
         "cuDeviceGetAttribute": lambda name, gpu: 9 if "CAPABILITY" in name else 100,
         "cuDevicePrimaryCtxRetain": lambda gpu: gpu,
-        "cuCtxSetCurrent": lambda context: None,
-        "cuCtxPushCurrent": lambda context: None,
-        "cuCtxPopCurrent": lambda: None,
+        "cuCtxSetCurrent": streams.set_card,
+        "cuCtxPushCurrent": push,
+        "cuCtxPopCurrent": lambda: streams.set_card(contexts.below.pop()),
         "cuThreadExchangeStreamCaptureMode": lambda mode: None,
-        "cuStreamCreateWithPriority": lambda flags, priority: 1,
+        "cuStreamCreateWithPriority": lambda flags, priority: streams.new_handle(),
         "cuGetProcAddress": lambda name, api, flags: address_of(
             ctypes.CDLL("libnvidia.so")[name.decode()]
         ),
-        "cuModuleLoadData": lambda image: 1,
-        "cuModuleGetFunction": lambda module, name: 2,
+        "cuModuleLoadData": load,
+        "cuModuleGetFunction": lambda module, name: address_of(module[f"launch_{name.decode()}"]),
         "cuMemcpyAsync": copy,
         "cuMemHostRegister": lambda address, nbytes, flags: memory.pin(address, nbytes),
         "cuMemHostGetDevicePointer": lambda address, flags: memory.alias(address),
@@ -90,12 +100,12 @@ def install():
         "cuIpcOpenMemHandle": lambda handle, flags: memory.open(handle.content.raw),
         "cuIpcCloseMemHandle": memory.free,
     }
-    sys.modules["cuda.bindings.driver"] = SimpleNamespace(
-        **{name: lambda *given, call=call: (0, call(*given)) for name, call in calls.items()},
+    sys.modules["cuda.bindings.driver"] = _bindings(
+        calls,
         CUipcMemHandle=IpcHandle,
         CUdevice_attribute=Names(),
         CUmemRangeHandleType=Names(),
         CUstreamCaptureMode=Names(),
     )
-    import_module("hetccl.backends.cuda_calls").compiled_sum = lambda capability: b""
+    sys.modules["cuda.bindings.nvrtc"] = _bindings(nvrtc.CALLS)
     pose_as_gpu_build("nvidia", {"cuda": "13.0"}, by_address)

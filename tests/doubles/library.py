@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import nccl
-from .device import Overlay, Stream, replace_torch, runtime
+from . import allocator, launch_order, nccl, streams
+from .device import Overlay, replace_torch, runtime
 from .native import load_library
 
 _FOLDS = {
@@ -24,44 +25,68 @@ _FOLDS = {
 }
 
 
+def _collective(body):
+    """Makes a method of the backend from `body`, which is what the library's kernel does."""
+
+    @functools.wraps(body)
+    def call(library, *arguments):
+        *tensors, options = arguments
+        if hasattr(options, "reduceOp"):
+            library.check(options.reduceOp.op, tree_leaves(tensors)[0].dtype)
+        tensors = tree_map_only(torch.Tensor, allocator.borrowed, tensors)
+        kernel = functools.partial(body, library, *tensors, options)
+        if library.uses_callers_stream and not options.asyncOp:
+            library.enter(streams.thread.stream, body.__name__, kernel)
+            return None
+        library.stream.wait_stream(streams.thread.stream)
+        end = library.enter(library.stream, body.__name__, kernel)
+        return SimpleNamespace(wait=lambda: streams.follow(streams.thread.stream, end) or True)
+
+    return call
+
+
 class Library:
     watchdog_setting = ""
+    # For a blocking call. Any other runs on the library's own stream, until its Work is waited for.
+    uses_callers_stream = False
     made = 0
 
     def __init__(self, store, rank, size, options):
         assert os.environ[self.watchdog_setting] == "0"
         assert options._timeout > timedelta(days=1)
         type(self).made += 1
-        self.rank, self.size, self._aborted, self.options = rank, size, False, options
+        self.rank, self.size, self.aborted, self.options = rank, size, False, options
         self._store = store
-        self._gloo = None
+        self._gloo, self.stream = None, streams.Stream()
 
+    @_collective
     def allreduce(self, tensors, options):
-        tensors[0].copy_(self.fold(tensors[0], options))
-        return self._work()
+        tensors[0].copy_(self.fold(tensors[0], options.reduceOp.op))
 
+    @_collective
     def reduce(self, tensors, options):
-        total = self.fold(tensors[0], options)
+        total = self.fold(tensors[0], options.reduceOp.op)
         if options.rootRank == self.rank:
             tensors[0].copy_(total)
-        return self._work()
 
+    @_collective
     def _reduce_scatter_base(self, output, whole, options):
-        output.copy_(self.fold(whole, options).view(self.size, -1)[self.rank])
-        return self._work()
+        output.copy_(self.fold(whole, options.reduceOp.op).view(self.size, -1)[self.rank])
 
+    @_collective
     def broadcast(self, tensors, options):
         tensors[0].copy_(self.everyones(tensors[0])[options.rootRank])
-        return self._work()
 
+    @_collective
     def allgather(self, outputs, inputs, options):
         for output, theirs in zip(outputs[0], self.everyones(inputs[0]), strict=True):
             output.copy_(theirs)
-        return self._work()
 
+    @_collective
     def _allgather_base(self, whole, tensor, options):
-        return self.allgather([whole.view(self.size, -1)], [tensor], options)
+        whole.view(-1).copy_(torch.cat([theirs.view(-1) for theirs in self.everyones(tensor)]))
 
+    @_collective
     def alltoall(self, outputs, inputs, options):
         lengths = self.everyones(torch.tensor([len(tensor) for tensor in inputs]))
         padded = torch.zeros(self.size, max(map(max, lengths)) + 1, dtype=inputs[0].dtype)
@@ -70,7 +95,6 @@ class Library:
         for output, rows, theirs in zip(outputs, self.everyones(padded), lengths, strict=True):
             assert len(output) == theirs[self.rank]
             output.copy_(rows[self.rank, : len(output)])
-        return self._work()
 
     def shutdown(self):
         pass
@@ -78,10 +102,19 @@ class Library:
     def _connect(self):
         return dist.ProcessGroupGloo(self._store, self.rank, self.size, self.options._timeout)
 
-    def fold(self, tensor, options):
-        op = options.reduceOp.op
-        if op not in _FOLDS or not self._has(op, tensor.dtype):
-            raise RuntimeError(f"{type(self).__name__} has no {op} of {tensor.dtype}")
+    def enter(self, stream, verb, kernel):
+        if self.aborted:
+            raise RuntimeError("the communicator was aborted")
+        # Like the real ones, it connects at its first call, and blocks the host meanwhile.
+        self._gloo = self._gloo or self._connect()
+        return launch_order.enter(self, stream, verb, kernel)
+
+    def check(self, op, dtype):
+        if op not in _FOLDS or not self._has(op, dtype):
+            raise RuntimeError(f"{type(self).__name__} has no {op} of {dtype}")
+
+    def fold(self, tensor, op):
+        self.check(op, tensor.dtype)
         terms = self.everyones(tensor)
         if op == ReduceOp.AVG and tensor.is_floating_point():
             return sum(term / self.size for term in terms)
@@ -90,15 +123,11 @@ class Library:
 
     def everyones(self, tensor):
         assert tensor.is_contiguous()
-        if self._aborted:
-            raise RuntimeError("the communicator was aborted")
-        # Like the real ones, it connects at its first call.
-        self._gloo = self._gloo or self._connect()
         everyones = [torch.empty_like(tensor) for _ in range(self.size)]
         as_bytes = [each.view(-1).view(torch.uint8) for each in (tensor, *everyones)]
         work = self._gloo.allgather([as_bytes[1:]], as_bytes[:1])
         while not work.is_completed():
-            if self._aborted:
+            if self.aborted:
                 raise RuntimeError("the communicator was aborted")
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=0.05))
@@ -108,12 +137,13 @@ class Library:
 
 class ProcessGroupNCCL(Library):
     watchdog_setting = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    uses_callers_stream = True
 
     class Options:
         config = SimpleNamespace(blocking=1)
 
     def _comm_ptr(self):
-        if self._aborted:
+        if self.aborted:
             raise RuntimeError("the communicator was aborted")
         nccl.communicators[id(self)] = self
         return id(self)
@@ -129,14 +159,11 @@ class ProcessGroupNCCL(Library):
         nccl.communicators.pop(id(self), None)
 
     def abort(self):
-        self._aborted = True
+        self.aborted = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
 
     def _has(self, op, dtype):
         return dtype != torch.int16
-
-    def _work(self):
-        return None
 
 
 class ProcessGroupHCCL(Library):
@@ -161,9 +188,6 @@ class ProcessGroupHCCL(Library):
         no_product = op == ReduceOp.PRODUCT and dtype in (torch.int16, torch.bfloat16)
         return dtype not in (torch.float64, torch.uint8) and not no_product
 
-    def _work(self):
-        return SimpleNamespace(wait=lambda: True)
-
 
 def pose_as_gpu_build(vendor, version, functions):
     """torch, as the backend of NVIDIA or of AMD sees it. It has loaded the C `functions`."""
@@ -173,7 +197,7 @@ def pose_as_gpu_build(vendor, version, functions):
     cuda = runtime(
         vendor,
         can_device_access_peer=lambda one, other: True,
-        ExternalStream=Stream,
+        ExternalStream=lambda handle, device: streams.by_handle(handle),
         nccl=SimpleNamespace(version=lambda: (2, 28, 9)),
     )
     modules = [f"hetccl.backends.{name}" for name in ("gpu", "cuda", "rocm")]
@@ -181,7 +205,8 @@ def pose_as_gpu_build(vendor, version, functions):
     native = Overlay(
         torch._C,
         _cuda_getDevice=cuda.current_device,
-        _cuda_getCurrentRawStream=lambda index: Stream.cuda_stream,
+        _cuda_getCurrentRawStream=lambda index: streams.thread.stream.cuda_stream,
+        _construct_storage_from_data_pointer=allocator.adopt,
         _cuda_isCurrentStreamCapturing=cuda.is_current_stream_capturing,
         __file__=f"lib{vendor}.so",
     )

@@ -3,10 +3,12 @@
 import ctypes
 import threading
 from ctypes import c_int, c_size_t, c_void_p
-from types import SimpleNamespace
+from functools import partial
 
 import torch
 from torch.distributed import ReduceOp
+
+from . import streams
 
 _DTYPES = [
     torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64,
@@ -28,8 +30,7 @@ def _at(address, count, code):
 
 
 def _total(address, count, dtype, op, library):
-    options = SimpleNamespace(reduceOp=SimpleNamespace(op=_OPS[op]))
-    return library.fold(_at(address, count, dtype), options)
+    return library.fold(_at(address, count, dtype), _OPS[op])
 
 
 def _all_reduce(send, receive, count, dtype, op, library):
@@ -57,26 +58,30 @@ def _all_gather(send, receive, count, dtype, library):
 
 
 def _transfer(side):
-    def post(address, count, dtype, peer, library):
-        _group.library, _group.sides[side][peer] = library, _at(address, count, dtype)
+    def post(address, count, dtype, peer, communicator, stream):
+        _group.place = communicators[communicator], streams.by_handle(stream)
+        _group.sides[side][peer] = _at(address, count, dtype)
 
-    return post
+    return [*_BUFFERS[1:], c_int, c_void_p, c_void_p], post
 
 
 def _start():
-    _group.library, _group.sides = None, ({}, {})
+    _group.place, _group.sides = None, ({}, {})
 
 
 def _end():
     """Only the pairs that have something to say meet, and nobody else need make the call."""
-    if _group.library:
-        _group.library.transfer(*_group.sides)
+    if _group.place:
+        library, stream = _group.place
+        library.enter(stream, "transfer", partial(library.transfer, *_group.sides))
     del _group.sides
 
 
 def _on_a_stream(body, *types):
     def call(*arguments):
-        body(*arguments[:-2], communicators[arguments[-2]])
+        *given, communicator, stream = arguments
+        library = communicators[communicator]
+        library.enter(streams.by_handle(stream), body.__name__[1:], partial(body, *given, library))
 
     return [*types, c_void_p, c_void_p], call
 
@@ -88,8 +93,8 @@ FUNCTIONS = {
     "ncclReduceScatter": _on_a_stream(_reduce_scatter, *_BUFFERS, c_int),
     "ncclBroadcast": _on_a_stream(_broadcast, *_BUFFERS, c_int),
     "ncclAllGather": _on_a_stream(_all_gather, *_BUFFERS),
-    "ncclSend": _on_a_stream(_transfer(0), *_BUFFERS[1:], c_int),
-    "ncclRecv": _on_a_stream(_transfer(1), *_BUFFERS[1:], c_int),
+    "ncclSend": _transfer(0),
+    "ncclRecv": _transfer(1),
     "ncclGroupStart": ([], _start),
     "ncclGroupEnd": ([], _end),
 }

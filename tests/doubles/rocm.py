@@ -5,9 +5,9 @@ import functools
 import re
 from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
 
-from . import VENDORS
-from .device import BLOCK_OFFSET, Memory
+from . import VENDORS, streams
 from .library import pose_as_gpu_build
+from .memory import BLOCK_OFFSET, Memory
 from .native import Handle
 
 _UNCACHED, _BY_ADDRESS, _AT_LEAST, _RELAXED = 3, 4, 0, 2
@@ -54,15 +54,12 @@ def install():
 
     def copy(target, source, nbytes, kind, stream):
         assert kind == _BY_ADDRESS
-        ctypes.memmove(target, source, nbytes)
+        memory.copy(stream, target, source, nbytes)
 
     def wait(stream, address, value, flags, mask):
         assert flags == _AT_LEAST
         # Unsigned, as in ROCm's streamOpsWait kernel.
-        memory.wait(address, lambda counter: counter & mask >= value)
-
-    def writer(kind):
-        return lambda stream, at, value, flags: setattr(memory.word(at, kind), "value", value)
+        memory.wait(stream, address, lambda counter: counter & mask >= value)
 
     def export(pointer, nbytes, fd, offset):
         give(fd, memory.export(pointer, nbytes), c_int)
@@ -71,10 +68,10 @@ def install():
     bodies = {
         "hipDeviceGetAttribute": lambda out, attribute, gpu: give(out, 1, c_int),
         "hipThreadExchangeStreamCaptureMode": relax,
-        "hipStreamCreateWithPriority": lambda out, flags, priority: give(out, 8),
+        "hipStreamCreateWithPriority": lambda out, flags, priority: give(out, streams.new_handle()),
         "hipStreamWaitValue32": wait,
-        "hipStreamWriteValue32": writer(c_uint32),
-        "hipStreamWriteValue64": writer(c_uint64),
+        "hipStreamWriteValue32": memory.writer(c_uint32),
+        "hipStreamWriteValue64": memory.writer(c_uint64),
         "hipMemcpyAsync": copy,
         "hipHostRegister": lambda address, nbytes, flags: memory.pin(address, nbytes),
         "hipHostGetDevicePointer": lambda out, address, flags: give(out, memory.alias(address)),

@@ -1,0 +1,87 @@
+"""The driver's side of memory: device blocks, pinned host memory, and counters in that."""
+
+import ctypes
+import json
+import mmap
+import os
+import time
+
+from . import allocator, streams
+
+# A block does not begin its dma-buf, so that code which ignores the offset fails.
+BLOCK_OFFSET = 2 * mmap.PAGESIZE
+# Nor does a device see pinned memory at the host's address.
+_ALIAS = 1 << 60
+
+
+class Memory:
+    def __init__(self, block_offset):
+        self.block_offset, self._blocks, self._pinned = block_offset, {}, {}
+
+    def allocate(self, nbytes):
+        fd = os.memfd_create("device-memory")
+        os.ftruncate(fd, self.block_offset + nbytes)
+        return self._map(fd)
+
+    def handle(self, pointer):
+        streams.check_card()
+        return json.dumps([os.getpid(), self._blocks[pointer][0]]).encode().ljust(64)
+
+    def open(self, handle):
+        return self._map(os.open("/proc/{}/fd/{}".format(*json.loads(handle)), os.O_RDWR))
+
+    def free(self, pointer):
+        streams.check_card()
+        allocator.disown(pointer)
+        fd, mapping = self._blocks.pop(pointer)
+        os.close(fd)
+        mapping.close()
+
+    def export(self, pointer, nbytes):
+        assert nbytes % mmap.PAGESIZE == 0
+        return os.dup(self._blocks[pointer][0])
+
+    def pin(self, address, nbytes):
+        streams.check_card()
+        self._pinned[address] = range(address, address + nbytes)
+
+    def alias(self, address):
+        return self._pinned[address].start + _ALIAS
+
+    def unpin(self, address):
+        del self._pinned[address]
+
+    def seen_by_a_kernel(self, address):
+        assert not any(address in pinned for pinned in list(self._pinned.values()))
+        return address % _ALIAS
+
+    def copy(self, handle, target, source, nbytes):
+        streams.launch(streams.by_handle(handle), ctypes.memmove, target, source, nbytes)
+
+    def writer(self, kind):
+        """The driver's function with which a stream sets a counter of that C type."""
+
+        def write(handle, alias, value, flags):
+            word = self._word(alias, kind)
+            streams.launch(streams.by_handle(handle), setattr, word, "value", value)
+
+        return write
+
+    def wait(self, handle, alias, passes):
+        stream, counter, start = streams.by_handle(handle), self._word(alias), time.monotonic()
+        if streams.queues:
+            streams.wait_until(stream, lambda: passes(counter.value))
+            return
+        while not passes(counter.value):
+            time.sleep(min((time.monotonic() - start) / 8, 0.005))
+
+    def _word(self, alias, kind=ctypes.c_uint32):
+        assert any(alias - _ALIAS in pinned for pinned in list(self._pinned.values()))
+        return kind.from_address(alias - _ALIAS)
+
+    def _map(self, fd):
+        streams.check_card()
+        mapping = mmap.mmap(fd, 0)
+        pointer = ctypes.addressof(ctypes.c_char.from_buffer(mapping)) + self.block_offset
+        self._blocks[pointer] = fd, mapping
+        return pointer

@@ -1,0 +1,167 @@
+"""Device tensors whose operations are queued on the current stream, as CUDA's are.
+
+Card 3 is the device "cpu:3", and the host is "cpu". torch drops that index, so here a tensor is on
+the card if its memory is. The host waits for the stream only where it does with CUDA: for a
+blocking copy, and for a value or a shape that depends on the data.
+"""
+
+import functools
+import threading
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import streams
+from .allocator import allocate, borrowed, is_on_device
+
+aten = torch.ops.aten
+_HOST, _META = torch.device("cpu"), torch.device("meta")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _is_card(device):
+    if device.type != "cpu" or device.index is None:
+        return False
+    assert device.index == streams.own_card(), f"{device} is not this rank's card"
+    return True
+
+
+def _queue(function, *arguments, **named):
+    arguments, named = tree_map_only(Tensor, borrowed, (arguments, named))
+    streams.launch(streams.thread.stream, lambda: function(*arguments, **named))
+
+
+def _copy(target, source, non_blocking=False):
+    _queue(Tensor.copy_, target, source)
+    if not (non_blocking or (is_on_device(target) and is_on_device(source))):
+        streams.thread.stream.synchronize()
+    return target
+
+
+def _outline(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+
+
+def _outlines(op, arguments, named):
+    """The results' dtypes, shapes and strides, as meta tensors."""
+    arguments, named = tree_map_only(Tensor, _outline, (arguments, named))
+    return op(*arguments, **({**named, "device": _META} if "device" in named else named))
+
+
+def _fill(outputs, op, arguments, named):
+    for output, result in zip(outputs, tree_leaves(op(*arguments, **named)), strict=True):
+        output.copy_(result)
+
+
+def _written(op, arguments, named):
+    """What an operation in place, or one with `out`, returns."""
+    schema = op._schema
+    given = dict(zip((each.name for each in schema.arguments), arguments, strict=False), **named)
+    written = [given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    return None if not schema.returns else written[0] if len(written) == 1 else tuple(written)
+
+
+def _with_new_results(op, arguments, named, to_card):
+    def place(like):
+        if to_card:
+            return allocate(like)
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+
+    try:
+        outlines = _outlines(op, arguments, named)
+    except (NotImplementedError, RuntimeError):
+        # The results' shapes depend on the data, or they are Python's numbers.
+        streams.thread.stream.synchronize()
+        results = op(*arguments, **named)
+        return tree_map_only(Tensor, lambda result: _copy(place(result), result), results)
+    results = tree_map_only(Tensor, place, outlines)
+    if op is aten._to_copy.default:
+        _copy(results, arguments[0], named.get("non_blocking", False))
+    elif "empty" not in op.__name__:
+        _queue(_fill, tree_leaves(results), op, arguments, named)
+    return results
+
+
+class _Queuing(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        # Nothing is compiled here, and to import dynamo takes seconds.
+        return False
+
+    def __torch_dispatch__(self, op, types, arguments=(), named=None):
+        named = named or {}
+        given = tree_leaves((arguments, named))
+        from_card = any(isinstance(each, Tensor) and is_on_device(each) for each in given)
+        to_card = _is_card(named["device"]) if named.get("device") else from_card
+        if op.has_kernel_for_dispatch_key(_COMPOSITE):
+            # In inference mode these arrive whole, and may or may not return a view.
+            with _queuing():
+                return op._op_dk(_COMPOSITE, *arguments, **named)
+        is_metadata = op.is_view or torch.Tag.inplace_view in op.tags or "_unsafe_view" in str(op)
+        if is_metadata or not (from_card or to_card):
+            return op(*arguments, **named)
+        if op is aten.copy_.default:
+            return _copy(*arguments, **named)
+        if op._schema.is_mutable:
+            _queue(op, *arguments, **named)
+            return _written(op, arguments, named)
+        return _with_new_results(op, arguments, named, to_card)
+
+
+class _queuing:
+    """The mode's own `with` also sets flags that all threads share."""
+
+    def __enter__(self):
+        torch._C._push_on_torch_dispatch_stack(_Queuing())
+
+    def __exit__(self, *error):
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def _to(tensor, *arguments, copy=False, **named):
+    device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*arguments, **named)
+    device, dtype = device or tensor.device, dtype or tensor.dtype
+    if (device, dtype, copy, memory_format) == (tensor.device, tensor.dtype, False, None):
+        return tensor
+    options = {"non_blocking": non_blocking, "memory_format": memory_format}
+    return aten._to_copy.default(tensor, device=device, dtype=dtype, **options)
+
+
+def _from_the_host(method):
+    return lambda tensor, *arguments, **named: method(tensor.cpu(), *arguments, **named)
+
+
+def _made_on_the_host(make):
+    return lambda *arguments, device=None, **named: make(*arguments, **named).to(device or _HOST)
+
+
+def _start_queuing(thread, start=threading.Thread.start):
+    """A dispatch mode belongs to one thread."""
+
+    def run(run=thread.run):
+        with _queuing():
+            run()
+
+    if not thread.name.startswith("double-"):
+        thread.run = run
+    start(thread)
+
+
+def install():
+    card, own = torch.device("cpu", streams.own_card()), torch._C.TensorBase
+
+    def on_card(value, otherwise):
+        return lambda tensor: value if is_on_device(tensor) else otherwise(tensor)
+
+    Tensor.device = property(on_card(card, own.device.__get__))
+    Tensor.is_cpu = property(on_card(False, own.is_cpu.__get__))
+    Tensor.get_device = on_card(card.index, own.get_device)
+    Tensor.to, Tensor.cpu = _to, functools.partialmethod(_to, _HOST)
+    # These read memory without an operation.
+    for name in ("tolist", "numpy", "__repr__"):
+        setattr(Tensor, name, _from_the_host(getattr(Tensor, name)))
+    torch.tensor = _made_on_the_host(torch.tensor)
+    threading.Thread.start = _start_queuing
+    _queuing().__enter__()
