@@ -11,6 +11,7 @@ pytest.register_assert_rewrite(
     "namespaces",
     "rdma_scenarios",
     "scenarios",
+    "stream_order",
     "surface",
     "tensor_kinds",
     "transport_suite",

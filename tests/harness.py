@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -69,7 +70,10 @@ def running_late(ranks, queues=64, seed=0):
 
     By default each stream has a hardware queue to itself. DOUBLES_SEED replaces the seed.
     """
-    late = {"DOUBLES_QUEUES": str(queues), "DOUBLES_SEED": os.environ.get("DOUBLES_SEED", str(seed))}
+    late = {
+        "DOUBLES_QUEUES": str(queues),
+        "DOUBLES_SEED": os.environ.get("DOUBLES_SEED", str(seed)),
+    }
     return [
         {**own, **late, "DOUBLES": f"late {own['DOUBLES']}"} if own["DOUBLES"] else own
         for own in ranks
@@ -110,6 +114,9 @@ class Launch:
 
 def _rank_main(pipe, launch, settings, function, arguments, init, limit):
     faulthandler.dump_traceback_later(limit - 2)
+    if _forks:
+        # An earlier test's garbage may hold a store, whose destructor joins a thread that is gone.
+        gc.freeze()
     for name in [name for name in os.environ if name.startswith("HETCCL_")]:
         del os.environ[name]
     os.environ.update(settings, GLOO_SOCKET_IFNAME="lo", DOUBLES_RANK=str(launch.rank))

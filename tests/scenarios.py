@@ -1,6 +1,7 @@
 """Calls and their references, for any layout of ranks. Data differs by rank and by position."""
 
 import hashlib
+import math
 import time
 import warnings
 
@@ -346,6 +347,18 @@ def assert_halved(results, count):
     assert all(torch.equal(tensor, tensors[0]) for tensor in tensors)
     # Two calls, two passes, and two bytes.
     assert sum(crossed) == 8 * count * (domains[0] - 1)
+
+
+def sums_of_any_bits(rank, nbytes=1 << 20):
+    """Returns the results, in which one NaN stands for all."""
+    generator, results = torch.Generator().manual_seed(rank), []
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for op, start in ((ReduceOp.SUM, 0), (ReduceOp.AVG, 0), (ReduceOp.AVG, 1)):
+            bits = torch.randint(256, (nbytes,), generator=generator, dtype=torch.uint8)
+            tensor = bits.view(dtype).to(device())[start:]
+            dist.all_reduce(tensor, op)
+            results.append(tensor.cpu().nan_to_num(0.5, math.inf, -math.inf).view(torch.uint8))
+    return results
 
 
 def library_ended_by_the_user(device):

@@ -1,6 +1,5 @@
 """What needs a real GPU. One card is enough: the ranks share it."""
 
-import math
 import os
 import signal
 import time
@@ -65,24 +64,11 @@ def test_bf16_on_the_wire(gpus, devices):
     scenarios.assert_halved(run(scenarios.halved_on_the_wire, ranks, 700_001), 700_001)
 
 
-def sums_of_any_bits(rank):
-    """Returns the results, in which one NaN stands for all."""
-    generator, results = torch.Generator().manual_seed(rank), []
-    place = torch.device(hetccl.stats()["device"])
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        for op, start in ((dist.ReduceOp.SUM, 0), (dist.ReduceOp.AVG, 0), (dist.ReduceOp.AVG, 1)):
-            bits = torch.randint(256, (1 << 20,), generator=generator, dtype=torch.uint8)
-            tensor = bits.view(dtype).to(place)[start:]
-            dist.all_reduce(tensor, op)
-            results.append(tensor.cpu().nan_to_num(0.5, math.inf, -math.inf).view(torch.uint8))
-    return results
-
-
 @pytest.mark.parametrize("wire", ["none", "bf16"])
 def test_the_kernel_rounds_as_the_host_does(wire):
     ranks = each_with(layout("abc", wire_dtype=wire), SMALL)
-    on_the_host, *_ = run(sums_of_any_bits, ranks)
-    for results in run(sums_of_any_bits, on_devices(ranks, "cuda:0", "cuda:0", "cpu")):
+    on_the_host, *_ = run(scenarios.sums_of_any_bits, ranks)
+    for results in run(scenarios.sums_of_any_bits, on_devices(ranks, "cuda:0", "cuda:0", "cpu")):
         assert all(map(torch.equal, results, on_the_host))
 
 

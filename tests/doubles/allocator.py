@@ -19,7 +19,7 @@ from . import streams
 _GARBAGE = 0xFF
 # By address, every block of device memory, as a storage that does not own it.
 _blocks = {}
-# By stream and size. Blocks are never unmapped, so that a late use reads garbage and does not crash.
+# By stream and size. They stay mapped, so that a late use reads garbage and does not crash.
 _free = defaultdict(list)
 
 

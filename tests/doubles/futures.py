@@ -4,12 +4,11 @@ Such a future is complete before its tensors are. It records an event on the str
 it. `wait` makes the current stream follow that event, and a callback gets a new stream that does.
 """
 
-import torch
 from torch.futures import Future
-from torch.utils._pytree import tree_leaves
 
 from . import streams
 from .allocator import is_on_device
+from .nested import tensors_in
 
 _PLAIN = {name: getattr(Future, name) for name in ("__init__", "set_result", "wait", "then")}
 _add_done_callback = Future.add_done_callback
@@ -21,8 +20,7 @@ def _init(future, *, devices=None):
 
 
 def _set_result(future, result):
-    tensors = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
-    if future.devices and any(map(is_on_device, tensors)):
+    if future.devices and any(map(is_on_device, tensors_in(result))):
         future.event = streams.record(streams.thread.stream)
     _PLAIN["set_result"](future, result)
 

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import allocator, launch_order, nccl, streams
 from .device import Overlay, replace_torch, runtime
 from .native import load_library
+from .nested import each_tensor, tensors_in
 
 _FOLDS = {
     ReduceOp.SUM: torch.add,
@@ -32,8 +32,8 @@ def _collective(body):
     def call(library, *arguments):
         *tensors, options = arguments
         if hasattr(options, "reduceOp"):
-            library.check(options.reduceOp.op, tree_leaves(tensors)[0].dtype)
-        tensors = tree_map_only(torch.Tensor, allocator.borrowed, tensors)
+            library.check(options.reduceOp.op, tensors_in(tensors)[0].dtype)
+        tensors = each_tensor(allocator.borrowed, tensors)
         kernel = functools.partial(body, library, *tensors, options)
         if library.uses_callers_stream and not options.asyncOp:
             library.enter(streams.thread.stream, body.__name__, kernel)

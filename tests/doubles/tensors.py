@@ -7,17 +7,19 @@ blocking copy, and for a value or a shape that depends on the data.
 
 import functools
 import threading
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import streams
 from .allocator import allocate, borrowed, is_on_device
+from .nested import each_tensor, tensors_in
 
 aten = torch.ops.aten
-_HOST, _META = torch.device("cpu"), torch.device("meta")
+_HOST = torch.device("cpu")
+_DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -28,8 +30,13 @@ def _is_card(device):
     return True
 
 
+@functools.cache
+def _is_metadata(op):
+    return op.is_view or torch.Tag.inplace_view in op.tags or op is aten._unsafe_view.default
+
+
 def _queue(function, *arguments, **named):
-    arguments, named = tree_map_only(Tensor, borrowed, (arguments, named))
+    arguments, named = each_tensor(borrowed, (arguments, named))
     streams.launch(streams.thread.stream, lambda: function(*arguments, **named))
 
 
@@ -40,18 +47,27 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
-def _outline(tensor):
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+def _host_tensor(like):
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
 
 
 def _outlines(op, arguments, named):
-    """The results' dtypes, shapes and strides, as meta tensors."""
-    arguments, named = tree_map_only(Tensor, _outline, (arguments, named))
-    return op(*arguments, **({**named, "device": _META} if "device" in named else named))
+    """Results with the right dtypes, shapes and strides, or None if those depend on the data."""
+    if op is aten.index.Tensor:
+        depends = any(index.dtype == torch.bool for index in tensors_in(arguments[1]))
+    else:
+        depends = not _DEPENDS_ON_DATA.isdisjoint(op.tags)
+    if not depends:
+        # Meta tensors would give the same, but their first use imports dynamo, which takes seconds.
+        arguments, named = each_tensor(lambda like: _host_tensor(like).zero_(), (arguments, named))
+        # Zeros are not valid everywhere, as divisors for one.
+        with suppress(RuntimeError, IndexError):
+            return op(*arguments, **named)
+    return None
 
 
 def _fill(outputs, op, arguments, named):
-    for output, result in zip(outputs, tree_leaves(op(*arguments, **named)), strict=True):
+    for output, result in zip(outputs, tensors_in(op(*arguments, **named)), strict=True):
         output.copy_(result)
 
 
@@ -64,23 +80,15 @@ def _written(op, arguments, named):
 
 
 def _with_new_results(op, arguments, named, to_card):
-    def place(like):
-        if to_card:
-            return allocate(like)
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
-
-    try:
-        outlines = _outlines(op, arguments, named)
-    except (NotImplementedError, RuntimeError):
-        # The results' shapes depend on the data, or they are Python's numbers.
+    place, outlines = allocate if to_card else _host_tensor, _outlines(op, arguments, named)
+    if outlines is None:
         streams.thread.stream.synchronize()
-        results = op(*arguments, **named)
-        return tree_map_only(Tensor, lambda result: _copy(place(result), result), results)
-    results = tree_map_only(Tensor, place, outlines)
+        return each_tensor(lambda result: _copy(place(result), result), op(*arguments, **named))
+    results = each_tensor(place, outlines)
     if op is aten._to_copy.default:
         _copy(results, arguments[0], named.get("non_blocking", False))
     elif "empty" not in op.__name__:
-        _queue(_fill, tree_leaves(results), op, arguments, named)
+        _queue(_fill, tensors_in(results), op, arguments, named)
     return results
 
 
@@ -92,15 +100,13 @@ class _Queuing(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, arguments=(), named=None):
         named = named or {}
-        given = tree_leaves((arguments, named))
-        from_card = any(isinstance(each, Tensor) and is_on_device(each) for each in given)
+        from_card = any(map(is_on_device, tensors_in((arguments, named))))
         to_card = _is_card(named["device"]) if named.get("device") else from_card
         if op.has_kernel_for_dispatch_key(_COMPOSITE):
             # In inference mode these arrive whole, and may or may not return a view.
             with _queuing():
                 return op._op_dk(_COMPOSITE, *arguments, **named)
-        is_metadata = op.is_view or torch.Tag.inplace_view in op.tags or "_unsafe_view" in str(op)
-        if is_metadata or not (from_card or to_card):
+        if not (from_card or to_card) or _is_metadata(op):
             return op(*arguments, **named)
         if op is aten.copy_.default:
             return _copy(*arguments, **named)

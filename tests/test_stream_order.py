@@ -1,0 +1,45 @@
+"""The order of hetccl's work on a device, against doubles that run late.
+
+scripts/test-synchronisations shows that these fail when a synchronisation is taken out.
+"""
+
+import pytest
+import stream_order
+from doubles import needs_vendor, streams
+from harness import SMALL_BUFFERS, each_with, layout, on_doubles, run, running_late
+
+slow, hip, npu = pytest.mark.slow, needs_vendor("hip"), needs_vendor("torch_npu")
+
+
+def late(domains, devices, queues=64, **settings):
+    ranks = on_doubles(layout(domains, **settings), devices)
+    return running_late(each_with(ranks, SMALL_BUFFERS), queues)
+
+
+def on_its_card(rank, *programs):
+    streams.set_card(streams.own_card())
+    for program in programs:
+        program(rank)
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        pytest.param(late("aab", "cuda:1 cuda:2 cuda:3"), id="nccl-and-ipc"),
+        pytest.param(late("ab", "cuda:1 cuda:2", queues=1), id="one-queue", marks=slow),
+        pytest.param(late("aa", "cuda:1 cuda:2"), id="nccl", marks=slow),
+        pytest.param(late("ab", "cuda:1 cpu"), id="shm", marks=slow),
+        pytest.param(late("ab", "cuda:1 cuda:2", transport="tcp"), id="tcp", marks=slow),
+        pytest.param(late("aab", "rocm:1 rocm:2 rocm:3"), id="rccl-and-ipc", marks=[slow, hip]),
+        pytest.param(late("aab", "ascend:1 ascend:2 cpu"), id="hccl-and-shm", marks=[slow, npu]),
+    ],
+)
+def test_all_programs_in_one_job(ranks):
+    run(on_its_card, ranks, *stream_order.ALL)
+
+
+@slow
+@pytest.mark.parametrize("program", stream_order.ALL, ids=lambda program: program.__name__)
+@pytest.mark.parametrize("vendor", ["cuda", pytest.param("ascend", marks=npu)])
+def test_one_program(vendor, program):
+    run(on_its_card, late("ab", f"{vendor}:1 {vendor}:2"), program, timeout=10)
