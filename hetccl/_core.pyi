@@ -88,6 +88,15 @@ def relays_sleep(relays: tuple[Relay, ...], fd: int, /) -> None:
 
 def guard_new(timeout: float, /) -> Guard: ...
 def guard_set_timeout(guard: Guard, timeout: float, /) -> None: ...
+def guard_time_call(guard: Guard, number: int, timeout: float, /) -> None:
+    """Gives a call that has yet to start a timeout in place of the group's."""
+
+def guard_timeout(guard: Guard, /) -> tuple[int, float]:
+    """The number of the oldest unfinished call, and its timeout. A failure freezes both."""
+
+def guard_poll(guard: Guard, /) -> None:
+    """Fails the guard now if a peer has marked one of its links as failed."""
+
 def guard_add(guard: Guard, link: Link, /) -> None: ...
 def guard_watch_stream(guard: Guard, finished: int, owner: object, /) -> None:
     """`finished` is the counter to which the group's stream writes each call's number."""

@@ -135,6 +135,23 @@ def _lengths(shape: torch.Size, splits: Sequence[int], size: int, what: str) -> 
     return [split * row for split in splits]
 
 
+def with_shape(call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> Call:
+    """The same call, which ranks then match only if their tensors have one shape."""
+    gathers = call.kind in ("all_gather", "gather")
+    own, blocks = (inputs, outputs) if gathers else (outputs, inputs)
+    # These lists may state a different shape for each rank.
+    is_listed = call.kind in ("all_gather", "reduce_scatter")
+    if call.kind == "all_to_all" or (is_listed and len({block.shape for block in blocks}) > 1):
+        return call
+    return call._replace(shape=tuple(own[0].shape))
+
+
+def own_timeout(opts: Any) -> float | None:
+    """The seconds that a call's options give it. torch's value for none is negative."""
+    seconds: float = opts.timeout.total_seconds()
+    return seconds if seconds > 0 else None
+
+
 def check_rank(rank: int, size: int, what: str) -> int:
     if not 0 <= rank < size:
         raise ValueError(f"{what} {rank} is not in this group, whose ranks are 0 to {size - 1}")

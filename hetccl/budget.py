@@ -6,6 +6,7 @@ share of what is left, so the first groups get large slots and the hundredth sti
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Budget:
         self.limit = limit
         self._wide_share, self.mesh_share = (0.25, 1.75) if for_one_group else (0.75, 0.25)
         self.reserved = Bytes()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def slot_bytes(self, slots: Bytes, best: int, share: float) -> int:
         """The slot size at which `slots` take `share` of the next reservation's allowance."""
@@ -88,3 +89,5 @@ class Budget:
 
 
 budget = Budget(DEFAULT_LIMIT)
+# A forked child has none of its parent's groups.
+os.register_at_fork(after_in_child=lambda: vars(budget).update(vars(Budget(DEFAULT_LIMIT))))

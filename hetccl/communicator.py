@@ -41,11 +41,12 @@ from .planner.steps import Fold, Plan
 from .staging import Staging, is_plain, stage
 from .survey import Offer, Survey
 from .topology import Lane
+from .tracing import may_be_tracing, refuse_tracing
 
 _CACHED_PLANS = 512
 _PATIENT_SECONDS = 5.0
 
-# Groups whose memory a stuck stream or an interrupted call may still touch.
+# Groups whose memory a stuck stream may still touch.
 _abandoned: list[object] = []
 
 
@@ -105,14 +106,15 @@ class Communicator:
         ranks = [card.rank for card in cards]
         surveys: list[Survey] = []
 
-        def offer() -> Offer:
+        def offer() -> tuple[Offer, bool]:
             surveys.append(Survey(cards, rank, budget))
-            return surveys[0].offer()
+            return surveys[0].offer(), dist.get_debug_level() == dist.DebugLevel.DETAIL
 
         def meeting(at: dist.Store) -> Rendezvous:
             return Rendezvous(at, ranks, ranks[rank], health.timeout, health.check, health.cards)
 
-        offers = meeting(store).exchange(offer)
+        offers, wants_detail = zip(*meeting(store).exchange(offer), strict=True)
+        self.compares_shapes = any(wants_detail)
         self.topology, self._reserved = surveys[0].agree(offers)
         self._domain = self.topology.domains[self.topology.domain_of[rank]]
         options = (
@@ -159,17 +161,23 @@ class Communicator:
         outputs: list[Tensor],
         wait: bool,
         carrier: Carrier | None = None,
+        timeout: float | None = None,
     ) -> tuple[Pending, ...]:
         """Starts a call. With no inputs, and some outputs, it may read those."""
+        if self._closed_at:
+            self._refuse()
+        if may_be_tracing():
+            refuse_tracing(call.kind)
         if self._capturing():
             return self._capture(call, inputs, outputs, carrier)
         if debts.turns:
             await_callbacks()
         tensors, staging = self._plain(call, inputs, outputs, carrier)
-        return self._launch((call, len(inputs), len(outputs)), tensors, staging, wait)
+        return self._launch((call, len(inputs), len(outputs)), tensors, staging, wait, timeout)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         """On this rank alone, but after the calls in flight that use either."""
+        self._refuse()
         self._executor.follow_overlapping([target, source], staged=True)
         with torch.inference_mode():
             target.data.copy_(source.reshape(target.shape))
@@ -191,15 +199,16 @@ class Communicator:
             return False
         _, signature, crossed, is_barred, run = known
         with self._lock:
-            number = self._calls + 1
-            if self._closed_at or self._in_call or number > self.liaison.last_possible:
+            if self._in_call:
                 return False
-            if is_barred():
-                return False
-            self._calls = number
-            self._note(signature)
             try:
+                # Set first, so that a signal handler's call cannot take this one's number.
                 self._in_call = True
+                number = self._calls + 1
+                if self._closed_at or number > self.liaison.last_possible or is_barred():
+                    return False
+                self._calls = number
+                self._note(signature)
                 if not run(number, [address]):
                     raise self.health.error()
             except BaseException as error:
@@ -215,12 +224,14 @@ class Communicator:
         known = self._repeats.get(key)
         if not known or debts.turns or self._has_staged or self._capturing():
             return ()
-        return self._launch(known[0], [tensor], None, False) if tensor.data_ptr() else ()
+        return self._launch(known[0], [tensor], None, False, None) if tensor.data_ptr() else ()
 
     def transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
+        self._refuse()
+        if may_be_tracing():
+            refuse_tracing("send or receive")
         if self._capturing():
             raise _uncapturable("send or receive")
-        self._refuse()
         return self._p2p.post(tensor, sends, peer, tag)
 
     def stats(self) -> dict[str, Any]:
@@ -284,6 +295,12 @@ class Communicator:
     def busy(self) -> bool:
         return self._in_call or self._executor.busy or self._p2p.busy
 
+    def disown(self) -> None:
+        """In a forked child, where the group's memory is still shared with the parent's peers."""
+        self.health.disown()
+        self._lock, self._in_call, self._closed_at = threading.RLock(), False, time.monotonic()
+        self._repeats = {}
+
     def leave(self) -> None:
         """Tells the peers that this rank makes no more calls, even while a thread is in one."""
         if not self._closed_at:
@@ -293,12 +310,9 @@ class Communicator:
     def close(self) -> None:
         """Finishes the calls that were made, unless the group fails, and frees its resources."""
         self.leave()
+        # Waits for a thread that is still in a call.
         with self._lock:
-            interrupts_a_call = self._in_call
-        if interrupts_a_call:
-            # From a signal handler: the call is beneath us, and still uses the group's memory.
-            self.health.fail_here("destroyed the group during a call")
-            return _abandoned.append(self)
+            pass
         self._p2p.close()
         if not self._executor.close():
             return _abandoned.append(self)
@@ -332,37 +346,60 @@ class Communicator:
         return tensors, staging
 
     def _launch(
-        self, form: _Form, tensors: list[Tensor], staging: Staging | None, wait: bool
+        self,
+        form: _Form,
+        tensors: list[Tensor],
+        staging: Staging | None,
+        wait: bool,
+        timeout: float | None,
     ) -> tuple[Pending, ...]:
-        call = form[0]
         with self._lock:
-            number = self._calls + 1
-            if self._closed_at or self._in_call or _core.guard_failure(self.health.guard):
+            if self._in_call:
                 self._refuse()
-                raise ValueError("a signal handler cannot make a collective during another")
-            known = self._routines.get(form) or self._plan(call)
-            self._calls = number
-            self._note(call.signature() if isinstance(known, Plan) else known.signature)
+                raise ValueError(
+                    f"a signal handler on {self.health.me} interrupted a collective, and so cannot "
+                    "make another in its group; set a flag there, and make the call later"
+                )
             try:
+                # Set first, so that a signal handler's call cannot take this one's number.
                 self._in_call = True
-                if call.sends:
-                    self.liaison.history.note_exchange(number, call)
-                if number > self.liaison.last_possible:
-                    self.liaison.fail_for_leaver()
-                    raise self.health.error()
-                routine = self._compile(form, known) if isinstance(known, Plan) else known
-                pending = self._executor.launch(routine.compiled, tensors, staging, number, wait)
-            except BaseException as error:
-                # The peers are in this call, and would wait for the rest of it.
-                self._executor.fail_on(error)
-                if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
-                    raise self.health.error() from error
-                raise
+                if self._closed_at or _core.guard_failure(self.health.guard):
+                    self._refuse()
+                known = self._routines.get(form) or self._plan(form[0])
+                return self._start(form, known, tensors, staging, wait, timeout)
             finally:
                 self._in_call = False
-            self._counters.add(
-                routine.tally, self.on_device and not (staging and staging.has_foreign)
-            )
+
+    def _start(
+        self,
+        form: _Form,
+        known: _Routine | Plan,
+        tensors: list[Tensor],
+        staging: Staging | None,
+        wait: bool,
+        timeout: float | None,
+    ) -> tuple[Pending, ...]:
+        """Numbers the call and hands it to the executor. From here on, an error fails the group."""
+        call = form[0]
+        try:
+            self._calls = number = self._calls + 1
+            self._note(call.signature() if isinstance(known, Plan) else known.signature)
+            if timeout:
+                _core.guard_time_call(self.health.guard, number, timeout)
+            if call.sends:
+                self.liaison.history.note_exchange(number, call)
+            if number > self.liaison.last_possible:
+                self.liaison.fail_for_leaver()
+                raise self.health.error()
+            routine = self._compile(form, known) if isinstance(known, Plan) else known
+            pending = self._executor.launch(routine.compiled, tensors, staging, number, wait)
+        except BaseException as error:
+            # The peers are in this call, and would wait for the rest of it.
+            self._executor.fail_on(error)
+            if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
+                raise self.health.error() from error
+            raise
+        self._counters.add(routine.tally, self.on_device and not (staging and staging.has_foreign))
         return pending
 
     def _plan(self, call: Call) -> Plan:

@@ -8,9 +8,9 @@ another thread, so that next collective waits for it. All ranks then make theirs
 from __future__ import annotations
 
 import itertools
+import os
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +23,8 @@ from torch.futures import Future
 from .contracts import Backend, DeviceBackend
 from .eager import never_traced
 from .errors import HetcclError
-from .health import Health
+from .health import Deadline, Health
+from .latch import Latch
 
 # Blocking waits come back to Python this often, so that Ctrl-C is seen.
 SLICE_SECONDS = 0.05
@@ -43,12 +44,13 @@ class _Turn(NamedTuple):
     owner: Completer
     number: int
     # Set once the future has ended and its callbacks have returned.
-    settled: threading.Event
+    settled: Latch
 
     def wait(self) -> None:
-        health, start = self.owner.health, time.monotonic()
+        health = self.owner.health
+        deadline = Deadline(health)
         while not self.settled.wait(SLICE_SECONDS):
-            if time.monotonic() - start > health.timeout:
+            if deadline.has_passed():
                 health.time_out("a future and its callback, which may need a lock held here")
             health.check()
 
@@ -61,6 +63,7 @@ class _Debts(threading.local):
 
 
 debts = _Debts()
+os.register_at_fork(after_in_child=lambda: debts.turns.clear())
 
 
 def await_callbacks() -> None:
@@ -107,7 +110,7 @@ class Completer:
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._serving = self._closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def completed(self, result: list[Tensor]) -> Future[list[Tensor]]:
         """On a device, its consumers follow the current stream."""
@@ -120,7 +123,7 @@ class Completer:
     ) -> Future[list[Tensor]]:
         """A future that gets `result` after `finish`. Those `in_turn` end in the calls' order."""
         future: Future[Any] = self._new(_InTurn if in_turn else Future)
-        settled = threading.Event()
+        settled = Latch()
         if isinstance(future, _InTurn):
             future.turn = _Turn(self, next(self._numbers), settled)
 
@@ -135,23 +138,25 @@ class Completer:
             finally:
                 settled.set()
 
-        if not in_turn or self._closed:
-            self._start(settle)
-        elif debts.runs_callbacks:
+        if in_turn and debts.runs_callbacks:
             # A callback may wait for this future, and so could never get its turn.
             settle()
-        else:
-            self._queue.put(settle)
-            with self._lock:
+            return future
+        with self._lock:
+            if not in_turn or self._closed:
+                self._start(settle)
+            else:
+                self._queue.put(settle)
                 starts, self._serving = not self._serving, True
-            if starts:
-                self._start(self._serve)
+                if starts:
+                    self._start(self._serve)
         return future
 
     def close(self) -> None:
         """Waits for callbacks: a thread that is inside torch at exit aborts the process."""
-        self._closed = True
-        self._queue.put(None)
+        with self._lock:
+            self._closed = True
+            self._queue.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
@@ -168,8 +173,7 @@ class Completer:
 
         thread = threading.Thread(target=run, name="hetccl-future", daemon=True)
         thread.start()
-        with self._lock:
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def _serve(self) -> None:
         while settle := self._queue.get():

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -17,19 +14,19 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
-from . import arguments, monitor, profiling, sparse
+from . import arguments, ddp, monitor, profiling, reentry, sparse
 from .arguments import Splits, check_joined, check_list, movement, only, reduction
 from .autoload import NAME
 from .carriers import Carrier
 from .communicator import Communicator
 from .eager import never_traced
-from .errors import CallTimeoutError
 from .functional import install_kernels
 from .job import Job
 from .overloads import short_forms
 from .own_backend import OwnBackend, OwnHostBackend
 from .pending import Pending, Work
 from .planner.call import BARRIER, Call, Kind
+from .tracing import may_be_tracing
 
 Tensors = Tensor | Sequence[Tensor]
 _AllreduceOptions, _STRIDED = c10d.AllreduceOptions, torch.strided
@@ -68,7 +65,8 @@ class Group(dist.ProcessGroup):
             and len(tensors) == 1
             and (tensor := tensors[0]).layout is _STRIDED
             and tensor.is_contiguous()
-            and not (tensor.is_neg() or profiler._is_profiler_enabled)
+            and not (tensor.is_neg() or profiler._is_profiler_enabled or may_be_tracing())
+            and opts.timeout.days < 0
             # A complex tensor may be a conjugate view, and torch passes real views of them anyway.
             and not (dtype := tensor.dtype).is_complex
         ):
@@ -91,10 +89,10 @@ class Group(dist.ProcessGroup):
     def _all_reduce(self, tensors: Tensors, opts: Any) -> Work | None:
         tensor = only(tensors)
         if tensor.layout != torch.strided:
-            sparse.all_reduce(self, tensor, opts.reduceOp)
+            sparse.all_reduce(self, tensor, opts.reduceOp, opts.timeout)
             return self._joined([tensor], [])
         work = self._reduce("all_reduce", [], tensor, opts)
-        if work and tensor.numel() == 1 and opts.asyncOp and _is_for_join():
+        if work and tensor.numel() == 1 and opts.asyncOp and ddp.is_for_join():
             self._kept.append(work)
         return work
 
@@ -177,17 +175,7 @@ class Group(dist.ProcessGroup):
     def barrier(self, opts: Any) -> Work | None:
         # On the CPU, so that waiting for it blocks the host on a device rank too.
         token = [torch.zeros(1, dtype=torch.int32, device="cpu")]
-        if opts.asyncOp or opts.timeout <= timedelta():
-            return self._run(BARRIER, [], token, opts)
-        try:
-            self._joined(token, [self._run(BARRIER, [], token, c10d.BarrierOptions())]).wait(
-                opts.timeout
-            )
-        except CallTimeoutError:
-            health = self.communicator.health
-            health.time_out("the others to reach a barrier", opts.timeout.total_seconds())
-            raise health.error() from None
-        return None
+        return self._run(BARRIER, [], token, opts)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -258,17 +246,10 @@ class Group(dist.ProcessGroup):
         self.communicator.health.set_timeout(timeout.total_seconds())
 
     def shutdown(self) -> None:
-        while self.dependents:
-            self.dependents.pop().close()
-        # The store may be a server, whose port the next world needs.
-        self._store = None
-        self.job.destroy_group(self.communicator)
+        self._end(self._shut_down)
 
     def abort(self) -> None:
-        self.communicator.health.fail_here("aborted the group")
-        for dependent in self.dependents:
-            dependent.fail("aborted the group")
-        self.shutdown()
+        self._end(self._abort)
 
     def getBackendName(self) -> str:
         return NAME
@@ -305,6 +286,23 @@ class Group(dist.ProcessGroup):
 
     get_backend = _get_backend
 
+    def _end(self, how: Callable[[], None]) -> None:
+        # The store may be a server, whose port the next world needs.
+        self._store = None
+        if not self.communicator.health.is_inherited:
+            reentry.end_safely(how, self.communicator)
+
+    def _shut_down(self) -> None:
+        while self.dependents:
+            self.dependents.pop().close()
+        self.job.destroy_group(self.communicator)
+
+    def _abort(self) -> None:
+        self.communicator.health.fail_here("aborted the group")
+        for dependent in self.dependents:
+            dependent.fail("aborted the group")
+        self._shut_down()
+
     def _reduce(
         self, kind: Kind, inputs: list[Tensor], output: Tensor, opts: Any, root: int | None = None
     ) -> Work | None:
@@ -319,12 +317,14 @@ class Group(dist.ProcessGroup):
         opts: Any,
         carrier: Carrier | None = None,
     ) -> Work | None:
-        wait = not opts.asyncOp
+        wait, timeout, group = not opts.asyncOp, arguments.own_timeout(opts), self.communicator
+        if group.compares_shapes:
+            call = arguments.with_shape(call, inputs, outputs)
         if profiler._is_profiler_enabled:
             with profiling.calling(call.kind, inputs or outputs, self._size):
-                pending = self.communicator.collective(call, inputs, outputs, wait, carrier)
+                pending = group.collective(call, inputs, outputs, wait, carrier, timeout)
         else:
-            pending = self.communicator.collective(call, inputs, outputs, wait, carrier)
+            pending = group.collective(call, inputs, outputs, wait, carrier, timeout)
         # As with NCCL, a blocking call gets no Work if it has nothing left to wait for.
         return self._work(outputs, pending) if pending or not wait else None
 
@@ -353,12 +353,6 @@ class Group(dist.ProcessGroup):
 
     def _at_root(self, lists: Sequence[Any], like: Tensors, root: int, what: str) -> list[Tensor]:
         return check_list(lists, like, self._size, what) if root == self._rank else []
-
-
-def _is_for_join() -> bool:
-    """DDP keeps only the C++ half of that call's Work, whose own `wait` would never return."""
-    callers = islice(traceback.walk_stack(sys._getframe()), 8)
-    return any(frame.f_code.co_name == "notify_join_context" for frame, _ in callers)
 
 
 def as_hetccl(group: dist.ProcessGroup | None, caller: str) -> Group:

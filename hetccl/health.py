@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 from . import _core
 from .card import Card
 from .errors import CallTimeoutError, HetcclError, MismatchError, PeerError
 from .failure import Failure
+from .latch import Latch
 from .log import warn_once
 
 # A link only shows that something went wrong. The control tree gets this long to say what.
@@ -42,12 +45,16 @@ class Health:
         self.failure: Failure | None = None
         self._observer = observer
         self._lock = threading.RLock()
-        self._explained = threading.Event()
+        self._explained = Latch()
         # What to say at `_due`, if nothing better has come by then.
         self._fallback: Failure | None = None
         self._due = math.inf
         # When to log the failure, unless a call has raised it by then.
         self._unheard_at = math.inf
+        # How many threads are in a `wait(timeout)` that is longer than the group's timeout.
+        self._long_waits = 0
+        # Whether this is a forked child's copy of the group.
+        self.is_inherited = False
 
     @property
     def failed(self) -> bool:
@@ -57,7 +64,30 @@ class Health:
         if seconds <= 0:
             raise ValueError(f"{self.me} was given a timeout of {seconds:g} s; make it positive")
         self.timeout = seconds
-        _core.guard_set_timeout(self.guard, seconds)
+        self._apply_timeout()
+
+    @property
+    def timeout_in_force(self) -> float:
+        """The timeout of the oldest unfinished collective: its own, or else the group's."""
+        return _core.guard_timeout(self.guard)[1]
+
+    @contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        """Suspends the group's timeout, for a caller that waits with a longer one."""
+        try:
+            self._apply_timeout(long_waits=1)
+            yield
+        finally:
+            self._apply_timeout(long_waits=-1)
+
+    def disown(self) -> None:
+        """In a forked child: refuses every call from now on, and tells nobody."""
+        self._lock, self._explained, self._unheard_at = threading.RLock(), Latch(True), math.inf
+        cause = (
+            f"process {os.getpid()} is a forked child of {self.me}, and cannot use its parent's "
+            "group; make the call in the parent"
+        )
+        self.failure, self.is_inherited = Failure.of(HetcclError, cause, ()), True
 
     def check(self) -> None:
         if _core.guard_failure(self.guard):
@@ -169,12 +199,38 @@ class Health:
         self, awaited: str, seconds: float | None = None, suspects: Sequence[int] = ()
     ) -> None:
         """`suspects` are at fault whatever collectives they have made."""
-        lead = f"{self.me} waited {seconds or self.timeout:g} s for {awaited}"
+        seconds = seconds or self.timeout_in_force
+        lead = f"{self.me} waited {seconds:g} s for {awaited}"
         if self.await_roll_call(lead):
             self._observer.on_timeout(lead, suspects)
 
     def await_roll_call(self, lead: str) -> bool:
         return self.suspect(Failure.of(CallTimeoutError, lead, ()), 8 * EXPLANATION_SECONDS)
 
+    def _apply_timeout(self, long_waits: int = 0) -> None:
+        with self._lock:
+            self._long_waits += long_waits
+            # The timeout that ran out stays, for the error's message.
+            if not self.failed:
+                _core.guard_set_timeout(self.guard, math.inf if self._long_waits else self.timeout)
+
     def _prefix(self) -> str:
-        return f"hetccl rank {self.me.rank}{self._observer.last_call()}: "
+        last_call = "" if self.is_inherited else self._observer.last_call()
+        return f"hetccl rank {self.me.rank}{last_call}: "
+
+
+class Deadline:
+    """The end of a wait in Python that a collective depends on, such as one for a library.
+
+    As in the core, the time starts again whenever the group finishes a collective.
+    """
+
+    def __init__(self, health: Health) -> None:
+        self._guard, self._start = health.guard, time.monotonic()
+        self._oldest_call = _core.guard_timeout(self._guard)[0]
+
+    def has_passed(self) -> bool:
+        oldest_call, seconds = _core.guard_timeout(self._guard)
+        if oldest_call != self._oldest_call:
+            self._oldest_call, self._start = oldest_call, time.monotonic()
+        return time.monotonic() - self._start > seconds

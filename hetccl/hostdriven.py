@@ -2,79 +2,66 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 from collections.abc import Callable
 
+from .latch import Latch
 
-class HostDriven:
-    """Counts the process's work that a host thread has yet to issue.
+# The sends, receives and collectives that a host thread has yet to issue, in all of the process's
+# groups. While there are any, no counter wait may go on a stream: it could stall the hardware queue
+# that they need.
+unissued: set[object] = set()
+# For each driver that is running, a latch that is set once it has issued all that it was given.
+_last_calls: dict[Driver, Latch] = {}
 
-    While there is any, in any group, no counter wait may go on a stream: it could stall the
-    hardware queue that this work needs.
+os.register_at_fork(after_in_child=unissued.clear)
+os.register_at_fork(after_in_child=_last_calls.clear)
+
+
+def calls_ahead() -> list[Latch]:
+    """What a call must wait for before it enters a vendor's library, to keep the caller's order.
+
+    NCCL deadlocks if ranks enter two communicators in different orders. Its kernels also stall a
+    hardware queue, so they must not overtake the steps of a group that has no library either.
     """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._count = 0
-
-    @property
-    def is_busy(self) -> bool:
-        return self._count > 0
-
-    def join(self) -> None:
-        with self._lock:
-            self._count += 1
-
-    def join_if_any(self) -> bool:
-        with self._lock:
-            self._count += bool(self._count)
-            return bool(self._count)
-
-    def leave(self) -> None:
-        with self._lock:
-            self._count -= 1
-
-
-host_driven = HostDriven()
+    return [issued for issued in list(_last_calls.values()) if not issued.is_set]
 
 
 class Driver:
-    """A thread that issues calls in the order given. It runs while it has users."""
+    """A group's thread for issuing collectives, in the order given. It starts with the first."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users: set[object] = set()
-        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+    def __init__(self, enter_thread: Callable[[], None]) -> None:
+        self._enter_thread = enter_thread
+        self._calls: queue.SimpleQueue[tuple[Callable[[], None], Latch] | None]
+        self._calls = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def defer(
-        self, user: object, enter_thread: Callable[[], None], call: Callable[[], None]
-    ) -> None:
-        """The caller has joined `host_driven` for it."""
-        with self._lock:
-            self._users.add(user)
-            self._calls.put(call)
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._run, args=(enter_thread,), name="hetccl-driver", daemon=True
-                )
-                self._thread.start()
+    def defer(self, issue: Callable[[], None], issued: Latch) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name="hetccl-driver", daemon=True)
+            thread.start()
+            self._thread = thread
+        unissued.add(issued)
+        _last_calls[self] = issued
+        self._calls.put((issue, issued))
 
-    def release(self, user: object) -> None:
-        """Its calls must all have been issued."""
-        with self._lock:
-            self._users.discard(user)
-            if self._thread and not self._users:
-                self._calls.put(None)
-                self._thread.join()
-                self._thread = None
+    def close(self) -> None:
+        """Waits until all calls have been issued."""
+        if self._thread:
+            self._calls.put(None)
+            self._thread.join()
+        _last_calls.pop(self, None)
 
-    def _run(self, enter_thread: Callable[[], None]) -> None:
-        enter_thread()
+    def _run(self) -> None:
+        self._enter_thread()
         while call := self._calls.get():
+            issue, issued = call
             try:
-                call()
+                issue()
             finally:
-                del call
-                host_driven.leave()
+                # They hold the call's tensors.
+                del call, issue
+                unissued.discard(issued)
+                issued.set()

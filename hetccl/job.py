@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import atexit
+import ctypes
 import math
-import multiprocessing.util
 import os
-import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import _core, dumps
+from . import _core, dumps, exiting
 from .budget import Budget, Bytes, budget
 from .communicator import Communicator, Services
 from .control.attempt import attempt
@@ -42,17 +41,42 @@ def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
     return [job.dump(folder) for job in _jobs]
 
 
-def error_in_hand(at_exit: bool = False) -> BaseException | None:
-    error = sys.exc_info()[1]
-    if at_exit and not error and not hasattr(sys, "ps1"):
-        error = getattr(sys, "last_value", None)
-    return None if isinstance(error, SystemExit) and not error.code else error
-
-
 def _let_callbacks_end() -> None:
     """They may have collectives still to make."""
     with suppress(HetcclError):
         await_callbacks()
+
+
+def _groups_of_all_jobs() -> list[tuple[Job, Communicator]]:
+    return [(job, group) for job in _jobs.copy() for group in job.assembled_groups()]
+
+
+def _after_main(error: BaseException | None) -> None:
+    if not error:
+        return _let_callbacks_end()
+    for _, group in _groups_of_all_jobs():
+        group.health.fail_here(f"ended with {error!r}")
+
+
+def _destroy_all() -> None:
+    _let_callbacks_end()
+    groups = _groups_of_all_jobs()
+    # All leave before any is closed, since a peer may be waiting in any of them.
+    for _, group in groups:
+        group.leave()
+    for job, group in reversed(groups):
+        job.destroy_group(group)
+
+
+def _disown_all() -> None:
+    """A forked child never frees its parent's jobs: their destructors would act on the peers."""
+    for job in _jobs:
+        job.disown()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(job))
+    _jobs.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 class Job:
@@ -70,6 +94,7 @@ class Job:
         """Meets the other `ranks` on the store. Those of `one_launch` share a default group."""
         self._rank, self._pid = rank, os.getpid()
         self._groups: dict[str, Communicator] = {}
+        self._undestroyed: dict[str, Communicator] = {}
         self._made: Counter[tuple[int, ...]] = Counter()
         self._lock = threading.RLock()
         self._has_dumped = False
@@ -93,9 +118,10 @@ class Job:
         if not _jobs:
             _core.crew_resize(self._cards[rank].threads)
         _jobs.append(self)
-        atexit.register(self._at_exit)
-        # A forked child of multiprocessing skips atexit, but runs these.
-        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
+        if _destroy_all not in exiting.at_the_end:
+            exiting.after_main.append(_after_main)
+            exiting.at_the_end.append(_destroy_all)
+            exiting.watch()
 
     def make_group(
         self,
@@ -105,6 +131,8 @@ class Job:
         own: Budget | None = None,
         is_bulk: bool = False,
     ) -> Communicator:
+        if os.getpid() != self._pid:
+            raise next(iter(self._groups.values())).health.error()
         with self._lock:
             self._has_dumped = False
             self._made[tuple(ranks)] += 1
@@ -124,13 +152,15 @@ class Job:
             group.health.fail_on(error, "making the group")
             self._forget(group)
             raise
+        self._undestroyed[name] = group
         return group
 
     def destroy_group(self, group: Communicator) -> None:
-        if self._groups.get(group.name) is not group or os.getpid() != self._pid:
+        # A group is destroyed once, however many threads and signal handlers ask.
+        if os.getpid() != self._pid or not self._undestroyed.pop(group.name, None):
             return
         # In a `finally` or a handler: the peers may be waiting elsewhere, so do not wait for them.
-        if (error := error_in_hand()) and group.busy:
+        if (error := exiting.error_in_hand()) and group.busy:
             group.health.fail_here(f"ended with {error!r}")
         try:
             _let_callbacks_end()
@@ -144,8 +174,14 @@ class Job:
 
     def destroy_later(self, group: Communicator) -> None:
         """For the garbage collector, which may run on any thread and under any lock."""
-        if group.name in self._groups:
-            threading.Thread(target=self.destroy_group, args=(group,), name="hetccl-end").start()
+        if group.name in self._undestroyed:
+            ending = partial(self.destroy_group, group)
+            threading.Thread(target=ending, name="hetccl-end", daemon=False).start()
+
+    def disown(self) -> None:
+        self._undestroyed.clear()
+        for group in self._groups.values():
+            group.disown()
 
     def dump(self, folder: Path) -> Path:
         with self._lock:
@@ -157,7 +193,7 @@ class Job:
             group.liaison.on_notice(notice)
 
     def on_tick(self) -> None:
-        for group in self._assembled():
+        for group in self.assembled_groups():
             group.on_tick()
         free_stranded()
 
@@ -165,7 +201,7 @@ class Job:
         found = self._groups.get(group)
         return found.liaison.history.last() if found else (0, "")
 
-    def _assembled(self) -> list[Communicator]:
+    def assembled_groups(self) -> list[Communicator]:
         return [group for group in list(self._groups.values()) if group.assembled.is_set()]
 
     def _dump_on_failure(self) -> None:
@@ -189,28 +225,13 @@ class Job:
                 return group.links.answer(wire, hello)
 
     def _forget(self, group: Communicator) -> None:
-        self._groups.pop(group.name, None)
-        if not self._groups:
-            atexit.unregister(self._at_exit)
-            self._finalizer.cancel()
-            self._resources.close()
-            self._stores.clear()
+        with self._lock:
+            self._groups.pop(group.name, None)
+            if self._groups or self not in _jobs:
+                return
             _jobs.remove(self)
-            free_stranded()
-            if not _jobs:
-                _core.crew_resize(1)
-
-    def _at_exit(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        groups = self._assembled()
-        error = error_in_hand(at_exit=True)
-        if not error:
-            _let_callbacks_end()
-        for group in groups:
-            if error:
-                group.health.fail_here(f"ended with {error!r}")
-            # All at once, since a peer may be waiting in any of them.
-            group.leave()
-        for group in reversed(groups):
-            self.destroy_group(group)
+        self._resources.close()
+        self._stores.clear()
+        free_stranded()
+        if not _jobs:
+            _core.crew_resize(1)

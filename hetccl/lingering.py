@@ -30,7 +30,7 @@ class _Block(NamedTuple):
 
 
 _blocks: list[_Block] = []
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 @contextmanager
@@ -55,10 +55,17 @@ def free_unclaimed() -> None:
         blocks = _blocks.copy()
         _blocks.clear()
     for block in blocks:
-        poller = select.poll()
-        poller.register(block.claim, select.POLLIN)
-        if poller.poll(max(0.0, block.awaited_until - time.monotonic()) * 1000):
+        if _is_unclaimed(block):
             block.memory.close()
         else:
             with _lock:
                 _blocks.append(block)
+
+
+def _is_unclaimed(block: _Block) -> bool:
+    # A forked child has closed the socket, and the block is not its to free.
+    if block.claim.fileno() < 0:
+        return False
+    poller = select.poll()
+    poller.register(block.claim, select.POLLIN)
+    return bool(poller.poll(max(0.0, block.awaited_until - time.monotonic()) * 1000))

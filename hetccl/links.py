@@ -72,12 +72,13 @@ class Links:
     def get(self, peer: int, lane: Lane) -> Link:
         """Raises OSError if the peer cannot be reached, and ValueError if a limit forbids it."""
         key = peer, lane
+        timeout = self._health.timeout if lane is Lane.P2P else self._health.timeout_in_force
         with self._changed:
             dials = key not in self._claimed
             self._claimed.add(key)
         try:
             if dials:
-                self._dial(peer, lane)
+                self._dial(peer, lane, timeout)
         except BaseException as error:
             with self._changed:
                 # The peer's own dial may have won, and the peer have sent all it had and left.
@@ -87,7 +88,7 @@ class Links:
                 if not lost_race:
                     self._claimed.discard(key)
                     raise
-        deadline = time.monotonic() + self._health.timeout
+        deadline = time.monotonic() + timeout
         with self._changed:
             while not self._changed.wait_for(lambda: key in self._links, 0.1):
                 self._health.check()
@@ -123,7 +124,7 @@ class Links:
             with suppress(queue.Empty):
                 return self._wires.get(timeout=0.1)
             if time.monotonic() > deadline:
-                health.time_out(f"{card} to connect", suspects=[card.rank])
+                health.time_out(f"{card} to connect", health.timeout, [card.rank])
             health.check()
 
     def answer(self, wire: Wire, hello: Message) -> None:
@@ -181,13 +182,12 @@ class Links:
         self._links.clear()
         free_unclaimed()
 
-    def _dial(self, peer: int, lane: Lane) -> None:
+    def _dial(self, peer: int, lane: Lane, timeout: float) -> None:
         card, local = self._cards[peer], self._survey.transports[peer].local
         slot_bytes = self._slot_bytes(peer, lane)
 
         def dial(**hello: object) -> Wire:
-            health = self._health
-            return self._switchboard.dial(card, local, health.timeout, health.check, **hello)
+            return self._switchboard.dial(card, local, timeout, self._health.check, **hello)
 
         def more_wires(count: int) -> list[Wire]:
             wires = [dial(to=reply["token"], index=index) for index in range(count)]

@@ -12,30 +12,45 @@ import torch
 
 from .communicator import Communicator
 from .errors import CallTimeoutError, HetcclError
+from .failure import Failure
 from .pending import Pending
 
 RESERVED_TAG = -(1 << 63)
+# The other ranks outwait the first by this much, so that they hear whom it names.
+_VERDICT_SECONDS = 2.0
 
 
 def monitored_barrier(group: Communicator, seconds: float, names_all: bool) -> None:
-    health = group.health
-
-    def post(sends: bool, peer: int) -> Pending:
-        return group.transfer(torch.empty(0, device="cpu"), sends, peer, RESERVED_TAG)
-
     if group.rank:
-        try:
-            for pending in (post(True, 0), post(False, 0)):
-                pending.wait(math.inf)
-        except HetcclError as error:
-            raise type(error)(
-                f"Rank {group.rank} successfully reached monitoredBarrier, but received errors "
-                f"while waiting for send/recv from rank 0: {error}"
-            ) from None
-        return
+        _report_to_first_rank(group, seconds)
+    else:
+        _hear_from_all(group, seconds, names_all)
+
+
+def _post(group: Communicator, sends: bool, peer: int) -> Pending:
+    return group.transfer(torch.empty(0, device="cpu"), sends, peer, RESERVED_TAG)
+
+
+def _report_to_first_rank(group: Communicator, seconds: float) -> None:
+    health, first = group.health, group.cards[0]
+    try:
+        for pending in (_post(group, True, 0), _post(group, False, 0)):
+            pending.wait(seconds + _VERDICT_SECONDS)
+    except HetcclError as error:
+        if isinstance(error, CallTimeoutError):
+            health.time_out(f"{first} in monitored_barrier", seconds, [first.rank])
+        cause = health.error() if health.failed else error
+        lead = (
+            f"Rank {group.rank} successfully reached monitoredBarrier, but received errors while "
+            "waiting for send/recv from rank 0: "
+        )
+        raise Failure.of(type(cause), str(cause), cause.ranks).raised(lead) from None
+
+
+def _hear_from_all(group: Communicator, seconds: float, names_all: bool) -> None:
     deadline = time.monotonic() + seconds
     absent = []
-    for peer, pending in {peer: post(False, peer) for peer in range(1, group.size)}.items():
+    for peer, pending in {peer: _post(group, False, peer) for peer in range(1, group.size)}.items():
         try:
             pending.wait(max(0.0, deadline - time.monotonic()))
         except HetcclError:
@@ -48,7 +63,7 @@ def monitored_barrier(group: Communicator, seconds: float, names_all: bool) -> N
             + ", ".join(str(group.cards[peer]) for peer in named)
         )
         ranks = [group.cards[peer].rank for peer in absent]
-        health.fail(CallTimeoutError, cause, ranks)
-        raise health.local_error(CallTimeoutError, cause, ranks)
-    for pending in [post(True, peer) for peer in range(1, group.size)]:
+        group.health.fail(CallTimeoutError, cause, ranks)
+        raise group.health.local_error(CallTimeoutError, cause, ranks)
+    for pending in [_post(group, True, peer) for peer in range(1, group.size)]:
         pending.wait(math.inf)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
+from .tracing import may_be_tracing, refuse_tracing
+
 _Result = TypeVar("_Result")
 _Method = Callable[..., _Result]
 _FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
@@ -21,6 +23,8 @@ def short_forms(
 
         @wraps(method)
         def call(self: Any, *given: Any, **named: Any) -> _Result:
+            if may_be_tracing():
+                refuse_tracing(method.__name__.lstrip("_"))
             if len(given) > buffers and hasattr(given[buffers], "asyncOp"):
                 return method(self, *given, **named)
             options = named.pop("opts", None) or kind()

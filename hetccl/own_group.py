@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from . import reentry
 from .arguments import movement
 from .budget import Budget, Bytes
 from .communicator import Communicator
@@ -63,6 +64,10 @@ class OwnGroups:
             group.health.fail_here(what_happened)
 
     def close(self) -> None:
+        if not any(group.health.is_inherited for group in self._made):
+            reentry.end_safely(self._close, *self._made)
+
+    def _close(self) -> None:
         self.users.close()
         while self._made:
             self._job.destroy_group(self._made.pop())

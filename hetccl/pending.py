@@ -6,6 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
@@ -13,11 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from . import profiling
+from . import ddp, profiling
 from .eager import never_traced
 from .errors import CallTimeoutError, HetcclError
 from .futures import SLICE_SECONDS, Completer
 from .health import Health
+
+_AS_USUAL = nullcontext()
 
 
 class Pending(ABC):
@@ -50,11 +53,16 @@ class Pending(ABC):
         raise NotImplementedError
 
     def _block(self, poll: Callable[[float], bool], limit: float) -> None:
-        deadline = time.monotonic() + limit
-        while not poll(max(0.0, min(SLICE_SECONDS, deadline - time.monotonic()))):
-            if time.monotonic() >= deadline:
-                cause = f"the call is still running after the {limit:g} s given to wait()"
-                raise self.health.local_error(CallTimeoutError, cause)
+        """Calls `poll` with a number of seconds until it returns True, or `limit` is up."""
+        health, deadline = self.health, time.monotonic() + limit
+        if health.is_inherited:
+            raise health.error()
+        is_longer = self.in_turn and health.timeout < limit < math.inf
+        with health.without_timeout() if is_longer else _AS_USUAL:
+            while not poll(max(0.0, min(SLICE_SECONDS, deadline - time.monotonic()))):
+                if time.monotonic() >= deadline:
+                    cause = f"the call is still running after the {limit:g} s given to wait()"
+                    raise health.local_error(CallTimeoutError, cause)
 
 
 @never_traced
@@ -138,4 +146,7 @@ class Work(dist.Work):
             for part in parts:
                 part.finish()
 
+        if parts[0].health.is_inherited:
+            raise parts[0].health.error()
+        ddp.raise_failure_from_backward(finish)
         return self._completer.complete(finish, self._result, all(p.in_turn for p in parts))

@@ -5,6 +5,7 @@ So all vendors get the same bits, which they would not if each summed every rank
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from .errors import MismatchError
 _MOST_DIMENSIONS = 64
 
 
-def all_reduce(group: Any, tensor: Tensor, op: Any) -> None:
+def all_reduce(group: Any, tensor: Tensor, op: Any, timeout: timedelta) -> None:
     """Blocks the host, since the sizes of the later steps depend on the peers' entries."""
     if tensor.layout != torch.sparse_coo:
         raise ValueError(f"a tensor has layout {tensor.layout}; convert it with to_sparse_coo()")
@@ -25,10 +26,10 @@ def all_reduce(group: Any, tensor: Tensor, op: Any) -> None:
     with torch.no_grad():
         mine = tensor.coalesce()
         indices, values = mine.indices().t(), mine.values()
-        counts = _entries_of_each(group, mine)
+        counts = _entries_of_each(group, mine, timeout)
         padded = indices.new_zeros(max(counts), mine.sparse_dim())
         padded[: len(indices)] = indices
-        gathered = _gathered(group, padded)
+        gathered = _gathered(group, padded, timeout)
         everyones = torch.cat([rows[:n] for rows, n in zip(gathered, counts, strict=True)])
         # An entry's place in the flattened tensor orders it as a coalesced tensor does.
         steps = torch.empty(mine.shape[: mine.sparse_dim()], device="meta").stride()
@@ -38,7 +39,7 @@ def all_reduce(group: Any, tensor: Tensor, op: Any) -> None:
         first = sum(counts[: group.rank()])
         totals = values.new_zeros(len(union), *values.shape[1:])
         totals[slots[first : first + len(values)]] = values
-        group.allreduce(totals, op).wait()
+        group.allreduce(totals, op, timeout).wait()
         tensor.copy_(
             torch.sparse_coo_tensor(
                 united.t().contiguous(), totals, mine.shape,
@@ -47,10 +48,10 @@ def all_reduce(group: Any, tensor: Tensor, op: Any) -> None:
         )  # fmt: skip
 
 
-def _entries_of_each(group: Any, mine: Tensor) -> list[int]:
+def _entries_of_each(group: Any, mine: Tensor, timeout: timedelta) -> list[int]:
     sizes = [*mine.shape, *[-1] * (_MOST_DIMENSIONS - mine.dim())]
     outline = torch.tensor([len(mine.values()), mine.sparse_dim(), *sizes], device="cpu")
-    outlines = _gathered(group, outline).tolist()
+    outlines = _gathered(group, outline, timeout).tolist()
 
     cards = group.communicator.cards
 
@@ -68,7 +69,7 @@ def _entries_of_each(group: Any, mine: Tensor) -> list[int]:
     return [theirs[0] for theirs in outlines]
 
 
-def _gathered(group: Any, mine: Tensor) -> Tensor:
+def _gathered(group: Any, mine: Tensor, timeout: timedelta) -> Tensor:
     everyones = mine.new_empty(group.size(), *mine.shape)
-    group.all_gather_single(everyones, mine).wait()
+    group.all_gather_single(everyones, mine, timeout).wait()
     return everyones

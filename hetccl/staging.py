@@ -71,12 +71,14 @@ class Staging:
         self.has_foreign = any(tensor.device != device for tensor in tensors)
         self._carrier = carrier
         self._returns: list[tuple[Tensor, Tensor]] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         for index, tensor in enumerate(tensors):
             if carrier or not is_plain(tensor, backend, device):
                 self.plain[index] = self._stand_in(tensor, backend, device, index in read)
                 if index in written:
                     self._returns.append((tensor, self.plain[index]))
+        self.writes_back = bool(self._returns)
+        self.writes_to_host = any(tensor.device != device for tensor, _ in self._returns)
 
     def _stand_in(
         self, tensor: Tensor, backend: Backend, device: torch.device, read: bool
@@ -131,7 +133,7 @@ def stage(
         (call.root == rank) == (call.kind == "broadcast")
     )
     read = range(end if call.kind in IN_PLACE else len(inputs))
-    written = range(end if only_gives else len(inputs), end)
+    written = range(end if only_gives or call.kind == "barrier" else len(inputs), end)
     return Staging(inputs + outputs, backend, backend.device, read, written, carrier)
 
 

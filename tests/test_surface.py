@@ -93,7 +93,7 @@ def timeouts_that_change(rank):
     options = dist.BarrierOptions()
     options.asyncOp, options.timeout = False, timedelta(seconds=0.2)
     if rank == 0:
-        raises_within(5, CallTimeoutError, "0.2 s .* barrier", longer.barrier, options)
+        raises_within(5, CallTimeoutError, "barrier.* waited 0.2 s", longer.barrier, options)
     dist.barrier()
 
 

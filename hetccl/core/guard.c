@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sched.h>
+#include <stdlib.h>
 #include <time.h>
 
 #include "pump.h"
@@ -24,9 +25,53 @@ static void mark_failed(Link *link) {
     link_ring_doorbell(link);
 }
 
+uint32_t guard_oldest_call(Guard *guard) {
+    if (guard->failure) return guard->failed_in;
+    return (guard->finished ? *guard->finished : guard->retired) + 1;
+}
+
+static void drop_first_own_timeout(Guard *guard) {
+    OwnTimeout *first = guard->own_timeouts;
+    guard->own_timeouts = first->next;
+    free(first);
+}
+
+static int64_t timeout_locked(Guard *guard) {
+    uint32_t oldest = guard_oldest_call(guard);
+    while (guard->own_timeouts && reached(oldest - 1, guard->own_timeouts->number))
+        drop_first_own_timeout(guard);
+    const OwnTimeout *own = guard->own_timeouts;
+    return own && own->number == oldest ? own->ns : guard->timeout_ns;
+}
+
+int64_t guard_timeout(Guard *guard) {
+    if (!guard->own_timeouts) return guard->timeout_ns;
+    pthread_mutex_lock(&lock);
+    int64_t ns = timeout_locked(guard);
+    pthread_mutex_unlock(&lock);
+    return ns;
+}
+
+bool guard_time_call(Guard *guard, uint32_t number, int64_t ns) {
+    OwnTimeout *own = malloc(sizeof *own);
+    if (!own) return false;
+    *own = (OwnTimeout){NULL, number, ns};
+    pthread_mutex_lock(&lock);
+    timeout_locked(guard); /* drops those of calls that have finished */
+    OwnTimeout *last = guard->own_timeouts;
+    while (last && last->next) last = last->next;
+    if (last)
+        last->next = own;
+    else
+        guard->own_timeouts = own;
+    pthread_mutex_unlock(&lock);
+    return true;
+}
+
 static void fail_locked(Guard *guard, Cause cause, int peer) {
-    uint64_t none = 0, failure = (uint64_t)(uint32_t)peer << 32 | cause;
-    if (!atomic_compare_exchange_strong(&guard->failure, &none, failure)) return;
+    if (guard->failure) return;
+    guard->failed_in = guard_oldest_call(guard);
+    guard->failure = (uint64_t)(uint32_t)peer << 32 | cause;
     for (Link *link = guard->links; link; link = link->next) mark_failed(link);
     word_wake(&guard->bell.value);
 }
@@ -35,6 +80,13 @@ static void fail_locked(Guard *guard, Cause cause, int peer) {
 void guard_fail(Guard *guard, Cause cause, int peer) {
     pthread_mutex_lock(&lock);
     fail_locked(guard, cause, peer);
+    pthread_mutex_unlock(&lock);
+}
+
+void guard_poll(Guard *guard) {
+    pthread_mutex_lock(&lock);
+    for (Link *link = guard->links; link; link = link->next)
+        if (link->page->failed) fail_locked(guard, PEER_FAILED, link->peer);
     pthread_mutex_unlock(&lock);
 }
 
@@ -76,7 +128,7 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
             int64_t waited = now_ns() - start;
             if (closed) {
                 guard_fail(guard, PEER_CLOSED, link->peer);
-            } else if (waited > guard->timeout_ns) {
+            } else if (waited > guard_timeout(guard)) {
                 guard_fail(guard, TIMED_OUT, link->peer);
             } else if (waited > next_check && interrupt && interrupt->check) {
                 next_check = waited + CHECK_NS;
@@ -153,7 +205,7 @@ static void watch_stream(Guard *guard, int64_t now) {
     bool idle = finished == guard->enqueued;
     if (idle || finished != guard->last_finished) guard->last_progress = now;
     guard->last_finished = finished;
-    if (now - guard->last_progress > guard->timeout_ns) fail_locked(guard, TIMED_OUT, -1);
+    if (now - guard->last_progress > timeout_locked(guard)) fail_locked(guard, TIMED_OUT, -1);
     if (!guard->failure) return;
     if (!guard->failed_at) guard->failed_at = now;
     if (idle || now - guard->failed_at < GRACE_NS) return;
@@ -186,7 +238,10 @@ static void *sentinel(void *unused) {
 /* A forked child has none of these threads, and must not touch its parent's links. */
 void guard_forget_all(void) {
     pthread_mutex_init(&lock, NULL);
-    guards = NULL;
+    for (; guards; guards = guards->next) {
+        guards->links = NULL;
+        guards->failure = ABORTED;
+    }
     sentinel_running = false;
 }
 
@@ -218,5 +273,6 @@ void guard_close(Guard *guard) {
         }
     }
     guard->links = NULL;
+    while (guard->own_timeouts) drop_first_own_timeout(guard);
     pthread_mutex_unlock(&lock);
 }

@@ -15,9 +15,19 @@ typedef enum {
     INTERRUPTED, /* a signal handler or a callback raised */
 } Cause;
 
+/* A timeout that one call has in place of the group's. */
+typedef struct OwnTimeout {
+    struct OwnTimeout *next;
+    uint32_t number;
+    int64_t ns;
+} OwnTimeout;
+
 typedef struct Guard {
     _Atomic uint64_t failure; /* the cause, and above it the peer; only the first is kept */
     _Atomic int64_t timeout_ns;
+    OwnTimeout *_Atomic own_timeouts; /* in the order of their calls */
+    Word retired;                     /* calls that the host has finished */
+    uint32_t failed_in;               /* the oldest call that was unfinished at the failure */
     Counter bell;           /* rung to wake the thread that drives send and receive */
     Word *_Atomic finished; /* calls that the device stream has finished, or NULL */
     Word enqueued;          /* calls that it has been given */
@@ -40,6 +50,15 @@ void guard_close(Guard *guard);
 void guard_add(Guard *guard, Link *link);
 void guard_forget_all(void);
 void guard_fail(Guard *guard, Cause cause, int peer);
+
+/* Fails the guard now if a peer has marked one of its links, and not at the sentinel's next round. */
+void guard_poll(Guard *guard);
+
+/* Gives a call that has yet to start its own timeout. Returns false if there is no memory. */
+bool guard_time_call(Guard *guard, uint32_t number, int64_t ns);
+/* The oldest unfinished call, and the timeout that it has. A failure stops both from changing. */
+uint32_t guard_oldest_call(Guard *guard);
+int64_t guard_timeout(Guard *guard);
 
 static inline Cause guard_cause(Guard *guard) { return (Cause)(uint32_t)guard->failure; }
 static inline int guard_peer(Guard *guard) { return (int32_t)(guard->failure >> 32); }

@@ -192,6 +192,7 @@ void runner_execute(Runner *runner, const Task *task, const Hooks *hooks) {
         Link *link = task->program->links[index];
         if (link->driven && link->tx->drained.value != link->sent) link_ring_doorbell(link);
     }
+    atomic_store_explicit(&runner->guard->retired, task->number, memory_order_relaxed);
     counter_set(&runner->retired, task->number);
 }
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -50,7 +50,6 @@ class Executor(ABC):
         self.completer = Completer(backend, health)
         self.scratch = Workspace(backend.device, scratch_bytes)
         self.in_flight: deque[Queued] = deque()
-        self._reaping = threading.Lock()
 
     @abstractmethod
     def compile(self, binding: Binding) -> Any:
@@ -89,10 +88,12 @@ class Executor(ABC):
                 call.wait(math.inf)
 
     def reap(self) -> None:
-        """Lets go of the tensors of calls that have ended, whether or not anyone waited."""
-        with self._reaping:
-            while self.in_flight and self.in_flight[0].ended():
-                self.in_flight.popleft()
+        """Copies back the outputs of calls that have ended, and lets go of their tensors."""
+        # Another thread, or a signal handler, may be doing the same.
+        with suppress(IndexError):
+            while self.in_flight and (call := self.in_flight[0]).ended():
+                with suppress(ValueError):
+                    self.in_flight.remove(call)
 
     def fail_on(self, error: BaseException) -> None:
         """A library often notices a dead peer first, and cannot say which."""

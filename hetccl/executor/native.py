@@ -47,6 +47,7 @@ class _Queued(Queued):
         self._block(self.ended, limit)
         if not _core.runner_succeeded(self._executor.runner, self._number):
             raise self.health.error()
+        self._executor.reap()
 
 
 class NativeExecutor(Executor):
@@ -83,6 +84,8 @@ class NativeExecutor(Executor):
         del self.running[number]
         if not succeeded:
             raise self.health.error()
+        if self.in_flight:
+            self.reap()
         if staging:
             staging.finish()
         return ()

@@ -31,6 +31,7 @@ class Script:
             link: (sent.get(peer, Traffic()).messages, taken.get(peer, Traffic()).messages)
             for peer, link in links.items()
         }
+        self.uses_library = not all(isinstance(step, Fold) for step in plan.steps)
         uses, actions = array("q"), array("q")
         calls: list[bytes] = []
         for link, counts in self.messages.items():

@@ -3,15 +3,15 @@
 A counter wait stalls the device's hardware queue, and with it the copies that a send or receive
 still has to issue. So while one of those is outstanding, a thread drives collectives instead,
 waiting on the host and queuing only steps that can run. The same thread serves a device whose
-streams cannot wait.
+streams cannot wait. Each group has such a thread, and they take turns to enter vendors' libraries.
 """
 
 from __future__ import annotations
 
 import math
-import threading
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 
 import torch
@@ -23,7 +23,8 @@ from ..budget import WORKSPACE_SLOTS
 from ..contracts import DeviceBackend, Event, Stream
 from ..futures import SLICE_SECONDS
 from ..health import Health
-from ..hostdriven import Driver, host_driven
+from ..hostdriven import Driver, calls_ahead, unissued
+from ..latch import Latch
 from ..memory import PAGE, HostMemory
 from ..pending import Pending
 from ..planner.steps import Fold
@@ -37,12 +38,8 @@ from .workspace import Workspace
 
 _RELEASE_SECONDS = 10.0
 _NOTHING = nullcontext()
-# For a call that its caller queues, and so is queued before anyone can ask.
-_SET = threading.Event()
-_SET.set()
-
-# Where every call is driven, one thread keeps the groups' library calls in the caller's order.
-_driver_of_all = Driver()
+# Calls that are queued on the caller's thread use this, since they never wait for the driver.
+_ALREADY_ENQUEUED = Latch(is_set=True)
 
 
 class _Queued(Queued):
@@ -52,7 +49,7 @@ class _Queued(Queued):
         number: int,
         tensors: list[Tensor],
         staging: Staging | None,
-        enqueued: threading.Event,
+        enqueued: Latch,
     ) -> None:
         super().__init__(executor.health)
         self._executor, self.number = executor, number
@@ -81,6 +78,7 @@ class _Queued(Queued):
         self.health.check()
         assert self.end is not None
         self._executor.backend.follow(self.end)
+        self._executor.copy_back_to_host(self)
         # The caller's stream now comes after the call, so its allocator may reuse the memory.
         self.tensors, self.staging = [], None
 
@@ -93,6 +91,7 @@ class _Queued(Queued):
         # Not `wait`: another thread's stream orders nothing that frees the caller's tensors.
         self._block(self.ended, math.inf)
         self.health.check()
+        self._executor.reap()
 
     def is_on_stream(self) -> bool:
         return self.end is not None and not (self.health.failed or self.waits_for_end)
@@ -122,15 +121,19 @@ class StreamExecutor(Executor):
         # Where the last call was queued, and its end. A blocking one may have no event.
         self._last_stream: Stream | None = None
         self._last_end: Event | None = None
-        self._driver = Driver() if backend.can_wait(0, 0) else _driver_of_all
+        self._driver = Driver(backend.enter_thread)
         self._always_waits = backend.can_wait(-1, MASK + 1)
-        self._last_enqueued = _SET
+        # The calls whose outputs are CPU tensors, which the host fills once the call has ended.
+        self._bound_for_host: deque[_Queued] = deque()
 
     def compile(self, binding: Binding) -> Script:
         with self.backend.active():
             steps = binding.plan.steps
             for members in dict.fromkeys(s.members for s in steps if not isinstance(s, Fold)):
-                self.vendor.join(members)
+                if not self.vendor.has_joined(members):
+                    # Joining makes a first call.
+                    self._await_turn(calls_ahead())
+                    self.vendor.join(members)
             script = Script(binding, self.backend, self.vendor, self.workspace)
         if script.in_python:
             with self._using_torch(self.stream):
@@ -157,23 +160,25 @@ class StreamExecutor(Executor):
         self._last_number = number = number & MASK
         if self.in_flight:
             self.reap()
-        may_drive = host_driven.is_busy or not self._always_waits
-        driven = may_drive and (host_driven.join_if_any() or self._join_if_waits_fail(compiled))
+        driven = bool(unissued or not self._always_waits) and self._needs_driver(compiled)
         # Nothing could overlap a blocking call, so this saves two hand-overs between streams.
         callers = self.backend.callers_stream() if wait and not driven else None
         if callers and not staging and self.backend.can_wait(number, number):
             self._enqueue(compiled, tensors, number, callers)
             self.health.check()
+            if self._bound_for_host:
+                self.copy_back_to_host()
             return ()
-        call = _Queued(self, number, tensors, staging, threading.Event() if driven else _SET)
+        call = _Queued(self, number, tensors, staging, Latch() if driven else _ALREADY_ENQUEUED)
+        if staging and staging.writes_to_host:
+            self._bound_for_host.append(call)
         start = None if callers else self.backend.mark()
         if driven:
             # A stream that followed a call which cannot be aborted would be stuck with it.
             call.waits_for_end |= not self.backend.can_abort
-            self._last_enqueued = call.enqueued
-            enqueue = partial(self._enqueue_driven, compiled, call, start)
+            ahead = calls_ahead() if compiled.uses_library else []
+            self._driver.defer(partial(self._drive, compiled, call, start, ahead), call.enqueued)
             self.in_flight.append(call)
-            self._driver.defer(self, self.backend.enter_thread, enqueue)
             return (call,)
         try:
             self._enqueue(compiled, tensors, number, callers or self.stream, start, call)
@@ -188,7 +193,7 @@ class StreamExecutor(Executor):
             return None
 
         def is_barred() -> object:
-            is_busy = self.in_flight or host_driven.is_busy
+            is_busy = self.in_flight or unissued
             return is_busy or not backend.is_active() or backend.capturing()
 
         def run(number: int, addresses: list[int]) -> bool:
@@ -204,7 +209,25 @@ class StreamExecutor(Executor):
         return super().busy or not self.wait_finished(self._last_number, 0.0)
 
     def wait_finished(self, number: int, limit: float) -> bool:
-        return _core.counter_wait(self._finished.address, number, limit)
+        """Afterwards the group's health shows whether a peer that fed the call had failed."""
+        finished = _core.counter_wait(self._finished.address, number, limit)
+        if finished:
+            _core.guard_poll(self.health.guard)
+        return finished
+
+    def copy_back_to_host(self, last: _Queued | None = None) -> None:
+        """Fills the CPU outputs of the calls before `last`, or else of all that were made."""
+        for call in self._bound_for_host.copy():
+            if last and (call.number - last.number) & MASK < MASK // 2:
+                break
+            call.finish()
+
+    def reap(self) -> None:
+        super().reap()
+        for call in self._bound_for_host.copy() if self._bound_for_host else ():
+            if not call.staging:
+                with suppress(ValueError):
+                    self._bound_for_host.remove(call)
 
     def has_succeeded(self, number: int) -> bool:
         # Remembered, since a failed stream is released, and then finishes all its calls.
@@ -218,33 +241,42 @@ class StreamExecutor(Executor):
                 self.vendor.abort()
                 if not self.wait_finished(self._last_number, _RELEASE_SECONDS):
                     return False
-        self._last_enqueued.wait()
-        self._driver.release(self)
+        self._driver.close()
         self.reap()
         self._resources.close()
         self.scratch.release()
         self.workspace.release()
         return True
 
-    def _join_if_waits_fail(self, script: Script) -> bool:
-        """Claims the host thread, if the stream cannot follow the call's counters by itself."""
+    def _needs_driver(self, script: Script) -> bool:
+        """Whether the group's thread must issue the call, because the caller's may not."""
+        # A call with no messages waits for no counter, and need only keep its place in the order.
+        if unissued and (script.messages or calls_ahead()):
+            return True
         for link, messages in script.messages.items():
             for first, count in zip(_core.link_counts(link.core), messages, strict=True):
                 if not self.backend.can_wait(first - RING_SLOTS, first + count + RING_SLOTS):
-                    host_driven.join()
                     return True
         return False
+
+    def _await_turn(self, ahead: list[Latch]) -> None:
+        """Each of those calls is issued in the end, if only because its group times out."""
+        for issued in ahead:
+            while not (issued.wait(SLICE_SECONDS) or self.health.failed):
+                pass
 
     @contextmanager
     def _using_torch(self, stream: Stream) -> Iterator[None]:
         with self.backend.active(), stream.current(), torch.inference_mode():
             yield
 
-    def _enqueue_driven(self, script: Script, call: _Queued, start: Event | None) -> None:
-        try:
-            self._enqueue(script, call.tensors, call.number, self.stream, start, call, True)
-        finally:
-            call.enqueued.set()
+    def _drive(
+        self, script: Script, call: _Queued, start: Event | None, ahead: list[Latch]
+    ) -> None:
+        # The call's timeout runs while it waits for its turn.
+        _core.guard_enqueued(self.health.guard, call.number)
+        self._await_turn(ahead)
+        self._enqueue(script, call.tensors, call.number, self.stream, start, call, True)
 
     def _enqueue(
         self,

@@ -18,10 +18,10 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ..card import Card
-from ..contracts import NEVER, Backend, DeviceBackend, Joining, LibraryCalls
+from ..contracts import Backend, DeviceBackend, Joining, LibraryCalls
 from ..control.rendezvous import name_of, store_host
 from ..futures import SLICE_SECONDS
-from ..health import Health
+from ..health import Deadline, Health
 from ..link import Link
 from ..log import warn_once
 from ..planner.steps import Buffer, Exchange, Span, Vendor
@@ -47,6 +47,14 @@ def free_stranded() -> None:
                 _stranded.remove(entry)
 
 
+def _strand_for_ever() -> None:
+    """A forked child has none of the threads that a library's destructor would wait for."""
+    _stranded[:] = [(entry, None) for entry in _stranded]
+
+
+os.register_at_fork(after_in_child=_strand_for_ever)
+
+
 def honoured(pg_options: Any, backend: Backend, domain: Domain, me: Card) -> Any:
     """The user's options if they are for the domain's library; else none, with a warning."""
     kind = backend.options_type()
@@ -64,6 +72,11 @@ def _require_descriptors(count: int) -> None:
     with ExitStack() as files:
         for _ in range(count):
             files.enter_context(open(os.devnull, "rb", buffering=0))
+
+
+def _timeout_of(library: Any) -> timedelta | None:
+    """A plug-in's library need not have options."""
+    return getattr(getattr(library, "options", None), "_timeout", None)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -97,7 +110,12 @@ class VendorCalls:
         # Those through which a call has been made.
         self._joined: set[tuple[int, ...]] = set()
         self._exposed: Any = None
+        # What the backend gave the exposed library, so that it would never time out by itself.
+        self._librarys_timeout: timedelta | None = None
         self._closer: threading.Thread | None = None
+
+    def has_joined(self, members: tuple[int, ...]) -> bool:
+        return members in self._joined
 
     def join(self, members: tuple[int, ...]) -> Any:
         """The communicator of `members`, who must all ask for theirs in the same order."""
@@ -106,10 +124,10 @@ class VendorCalls:
             joined: Future[None] = Future()
             thread = threading.Thread(target=self._join, args=(members, joined), daemon=True)
             thread.start()
-            start = time.monotonic()
+            deadline = Deadline(self._health)
             while thread.is_alive():
                 thread.join(SLICE_SECONDS)
-                self._check(start, members)
+                self._check(deadline, members)
             joined.result()
             self._joined.add(members)
         return self._communicators[members]
@@ -129,13 +147,17 @@ class VendorCalls:
 
     def expose(self, members: tuple[int, ...]) -> Any:
         """For the user. A device's library connects only when it gets its first call."""
-        self._exposed = self._make(members)
-        return self._exposed
+        library = self._make(members)
+        if not self._exposed:
+            self._librarys_timeout = _timeout_of(library)
+            self._exposed = library
+        return library
 
     def adopt_timeout(self) -> None:
         """A timeout that the user has set on the library itself becomes the group's."""
-        if self._exposed and (timeout := self._exposed.options._timeout) != NEVER:
-            self._exposed._set_default_timeout(NEVER)
+        library = self._exposed
+        if (timeout := _timeout_of(library)) and timeout != self._librarys_timeout:
+            library._set_default_timeout(self._librarys_timeout)
             self._health.set_timeout(timeout.total_seconds())
 
     def agree(self, members: tuple[int, ...], signature: int, number: int) -> None:
@@ -241,17 +263,17 @@ class VendorCalls:
     def _wait(self, work: Any, members: tuple[int, ...]) -> None:
         if work is None:
             return
-        start = time.monotonic()
+        deadline = Deadline(self._health)
         self._last_work[members] = work
         while not self._on_device and not work.is_completed():
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=SLICE_SECONDS))
-            self._check(start, members)
+            self._check(deadline, members)
         del self._last_work[members]
         work.wait()
 
-    def _check(self, start: float, members: tuple[int, ...]) -> None:
-        if time.monotonic() - start > self._health.timeout:
+    def _check(self, deadline: Deadline, members: tuple[int, ...]) -> None:
+        if deadline.has_passed():
             ranks = [self._cards[member].rank for member in members]
             self._health.time_out(f"{self._backend.library.name} among ranks {ranks}")
         self._health.check()

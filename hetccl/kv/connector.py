@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -12,9 +11,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import exiting
 from ..eager import never_traced
 from ..gathering import gather_json, member_of
-from ..job import error_in_hand
 from ..memory import HostMemory
 from ..own_group import OwnGroups
 from .dispatcher import Dispatcher
@@ -103,7 +102,11 @@ class Connector:
 
     def close(self) -> None:
         """Cancels the requests that are under way."""
-        self._close(at_exit=False)
+        if os.getpid() == self._pid:
+            # The peers must not take a crash for the end of the work, and may not be answering.
+            if error := exiting.error_in_hand():
+                self._groups.fail(f"ended with {error!r}")
+            self._groups.close()
 
     def __enter__(self) -> Connector:
         return self
@@ -128,15 +131,8 @@ class Connector:
             self._side = side
         users.callback(setattr, self, "_is_closed", True)
         # Python would stop its threads wherever they are.
-        atexit.register(self._close, at_exit=True)
-        users.callback(atexit.unregister, self._close)
-
-    def _close(self, at_exit: bool) -> None:
-        if os.getpid() == self._pid:
-            # The peers must not take a crash for the end of the work, and may not be answering.
-            if error := error_in_hand(at_exit):
-                self._groups.fail(f"ended with {error!r}")
-            self._groups.close()
+        exiting.at_the_end.append(self.close)
+        users.callback(exiting.cancel, self.close)
 
     def _who(self) -> str:
         if os.getpid() != self._pid:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import queue
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from ..counters import Counters
 from ..errors import HetcclError, PeerError
 from ..futures import SLICE_SECONDS
 from ..health import EXPLANATION_SECONDS, Health
-from ..hostdriven import host_driven
+from ..hostdriven import unissued
 from ..link import Link
 from ..links import Links
 from ..pending import Pending
@@ -39,7 +40,6 @@ class _Posted(Pending):
     def ended(self) -> bool:
         transfer = self._transfer
         if transfer.done and not transfer.error:
-            transfer.staging.finish()
             self.source = transfer.peer
         return transfer.done
 
@@ -47,13 +47,15 @@ class _Posted(Pending):
         start, transfer = time.monotonic(), self._transfer
 
         def drive(seconds: float) -> bool:
-            if time.monotonic() - start > self.health.timeout:
-                owner = self._owner
-                self.health.time_out(owner.describe(transfer), suspects=owner.awaited(transfer))
-            self._owner.drive(transfer, seconds)
+            owner, timeout = self._owner, self.health.timeout
+            if limit == math.inf and time.monotonic() - start > timeout:
+                self.health.time_out(owner.describe(transfer), timeout, owner.awaited(transfer))
+            owner.drive(transfer, seconds)
             return self.ended()
 
         if not self.ended():
+            if self.health.is_inherited:
+                raise self.health.error()
             with self._owner.driving():
                 self._block(drive, limit)
         if transfer.error:
@@ -74,22 +76,25 @@ class PointToPoint:
         self._device = backend if isinstance(backend, DeviceBackend) else None
         self._rank = cards.index(health.me)
         self._resources = ExitStack()
-        stream = None
+        self._stream = None
         if self._device:
-            stream = self._resources.enter_context(self._device.copying_stream())
+            self._stream = self._resources.enter_context(self._device.copying_stream())
         self._protocol = Protocol(
-            stream, backend.device, self._rank, health, counters, self._finish
+            self._stream, backend.device, self._rank, health, counters, self._finish
         )
         self._lock = threading.RLock()
+        # Whether the lock's holder is changing the protocol's state, which a signal may interrupt.
+        self._in_step = False
         self._outstanding: dict[Transfer, None] = {}
         self._at_failure: list[Transfer] = []
         self._dialers: dict[int, threading.Thread] = {}
         self._closed_since: dict[int, float] = {}
         self._last_moved = time.monotonic()
         self._drivers: set[int] = set()
-        self._wanted = threading.Event()
+        # Each entry wakes the thread. Unlike an Event, a signal handler may add to it at any time.
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self._is_leaving = self._closed = False
 
     @property
     def busy(self) -> bool:
@@ -97,10 +102,12 @@ class PointToPoint:
 
     def post(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
         transfer = Transfer(self._backend, tensor, sends, peer, tag)
-        with self._lock:
+        with self._exclusively():
+            if self._is_leaving:
+                raise self.health.local_error(HetcclError, "the group has been destroyed")
             self._outstanding[transfer] = None
             if self._device:
-                host_driven.join()
+                unissued.add(transfer)
             self._protocol.post(transfer)
             # A receive dials too, since a link shows when its other end goes.
             if peer is not None and peer != self._rank and peer not in self._dialers:
@@ -130,7 +137,7 @@ class PointToPoint:
         finally:
             self._drivers.discard(threading.get_ident())
             if self._outstanding:
-                self._wanted.set()
+                self._wakeups.put(None)
 
     def describe(self, transfer: Transfer) -> str:
         peer = "any rank" if transfer.peer is None else self._cards[transfer.peer]
@@ -156,7 +163,8 @@ class PointToPoint:
 
     def stop_receiving(self) -> dict[int, int]:
         """Returns how many messages each world rank has been sent or is still owed."""
-        with self._lock:
+        with self._exclusively():
+            self._is_leaving = True
             for transfer in [t for t in self._outstanding if not t.sends]:
                 cause = "the group was destroyed before this receive ended"
                 self._finish(transfer, self.health.local_error(HetcclError, cause))
@@ -168,11 +176,25 @@ class PointToPoint:
             with suppress(HetcclError):
                 _Posted(self, transfer).wait(math.inf)
         self._closed = True
-        self._wanted.set()
+        self._wakeups.put(None)
         _core.guard_ring(self.health.guard)
         if self._thread:
             self._thread.join()
         self._resources.close()
+
+    @contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        with self._lock:
+            if self._in_step:
+                raise ValueError(
+                    f"a signal handler on {self.health.me} interrupted a send or receive, and so "
+                    "cannot make or wait for another; set a flag there, and make the call later"
+                )
+            try:
+                self._in_step = True
+                yield
+            finally:
+                self._in_step = False
 
     def _dial(self, peer: int) -> None:
         card = self._cards[peer]
@@ -182,7 +204,8 @@ class PointToPoint:
             self._links.get(peer, Lane.P2P)
         except TimeoutError:
             if not self._closed:
-                self.health.time_out(f"{card} to answer a connection", suspects=[card.rank])
+                awaited = f"{card} to answer a connection"
+                self.health.time_out(awaited, self.health.timeout, [card.rank])
         except OSError as error:
             if not self.health.hears_that_it_left(card.rank) and not self._closed:
                 cause = f"{self.health.me} cannot reach {card}: {error}"
@@ -194,22 +217,23 @@ class PointToPoint:
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="hetccl-p2p", daemon=True)
             self._thread.start()
-        self._wanted.set()
+        self._wakeups.put(None)
         _core.guard_ring(self.health.guard)
 
     def _run(self) -> None:
         if self._device:
             self._device.enter_thread()
         while not self._closed:
-            self._wanted.wait()
-            self._wanted.clear()
+            self._wakeups.get()
             time.sleep(_STAND_BY_SECONDS)
+            while not self._wakeups.empty():
+                self._wakeups.get()
             while self._outstanding and not self._drivers:
                 self._step(SLICE_SECONDS)
 
     def _step(self, seconds: float, goal: Transfer | None = None) -> None:
         seen = _core.guard_activity(self.health.guard)
-        with self._lock:
+        with self._exclusively():
             moved = self._advance()
             polls = self._protocol.waits_for_a_stream()
         idle = time.monotonic() - self._last_moved
@@ -270,11 +294,12 @@ class PointToPoint:
             self.health.fail_unless_explained(cause, [closed.peer.rank])
 
     def _finish(self, transfer: Transfer, error: HetcclError | None = None) -> None:
-        del self._outstanding[transfer]
         if error:
             self._protocol.cancel(transfer)
+        else:
+            transfer.copy_back(self._stream)
+        del self._outstanding[transfer]
         transfer.error, transfer.done = error, True
-        if self._device:
-            host_driven.leave()
+        unissued.discard(transfer)
         # Another thread may be waiting for this one.
         _core.guard_ring(self.health.guard)

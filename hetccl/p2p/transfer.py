@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..contracts import Backend, DeviceBackend, Event
+from ..contracts import Backend, DeviceBackend, Event, Stream
 from ..errors import HetcclError
 from ..memory import Place
 from ..staging import Staging
@@ -19,8 +19,11 @@ class Transfer:
         self.sends, self.peer, self.tag = sends, peer, tag
         # Copies reach host and device memory alike, so a tensor stays where it is.
         home = tensor.device if tensor.is_cpu else backend.device
-        self.staging = Staging([tensor], backend, home, range(sends), range(not sends))
-        plain = self.staging.plain[0]
+        # A strided device tensor is read even for a receive. That loads the kernel which will copy
+        # it back, and a kernel's first use waits for all streams.
+        read = range(sends or not tensor.is_cpu)
+        self._staging = Staging([tensor], backend, home, read, range(not sends))
+        plain = self._staging.plain[0]
         self.nbytes = plain.nbytes
         self._start: Event | None = None
         if isinstance(backend, DeviceBackend) and tensor.device == backend.device:
@@ -34,6 +37,15 @@ class Transfer:
     def rest(self) -> Place:
         """The first byte that has yet to move."""
         return self._place.plus(self.moved)
+
+    def copy_back(self, stream: Stream | None) -> None:
+        """Fills a strided tensor from the stand-in that has received its message."""
+        if self._staging.writes_back and self.on_device and stream:
+            with stream.current():
+                self._staging.finish()
+            stream.synchronize()
+        elif self._staging.writes_back:
+            self._staging.finish()
 
     def ready(self) -> bool:
         """Whether the caller's stream has finished with the tensor."""

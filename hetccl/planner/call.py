@@ -32,6 +32,8 @@ class Call(NamedTuple):
     # An all-to-all of bytes whose blocks begin with a table of int32. Its entry k + 1 has how much
     # of the block's slot-sized chunk k must arrive, and the rest of that chunk need not.
     counted: bool = False
+    # A block's shape, in a group that compares shapes.
+    shape: tuple[int, ...] | None = None
 
     @property
     def fold_op(self) -> str | None:
@@ -74,8 +76,8 @@ class Call(NamedTuple):
         if self.kind == "barrier":
             return "barrier()"
         count = None if self.kind == "all_to_all" else self.count
-        values = *(self.given or (count, self.dtype, self.op)), self.root
-        fields = dict(zip(("count", "dtype", "op", "root"), values, strict=True))
+        values = *(self.given or (count, self.dtype, self.op)), self.root, self.shape
+        fields = dict(zip(("count", "dtype", "op", "root", "shape"), values, strict=True))
         stated = ", ".join(f"{key}={value}" for key, value in fields.items() if value is not None)
         return f"{self.kind}({stated})"
 

@@ -23,6 +23,28 @@ FUNCTION(guard_set_timeout) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(guard_time_call) {
+    Guard *guard;
+    unsigned number;
+    int64_t timeout;
+    PARSE("O&IO&", as_guard, &guard, &number, as_ns, &timeout);
+    if (!guard_time_call(guard, number, timeout)) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(guard_timeout) {
+    Guard *guard;
+    PARSE("O&", as_guard, &guard);
+    return Py_BuildValue("Id", guard_oldest_call(guard), (double)guard_timeout(guard) / 1e9);
+}
+
+FUNCTION(guard_poll) {
+    Guard *guard;
+    PARSE("O&", as_guard, &guard);
+    guard_poll(guard);
+    Py_RETURN_NONE;
+}
+
 static int guard_keep(PyObject *args, PyObject *object) {
     return PyList_Append(PyCapsule_GetContext(PyTuple_GetItem(args, 0)), object);
 }
@@ -72,6 +94,8 @@ FUNCTION(guard_close) {
     Guard *guard;
     PARSE("O&", as_guard, &guard);
     guard_close(guard);
+    /* Its owner is among those kept, and is about to go. */
+    guard->finished = NULL;
     PyObject *kept = PyCapsule_GetContext(PyTuple_GetItem(args, 0));
     if (PyList_SetSlice(kept, 0, PY_SSIZE_T_MAX, NULL)) return NULL;
     Py_RETURN_NONE;
@@ -120,5 +144,6 @@ PyMethodDef guard_functions[] = {
     METHOD(guard_enqueued),      METHOD(guard_fail),    METHOD(guard_failure),
     METHOD(guard_close),         METHOD(guard_ring),    METHOD(guard_activity),
     METHOD(guard_wait_activity), METHOD(counter_set),   METHOD(counter_wait),
-    METHOD(guard_set_timeout),   {NULL, NULL, 0, NULL},
+    METHOD(guard_set_timeout),   METHOD(guard_timeout), METHOD(guard_time_call),
+    METHOD(guard_poll),          {NULL, NULL, 0, NULL},
 };
