@@ -95,18 +95,18 @@ def calls_during_a_receive(rank):
 
 def _on_two_streams(rank, first_is_async):
     """The second call could start first, but must not take the group's slots out of turn."""
-    one, other = streams.Stream(), streams.Stream()
+    # Short, so that the first does not fill the slots, and hold the second back that way.
+    one, other, count = streams.Stream(), streams.Stream(), 1001
     for salt, slow in turns(rank):
         with streams.on_stream(other):
-            second = produced(rank, salt + 10, False)
+            second = produced(rank, salt + 10, False, count)
         with streams.on_stream(one):
-            dist.all_reduce(first := produced(rank, salt, slow), async_op=first_is_async)
+            dist.all_reduce(first := produced(rank, salt, slow, count), async_op=first_is_async)
         with streams.on_stream(other):
             dist.all_reduce(second)
-            second = second.clone()
         streams.synchronize()
-        same(first, total(salt))
-        same(second, total(salt + 10))
+        same(first, total(salt, count))
+        same(second, total(salt + 10, count))
 
 
 def a_call_after_a_blocking_one_on_another_stream(rank):
@@ -125,13 +125,14 @@ def futures(rank):
         same(doubled.wait(), 2 * total(salt))
 
 
-def a_future_after_a_later_blocking_call(rank):
-    """That call has moved the group to the caller's stream."""
+def a_future_for_a_call_on_the_callers_stream(rank):
+    """A blocking call runs there. With a strided tensor, it still has a Work."""
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
     for salt, slow in turns(rank):
-        work = dist.all_reduce(produced(rank, salt, slow), async_op=True)
-        dist.all_reduce(poison(COUNT))
+        work = dist.group.WORLD.allreduce([produced(rank, salt, slow)[::2]], options)
         with streams.on_stream(streams.Stream()):
-            same(work.get_future().wait()[0], total(salt))
+            same(work.get_future().wait()[0], total(salt)[::2])
 
 
 def futures_during_a_receive(rank):
@@ -151,6 +152,17 @@ def sends_and_receives(rank):
                 work.wait()
             mine.zero_()
             same(output.clone(), data(before, salt, count))
+
+
+def strided_sends_and_receives(rank):
+    size = dist.get_world_size()
+    after, before = (rank + 1) % size, (rank - 1) % size
+    for salt, slow in [*turns(rank)] * 2:
+        mine, output = produced(rank, salt, slow, 2002), poison(2002)
+        for work in dist.irecv(output[::2], before), dist.isend(mine[::2], after):
+            work.wait()
+        same(output[::2].clone(), data(before, salt, 2002)[::2])
+        same(output[1::2], torch.full((1001,), 111.0))
 
 
 def a_message_that_comes_before_its_receive(rank):
@@ -184,6 +196,16 @@ def cpu_tensors(rank):
                 hold_up()
             if work := dist.all_reduce(tensor := data(rank, salt), async_op=async_op):
                 work.wait()
+            same(tensor, total(salt))
+
+
+def cpu_outputs_before_a_later_blocking_call(rank):
+    for later in (dist.barrier, lambda: dist.all_reduce(poison(5))):
+        for salt, slow in turns(rank):
+            tensor = data(rank, salt)
+            dist.all_reduce(produced(rank, salt, slow), async_op=True)
+            dist.all_reduce(tensor, async_op=True)
+            later()
             same(tensor, total(salt))
 
 
@@ -264,12 +286,14 @@ ALL = [
     a_call_after_a_blocking_one_on_another_stream,
     a_call_after_an_async_one_on_another_stream,
     futures,
-    a_future_after_a_later_blocking_call,
+    a_future_for_a_call_on_the_callers_stream,
     futures_during_a_receive,
     sends_and_receives,
+    strided_sends_and_receives,
     a_message_that_comes_before_its_receive,
     strided_tensors,
     cpu_tensors,
+    cpu_outputs_before_a_later_blocking_call,
     a_staged_call_on_the_result_of_an_async_one,
     an_exchange_in_place_on_the_result_of_an_async_call,
     an_uneven_gather_of_the_result_of_an_async_call,

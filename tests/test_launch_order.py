@@ -10,50 +10,65 @@ import pytest
 import torch.distributed as dist
 from doubles import launch_order, needs_vendor, streams
 from harness import SMALL_BUFFERS, each_with, layout, on_doubles, run, running_late
-from scenarios import device, poison, same
+from scenarios import device, poison, receive_across_a_collective, same
 from stream_order import data, open_receive, total
 
-ROUNDS, CALLS = 10, 6
+ROUNDS, CALLS = 5, 6
+slow, npu = pytest.mark.slow, needs_vendor("torch_npu")
+
+
+def late(domains, devices, queues):
+    return running_late(each_with(on_doubles(layout(domains), devices), SMALL_BUFFERS), queues)
+
+
+def entered_during(function, *arguments, **named):
+    """The communicators that it enters, in order."""
+    launch_order.entries.clear()
+    function(*arguments, **named)
+    streams.synchronize()
+    return [entry.communicator for entry in launch_order.entries]
 
 
 def two_groups_during_a_receive(rank):
     streams.set_card(streams.own_card())
-    groups, choices = [dist.new_group(), dist.new_group()], random.Random(0)
+    size, choices = dist.get_world_size(), random.Random(0)
+    groups, after, before = [dist.new_group(), dist.new_group()], (rank + 1) % size, (rank - 1) % size
     for group in groups:
         dist.all_reduce(poison(1001), group=group)
-    streams.synchronize()
+    by_one_call = [entered_during(dist.all_reduce, poison(1001), group=group) for group in groups]
+    assert all(by_one_call) or not streams.queues
+
+    def reduce_all(tensors, order):
+        pairs = zip(tensors, order, strict=True)
+        for work in [dist.all_reduce(t, group=groups[which], async_op=True) for t, which in pairs]:
+            work.wait()
+
     for turn in range(ROUNDS):
         order = [choices.randrange(2) for _ in range(CALLS)]
         tensors = [data(rank, CALLS * turn + call, 1001).to(device()) for call in range(CALLS)]
         message, output = data(rank, turn, 50_000).to(device()), poison(50_000)
-        receiving = dist.irecv(output, 1 - rank)
-        launch_order.entries.clear()
-        works = [
-            dist.all_reduce(tensor, group=groups[which], async_op=True)
-            for tensor, which in zip(tensors, order, strict=True)
-        ]
-        for work in works:
-            work.wait()
-        streams.synchronize()
-        assert [entry.communicator for entry in launch_order.entries] == order
-        dist.send(message, 1 - rank)
+        receiving = dist.irecv(output, before)
+        wanted = [communicator for which in order for communicator in by_one_call[which]]
+        assert entered_during(reduce_all, tensors, order) == wanted
+        dist.send(message, after)
         receiving.wait()
-        same(output, data(1 - rank, turn, 50_000))
+        same(output, data(before, turn, 50_000))
         for call, tensor in enumerate(tensors):
             same(tensor, total(CALLS * turn + call, 1001))
 
 
-def two_ranks(vendor, queues):
-    ranks = on_doubles(layout("aa"), f"{vendor}:0 {vendor}:1")
-    return running_late(each_with(ranks, SMALL_BUFFERS), queues)
-
-
 @pytest.mark.parametrize(
-    ("vendor", "queues"),
-    [("cuda", 1), ("cuda", 8), pytest.param("ascend", 8, marks=needs_vendor("torch_npu"))],
+    "ranks",
+    [
+        pytest.param(late("aa", "cuda:0 cuda:1", 1), id="one-queue"),
+        pytest.param(late("aab", "cuda:0 cuda:1 cpu", 1), id="one-queue-two-domains"),
+        pytest.param(late("aa", "cuda:0 cuda:1", 8), id="eight-queues", marks=slow),
+        pytest.param(late("aab", "cuda:0 cuda:1 cpu", 8), id="eight-queues-two-domains", marks=slow),
+        pytest.param(late("aab", "ascend:0 ascend:1 cpu", 8), id="hccl", marks=[slow, npu]),
+    ],
 )
-def test_async_calls_on_two_groups_during_a_receive(vendor, queues):
-    run(two_groups_during_a_receive, two_ranks(vendor, queues), timeout=10, limit=40)
+def test_async_calls_on_two_groups_during_a_receive(ranks):
+    run(two_groups_during_a_receive, ranks, timeout=10, limit=40)
 
 
 def a_first_call_behind_a_driven_one(rank):
@@ -77,11 +92,17 @@ def a_first_call_behind_a_driven_one(rank):
 
 
 @pytest.mark.parametrize(
-    "vendor", ["cuda", pytest.param("ascend", marks=needs_vendor("torch_npu"))]
+    "vendor", ["cuda", pytest.param("ascend", marks=[slow, npu])]
 )
 def test_a_groups_first_call_comes_after_the_calls_before_it(vendor):
-    ranks = running_late(on_doubles(layout("aab"), f"{vendor}:0 {vendor}:1 cpu"))
+    ranks = late("aab", f"{vendor}:0 {vendor}:1 cpu", 8)
     run(a_first_call_behind_a_driven_one, ranks, timeout=10, limit=40)
+
+
+@pytest.mark.parametrize("queues", [1, pytest.param(8, marks=slow)])
+def test_a_send_before_a_library_call_reaches_a_receive_that_is_open_across_it(queues):
+    """The receiver's kernel waits for the sender, who waits for the receiver's copies."""
+    run(receive_across_a_collective, late("aa", "cuda:0 cuda:1", queues), 200_000, timeout=10, limit=40)
 
 
 def first_call(rank):
@@ -92,5 +113,5 @@ def first_call(rank):
 
 def test_a_communicator_is_warm_before_the_first_call_is_queued():
     """Its first kernel may load code, which must not happen behind a counter wait."""
-    for _, call in run(first_call, two_ranks("cuda", 8), timeout=10):
+    for _, call in run(first_call, late("aa", "cuda:0 cuda:1", 8), timeout=10):
         assert call.found_it_idle

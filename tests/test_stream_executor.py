@@ -28,7 +28,7 @@ def test_every_collective(domains, devices, transport, staged):
 
 def test_a_collective_is_driven_from_the_host_while_a_receive_is_outstanding():
     ranks = each_with(on_doubles(layout("ab"), "cuda:0 cuda:0"), SMALL_BUFFERS)
-    run(scenarios.receive_across_a_collective, running_late(ranks, queues=1), 200_000)
+    run(scenarios.receive_across_a_collective, running_late(ranks, queues=1), 200_000, timeout=10)
 
 
 def test_staging_can_be_refused():

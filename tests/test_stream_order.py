@@ -5,6 +5,7 @@ scripts/test-synchronisations shows that these fail when a synchronisation is ta
 
 import pytest
 import stream_order
+import torch.distributed as dist
 from doubles import needs_vendor, streams
 from harness import SMALL_BUFFERS, each_with, layout, on_doubles, run, running_late
 
@@ -36,6 +37,24 @@ def on_its_card(rank, *programs):
 )
 def test_all_programs_in_one_job(ranks):
     run(on_its_card, ranks, *stream_order.ALL)
+
+
+@slow
+@npu
+def test_hccl_runs_on_a_stream_of_its_own():
+    run(on_its_card, late("aa", "ascend:1 ascend:2"), stream_order.async_calls, timeout=10)
+
+
+def able_to_abort(rank):
+    dist.group.WORLD.communicator.backend.can_abort = True
+    stream_order.async_calls(rank)
+
+
+@slow
+@npu
+def test_a_backend_with_only_torchs_events_that_can_abort():
+    """As a plug-in's may. Its callers' streams follow a call, where Ascend's host waits for it."""
+    run(on_its_card, late("ab", "ascend:1 ascend:2"), able_to_abort, timeout=10)
 
 
 @slow
