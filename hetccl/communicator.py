@@ -228,8 +228,6 @@ class Communicator:
 
     def transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
         self._refuse()
-        if may_be_tracing():
-            refuse_tracing("send or receive")
         if self._capturing():
             raise _uncapturable("send or receive")
         return self._p2p.post(tensor, sends, peer, tag)

@@ -26,7 +26,7 @@ from .overloads import short_forms
 from .own_backend import OwnBackend, OwnHostBackend
 from .pending import Pending, Work
 from .planner.call import BARRIER, Call, Kind
-from .tracing import may_be_tracing
+from .tracing import may_be_tracing, refuse_tracing
 
 Tensors = Tensor | Sequence[Tensor]
 _AllreduceOptions, _STRIDED = c10d.AllreduceOptions, torch.strided
@@ -331,6 +331,8 @@ class Group(dist.ProcessGroup):
     def _transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Work:
         if not monitor.RESERVED_TAG < tag < 1 << 63:
             raise ValueError(f"tag {tag} does not fit in 63 bits and a sign")
+        if may_be_tracing():
+            refuse_tracing("send or receive")
         with profiling.calling("send" if sends else "recv", [tensor], 2):
             return self._work([tensor], [self.communicator.transfer(tensor, sends, peer, tag)])
 

@@ -65,7 +65,11 @@ class Startup:
         def introduce() -> dict[str, Any]:
             return asdict(self._card(self._join_tree(groups), device_id))
 
-        cards = [Card.from_json(card) for card in self._rendezvous.exchange(introduce)]
+        try:
+            cards = [Card.from_json(card) for card in self._rendezvous.exchange(introduce)]
+        finally:
+            # It refers back to this object, and that cycle would keep the store's port in use.
+            del self._rendezvous
         mine = cards[self._ranks.index(self._rank)]
         if mine.local_name != self.switchboard.local_name:
             raise ValueError(

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from faults import raised_by
 from harness import layout, run
+from own_timeouts import longer_than_the_groups, shorter_than_the_groups
 from scenarios import Suite, meet, poison
 
 from hetccl.errors import CallTimeoutError
@@ -118,3 +119,21 @@ def a_bystander_is_busy(rank):
 @pytest.mark.slow
 def test_a_receives_timeout_blames_only_its_sender():
     run(a_bystander_is_busy, layout("aab"))
+
+
+@pytest.mark.parametrize(("domains", "library"), [("ab", "auto"), ("aa", "gloo")])
+@pytest.mark.parametrize("scenario", [longer_than_the_groups, shorter_than_the_groups])
+def test_a_calls_own_timeout_replaces_the_groups(scenario, domains, library):
+    run(scenario, layout(domains, library=library))
+
+
+def late_for_the_first_call(rank):
+    group = dist.new_group(timeout=TIMEOUT)
+    group.set_timeout(timedelta(seconds=0.3))
+    if rank == 1:
+        freeze_for(1)
+    group.barrier(timeout=timedelta(seconds=30)).wait()
+
+
+def test_a_calls_own_timeout_covers_the_connections_that_it_makes():
+    run(late_for_the_first_call, layout("ab"))
