@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from experts import EXPERTS, MOST, TOPK, batch, close, dense, expert, gains
+from experts import EXPERTS, MOST, TOPK, batch, close, dense, expert, gains, is_a_mismatch
+from scenarios import raises_within
 
 import hetccl
 from hetccl.moe import deep_ep
@@ -108,6 +109,51 @@ def like_vllm(launch):
     close(summed, given[2] * (given[1] >= 0), 1e-6)
     buffer.destroy()
     dist.destroy_process_group()
+
+
+def high_throughput_dispatch(buffer, tokens, ids, weights):
+    by_expert = tokens.new_zeros(EXPERTS)
+    rows, *_, handle, _ = buffer.dispatch(
+        tokens, num_tokens_per_expert=by_expert, topk_idx=ids, topk_weights=weights
+    )
+    return rows, handle
+
+
+def buffer_with_another_handle(rank, call):
+    buffer = deep_ep.Buffer(dist.group.WORLD)
+    peers = buffer._peers
+    tokens, ids, weights = (each.to(peers.device) for each in batch(rank, "full"))
+    if call == "low_latency_combine":
+        both = [
+            buffer.low_latency_dispatch(tokens + n, ids, MOST, EXPERTS, use_fp8=False)[:3:2]
+            for n in range(2)
+        ]
+    else:
+        both = [high_throughput_dispatch(buffer, tokens + n, ids, weights) for n in range(2)]
+    rows, handle = both[rank == 1]
+    given = {"dispatch": [tokens], "combine": [rows]}.get(call, [rows, ids, weights])
+    is_a_mismatch(lambda: getattr(buffer, call)(*given, handle), peers.check)
+    dist.barrier()
+    buffer.destroy()
+
+
+def buffer_with_bad_ids(rank):
+    """On the CPU, where every rank finds its own at once."""
+    tokens, good, weights = batch(rank, "full")
+    for dtype, bad, words in (
+        (torch.int64, -(1 << 63), f"the expert id {-(1 << 63)};"),
+        (torch.int8, -128, "the expert id -128;"),
+        (torch.uint8, 255, "the expert id 255;"),
+        (torch.uint64, (1 << 64) - 1, "topk_idx is torch.uint64"),
+        (torch.float32, -1.5, "topk_idx is torch.float32"),
+    ):
+        buffer, listed = deep_ep.Buffer(dist.group.WORLD), good.clamp(min=0).tolist()
+        listed[rank][1] = bad
+        ids = torch.tensor(listed, dtype=dtype)
+        raises_within(5, ValueError, words, high_throughput_dispatch, buffer, tokens, ids, weights)
+        dist.barrier()
+        raises_within(5, ValueError, words, buffer.low_latency_dispatch, tokens, ids, MOST, EXPERTS)
+        buffer.destroy()
 
 
 def qwen(rank):

@@ -1,11 +1,15 @@
 """A dense reference for hetccl.moe, and what ranks run against it."""
 
+import time
+from datetime import timedelta
+
 import torch
 import torch.distributed as dist
 from scenarios import raises_within
 
 import hetccl
 from hetccl import moe
+from hetccl.gathering import member_of
 
 EXPERTS, TOPK, HIDDEN, MOST = 12, 3, 256, 40
 MODES = "high_throughput", "low_latency"
@@ -56,9 +60,10 @@ def close(found, wanted, tolerance):
     torch.testing.assert_close(found.cpu().float(), wanted.float(), rtol=0, atol=tolerance * scale)
 
 
-def matches_dense(group, kind, dtype=torch.float32, hidden=HIDDEN, tolerance=None):
-    rank, own, tolerance = dist.get_rank(), list(group.local_experts), tolerance or TOLERANCE[dtype]
-    batches = [batch(r, kind, 1, dtype, hidden) for r in range(dist.get_world_size())]
+def matches_dense(group, kind, dtype=torch.float32, hidden=HIDDEN, tolerance=None, parent=None):
+    parent, tolerance = member_of(parent), tolerance or TOLERANCE[dtype]
+    rank, own = parent.rank(), list(group.local_experts)
+    batches = [batch(r, kind, 1, dtype, hidden) for r in range(parent.size())]
     probes = [batch(r, kind, 2, hidden=hidden)[0] for r in range(len(batches))]
     tokens, ids, weights = (each.to(group.device, copy=True) for each in batches[rank])
     gain, whole = gains(hidden)[own].to(group.device), gains(hidden).requires_grad_()
@@ -100,6 +105,7 @@ def every_case(rank):
         with made(mode=mode, fp8=True, multiprocessors=2) as group:
             matches_dense(group, "random", tolerance=0.15)
         several_handles(rank, mode)
+        without_gradients_on_one_rank(rank, mode)
         in_fp8(rank, mode)
 
 
@@ -126,6 +132,88 @@ def several_handles(rank, mode):
             close(out.complete(), dense(*own, gains()), 1e-5)
 
 
+def without_gradients_on_one_rank(rank, mode):
+    """Rank 1 has no tokens, and passes tensors that need no gradient, whatever its peers' need."""
+    ranks = dist.get_world_size()
+    # In the second, it also has no experts.
+    for experts in (EXPERTS, [EXPERTS, *[0] * (ranks - 1)]):
+        with made(experts, mode=mode) as group:
+            for needs in ("tokens weights", "tokens", "weights", "experts"):
+                idle_rank_matches_dense(group, rank, needs, is_cached=False)
+                idle_rank_matches_dense(group, rank, needs, is_cached=True)
+
+
+def idle_rank_matches_dense(group, rank, needs, is_cached):
+    batches = [batch(r, "idle rank") for r in range(dist.get_world_size())]
+    own, whole = list(group.local_experts), gains().requires_grad_()
+    gain = gains()[own].to(group.device).requires_grad_(needs == "experts")
+    tokens, ids, weights = (each.to(group.device, copy=True) for each in batches[rank])
+    if is_cached:
+        with torch.no_grad():
+            earlier = group.dispatch(-tokens, ids, weights).handle
+    tokens.requires_grad_(rank != 1 and "tokens" in needs)
+    weights.requires_grad_(rank != 1 and "weights" in needs)
+    if is_cached:
+        given = weights if "weights" in needs else None
+        rows, counts, handle = group.dispatch(tokens, None, given, handle=earlier)
+    else:
+        rows, counts, handle = group.dispatch(tokens, ids, weights)
+    assert rows.requires_grad == (needs != "experts")
+    outputs = run_experts(rows, counts, handle, gain) if own else torch.zeros_like(rows)
+    group.combine(outputs, handle).square().sum().backward()
+
+    wanted = [dense(t.requires_grad_(), i, w.requires_grad_(), whole) for t, i, w in batches]
+    torch.cat(wanted).square().sum().backward()
+    gradients = batches[rank][0].grad, batches[rank][2].grad, whole.grad[own]
+    for leaf, gradient in zip((tokens, weights, gain), gradients, strict=True):
+        if leaf.requires_grad and leaf.numel():
+            close(leaf.grad, gradient, 1e-5)
+
+
+def with_another_handle(rank, mode, call, odd):
+    """Rank `odd` takes the second of two handles. The ids are the same, so no size differs."""
+    with made(mode=mode, timeout=timedelta(seconds=10)) as group:
+        tokens, ids, weights = (each.to(group.device) for each in batch(rank, "full"))
+        both = [group.dispatch((tokens + n).requires_grad_(), ids, weights) for n in range(2)]
+        outs = [group.combine(rows, handle) for rows, _, handle in both]
+        rows, _, handle = both[rank == odd]
+        calls = {
+            "combine": lambda: group.combine(rows, handle, send_only=True).complete(),
+            "dispatch": lambda: group.dispatch(tokens, handle=handle),
+            "backward": lambda: outs[rank == odd].sum().backward(),
+            # Both send rows of one size with one handle.
+            "backward or dispatch": lambda: (
+                outs[0].sum().backward()
+                if rank == odd
+                else group.dispatch(tokens, handle=both[0].handle)
+            ),
+        }
+        is_a_mismatch(calls[call], group.check)
+        dist.barrier()
+
+
+def is_a_mismatch(call, check):
+    """A CPU rank raises in the call. A device does not check what it gets, and is told later."""
+    on_a_device = dist.group.WORLD.communicator.on_device
+
+    def until_told():
+        dist.barrier()  # Or a rank that is still in an earlier call would raise there.
+        call()
+        deadline = time.monotonic() + 5
+        while on_a_device and time.monotonic() < deadline:
+            check()
+            time.sleep(0.02)
+
+    words = r"ranks disagree.*rank \d called .*handle"
+    raises_within(5, hetccl.errors.MismatchError, words, until_told)
+
+
+def every_mismatch(rank):
+    for mode in MODES:
+        for odd, call in enumerate(("combine", "dispatch", "backward", "backward or dispatch")):
+            with_another_handle(rank, mode, call, odd % dist.get_world_size())
+
+
 def in_fp8(rank, mode):
     """Each rank gets the others' numbers in its own format, whichever theirs is."""
     for dtype in (torch.bfloat16, torch.float32):
@@ -150,9 +238,10 @@ def in_fp8(rank, mode):
     return values.dtype
 
 
-def bad_input(rank, mode, fault):
+def bad_input(rank, mode, fault, id_dtype=torch.int64):
     """Rank 1 is at fault."""
     group, (tokens, ids, weights) = made(mode=mode), batch(rank, "full")
+    ids = ids.to(id_dtype)
     dist.barrier()
     if rank == 1 and fault == "many":
         tokens, ids, weights = (torch.cat([each, each[:1]]) for each in (tokens, ids, weights))
@@ -183,8 +272,9 @@ def bad_input(rank, mode, fault):
 
 def every_fault(rank):
     for mode in MODES:
-        for fault in (EXPERTS, -2, 1 << 40, "many"):
+        for fault in (EXPERTS, -2, 1 << 40, -(1 << 63), "many"):
             bad_input(rank, mode, fault)
+        bad_input(rank, mode, -(1 << 31), torch.int32)
     raises_within(
         20,
         ValueError,

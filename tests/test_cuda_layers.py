@@ -114,6 +114,10 @@ def test_low_latency_never_waits_for_the_device_and_still_finds_bad_input():
     run(never_waits, on_the_gpu("ab"))
 
 
+def test_ranks_that_pass_different_handles_are_told():
+    run(experts.every_mismatch, on_the_gpu("ab"), limit=240)
+
+
 def test_the_buffer_takes_vllms_calls():
     run(expert_clients.like_vllm, on_the_gpu("aab"), init=False)
 

@@ -5,6 +5,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+import caches
 import expert_clients
 import experts
 import pytest
@@ -16,6 +17,7 @@ from harness import layout, on_doubles, run
 from namespaces import two_hosts
 from network import address
 
+import hetccl
 from hetccl.cli import main
 from hetccl.moe import deep_ep, fp8
 from hetccl.moe.placement import by_rank
@@ -31,8 +33,75 @@ def test_outputs_and_gradients_match_a_dense_layer(domains, transport):
     run(experts.every_case, layout(domains, transport=transport))
 
 
+def with_bad_input(rank):
+    experts.every_fault(rank)
+    expert_clients.buffer_with_bad_ids(rank)
+
+
 def test_bad_input_is_named_on_every_rank():
-    run(experts.every_fault, layout("aab"))
+    run(with_bad_input, layout("aab"))
+
+
+def with_different_handles(rank):
+    experts.every_mismatch(rank)
+    for call in ("combine", "dispatch", "low_latency_combine"):
+        expert_clients.buffer_with_another_handle(rank, call)
+
+
+@pytest.mark.parametrize(
+    "devices", ["cpu cpu cpu", pytest.param("cuda:0 cuda:1 cpu", marks=pytest.mark.slow)]
+)
+def test_ranks_that_pass_different_handles_get_an_error(devices):
+    run(with_different_handles, on_doubles(layout("aab"), devices))
+
+
+def counting_plans(rank):
+    """One handle is kept for ever, and each step makes two more."""
+    with experts.made(mode="low_latency") as group:
+        tokens, ids, weights = experts.batch(rank)
+        kept, counts = group.dispatch(tokens, ids, weights).handle, []
+        for _ in range(6):
+            out = tokens.clone().requires_grad_()
+            for _ in range(2):
+                rows, _, handle = group.dispatch(out, ids, weights)
+                out = group.combine(rows, handle)
+            out.sum().backward()
+            group.dispatch(tokens, handle=kept)
+            counts.append(len(group._peers.everyone._routines))
+    return counts
+
+
+def test_comparing_handles_needs_no_new_plan_in_a_steady_job():
+    assert all(counts[0] == counts[-1] for counts in run(counting_plans, layout("ab")))
+
+
+def on_a_group_of_its_own(launch, folder):
+    """With no world, and then beside a Gloo world in which the ranks have other numbers."""
+    for has_world in (False, True):
+        if has_world:
+            launch.init("gloo")
+        store = dist.PrefixStore(f"own {has_world}", dist.TCPStore("127.0.0.1", launch.port))
+        parent = hetccl.ProcessGroupHetccl(store, (launch.rank + 1) % launch.size, launch.size)
+        for mode in experts.MODES:
+            with experts.made(mode=mode, group=parent) as group:
+                assert group.local_experts[0] == 4 * parent.rank()
+                experts.matches_dense(group, "random", parent=parent)
+        buffer, (tokens, ids, weights) = deep_ep.Buffer(parent), experts.batch(parent.rank())
+        rows, handle = expert_clients.high_throughput_dispatch(buffer, tokens, ids, weights)
+        copies = buffer.get_dispatch_layout(ids, experts.EXPERTS)[3].sum(1, keepdim=True)
+        experts.close(buffer.combine(rows, handle)[0], tokens * copies, 1e-6)
+        with caches.connect(folder, prefill=[2], decode=[0], group=parent) as connector:
+            if parent.rank() == 2:
+                assert caches.serve(connector, caches.prompt(43), decode=0) == [40 * has_world]
+            elif parent.rank() == 0:
+                assert caches.accept_all(connector) == [43]
+        parent.barrier().wait()
+        parent.shutdown()
+    dist.destroy_process_group()
+
+
+def test_experts_and_kv_work_on_a_group_that_is_no_part_of_a_world(tmp_path):
+    run(on_a_group_of_its_own, layout("aab"), tmp_path, init=False)
 
 
 def in_each_format(rank):
@@ -76,6 +145,7 @@ def test_the_weighted_sum_in_the_core_and_in_torch(dtype):
     assert out[:, 2050:].eq(1).all()
 
 
+@torch.no_grad()
 def crossing(rank, fp8):
     """The bytes that a dispatch and a combine send, and this rank's pairs of token and domain."""
     group = experts.made(mode="high_throughput", hidden=2048, dtype=torch.bfloat16, fp8=fp8)

@@ -39,6 +39,7 @@ def check(flags: argparse.Namespace, ranks: int) -> None:
         raise ValueError(f"--experts must be a multiple of the {ranks} ranks, and at least --topk")
 
 
+@torch.no_grad()
 def one_rank(flags: argparse.Namespace) -> int:
     device, rank, ranks = own_device(), dist.get_rank(), dist.get_world_size()
     count, seeded = flags.tokens or _DEEPEP_TOKENS[flags.mode], torch.Generator().manual_seed(rank)

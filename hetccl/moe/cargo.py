@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import fp8
+from .errand import Errand
 from .fp8 import Fp8
 from .layouts import Layout
 from .route import Route
@@ -66,6 +67,7 @@ def wire_for(hidden: int, dtype: torch.dtype, quantises: bool, words: int) -> Wi
 
 @torch.no_grad()
 def send(
+    errand: Errand,
     route: Route,
     tokens: Tensor | Fp8,
     weights: Tensor | None,
@@ -101,7 +103,8 @@ def send(
             tail[:, width:] = ids
 
     with route.peers.active():
-        spreading = route.spread(wire, fill, send_only)
+        spreading = route.spread(errand, wire, fill, send_only)
+    route.note_exchange()
 
     @contextmanager
     def arrival() -> Iterator[Arrived]:
@@ -113,6 +116,7 @@ def send(
 
 @torch.no_grad()
 def send_back(
+    errand: Errand,
     route: Route,
     layout: Layout,
     rows: Tensor,
@@ -124,7 +128,8 @@ def send_back(
     total = rows.new_empty(route.tokens, rows.shape[1]) if out is None else out
     with route.peers.active():
         terms = Terms(rows.detach().contiguous(), layout.rows, weights)
-        finish = route.collect(terms, total, send_only)
+        finish = route.collect(errand, terms, total, send_only)
+    route.note_exchange()
 
     def result() -> Tensor:
         with route.peers.active():

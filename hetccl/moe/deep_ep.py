@@ -17,8 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..gathering import member_of
 from . import cargo, layouts
 from .deep_ep_events import EventHandle, EventOverlap
+from .errand import Errand
 from .forwarding import Forwarder
 from .fp8 import BLOCK, Fp8
 from .group import Handle
@@ -37,6 +39,16 @@ _UNSUPPORTED = {
     "use_logfmt": "it has no LogFMT",
     "zero_copy": "it has no zero-copy combine",
 }
+# int64 holds every value of these, so no id out of range can turn into -1.
+_ID_DTYPES = (
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.uint16,
+    torch.uint32,
+)
 
 
 def install(replace: bool = False) -> None:
@@ -90,6 +102,7 @@ class Buffer:
         **options: Any,
     ) -> None:
         _refuse(options)
+        group = member_of(group)
         self.group, self.rank, self.group_size = group, group.rank(), group.size()
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
@@ -131,7 +144,7 @@ class Buffer:
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:  # fmt: skip
         self._begin(previous_event)
         placement, _ = self._placed(num_experts)
-        ids = placement.safe(topk_idx) % (num_experts + 1)
+        ids = placement.safe(self._ids(topk_idx)) % (num_experts + 1)
         is_in = ids.new_zeros((len(ids), self.group_size + 1), dtype=torch.bool)
         is_in = is_in.scatter_(1, placement.owners[ids], True)[:, :-1].contiguous()
         counts = layouts.counts_of(ids, num_experts)[:-1].int()
@@ -152,17 +165,17 @@ class Buffer:
         dtype = values.dtype if values is tokens else None
         if handle:
             self._check(values, handle._route.tokens)
-            with cargo.send(handle._route, tokens, None) as arrived:
+            with cargo.send(Errand("dispatch"), handle._route, tokens, None) as arrived:
                 rows = arrived.unpacked(handle._layout, dtype)
             return rows, None, None, None, None, self._end(async_finish)
         if topk_idx is None or topk_weights is None or num_tokens_per_expert is None:
             raise ValueError("dispatch needs a handle, or topk_idx, topk_weights and their layout")
         self._check(values, len(topk_idx))
         placement, forwarder = self._placed(len(num_tokens_per_expert))
-        route = ThroughputRoute(
-            self._peers, placement, forwarder.find(topk_idx, 2 * values.shape[1])
-        )
-        with cargo.send(route, tokens, topk_weights) as arrived:
+        with self._peers.active():
+            found = forwarder.find(self._ids(topk_idx), 2 * values.shape[1])
+        route = ThroughputRoute(self._peers, placement, found)
+        with cargo.send(Errand("dispatch"), route, tokens, topk_weights) as arrived:
             if 0 < num_worst_tokens < route.capacity:
                 raise ValueError(
                     f"{route.capacity} tokens came, but num_worst_tokens={num_worst_tokens}"
@@ -182,7 +195,9 @@ class Buffer:
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:  # fmt: skip
         self._begin(previous_event, Buffer.num_sms)
         self._check(x, len(handle._layout.picks))
-        back = partial(cargo.send_back, handle._route, handle._layout, weights=None)
+        back = partial(
+            cargo.send_back, Errand("combine"), handle._route, handle._layout, weights=None
+        )
         total, weights = back(x)(), None if topk_weights is None else back(topk_weights)()
         for term in [bias] if isinstance(bias, Tensor) else bias or ():
             total += term
@@ -206,9 +221,10 @@ class Buffer:
         widest = cargo.wire_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
         if (key := (most, num_experts, widest)) not in self._boxes:
             self._boxes[key] = Mailboxes(self._peers, self._placed(num_experts)[0], most, widest)
-        route = LatencyRoute(boxes := self._boxes[key], topk_idx)
+        route = LatencyRoute(boxes := self._boxes[key], self._ids(topk_idx))
         scaling: cargo.Quantising = "powers of two" if round_scale else "exact"
-        arrival = cargo.send(route, x, None, scaling if use_fp8 else "no", return_recv_hook)
+        errand = Errand("low_latency_dispatch")
+        arrival = cargo.send(errand, route, x, None, scaling if use_fp8 else "no", return_recv_hook)
         shape, handle = (len(route.placement.own), route.capacity), _LowLatencyHandle(route, [])
         out = cargo.room_for(
             route, shape[0] * shape[1], hidden, None if use_fp8 else x.dtype, hidden // BLOCK
@@ -259,9 +275,10 @@ class Buffer:
                 f"out is {out.dtype} {list(out.shape)}; it must be {x.dtype} {list(shape)}"
             )
         # The weights go to the experts, so that a token comes back from each rank only once.
-        with cargo.send(route, topk_weights[:, :1].float(), topk_weights) as arrived:
+        errand = Errand("low_latency_combine")
+        with cargo.send(errand, route, topk_weights[:, :1].float(), topk_weights) as arrived:
             weights = arrived.weights()
-        total = cargo.send_back(route, layout, rows, weights, out, return_recv_hook)
+        total = cargo.send_back(errand, route, layout, rows, weights, out, return_recv_hook)
         return out, *self._hooked(total, return_recv_hook, async_finish)
 
     def _placed(self, experts: int) -> tuple[Placement, Forwarder]:
@@ -271,6 +288,13 @@ class Buffer:
             placement = Placement(by_rank(experts, self.group_size), self.rank, self._peers.device)
             self._forwarders[experts] = placement, Forwarder(self._peers, placement, None)
         return self._forwarders[experts]
+
+    def _ids(self, topk_idx: Tensor) -> Tensor:
+        if topk_idx.dtype not in _ID_DTYPES:
+            raise ValueError(
+                f"on {self._peers.name()}, topk_idx is {topk_idx.dtype}; make it torch.int64"
+            )
+        return topk_idx.long()
 
     def _check(self, rows: Tensor, count: int) -> None:
         if rows.dim() != 2 or len(rows) != count or rows.device != self._peers.device:

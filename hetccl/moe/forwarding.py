@@ -6,7 +6,9 @@ faces that one. The ids are gathered first, so the rows themselves need no heade
 
 from __future__ import annotations
 
+from functools import reduce
 from itertools import accumulate, pairwise
+from operator import or_
 from typing import NamedTuple
 
 import torch
@@ -27,6 +29,8 @@ _MOST_CHUNKS = 4
 _HOST_CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 1 << 20, 16 << 20
 # Neighbouring tokens take distant parts of their rank's share of a border.
 _SPREAD = 0.6180339887
+# Before its ids a rank sends its count of tokens, its least and greatest id, and its needs.
+_FIGURES = 4
 
 
 class Hop(NamedTuple):
@@ -49,6 +53,8 @@ class Forwarding(NamedTuple):
     returns: Tensor
     # Over the border, and at home.
     chunks: list[tuple[Hop | None, Hop | None]]
+    # All ranks' `Errand.needs` together.
+    needs: int
 
 
 class Forwarder:
@@ -64,13 +70,13 @@ class Forwarder:
         self._first_label = ranks.index(peers.domain.ranks[0])
         self._room, self._tables = 1, dict[tuple[int, int], _Tables]()
 
-    def find(self, ids: Tensor, row_bytes: int) -> Forwarding:
+    def find(self, ids: Tensor, row_bytes: int, needs: int = 0) -> Forwarding:
         """All ranks call this. In a steady job it waits for the device once."""
         peers, (tokens, width) = self._peers, ids.shape
         while True:
             # Room for as many tokens as lately. If a rank has more, all go round again.
             room, chunks = self._room, self._chunks(self._room * row_bytes)
-            heads, chosen = self._gather(ids, room)
+            heads, chosen = self._gather(ids, room, needs)
             if (room, chunks) not in self._tables:
                 self._tables = {(room, chunks): _Tables(peers, room, chunks)}
             tables = self._tables[room, chunks]
@@ -100,6 +106,7 @@ class Forwarder:
             places[moved[:leaving]],
             returns.view(-1, width + 1)[held, :width],
             [self._hops(bounds, chunk, chunks, tokens - leaving) for chunk in range(chunks)],
+            reduce(or_, known[3 : heads.numel() : _FIGURES]),
         )
 
     def _chunks(self, nbytes: int) -> int:
@@ -107,16 +114,17 @@ class Forwarder:
         count = nbytes // (_DEVICE_CHUNK_BYTES if has_devices else _HOST_CHUNK_BYTES)
         return 1 if self._peers.topology.take_turns else min(max(count, 1), _MOST_CHUNKS)
 
-    def _gather(self, ids: Tensor, room: int) -> tuple[Tensor, Tensor]:
-        """Each rank's count of tokens and its least and greatest id; and all the ids."""
+    def _gather(self, ids: Tensor, room: int, needs: int) -> tuple[Tensor, Tensor]:
+        """Each rank's figures, and all the ids."""
         peers, width = self._peers, ids.shape[1]
         small = torch.int16 if self._placement.count < 1 << 15 else torch.int32
-        head = 3 * 8 // small.itemsize
+        head = _FIGURES * 8 // small.itemsize
         own = torch.full(
             (head + room * width + -room * width % 4,), -1, dtype=small, device=ids.device
         )
         figures = own[:head].view(torch.int64)
         figures[0].fill_(len(ids))
+        figures[3].fill_(needs)
         if len(ids):
             torch.aminmax(ids.long(), out=(figures[1], figures[2]))
             own[head : head + min(len(ids), room) * width] = ids[:room].flatten()
@@ -128,13 +136,13 @@ class Forwarder:
     def _check(self, heads: list[int]) -> int:
         """Returns the most tokens of any rank."""
         for rank in range(self._peers.size):
-            tokens, least, most = heads[3 * rank : 3 * rank + 3]
+            tokens, least, most = heads[_FIGURES * rank : _FIGURES * rank + 3]
             who = self._peers.name(rank)
             if tokens > (self._most_tokens or tokens):
                 raise ValueError(too_many(who, tokens, self._most_tokens))
             if complaint := self._placement.complaint(who, least, most):
                 raise ValueError(complaint)
-        return max(heads[::3])
+        return max(heads[::_FIGURES])
 
     def _keys(self, chosen: Tensor, tables: _Tables) -> tuple[Tensor, Tensor, Tensor]:
         """The hop, chunk and peer of each row that leaves for a token, and last of one that comes.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import cargo
+from .errand import Errand
 from .layouts import Layout
 from .route import Route
 from .rows import blocks
@@ -18,7 +18,8 @@ from .rows import blocks
 class Dispatch(torch.autograd.Function):
     """Ties results that are already there to the tokens and weights that they came from.
 
-    Quantising counts as changing nothing.
+    The results are the rows, an empty tensor for `Combine` to take, and the weights if any were
+    sent. Quantising counts as changing nothing.
     """
 
     @staticmethod
@@ -35,50 +36,61 @@ class Dispatch(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, of_rows: Tensor, of_weights: Tensor | None = None) -> Any:
+    def backward(
+        context: Any, of_rows: Tensor, of_link: Tensor, of_weights: Tensor | None = None
+    ) -> Any:
         route, layout, (*_, for_tokens, for_weights) = (
             context.route,
             context.layout,
             context.needs_input_grad,
         )
-        tokens = cargo.send_back(route, layout, of_rows, None)() if for_tokens else None
-        weights = None
+        tokens = weights = None
+        if for_tokens:
+            errand = Errand("the backward pass of dispatch")
+            tokens = cargo.send_back(errand, route, layout, of_rows, None)()
         if for_weights and of_weights is not None:
             is_here = route.ids < len(route.placement.own)
             each = torch.arange(len(of_weights), device=of_weights.device)[:, None]
+            errand = Errand("the backward pass of dispatch, for the weights,")
             weights = cargo.send_back(
-                route, layout._replace(rows=each), of_weights * is_here, None
+                errand, route, layout._replace(rows=each), of_weights * is_here, None
             )()
         return None, None, None, tokens, weights
 
 
 class Combine(torch.autograd.Function):
-    """`weights` are the arena's. They are an input even where they are not applied, so that a rank
-    whose experts got no token still joins the gradient of the dispatch."""
+    """Ties sums that are already there to the experts' rows, and to the arena's weights.
+
+    `link` is an output of the dispatch. Through it a rank joins the dispatch's backward pass even
+    if its experts got no token, and their output does not depend on their input.
+    """
 
     @staticmethod
     def forward(
         context: Any,
         route: Route,
         layout: Layout,
-        finish: Callable[[], Tensor],
+        result: tuple[Tensor],
         rows: Tensor,
         weights: Tensor,
+        link: Tensor | None,
     ) -> Tensor:
         context.route, context.layout = route, layout
         if layout.offsets is not None:
             context.save_for_backward(rows if weights.requires_grad else None, weights)
-        return finish()
+        return result[0]
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, of_tokens: Tensor) -> Any:
         layout: Layout = context.layout
-        with cargo.send(context.route, of_tokens, None) as arrived:
+        with cargo.send(
+            Errand("the backward pass of combine"), context.route, of_tokens, None
+        ) as arrived:
             of_rows = arrived.unpacked(layout, of_tokens.dtype)
         assert isinstance(of_rows, Tensor)
         if layout.offsets is None:
-            return None, None, None, of_rows, None
+            return None, None, None, of_rows, None, None
         rows, weights = context.saved_tensors
         # The spare last entries are for the rows of -1.
         dots, factors = (weights.new_zeros(len(of_rows) + 1) for _ in range(2))
@@ -88,4 +100,4 @@ class Combine(torch.autograd.Function):
             if rows is not None:
                 dots[:-1][some] = (gradient * rows[some]).sum(1)
             of_rows[some] = gradient * factors[:-1][some, None]
-        return None, None, None, of_rows, None if rows is None else dots[layout.rows]
+        return None, None, None, of_rows, None if rows is None else dots[layout.rows], None

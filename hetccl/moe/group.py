@@ -13,8 +13,10 @@ from torch import Tensor
 
 from ..arguments import reduction
 from ..eager import never_traced
+from ..gathering import member_of
 from ..own_group import agree, wait_for
 from . import cargo, layouts
+from .errand import ROWS, WEIGHTS, Errand
 from .forwarding import Forwarder
 from .fp8 import Fp8
 from .gradients import Combine, Dispatch
@@ -38,8 +40,10 @@ _combined: Callable[..., Tensor] = Combine.apply
 class Handle:
     """All that `combine` needs. It holds none of the group's buffers, and can be used again."""
 
-    def __init__(self, route: Route, layout: layouts.Layout, weights: Tensor) -> None:
-        self._route, self._layout, self._weights = route, layout, weights
+    def __init__(
+        self, route: Route, layout: layouts.Layout, weights: Tensor, link: Tensor | None = None
+    ) -> None:
+        self._route, self._layout, self._weights, self._link = route, layout, weights, link
 
     @property
     def offsets(self) -> Tensor | None:
@@ -116,7 +120,7 @@ class Group:
         if mode == "auto":
             mode = "low_latency" if max_tokens <= _MOST_FOR_LOW_LATENCY else "high_throughput"
         wires = [cargo.wire_for(hidden, dtype, each, 2 * topk) for each in (False, fp8)]
-        held = by_rank(experts, dist.get_world_size(group))
+        held = by_rank(experts, member_of(group).size())
         self.mode, self._hidden, self._topk, self._dtype = mode, hidden, topk, dtype
         self._is_flat, self._alignment, self._fp8 = layout == "flat", alignment, fp8
         self._peers = peers = Peers(group, timeout)
@@ -170,21 +174,26 @@ class Group:
         self._check("tokens", tokens, (count, self._hidden), [self._dtype])
         self._check("topk_ids", topk_ids, (count, self._topk), [torch.int64, torch.int32])
         self._check("topk_weights", topk_weights, (count, self._topk), _CHOICES["dtype"])
-        route = handle._route if handle else self._route(topk_ids)
         weights = None if topk_weights is None else topk_weights.float()
-        arrival = cargo.send(route, tokens, weights, "exact" if self._fp8 else "no", send_only)
+        errand = Errand.differentiable("dispatch", tokens, weights, is_idle=not count)
         has_grad = torch.is_grad_enabled()
+        route = handle._route if handle else self._route(topk_ids, errand.needs)
+        quantising: cargo.Quantising = "exact" if self._fp8 else "no"
+        arrival = cargo.send(errand, route, tokens, weights, quantising, send_only)
 
         def finish() -> Dispatched:
             with arrival as arrived:
                 layout = handle._layout if handle else self._lay_out(route)
                 rows = arrived.unpacked(layout, self._dtype if dequantise else None)
                 received = handle._weights if handle and weights is None else arrived.weights()
-            if has_grad and isinstance(rows, Tensor):
-                results = (rows,) if weights is None else (rows, received)
-                rows, *tied = _dispatched(route, layout, results, tokens, weights)
+            link = None
+            if has_grad and errand.needs & (ROWS | WEIGHTS) and isinstance(rows, Tensor):
+                results = (rows, rows.new_empty(0), *([] if weights is None else [received]))
+                for_weights = None if weights is None else errand.tracked(weights, WEIGHTS)
+                inputs = errand.tracked(tokens, ROWS), for_weights
+                rows, link, *tied = _dispatched(route, layout, results, *inputs)
                 received = tied[0] if tied else received
-            return Dispatched(rows, layout.counts, Handle(route, layout, received))
+            return Dispatched(rows, layout.counts, Handle(route, layout, received, link))
 
         return InFlight(finish) if send_only else finish()
 
@@ -205,10 +214,14 @@ class Group:
         route, layout, weights = self._own(handle)._route, handle._layout, handle._weights
         self._check("expert_out", expert_out, (len(layout.picks), self._hidden), [self._dtype])
         applied = None if self._is_flat else weights
-        total = cargo.send_back(route, layout, expert_out, applied, send_only=send_only)
+        is_idle = not (route.tokens and len(expert_out) and self.local_experts)
+        errand = Errand.differentiable("combine", expert_out, None, is_idle)
+        total = cargo.send_back(errand, route, layout, expert_out, applied, send_only=send_only)
 
         def finish() -> Tensor:
-            return _combined(route, layout, total, expert_out, weights)
+            summed = total()  # It also brings the other ranks' needs.
+            rows = errand.tracked(expert_out, ROWS)
+            return _combined(route, layout, (summed,), rows, weights, handle._link)
 
         return InFlight(finish) if send_only else finish()
 
@@ -228,11 +241,11 @@ class Group:
         return self._peers.everyone.stats()
 
     def check(self) -> None:
-        """Waits for the device, and raises if a low-latency call had an id out of range."""
+        """Waits for the device, and raises if an earlier call has turned out to be wrong."""
         if self._boxes:
             self._load.cpu()
             self._boxes.check()
-        self._peers.everyone.health.check()
+        self._peers.check()
 
     def close(self) -> None:
         boxes, self._boxes = self._boxes, None
@@ -246,12 +259,12 @@ class Group:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _route(self, ids: Tensor | None) -> Route:
+    def _route(self, ids: Tensor | None, needs: int) -> Route:
         assert ids is not None
         with self._peers.active():
             if self._boxes:
                 return LatencyRoute(self._boxes, ids)
-            found = self._forwarder.find(ids, self._hidden * self._dtype.itemsize)
+            found = self._forwarder.find(ids, self._hidden * self._dtype.itemsize, needs)
         return ThroughputRoute(self._peers, self._placement, found)
 
     def _lay_out(self, route: Route) -> layouts.Layout:

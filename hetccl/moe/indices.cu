@@ -48,18 +48,19 @@ KERNEL outbound(const Index *ids, Index tokens, Index width, const Index *owners
             returns[at] = -1;
             if (id == -1) continue;
             is_bad[token] = true;
-            atomicMax(worst + (id >= 0), id >= 0 ? id : -max(id, -0x7FFFFFFFFFFFFFFFLL));
+            atomicMax(worst + (id >= 0), id >= 0 ? id : ~id);
         }
     }
 }
 
 // Mailboxes._write_heads.
 KERNEL heads(const Index *counts, Index ranks, Index head, Index block, Index row_bytes, Index slot,
-             Index chunks, Byte *outgoing) {
-    EACH(word, ranks * (1 + chunks)) {
-        Index rank = word / (1 + chunks), column = word % (1 + chunks), count = counts[rank];
+             Index chunks, Index needs, Byte *outgoing) {
+    EACH(word, ranks * (2 + chunks)) {
+        Index rank = word / (2 + chunks), column = word % (2 + chunks), count = counts[rank];
         Index length = min(max((count + head) * row_bytes - (column - 1) * slot, 0LL), slot);
-        ((int *)(outgoing + rank * block * row_bytes))[column] = column ? length : count;
+        Index value = column > chunks ? needs : column ? length : count;
+        ((int *)(outgoing + rank * block * row_bytes))[column] = value;
     }
 }
 

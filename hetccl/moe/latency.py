@@ -1,7 +1,8 @@
 """Low latency: rows go straight to their ranks, in buffers whose size is fixed.
 
 The host never learns how many there are. Each block begins with its count, and with how many of its
-bytes each message must carry, so that a network moves no more than those.
+bytes each message must carry, so that a network moves no more than those. Then come the sender's
+`Errand.needs`.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from torch import Tensor
 from ..contracts import DeviceBackend, Event
 from ..errors import PeerError
 from ..own_group import wait_for
+from .errand import Errand
 from .forwarding import too_many
-from .peers import Peers, exchange
+from .peers import Label, Peers, exchange
 from .placement import Placement
 from .route import Route
 from .rows import Holes, Terms
@@ -42,7 +44,8 @@ class Mailboxes:
         self.places = torch.arange(self.block, device=device) - self.head
         self.firsts = torch.arange(peers.size, device=device) * self.block + self.head
         self._starts = torch.arange(0, self.block * widest.nbytes, self._slot, device=device)
-        # The least id so far, negated; the greatest; and an expert's most rows past its room.
+        # The least id so far, with its bits inverted, since -2**63 cannot be negated; the greatest
+        # id; and an expert's most rows past its room.
         self.worst = torch.zeros(3, dtype=torch.int64, device=device)
         self._backend = peers.backend if isinstance(peers.backend, DeviceBackend) else None
         self._seen = self._backend.host_tensor(self.worst).zero_() if self._backend else self.worst
@@ -50,7 +53,7 @@ class Mailboxes:
     def watch(self, ids: Tensor) -> None:
         if len(ids):
             least, most = ids.aminmax()
-            self.worst[:2].clamp_(min=torch.stack([-least, most]))
+            self.worst[:2].clamp_(min=torch.stack([~least, most]))
 
     def check_count(self, tokens: int) -> None:
         if tokens > self.most_tokens:
@@ -67,13 +70,19 @@ class Mailboxes:
     def check(self) -> None:
         """Raises for what the device has found so far."""
         least, most, overflow = self._seen.tolist()
-        if complaint := self.placement.complaint(self.peers.name(), -least, most):
+        if complaint := self.placement.complaint(self.peers.name(), ~least, most):
             self._fail(complaint)
         if overflow:
             self._fail(f"an expert of {self.peers.name()} has no room; give no token one id twice")
 
     def send(
-        self, wire: Wire, counts: Tensor, fill: Callable[[Tensor], None], send_only: bool
+        self,
+        errand: Errand,
+        label: Label,
+        wire: Wire,
+        counts: Tensor,
+        fill: Callable[[Tensor], None],
+        send_only: bool,
     ) -> AbstractContextManager[Tensor]:
         """`fill` writes the blocks' rows. Entering waits for those of the peers."""
         if not self._free:
@@ -87,29 +96,34 @@ class Mailboxes:
             2, -1, wire.nbytes
         )
         fill(outgoing)
-        self._write_heads(outgoing, counts)
+        chunks = -(-self.block * wire.nbytes // self._slot)
+        self._write_heads(outgoing, counts, chunks, errand.needs)
         splits = [self.block] * peers.size
         parts = exchange(
-            peers.everyone, outgoing, incoming, splits, splits, send_only, counted=True
+            peers.everyone, label, outgoing, incoming, splits, splits, send_only, counted=True
         )
 
         @contextmanager
         def arrival() -> Iterator[Tensor]:
             wait_for(parts)
+            if errand.listens:
+                errand.hear(self._heads(incoming)[:, 1 + chunks].tolist())
             yield incoming
             self._free.append((buffers, self._backend.mark() if self._backend else None))
 
         return arrival()
 
-    def _write_heads(self, outgoing: Tensor, counts: Tensor) -> None:
+    def _heads(self, blocks: Tensor) -> Tensor:
+        return blocks.view(self.peers.size, -1).view(torch.int32)
+
+    def _write_heads(self, outgoing: Tensor, counts: Tensor, chunks: int, needs: int) -> None:
         size, row = self.peers.size, outgoing.shape[1]
-        chunks = -(-self.block * row // self._slot)
         if fused := self.peers.fused:
             sizes = size, self.head, self.block, row, self._slot, chunks
-            return fused("heads", size * (1 + chunks), counts, *sizes, outgoing)
+            return fused("heads", size * (2 + chunks), counts, *sizes, needs, outgoing)
         lengths = (counts[:, None] + self.head) * row - self._starts[:chunks]
-        heads = torch.cat([counts[:, None], lengths.clamp_(0, self._slot)], 1)
-        outgoing.view(size, -1).view(torch.int32)[:, : 1 + chunks] = heads
+        heads = [counts[:, None], lengths.clamp_(0, self._slot), counts.new_full((size, 1), needs)]
+        self._heads(outgoing)[:, : 2 + chunks] = torch.cat(heads, 1)
 
     def _fail(self, cause: str) -> None:
         # The peers have not waited to hear of it, so they are already in the call.
@@ -129,13 +143,13 @@ class LatencyRoute(Route):
         boxes.report()
 
     def spread(
-        self, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
+        self, errand: Errand, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
     ) -> AbstractContextManager[Tensor]:
         def pack(outgoing: Tensor) -> None:
             fill(own := wire.empty(self.tokens, outgoing.device))
             self.peers.rows.gather(own, self._outgoing, outgoing, Holes.SKIP)
 
-        sent = self._boxes.send(wire, self._sent, pack, send_only)
+        sent = self._boxes.send(errand, self.label(errand, wire), wire, self._sent, pack, send_only)
 
         @contextmanager
         def arrival() -> Iterator[Tensor]:
@@ -146,11 +160,16 @@ class LatencyRoute(Route):
 
         return arrival()
 
-    def collect(self, terms: Terms, out: Tensor, send_only: bool) -> Callable[[], None]:
+    def collect(
+        self, errand: Errand, terms: Terms, out: Tensor, send_only: bool
+    ) -> Callable[[], None]:
         rows, wire = self.peers.rows, Wire(out.shape[1], out.dtype)
-        sent = self._boxes.send(
-            wire, self._received, lambda to: rows.sum([terms], wire.values_of(to)), send_only
-        )
+
+        def add(outgoing: Tensor) -> None:
+            rows.sum([terms], wire.values_of(outgoing))
+
+        label = self.label(errand, wire)
+        sent = self._boxes.send(errand, label, wire, self._received, add, send_only)
 
         @torch.no_grad()
         def finish() -> None:

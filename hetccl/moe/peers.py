@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..communicator import Communicator
 from ..contracts import DeviceBackend
+from ..errors import HetcclError, MismatchError
 from ..own_group import OwnGroups
 from ..pending import Pending
 from ..planner.call import Call
@@ -19,6 +20,8 @@ from .kernels import FusedRows, rows_for
 
 # For the slots of each of the two groups.
 _SLOT_BYTES = 256 << 20
+# A row's length and dtype, and the exchange's purpose. Ranks compare them as a call's signature.
+Label = tuple[int, str, str]
 
 
 class Peers:
@@ -37,12 +40,35 @@ class Peers:
         self.rows = rows_for(self.device, getattr(torch, self.backend.fp8))
         self.fused = self.rows.index if isinstance(self.rows, FusedRows) else None
         self.close = self._groups.close
+        # How many times rows have been sent out or back. It is the same on every rank.
+        self.exchanges = 0
 
-    def active(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes the rank's device current, and fails both groups if either does."""
         backend = self.backend
-        if isinstance(backend, DeviceBackend) and not backend.is_active():
-            return backend.active()
-        return nullcontext()
+        try:
+            if isinstance(backend, DeviceBackend) and not backend.is_active():
+                with backend.active():
+                    yield
+            else:
+                yield
+        except HetcclError as error:
+            # Peers may be waiting for this rank in the group that has not failed.
+            if failure := self.everyone.health.failure or self.home.health.failure:
+                for group in (self.everyone, self.home):
+                    group.health.accept(failure, is_news=True)
+            if isinstance(error, MismatchError):
+                cure = (
+                    "all ranks must dispatch, combine and go backward in one order, by one handle"
+                )
+                error.args = (f"{error}; {cure}",)
+            raise
+
+    def check(self) -> None:
+        with self.active():
+            self.everyone.health.check()
+            self.home.health.check()
 
     def name(self, rank: int | None = None) -> str:
         return str(self.everyone.cards[self.rank if rank is None else rank])
@@ -50,6 +76,7 @@ class Peers:
 
 def exchange(
     group: Communicator,
+    label: Label,
     outgoing: Tensor,
     incoming: Tensor,
     sends: Sequence[int],
@@ -60,5 +87,5 @@ def exchange(
     """Starts an all-to-all of rows of bytes. Unless it `overlaps` work, it stays on this stream."""
     row = outgoing.shape[1]
     splits = tuple(rows * row for rows in sends), tuple(rows * row for rows in receives)
-    call = Call("all_to_all", 0, "uint8", 1, None, None, *splits, counted=counted)
+    call = Call("all_to_all", 0, "uint8", 1, None, None, *splits, label, counted)
     return group.collective(call, [outgoing], [incoming], not overlaps)

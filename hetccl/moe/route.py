@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .peers import Peers
+from .errand import Errand
+from .peers import Label, Peers
 from .placement import Placement
 from .rows import Terms
 from .wire import Wire
@@ -38,13 +39,33 @@ class Route(ABC):
 
     def __init__(self, peers: Peers, placement: Placement, tokens: int) -> None:
         self.peers, self.placement, self.tokens = peers, placement, tokens
+        self._last_exchange: int | None = None
+
+    def label(self, errand: Errand, wire: Wire) -> Label:
+        """Differs between ranks that use different routes, even if all their sizes are the same.
+
+        It names the route by how long ago it was last used. A serial number would do as well, but
+        would never repeat, so each call would miss the communicator's cache of plans.
+        """
+        if self._last_exchange is None:
+            which = f"with a new handle for {self.placement.count} experts"
+        else:
+            age = self.peers.exchanges - self._last_exchange
+            which = f"with the handle last used {age} exchange{'s' * (age > 1)} ago"
+        return wire.hidden, str(wire.dtype).removeprefix("torch."), f"{errand.name} {which}"
+
+    def note_exchange(self) -> None:
+        self._last_exchange = self.peers.exchanges
+        self.peers.exchanges += 1
 
     @abstractmethod
     def spread(
-        self, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
+        self, errand: Errand, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
     ) -> AbstractContextManager[Tensor]:
         """Sends the rows that `fill` writes for the rank's tokens. Entering gives the arena."""
 
     @abstractmethod
-    def collect(self, terms: Terms, out: Tensor, send_only: bool) -> Callable[[], None]:
+    def collect(
+        self, errand: Errand, terms: Terms, out: Tensor, send_only: bool
+    ) -> Callable[[], None]:
         """Sends each arena row's sum back. The call adds those of each token into `out`."""
