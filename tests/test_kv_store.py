@@ -40,6 +40,14 @@ def stored_bytes(folder):
     return sum(path.stat().st_size for path in Path(folder).glob("*/*"))
 
 
+@pytest.mark.parametrize("starts", [[0] * 5, [0, 1, 2, 2, 7]], ids=["the same", "overlapping"])
+def test_layers_may_share_memory(starts, tmp_path):
+    store, whole = kv.Store(tmp_path, LAYOUT), kv_of(prompt(50))[0]
+    layers = [whole[start : start + len(TOKENS)] for start in starts]
+    assert store.save(TOKENS, layers) == 5
+    assert torch.stack(store.load(TOKENS)).equal(torch.stack(layers)[:, :40])
+
+
 def test_only_a_whole_shared_prefix_is_found(tmp_path):
     store = filled(tmp_path)
     assert store.lookup(TOKENS) == loaded(store, TOKENS) == 40

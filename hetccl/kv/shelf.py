@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ..log import warn_once
@@ -85,7 +86,7 @@ class Shelf:
         try:
             for index in absent:
                 start = (index - first) * size
-                block = [kv[start : start + size].detach().cpu().contiguous() for kv in layers]
+                block = [_own_copy(kv[start : start + size]) for kv in layers]
                 content = blockfile.encode(self.layout, keys[index], block)
                 self.ledger.publish(self.path(keys[index]), content, _used_at(now, index))
                 written += 1
@@ -142,6 +143,11 @@ class Shelf:
     def _add(self, name: str, amount: int) -> None:
         with self._counting:
             self.counts[name] += amount
+
+
+def _own_copy(kv: Tensor) -> Tensor:
+    """safetensors refuses tensors that share memory, as two layers with one cache do."""
+    return kv.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _used_at(now: int, index: int) -> int:
