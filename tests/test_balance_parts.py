@@ -78,6 +78,17 @@ def test_a_mesh_of_16_8_and_8_ranks():
 
 
 @pytest.mark.parametrize(
+    ("counts", "inside", "warns"),
+    [((3, 2), {"shard": -1}, True), ((6, 4), {"shard": -1, "tp": 2}, True),
+     ((6, 4), {"shard": -1}, False), ((3, 2), {"shard": 1}, False)],
+)  # fmt: skip
+def test_a_mesh_warns_if_the_size_left_to_it_comes_to_1(counts, inside, warns, caplog):
+    arrange({"a": range(counts[0]), "b": range(counts[0], sum(counts))}, inside)
+    assert ("gives 'shard' a size of 1" in caplog.text) == warns
+    assert (f"{{'a': {counts[0]}, 'b': {counts[1]}}}" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.int8, torch.complex64, torch.float8_e4m3fn]
 )
 def test_a_fingerprint_follows_the_bits_and_their_places(dtype):

@@ -23,7 +23,7 @@ def domain_mesh(inside: Mapping[str, int], across: str = "replicate") -> DeviceM
 
     Args:
         inside: The names and sizes of the dimensions to keep inside domains, outermost first.
-            One size may be -1, for the largest that fits every domain.
+            One size may be -1, for the largest that fits every domain. It warns if that is 1.
         across: The name of the first dimension, which takes the rest and joins the domains.
     """
 
@@ -67,6 +67,13 @@ def arrange(domains: Mapping[str, Sequence[int]], inside: Mapping[str, int]) -> 
             )
     shape = [largest // stated if size == -1 else int(size) for size in inside.values()]
     width = math.prod(shape)
+    if -1 in inside.values() and width == stated:
+        name = next(name for name, size in inside.items() if size == -1)
+        warn_once(
+            f"domain_mesh({dict(inside)}) gives {name!r} a size of 1, so nothing is split along "
+            f"it: no larger block divides all of the domains {counts}. Give the domains rank "
+            "counts with a larger common factor, or use init_device_mesh to split across them"
+        )
     blocks = [
         sorted(ranks)[start : start + width]
         for ranks in domains.values()
