@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 from itertools import combinations
 from unittest import mock
 
@@ -17,8 +18,8 @@ import hetccl
 from hetccl.cli import main
 from hetccl.cluster.blueprint import blueprint
 from hetccl.cluster.description import Description
-from hetccl.doctor import host
-from hetccl.doctor.probing import rounds
+from hetccl.doctor import host, links
+from hetccl.doctor.probing import Measure, rounds
 
 
 def doctor(*arguments):
@@ -86,6 +87,24 @@ def test_wrong_bytes_are_found():
         under_a_launcher, layout("ab"), ["--size", "1K"], None, True, init=False
     )
     assert status == 1 and "failed: 4 words arrived wrong" in shown
+
+
+def with_one_slower_pair(launch, factor):
+    def measure(pair, nbytes):
+        speed = (1e9 + 1e7 * sum(pair)) / (factor if pair == (0, 1) else 1)
+        return Measure(sum(pair) - launch.rank, launch.rank, "shm", speed, 1e-5)
+
+    links.measure = measure
+    return under_a_launcher(launch, [])
+
+
+@pytest.mark.parametrize(
+    ("domains", "factor", "is_slow"), [("abc", 100, True), ("aabb", 100, True), ("abc", 4, False)]
+)
+def test_a_slow_link_is_named_where_it_is_the_only_one_of_its_kind(domains, factor, is_slow):
+    (status, shown), *_ = run(with_one_slower_pair, layout(domains), factor, init=False)
+    named = re.findall(r"PROBLEM: rank (\d) on \S+ to rank (\d) on \S+ is slow", shown)
+    assert (status, sorted(named)) == ((1, [("0", "1"), ("1", "0")]) if is_slow else (0, []))
 
 
 def borders(launch, hosts):

@@ -24,7 +24,8 @@ from .record import own_nic, write
 
 _MOST_FOR_ALL_PAIRS = 64
 _WIDEST_MATRIX = 16
-_SLOW = 0.5
+# The fraction of like links' speed below which a link is slow. Other domains may have other NICs.
+_SLOW, _SLOW_FOR_ANY_DOMAIN = 0.5, 0.1
 _QUIET_SECONDS = 10.0
 
 
@@ -124,15 +125,34 @@ def _problems(measures: Sequence[Measure], cards: Sequence[Card]) -> Iterator[st
         speeds = (sum(nic.bandwidth for nic in card.stated.nics) for card in ends)
         return min(speeds) if ends[0].network != ends[1].network else 0
 
+    def family(each: Measure) -> str:
+        """Links between hosts are comparable whatever carries them. In a host, IPC outruns all."""
+        return each.via if cards[each.sender].network == cards[each.receiver].network else ""
+
     yield from (f"{name(each)} failed: {each.problem}" for each in measures if each.problem)
-    for own in _by_kind(measures, cards).values():
-        # Not the median, since one slow NIC can be in half of the pairs.
-        usual = sorted(each.bandwidth for each in own)[len(own) * 3 // 4]
+    kinds = _by_kind(measures, cards).values()
+    # Small domains have few links of a kind, which may all be slow.
+    families: dict[str, list[Measure]] = defaultdict(list)
+    for own in kinds:
+        families[family(own[0])] += own
+    widely = {key: _usual(own) for key, own in families.items()}
+    for own in kinds:
+        alike = [
+            (_SLOW, _usual(own), "others like it reach"),
+            (_SLOW_FOR_ANY_DOMAIN, widely[family(own[0])], "other domains' links reach"),
+        ]
         for each in own:
-            source = "the topology file has" if stated(each) else "others like it reach"
-            if each.bandwidth < _SLOW * (expected := stated(each) or usual):
-                yield (
-                    f"{name(each)} is slow, at {spell_bandwidth(each.bandwidth)} by {each.via}, "
-                    f"where {source} {spell_bandwidth(expected)}; check the port's rate, its "
-                    "cable and its PCIe slot, or state this speed in a topology file"
-                )
+            marks = [(_SLOW, stated(each), "the topology file has")] if stated(each) else alike
+            for part, expected, source in marks:
+                if each.bandwidth < part * expected:
+                    yield (
+                        f"{name(each)} is slow, at {spell_bandwidth(each.bandwidth)} by "
+                        f"{each.via}, where {source} {spell_bandwidth(expected)}; check the port's "
+                        "rate, its cable and its PCIe slot, or state this speed in a topology file"
+                    )
+                    break
+
+
+def _usual(measures: Sequence[Measure]) -> float:
+    """A healthy link's bandwidth. Not the median, as one slow NIC can be in half of the pairs."""
+    return sorted(each.bandwidth for each in measures)[len(measures) * 3 // 4]
