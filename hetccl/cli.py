@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -11,13 +10,14 @@ from importlib import import_module
 
 from . import __version__, doctor, launch, run
 from .bench import options, ranks
-from .flags import check_outputs
+from .flags import Parser, check_outputs
 from .forecast import options as forecast
+from .terminal import escaped
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser = argparse.ArgumentParser(prog="hetccl", description="Collectives across vendors.")
+    parser = Parser(prog="hetccl", description="Collectives across vendors.")
     parser.add_argument("--version", action="version", version=f"hetccl {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help=run.SUMMARY)
@@ -44,13 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
             return simulate(flags)
         return _bench(flags, arguments)
-    except ValueError as error:
-        print(f"hetccl {arguments[0]}: error: {error}", file=sys.stderr)
-        return 2
     except BrokenPipeError:
-        # The reader, such as head, has had enough. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        return 1  # The reader, such as head, has had enough.
+    except (ValueError, OSError) as error:
+        print(escaped(f"hetccl {arguments[0]}: error: {error}"), file=sys.stderr)
+        return 2
 
 
 def _bench(flags: argparse.Namespace, arguments: list[str]) -> int:
@@ -71,7 +69,7 @@ def _bench(flags: argparse.Namespace, arguments: list[str]) -> int:
 
 def _bench_layer(arguments: list[str]) -> int:
     layer = import_module(f".bench.{arguments[1]}", __package__)
-    parser = argparse.ArgumentParser(f"hetccl bench {arguments[1]}", description=layer.__doc__)
+    parser = Parser(f"hetccl bench {arguments[1]}", description=layer.__doc__)
     layer.add_to(parser)
     ranks.add_to(parser)
     flags = parser.parse_args(arguments[2:])

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NoReturn
 
-from .settings import parse_bytes
+from .settings import parse_bytes, parse_path
+from .terminal import escaped
 
 COLLECTIVES = (
     "all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce",
     "gather", "scatter", "all_to_all",
 )  # fmt: skip
+
+
+class Parser(argparse.ArgumentParser):
+    """An ArgumentParser whose errors cannot pass an argument's control characters to a terminal."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))
 
 
 def collective(text: str) -> str:
@@ -41,7 +51,10 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    try:
+        return parse_path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def picture(text: str) -> Path:
@@ -57,3 +70,17 @@ def check_outputs(*files: Path | None, plot: Path | None = None) -> None:
             raise ValueError(f"cannot write {str(file)!r}; name a file in a folder that exists")
     if plot and not find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib; pip install matplotlib")
+
+
+@contextmanager
+def writing(file: Path) -> Iterator[None]:
+    """For a block that writes `file`. A failure names the file, and leaves no part of a new one."""
+    is_new = not os.path.lexists(file)
+    try:
+        yield
+    except OSError as error:
+        if is_new:
+            with suppress(OSError):
+                file.unlink()
+        cause = error.strerror or error
+        raise ValueError(f"cannot write {str(file)!r}: {cause}; name another file") from None

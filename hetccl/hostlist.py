@@ -8,6 +8,7 @@ import re
 
 _RANGES = r"\[\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*\]"
 _NAME = rf"(?:[\w.:*?-]|{_RANGES})+"
+_LONGEST = 255  # as for a host in DNS
 
 
 def expand(text: str, most: int) -> list[str]:
@@ -18,6 +19,8 @@ def expand(text: str, most: int) -> list[str]:
     for name in re.findall(_NAME, bare):
         pieces = re.split(f"({_RANGES})", name)
         spans = [[_span(each) for each in piece[1:-1].split(",")] for piece in pieces[1::2]]
+        if sum(map(len, pieces[::2])) + len(spans) > _LONGEST:
+            raise ValueError(f"{name!r} is longer than {_LONGEST} characters; shorten it")
         if len(names) + math.prod(sum(len(span) for span, _ in own) for own in spans) > most:
             raise ValueError(f"{text!r} makes more than {most} names")
         choices = [[piece] for piece in pieces]

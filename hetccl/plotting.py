@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator
 
 from .cluster.units import spell_bytes
+from .flags import writing
 
 
 def plot_sweep(
@@ -31,4 +33,11 @@ def plot_sweep(
         axes.grid(alpha=0.3)
     bandwidth.legend()
     figure.suptitle(title, parse_math=False)
-    figure.savefig(path)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Draws in memory first, since matplotlib's PDF writer turns a full disk into a zlib error."""
+    figure.savefig(drawn := io.BytesIO(), format=path.suffix[1:])
+    with writing(path):
+        path.write_bytes(drawn.getvalue())

@@ -12,6 +12,7 @@ from pathlib import Path
 from . import _core
 from .budget import DEFAULT_LIMIT
 from .log import warn_once
+from .terminal import escaped
 
 _NAMES = (
     "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "WIRE_DTYPE", "SOCKET_IFNAME",
@@ -28,6 +29,17 @@ def parse_bytes(size: str) -> int:
     if not match:
         raise ValueError(f"{size!r} is not a size; write it like 4096, 64K, 256M or 1G")
     return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def parse_path(path: str | os.PathLike[str]) -> Path:
+    """A path with its leading `~` or `~user` expanded."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(
+            f"{os.fspath(path)!r} begins with the home folder of an unknown user; write the path "
+            "in full"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -82,7 +94,7 @@ def unknown(transports: Mapping[str, Iterable[str]]) -> Iterator[str]:
         if name.startswith("HETCCL_") and name not in known:
             near = difflib.get_close_matches(name, known, 1, 0.85)
             hint = f"; did you mean {near[0]}?" if near else ""
-            yield f"{name} is not a setting of this version, and has no effect{hint}"
+            yield f"{escaped(name)} is not a setting of this version, and has no effect{hint}"
 
 
 def text(name: str) -> str:
@@ -90,7 +102,10 @@ def text(name: str) -> str:
 
 
 def dump_folder() -> Path | None:
-    return Path(text("DUMP_DIR")).expanduser().absolute() if text("DUMP_DIR") else None
+    try:
+        return parse_path(text("DUMP_DIR")).absolute() if text("DUMP_DIR") else None
+    except ValueError as error:
+        raise ValueError(f"HETCCL_DUMP_DIR={error}") from None
 
 
 def _choice(name: str, choices: list[str]) -> str:

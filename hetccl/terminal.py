@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterable, Sequence
 
 
+def escaped(text: str) -> str:
+    """Text for one line of a message, with its control characters spelled as Python spells them."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def say(*lines: str) -> None:
-    # Text from a file or a peer must not drive the terminal.
-    for line in lines:
-        print("".join(each if each.isprintable() else " " for each in line), flush=True)
+    try:
+        for line in lines:
+            # Text from a file or a peer must not drive the terminal.
+            print("".join(each if each.isprintable() else " " for each in line), flush=True)
+    except OSError as error:
+        # Python would try the unwritten text again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        error.filename = "standard output"
+        raise
 
 
 def columns(rows: Iterable[Sequence[object]], left: int = 1) -> list[str]:

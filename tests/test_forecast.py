@@ -1,14 +1,19 @@
 """`hetccl plan`, `hetccl simulate` and the cost model."""
 
 import re
+import resource
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from caches import LAYOUT
 
+from hetccl import kv, settings
 from hetccl.cli import main
 from hetccl.cluster.blueprint import blueprint
 from hetccl.cluster.description import Description
-from hetccl.flags import COLLECTIVES
+from hetccl.flags import COLLECTIVES, writing
 from hetccl.planner import plan
 from hetccl.planner.call import Call
 from hetccl.planner.choice import choose
@@ -77,6 +82,65 @@ def test_pictures(command, tmp_path):
     assert main([*arguments, str(tmp_path / "it.svg")]) == 0
     assert ("share at home" if command[1:] else "flat ring") in (tmp_path / "it.svg").read_text()
     assert main([*arguments, str(tmp_path / "missing/it.svg")]) == 2
+
+
+@pytest.mark.parametrize("command", [["plan", "all_reduce", "1G"], ["simulate"]])
+def test_a_picture_on_a_full_disk_is_a_one_line_error(command, tmp_path, capsys):
+    (full := tmp_path / "it.pdf").symlink_to("/dev/full")
+    assert main([command[0], str(EXAMPLES / "torus.yaml"), *command[1:], "--plot", str(full)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"cannot write '{full}': No space left on device" in line and full.is_symlink()
+
+
+def test_a_new_file_that_is_cut_short_is_removed(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(ValueError, match="File too large"), writing(file := tmp_path / "it.yaml"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, before[1]))
+        try:
+            file.write_text("version: 1\ndomains:\n")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not file.exists()
+
+
+def test_standard_output_on_a_full_disk_is_a_one_line_error():
+    command = [sys.executable, "-m", "hetccl", "simulate", EXAMPLES / "torus.yaml"]
+    with open("/dev/full", "w") as full:
+        ended = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    (line,) = ended.stderr.splitlines()
+    assert ended.returncode == 2 and "No space left on device: 'standard output'" in line
+
+
+def test_the_home_of_an_unknown_user_is_refused_wherever_a_path_is_taken(monkeypatch, capsys):
+    path = "~no-such-user/x"
+    words = f"'{path}' begins with the home folder of an unknown user"
+    for arguments in (["simulate", path], ["doctor", path], ["bench", "--json", path]):
+        with pytest.raises(SystemExit, match="2"):
+            main(arguments)
+        assert words in capsys.readouterr().err
+    monkeypatch.setenv("HETCCL_DUMP_DIR", path)
+    for call in (
+        settings.dump_folder,
+        lambda: Description(Path(path)),
+        lambda: kv.Store(path, LAYOUT),
+    ):
+        with pytest.raises(ValueError, match=words):
+            call()
+    monkeypatch.setenv("HOME", str(EXAMPLES))
+    assert main(["simulate", "~/torus.yaml"]) == 0
+
+
+def test_no_control_character_of_a_users_reaches_the_terminal(tmp_path, monkeypatch, capsys):
+    file = tmp_path / "\x1b[2J.yaml"
+    file.write_text('version: 1\ndomains:\n  "a\\e[2J": {vendor: cpu, ranks: 0-1}\n')
+    assert main(["simulate", str(file)]) == 0
+    assert main(["simulate", f"{file}.missing"]) == 2
+    assert main(["bench", "reduce", "--json", str(tmp_path / ("\x1b[2J" * 99))]) == 2
+    with pytest.raises(SystemExit):
+        main(["simulate", str(file), "--\x1b[2J"])
+    monkeypatch.setenv("HETCCL_\x1b[2J", "1")
+    shown = "".join([*capsys.readouterr(), *settings.unknown({})])
+    assert "\x1b" not in shown and "a [2J" in shown and shown.count("\\x1b[2J") > 3
 
 
 def test_a_rank_outside_the_cluster_is_refused(capsys):

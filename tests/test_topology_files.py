@@ -127,6 +127,9 @@ MERGES = "defaults:\n  a0: &a0 {x: 1}\n" + "".join(
         ("domains:", "defaults: &a [*a]\ndomains:", "contains itself"),
         ("domains:", f"defaults: {'[' * 5000}\ndomains:", "nests more than"),
         ("domains:", f"# {'x' * (1 << 20)}\ndomains:", "over 1048576 bytes"),
+        ("version: 1", "version:\N{NO-BREAK SPACE}1", "no-break spaces, so replace them"),
+        ("vendor: cuda", '"\\e[2J\\nx": cuda', r"green\.\\x1b\[2J\\nx: there is no such key"),
+        ("[amd1]", f"{'a' * 300}[1-9]", "longer than 255 characters"),
         (CLEAN, "", "it needs keys beneath it"),
     ],
     ids=lambda value: value[:20],
@@ -136,6 +139,23 @@ def test_a_bad_file_is_refused_with_its_key_and_the_cause(read, old, new, words)
     with pytest.raises(ValueError, match=f"cluster.yaml.*{words}"):
         blueprint(read(CLEAN.replace(old, new, 1)))
     assert time.monotonic() - start < 20
+
+
+@pytest.mark.parametrize("value", ["0-7", "400Gb/s", "2us", "[nv01, nv02]", "cuda", "2x4"])
+def test_a_long_run_of_spaces_is_refused_at_once_and_briefly(read, value):
+    clean = CLEAN.replace("0-7", "0-7\n    fabric: {kind: torus, shape: 2x4}")
+    start = time.process_time()
+    with pytest.raises(ValueError, match=r"cluster.yaml, line \d.*!.*; \w") as caught:
+        read(clean.replace(value, f"'1{' ' * 60_000}!'", 1))
+    assert time.process_time() - start < 2 and len(str(caught.value)) < 1000
+
+
+def test_many_domains_with_the_same_million_ranks_are_refused_at_once(read):
+    domains = "".join(f"  d{n}: {{ranks: 0-999999, border_ranks: 0}}\n" for n in range(200))
+    start = time.process_time()
+    with pytest.raises(ValueError, match="rank 0 is also in domain 'd0'"):
+        read(f"version: 1\ndomains:\n{domains}")
+    assert time.process_time() - start < 2
 
 
 def test_a_missing_or_binary_file_is_refused(read, tmp_path):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import hetccl
 
+from ..flags import writing
 from ..gathering import gather_json
 from . import table
 from .cases import Case
@@ -63,7 +64,8 @@ def sweep(options: Options) -> int:
     show(table.footer(results, flags.check, gather_json(hetccl.stats())))
     dist.destroy_process_group()
     if rank == 0 and flags.json:
-        flags.json.write_text(json.dumps(results.as_json(), indent=1), "utf-8")
+        with writing(flags.json):
+            flags.json.write_text(json.dumps(results.as_json(), indent=1), "utf-8")
     if rank == 0 and flags.plot:
         from .plot import plot
 

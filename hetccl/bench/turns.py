@@ -13,6 +13,7 @@ import torch.distributed as dist
 import hetccl
 
 from ..gathering import gather_json
+from ..terminal import say
 
 T = TypeVar("T")
 
@@ -48,4 +49,4 @@ def in_turns(trials: Mapping[T, Callable[[], float]], rounds: int) -> dict[T, fl
 
 def show(*lines: str) -> None:
     if dist.get_rank() == 0:
-        print(*lines, sep="\n", flush=True)
+        say(*(line for text in lines for line in text.split("\n")))

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from .. import hostlist
 from ..card import Nic, Stated
+from ..settings import parse_path
 from . import schema
 from .document import Document, Key
 
@@ -52,7 +53,7 @@ def listed(spans: Iterable[range]) -> list[int]:
 
 class Description:
     def __init__(self, path: Path) -> None:
-        self._document = document = Document(path.expanduser())
+        self._document = document = Document(parse_path(path))
         self.path = document.path
         content = document.content
         version = content.get("version") if isinstance(content, dict) else None
@@ -71,6 +72,12 @@ class Description:
             self.hosts[name] = self._hosts(name)
             self.ranks[name] = self._ranks(name)
         self._check_once([(span, (name,)) for name, own in self.ranks.items() for span in own])
+        # Only now, since this lists the ranks, which overlapping domains would multiply.
+        for name, spans in self.ranks.items():
+            borders = listed(self.domains[name].border_ranks) if spans else ()
+            if borders and (strays := set(borders) - set(listed(spans))):
+                cause = f"rank {min(strays)} is not in this domain"
+                raise self.error((name, "border_ranks"), cause)
 
     def error(self, key: Key, cause: str) -> ValueError:
         """`key` is beneath `domains`."""
@@ -126,8 +133,6 @@ class Description:
         self._check_once([(span, (name, "ranks")) for span in spans])
         self._check_once([(span, (name, "border_ranks")) for span in domain.border_ranks])
         size = sum(map(len, spans))
-        if spans and (strays := set(listed(domain.border_ranks)) - set(listed(spans))):
-            raise self.error((name, "border_ranks"), f"rank {min(strays)} is not in this domain")
         named = 0 if any(host.is_pattern for host in hosts) else len(hosts)
         room = named * domain.ranks_per_host
         if size and room and size != room:

@@ -10,9 +10,12 @@ from typing import Any
 
 import yaml
 
+from ..terminal import escaped
+
 MOST_BYTES = 1 << 20
 MOST_VALUES = 200_000
 _DEEPEST = 16
+_LONGEST_PART = 400
 
 Key = tuple[str | int, ...]
 
@@ -40,8 +43,8 @@ class Document:
         known = (key[:length] for length in range(len(key), 0, -1))
         line = next((self._lines[each] for each in known if each in self._lines), None)
         name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)
-        where = [str(self.path) + (f", line {line}" if line else ""), name[1:]]
-        return ValueError(": ".join(filter(None, (*where, cause))))
+        where = str(self.path) + (f", line {line}" if line else "")
+        return ValueError(escaped(": ".join(filter(None, (where, _cut(name[1:]), _cut(cause))))))
 
     def _malformed(self, error: yaml.YAMLError) -> ValueError:
         if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
@@ -49,11 +52,15 @@ class Document:
         cause = " ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in cause:
             cause = "YAML takes no tabs; use spaces"
+        elif "\N{NO-BREAK SPACE}" in (error.problem_mark.buffer or ""):
+            cause += "; the file has no-break spaces, so replace them with plain ones"
         elif "alias" in cause:
             cause += "; put a pattern that begins with * in quotes"
         elif "flow" in cause:
             cause += "; inside [ ] or { }, put a name such as gpu[1-4] in quotes"
-        return ValueError(f"{self.path}, line {error.problem_mark.line + 1}: {cause}")
+        return ValueError(
+            escaped(f"{self.path}, line {error.problem_mark.line + 1}: {_cut(cause)}")
+        )
 
     def _plain(self, node: yaml.Node, key: Key) -> Any:
         self._count(key, len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0)
@@ -94,3 +101,9 @@ class Document:
             raise self.error(key[:2], f"it nests more than {_DEEPEST} deep, or contains itself")
         if self._values > MOST_VALUES:
             raise self.error((), f"with its aliases expanded, it has over {MOST_VALUES} values")
+
+
+def _cut(text: str) -> str:
+    """A long text without its middle. A cause begins with the value and ends with the cure."""
+    half = _LONGEST_PART // 2
+    return text if len(text) <= _LONGEST_PART else f"{text[:half]}...{text[-half:]}"

@@ -13,7 +13,7 @@ _SECONDS = {"n": 1e-9, "u": 1e-6, "\N{GREEK SMALL LETTER MU}": 1e-6, "m": 1e-3, 
 def bandwidth(text: str) -> float:
     """In bytes a second."""
     unit = r"([kmgt]?)(i?)(b|bits?|bytes?)\s*(/\s*s(?:ec)?|ps|e|)"
-    match = re.fullmatch(rf"{_NUMBER}\s*{unit}", text.strip(), re.I)
+    match = re.fullmatch(rf"{_NUMBER}\s*{unit}", _single_spaced(text), re.I)
     if not match:
         raise _unreadable(text, "a bandwidth", "400Gb/s or 50GB/s")
     number, prefix, binary, what, per = match.groups()
@@ -27,7 +27,7 @@ def bandwidth(text: str) -> float:
 def latency(text: str) -> float:
     """In seconds."""
     match = re.fullmatch(
-        rf"{_NUMBER}\s*([{''.join(_SECONDS)}]?)s(?:ecs?)?", text.strip().casefold()
+        rf"{_NUMBER}\s*([{''.join(_SECONDS)}]?)s(?:ecs?)?", _single_spaced(text).casefold()
     )
     if not match:
         raise _unreadable(text, "a time", "2us or 0.5ms")
@@ -36,7 +36,8 @@ def latency(text: str) -> float:
 
 def ranks(text: str) -> tuple[range, ...]:
     spans = []
-    for piece in re.sub(r"\s*(?:[-\N{EN DASH}]|\.\.)\s*", "-", text).replace(",", " ").split():
+    bare = re.sub(r" ?(?:[-\N{EN DASH}]|\.\.) ?", "-", _single_spaced(text))
+    for piece in bare.replace(",", " ").split():
         if not (match := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", piece)):
             raise ValueError(f"{text!r} is not a list of ranks; write it like 0-7, 12")
         first, last = int(match[1]), int(match[2] or match[1])
@@ -51,7 +52,7 @@ def ranks(text: str) -> tuple[range, ...]:
 
 
 def shape(text: str) -> tuple[int, ...]:
-    axes = re.split(r"\s*[x\N{MULTIPLICATION SIGN}*,]\s*", text.strip().lower())
+    axes = re.split(r" ?[x\N{MULTIPLICATION SIGN}*,] ?", _single_spaced(text).lower())
     if len(axes) > 6 or not all(re.fullmatch(r"[1-9]\d{0,5}", axis) for axis in axes):
         raise ValueError(f"{text!r} is not a shape of up to six axes; write it like 4x4x8")
     return tuple(map(int, axes))
@@ -85,6 +86,11 @@ def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
     return f"{float(f'{value / step**power:.4g}'):g} {units[power]}"
 
 
+def _single_spaced(text: str) -> str:
+    """A search for optional spaces takes quadratic time in a long run of them, so runs go first."""
+    return " ".join(text.split())
+
+
 def _positive(value: float, text: str) -> float:
     if value <= 0:
         raise ValueError(f"{text!r} is zero; give more, or leave the key out")
@@ -92,6 +98,6 @@ def _positive(value: float, text: str) -> float:
 
 
 def _unreadable(text: str, what: str, examples: str) -> ValueError:
-    bare = re.fullmatch(rf"{_NUMBER}\s*[kmgt]?", text.strip(), re.I)
+    bare = re.fullmatch(rf"{_NUMBER}\s*[kmgt]?", _single_spaced(text), re.I)
     cause = "has no unit" if bare else f"is not {what}"
     return ValueError(f"{text!r} {cause}; write it like {examples}")

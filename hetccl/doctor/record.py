@@ -16,6 +16,7 @@ from ..card import Card
 from ..cluster.schema import VERSION
 from ..cluster.units import spell_bandwidth, spell_ranks, spell_time
 from ..control.address import address_of_interface, interfaces
+from ..flags import writing
 from .probing import Measure
 
 
@@ -69,7 +70,8 @@ def write(path: Path, cards: Sequence[Card], nics: Sequence[str], measures: list
     }
     content = {"version": VERSION, "domains": {name: _stated(own) for name, own in domains.items()}}
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
-    path.write_text(f"# Measured by hetccl doctor.\n{text}", "utf-8")
+    with writing(path):
+        path.write_text(f"# Measured by hetccl doctor.\n{text}", "utf-8")
 
 
 def _speed(measures: list[Measure], ports: int = 1) -> dict[str, str]:

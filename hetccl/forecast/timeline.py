@@ -50,6 +50,8 @@ def as_text(estimate: Estimate) -> list[str]:
 def draw(estimate: Estimate, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
+    from ..plotting import save
+
     figure = Figure(figsize=(10, 1.4 + 0.5 * len(estimate.stages)), layout="constrained")
     axes = figure.subplots()
     for row, own in enumerate(_bars(estimate)):
@@ -59,4 +61,4 @@ def draw(estimate: Estimate, title: str, path: Path) -> None:
     axes.invert_yaxis()
     axes.set(xlabel=f"{_caption(estimate)}, a colour each (ms)", xlim=0)
     figure.suptitle(title, parse_math=False)
-    figure.savefig(path)
+    save(figure, path)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..settings import parse_bytes
+from ..settings import parse_bytes, parse_path
 from .errors import CacheMiss
 from .layout import Layout, Tokens, ids_of
 from .shelf import MISSES, Shelf
@@ -32,7 +31,7 @@ class Store:
     def __init__(
         self, folder: str | os.PathLike[str], layout: Layout, limit: int | str | None = None
     ) -> None:
-        self.folder, self.layout = Path(folder).expanduser().absolute(), layout
+        self.folder, self.layout = parse_path(folder).absolute(), layout
         self._shelf = Shelf(self.folder, layout, None if limit is None else size_of("limit", limit))
         try:
             # Not its parents, which would hide a volume that is not mounted.
