@@ -27,7 +27,7 @@ from .errors import HetcclError
 from .executor.vendor import free_stranded
 from .futures import await_callbacks
 from .log import log
-from .settings import dump_folder
+from .settings import dump_folder, parse_path
 from .startup import Startup
 
 # Those that are open in this process.
@@ -35,7 +35,7 @@ _jobs: list[Job] = []
 
 
 def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
-    folder = dump_folder() if given is None else Path(given).expanduser()
+    folder = dump_folder() if given is None else parse_path(given)
     if folder is None:
         raise ValueError("hetccl.dump needs a folder; pass one, or set HETCCL_DUMP_DIR")
     return [job.dump(folder) for job in _jobs]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import shutil
 import signal
@@ -15,6 +14,7 @@ from typing import NoReturn
 
 from . import launch
 from .autoload import NAME, REDIRECTING
+from .flags import Parser
 
 SUMMARY = "run a program with its default, nccl and hccl groups sent to hetccl"
 
@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
 
 
 def _command(arguments: list[str]) -> list[str]:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="hetccl run", usage="%(prog)s [-h] [-m] TARGET [ARGS ...]", description=SUMMARY
     )
     parser.add_argument("-m", action="store_true", help="TARGET is a module, as for python -m")

@@ -102,6 +102,24 @@ def test_a_timeout_can_be_set_later(domains, library):
     run(timeouts_that_change, layout(domains, library=library))
 
 
+def library_with_a_long_timeout(launch):
+    """A plug-in gives its library a timeout that never runs out, and may choose any."""
+    from hetccl.backends import host
+
+    host.NEVER = timedelta(days=365)
+    launch.timeout = 5
+    launch.init()
+    library = dist.group.WORLD._get_backend(torch.device("cpu"))
+    assert library.options._timeout == host.NEVER
+    # hetccl looks at the library's timeout five times a second.
+    time.sleep(0.5)
+    assert dist.group.WORLD.communicator.health.timeout == 5
+
+
+def test_a_group_does_not_adopt_the_timeout_that_a_plug_in_gave_its_library():
+    run(library_with_a_long_timeout, layout("aa", library="gloo"), init=False)
+
+
 def options_and_backends(rank, kind):
     library = dist.ProcessGroupGloo
     if kind == "gloo":
