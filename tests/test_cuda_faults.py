@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from copied_outputs import are_back_before_a_later_call_returns
-from faults import raised_by, signal_later, survivors_of, until_the_group_fails
+from faults import raised_by, signal_later, survivors_of
 from harness import each_with, layout, needs_nvidia, on_devices, run, with_nccl
 from own_timeouts import longer_than_the_groups, shorter_than_the_groups
 from scenarios import Suite, meet, poison, same, values
@@ -56,14 +56,14 @@ def test_two_groups_reduce_while_a_receive_is_open(domains, queues):
 def crossed_order(rank):
     groups = [dist.new_group() for _ in range(2)]
     for group in groups:
-        Suite(group, async_op=True).all_reduce(9)
+        Suite(group, async_op=True).all_reduce(50_000)
         group.set_timeout(timedelta(seconds=2))
-    tensors = [poison(9), poison(9)]
+    tensor = poison(50_000)
     meet()
-    for group, tensor in zip(groups[:: 1 - 2 * rank], tensors, strict=True):
-        dist.all_reduce(tensor, group=group, async_op=True)
+    for group in groups[:: 1 - 2 * rank]:
+        dist.all_reduce(tensor, group=group, async_op=True).wait()
     torch.cuda.synchronize()
-    raised_by(CallTimeoutError, "waited 2 s", until_the_group_fails, groups[rank])
+    raised_by(CallTimeoutError, "waited 2 s", dist.barrier, groups[rank])
 
 
 def test_nccl_groups_that_deadlock_each_other_end_at_the_timeout():
