@@ -80,6 +80,16 @@ def running_late(ranks, queues=64, seed=0):
     ]
 
 
+# Runs a test with the doubles as they are, and in the slow tier also with them running late.
+at_both_paces = pytest.mark.parametrize(
+    "pace",
+    [
+        pytest.param(list, id="at-once"),
+        pytest.param(running_late, id="late", marks=pytest.mark.slow),
+    ],
+)
+
+
 def with_nccl(ranks):
     """NCCL refuses two ranks on a card, unless it takes them for different hosts."""
     over_loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

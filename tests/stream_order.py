@@ -126,13 +126,13 @@ def futures(rank):
 
 
 def a_future_for_a_call_on_the_callers_stream(rank):
-    """A blocking call runs there. With a strided tensor, it still has a Work."""
+    """A blocking call runs there. With a strided tensor, a device rank still gets a Work."""
     options = dist.AllreduceOptions()
     options.asyncOp = False
     for salt, slow in turns(rank):
-        work = dist.group.WORLD.allreduce([produced(rank, salt, slow)[::2]], options)
+        work = dist.group.WORLD.allreduce([tensor := produced(rank, salt, slow)[::2]], options)
         with streams.on_stream(streams.Stream()):
-            same(work.get_future().wait()[0], total(salt)[::2])
+            same(work.get_future().wait()[0] if work else tensor, total(salt)[::2])
 
 
 def futures_during_a_receive(rank):
@@ -187,6 +187,16 @@ def strided_tensors(rank):
                 work.wait()
             same(matrix[:, 1].clone(), total(salt, 2 * COUNT)[1::2])
             same(matrix[:, 0], data(rank, salt, 2 * COUNT)[::2])
+
+
+def a_strided_call_waited_for_on_another_stream(rank):
+    """Its contiguous copy came from the first stream's memory, which that wait does not order."""
+    for salt, slow in turns(rank):
+        tensor = produced(rank, salt, slow)
+        work = dist.all_reduce(tensor[::2], async_op=True)
+        with streams.on_stream(streams.Stream()):
+            work.wait()
+            same(tensor[::2], total(salt)[::2])
 
 
 def cpu_tensors(rank):

@@ -32,7 +32,11 @@ def entered_during(function, *arguments, **named):
 def two_groups_during_a_receive(rank):
     streams.set_card(streams.own_card())
     size, choices = dist.get_world_size(), random.Random(0)
-    groups, after, before = [dist.new_group(), dist.new_group()], (rank + 1) % size, (rank - 1) % size
+    groups, after, before = (
+        [dist.new_group(), dist.new_group()],
+        (rank + 1) % size,
+        (rank - 1) % size,
+    )
     for group in groups:
         dist.all_reduce(poison(1001), group=group)
     by_one_call = [entered_during(dist.all_reduce, poison(1001), group=group) for group in groups]
@@ -63,7 +67,9 @@ def two_groups_during_a_receive(rank):
         pytest.param(late("aa", "cuda:0 cuda:1", 1), id="one-queue"),
         pytest.param(late("aab", "cuda:0 cuda:1 cpu", 1), id="one-queue-two-domains"),
         pytest.param(late("aa", "cuda:0 cuda:1", 8), id="eight-queues", marks=slow),
-        pytest.param(late("aab", "cuda:0 cuda:1 cpu", 8), id="eight-queues-two-domains", marks=slow),
+        pytest.param(
+            late("aab", "cuda:0 cuda:1 cpu", 8), id="eight-queues-two-domains", marks=slow
+        ),
         pytest.param(late("aab", "ascend:0 ascend:1 cpu", 8), id="hccl", marks=[slow, npu]),
     ],
 )
@@ -91,9 +97,7 @@ def a_first_call_behind_a_driven_one(rank):
     assert is_new == sorted(is_new)
 
 
-@pytest.mark.parametrize(
-    "vendor", ["cuda", pytest.param("ascend", marks=[slow, npu])]
-)
+@pytest.mark.parametrize("vendor", ["cuda", pytest.param("ascend", marks=[slow, npu])])
 def test_a_groups_first_call_comes_after_the_calls_before_it(vendor):
     ranks = late("aab", f"{vendor}:0 {vendor}:1 cpu", 8)
     run(a_first_call_behind_a_driven_one, ranks, timeout=10, limit=40)
@@ -102,7 +106,13 @@ def test_a_groups_first_call_comes_after_the_calls_before_it(vendor):
 @pytest.mark.parametrize("queues", [1, pytest.param(8, marks=slow)])
 def test_a_send_before_a_library_call_reaches_a_receive_that_is_open_across_it(queues):
     """The receiver's kernel waits for the sender, who waits for the receiver's copies."""
-    run(receive_across_a_collective, late("aa", "cuda:0 cuda:1", queues), 200_000, timeout=10, limit=40)
+    run(
+        receive_across_a_collective,
+        late("aa", "cuda:0 cuda:1", queues),
+        200_000,
+        timeout=10,
+        limit=40,
+    )
 
 
 def first_call(rank):

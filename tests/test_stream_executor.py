@@ -5,7 +5,16 @@ from unittest import mock
 import pytest
 import scenarios
 import torch
-from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run, running_late
+from harness import (
+    SMALL_BUFFERS,
+    at_both_paces,
+    each_with,
+    layout,
+    on_doubles,
+    outcomes,
+    run,
+    running_late,
+)
 
 
 @pytest.mark.parametrize(
@@ -17,10 +26,11 @@ from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run,
         ("abb", "cuda:0 cpu cpu", "auto", True),
     ],
 )
-def test_every_collective(domains, devices, transport, staged):
+@at_both_paces
+def test_every_collective(domains, devices, transport, staged, pace):
     ranks = on_doubles(layout(domains, transport=transport), devices)
     counts = (0, 1, 37, 40_003)
-    ranks = running_late(each_with(ranks, SMALL_BUFFERS))
+    ranks = pace(each_with(ranks, SMALL_BUFFERS))
     results = run(scenarios.every_collective, ranks, counts, scenarios.REDUCIBLE)
     scenarios.assert_bit_identical(results)
     assert (results[0][1]["host_staged_bytes"] > 0) == staged
@@ -53,7 +63,8 @@ def all_by_the_library(rank, through_torch):
 
 
 @pytest.mark.parametrize("non_blocking", ["0", "1"])
-def test_the_core_calls_the_library_unless_that_may_not_block(non_blocking):
-    ranks = running_late(on_doubles(layout("aa"), "cuda:0 cuda:1"))
+@at_both_paces
+def test_the_core_calls_the_library_unless_that_may_not_block(non_blocking, pace):
+    ranks = pace(on_doubles(layout("aa"), "cuda:0 cuda:1"))
     ranks = each_with(ranks, {"TORCH_NCCL_USE_COMM_NONBLOCKING": non_blocking})
     run(all_by_the_library, ranks, non_blocking == "1")

@@ -17,7 +17,16 @@ import torch
 import torch.distributed as dist
 from doubles import VENDORS, ascend, device, library, needs_vendor, rocm, streams
 from doubles.nics import with_nics
-from harness import SMALL_BUFFERS, each_with, layout, on_devices, on_doubles, outcomes, run
+from harness import (
+    SMALL_BUFFERS,
+    at_both_paces,
+    each_with,
+    layout,
+    on_devices,
+    on_doubles,
+    outcomes,
+    run,
+)
 from hetccl.backends import gpu, hip
 from rdma_scenarios import with_warnings
 from scenarios import Suite, meet, poison, raises_within, reduce_until_it_raises, same, values
@@ -53,9 +62,10 @@ def what_hccl_lacks_and_the_rest(rank):
     return suite.digest.hexdigest(), hetccl.stats()
 
 
-def test_nccl_rccl_and_hccl_in_one_group(tmp_path):
+@at_both_paces
+def test_nccl_rccl_and_hccl_in_one_group(tmp_path, pace):
     ranks = found_by_vendor("cuda:0 rocm:2 ascend:4 cuda:1 rocm:3 ascend:5", transport="rdma")
-    ranks = with_nics(ranks, tmp_path, needs_flush=[False, True, False] * 2)
+    ranks = with_nics(pace(ranks), tmp_path, needs_flush=[False, True, False] * 2)
     results = run(with_warnings, ranks, what_hccl_lacks_and_the_rest, init=False)
     scenarios.assert_bit_identical([result for result, _, _ in results])
     for rank, (_, stats, warnings) in enumerate(results):
@@ -68,8 +78,9 @@ def test_nccl_rccl_and_hccl_in_one_group(tmp_path):
 
 
 @pytest.mark.parametrize("vendor", ["rocm", "ascend"])
-def test_the_border_reduction_is_the_librarys(vendor):
-    ranks = found_by_vendor(f"{vendor}:0 {vendor}:1 cpu")
+@at_both_paces
+def test_the_border_reduction_is_the_librarys(vendor, pace):
+    ranks = pace(found_by_vendor(f"{vendor}:0 {vendor}:1 cpu"))
     results = run(scenarios.every_collective, ranks, (1, 10_007), [torch.float16, torch.int8])
     scenarios.assert_bit_identical(results)
     assert results[0][1]["border_reductions"] > 0
@@ -153,8 +164,9 @@ def with_a_dead_peer(rank):
     return "raised"
 
 
-def test_a_dead_peer_ends_an_hccl_call_and_a_hip_wait():
-    results, codes = outcomes(with_a_dead_peer, found_by_vendor("ascend:0 ascend:1 rocm:0"))
+@at_both_paces
+def test_a_dead_peer_ends_an_hccl_call_and_a_hip_wait(pace):
+    results, codes = outcomes(with_a_dead_peer, pace(found_by_vendor("ascend:0 ascend:1 rocm:0")))
     assert results == ["raised", None, "raised"], results
     assert codes == [0, -signal.SIGKILL, 0]
 

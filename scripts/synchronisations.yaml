@@ -1,0 +1,171 @@
+# What remove_synchronisations.py takes out of hetccl, by file, and the test that must then fail.
+# `remove` must occur once; `before` picks the occurrence that this text follows. It is replaced
+# by `instead`, or else by `pass`.
+
+executor/streamed.py:
+  - remove: stream.follow(start)
+    fails: test_one_program[cuda-async_calls]
+  - remove: None if callers else self.backend.mark()
+    instead: None
+    fails: test_one_program[cuda-calls_during_a_receive]
+  - remove: self._executor.backend.follow(self.end)
+    before: self._executor.copy
+    fails: test_one_program[cuda-async_calls]
+  - remove: self._executor.backend.follow(self.end)
+    before: return
+    fails: test_one_program[cuda-a_future_for_a_call_on_the_callers_stream]
+  - remove: stream.follow(self._last_end)
+    fails: test_one_program[cuda-a_call_after_an_async_one_on_another_stream]
+  - remove: _core.queue_call(stream.signals.wait, stream.handle, self._finished_on_device, last)
+    fails: test_one_program[cuda-a_call_after_a_blocking_one_on_another_stream]
+  - remove: stream.mark()
+    instead: start or self.backend.mark()
+    fails: test_one_program[cuda-async_calls]
+  - remove: self._block(self.ended, limit)
+    fails: test_one_program[cuda-cpu_tensors]
+  - remove: self._block(self.ended, math.inf)
+    fails: test_one_program[cuda-futures_during_a_receive]
+  - remove: self._executor.copy_back_to_host(self)
+    fails: test_one_program[cuda-cpu_outputs_before_a_later_blocking_call]
+  - remove: self.copy_back_to_host()
+    fails: test_one_program[cuda-cpu_outputs_before_a_later_blocking_call]
+  - remove: self.in_flight.append(call)
+    before: return (call,) def
+    fails: test_one_program[cuda-dropped_works]
+  - remove: not self.wait_finished(self._last_number, SLICE_SECONDS)
+    instead: 'False'
+    fails: test_one_program[cuda-a_group_destroyed_under_its_last_call]
+  - remove: stream.current(),
+    before: torch.inference_mode()
+    instead: ''
+    fails: test_one_program[cuda-folds_without_the_sum_kernel]
+  - remove: and self.backend.is_active()
+    instead: ''
+    fails: test_one_program[cuda-calls_from_a_thread_on_another_card]
+  - remove: self._await_turn(ahead)
+    fails: test_async_calls_on_two_groups_during_a_receive[eight-queues-two-domains]
+  - remove: self._await_turn(calls_ahead())
+    fails: test_a_groups_first_call_comes_after_the_calls_before_it[cuda]
+
+executor/base.py:
+  - remove: call.wait(math.inf)
+    fails: test_one_program[cuda-a_staged_call_on_the_result_of_an_async_one]
+
+executor/device_fold.py:
+  - remove: self._stream.synchronize()
+    before: for
+    fails: test_one_program[ascend-folds_without_the_sum_kernel]
+  - remove: self._stream.synchronize()
+    before: def
+    fails: test_one_program[ascend-folds_without_the_sum_kernel]
+
+executor/vendor.py:
+  - remove: stream.synchronize()
+    fails: test_a_communicator_is_warm_before_the_first_call_is_queued
+  - remove: work.wait()
+    fails: test_hccl_runs_on_a_stream_of_its_own
+
+communicator.py:
+  - remove: self._executor.follow_overlapping(tensors, staged)
+    fails: test_one_program[cuda-a_staged_call_on_the_result_of_an_async_one]
+  - remove: self._executor.follow_overlapping(tensors[:count], staged=True)
+    fails: test_one_program[cuda-an_exchange_in_place_on_the_result_of_an_async_call]
+  - remove: self._executor.follow_overlapping([target, source], staged=True)
+    fails: test_one_program[cuda-an_uneven_gather_of_the_result_of_an_async_call]
+
+futures.py:
+  - remove: devices=self._device.future_devices()
+    instead: ''
+    fails: test_one_program[cuda-futures]
+
+p2p/transfer.py:
+  - remove: backend.mark()
+    instead: 'type('''', (), {''query'': lambda self: True})()'
+    fails: test_one_program[cuda-sends_and_receives]
+  - remove: self._start.query()
+    instead: 'True'
+    fails: test_one_program[cuda-sends_and_receives]
+  - remove: stream.synchronize()
+    fails: test_one_program[cuda-strided_sends_and_receives]
+
+p2p/protocol.py:
+  - remove: self._stream.synchronize()
+    fails: test_one_program[cuda-sends_and_receives]
+  - remove: self._stream.current() if self._stream else
+    instead: ''
+    fails: test_one_program[cuda-a_message_that_comes_before_its_receive]
+
+p2p/progress.py:
+  - remove: self._device.active() if self._device else
+    instead: ''
+    fails: test_one_program[cuda-calls_from_a_thread_on_another_card]
+  - remove: unissued.add(transfer)
+    fails: test_a_collective_is_driven_from_the_host_while_a_receive_is_outstanding
+
+marks.py:
+  - remove: self.event.record(stream)
+    fails: test_one_program[cuda-async_calls]
+  - remove: self.event.query()
+    instead: 'True'
+    fails: test_one_program[cuda-sends_and_receives]
+
+torch_stream.py:
+  - remove: event.event.wait(self._stream)
+    fails: test_one_program[ascend-async_calls]
+  - remove: self._stream.synchronize()
+    fails: test_one_program[cuda-sends_and_receives]
+  - remove: mark.event.synchronize()
+    fails: test_one_program[ascend-async_calls]
+
+backend.py:
+  - remove: self._runtime.current_stream(self.device).wait_event(event.event)
+    fails: test_a_backend_with_only_torchs_events_that_can_abort
+
+backends/gpu.py:
+  - remove: self.callers_stream().follow(event)
+    fails: test_one_program[cuda-async_calls]
+  - remove: self.callers_stream().mark()
+    instead: self._wrap(torch.cuda.Stream()).mark()
+    fails: test_one_program[cuda-calls_from_a_side_stream]
+
+kv/ferry.py:
+  - remove: self._stream.follow(mark)
+    fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
+  - remove: self._stream.synchronize()
+    fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
+  - remove: self._backend.mark()
+    instead: None
+    fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
+
+kv/attempt.py:
+  - remove: ferry.mark()
+    before: ','
+    instead: ferry._stream.mark()
+    fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
+  - remove: site.ferry.mark()
+    instead: site.ferry._stream.mark()
+    fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
+
+moe/latency.py:
+  - remove: self._backend.follow(last_use)
+    fails: test_low_latency_buffers_pass_from_one_stream_to_another
+  - remove: self._backend.mark()
+    instead: None
+    fails: test_low_latency_buffers_pass_from_one_stream_to_another
+
+moe/deep_ep_events.py:
+  - remove: self._runtime.current_stream().wait_event(self._mark.event)
+    fails: test_deep_eps_event_orders_another_stream
+
+balance/stopwatch.py:
+  - remove: torch.get_device_module(self._device).synchronize(self._device)
+    fails: test_the_stopwatch_counts_work_that_is_still_queued
+
+# These are not synchronisations, but show that the kernel's source is what runs.
+backends/sum.cu:
+  - remove: __fadd_rn
+    instead: __fmul_rn
+    fails: test_the_sums_source_rounds_as_the_host_does[none]
+  - remove: + (bits >> 16 & 1)
+    instead: ''
+    fails: test_the_sums_source_rounds_as_the_host_does[none]
