@@ -9,6 +9,7 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,12 @@ from scenarios import Suite, device, meet, poison, same, values
 # Several chunks with small buffers, and too long for a send to go before its receive.
 COUNT = 20_003
 _receives = itertools.count()
+
+
+def new_group(ranks=None):
+    """With the world's timeout, and not torch's half an hour."""
+    seconds = dist.group.WORLD.communicator.health.timeout
+    return dist.new_group(ranks, timedelta(seconds=seconds))
 
 
 def hold_up():
@@ -258,7 +265,7 @@ def dropped_works(rank):
 
 
 def a_chain_through_two_groups(rank):
-    other = dist.new_group()
+    other = new_group()
     for salt, slow in turns(rank):
         dist.all_reduce(tensor := produced(rank, salt, slow), async_op=True).wait()
         dist.all_reduce(tensor, group=other, async_op=True).wait()
@@ -267,7 +274,7 @@ def a_chain_through_two_groups(rank):
 
 def a_group_destroyed_under_its_last_call(rank):
     for salt, slow in turns(rank):
-        group = dist.new_group()
+        group = new_group()
         dist.all_reduce(poison(COUNT), group=group)
         dist.all_reduce(tensor := produced(rank, salt, slow), group=group, async_op=True)
         dist.destroy_process_group(group)

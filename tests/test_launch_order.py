@@ -11,7 +11,7 @@ import torch.distributed as dist
 from doubles import launch_order, needs_vendor, streams
 from harness import SMALL_BUFFERS, each_with, layout, on_doubles, run, running_late
 from scenarios import device, poison, receive_across_a_collective, same
-from stream_order import data, open_receive, total
+from stream_order import data, new_group, open_receive, total
 
 ROUNDS, CALLS = 5, 6
 slow, npu = pytest.mark.slow, needs_vendor("torch_npu")
@@ -33,7 +33,7 @@ def two_groups_during_a_receive(rank):
     streams.set_card(streams.own_card())
     size, choices = dist.get_world_size(), random.Random(0)
     groups, after, before = (
-        [dist.new_group(), dist.new_group()],
+        [new_group(), new_group()],
         (rank + 1) % size,
         (rank - 1) % size,
     )
@@ -79,7 +79,7 @@ def test_async_calls_on_two_groups_during_a_receive(ranks):
 
 def a_first_call_behind_a_driven_one(rank):
     """A new communicator is warmed up with a call of its own, which must also keep its place."""
-    pair, everyones, pairs = dist.new_group([0, 1]), data(rank, 0), data(rank, 1)
+    pair, everyones, pairs = new_group([0, 1]), data(rank, 0), data(rank, 1)
     everyones, pairs = everyones.to(device()), pairs.to(device())
     dist.all_reduce(everyones.clone())
     with open_receive(rank):
