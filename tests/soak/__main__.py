@@ -11,7 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 
-from .episodes import plan
+from .episodes import FEATURES, plan
 from .growth import BOUNDS
 
 PROBLEMS = ("wrong result", "hang", "wrong error", "unexpected error", "logged error", "growth")
@@ -27,7 +27,12 @@ def parse():
     add("--devices", default="cpu", help="a cycle for each job's processes, such as cuda:0,cpu")
     add("--libraries", default="builtin,builtin,gloo", help="each CPU domain draws one of these")
     add("--episode", type=int, help="run only the episode of this number, to reproduce a problem")
+    meanings = "; ".join(f"{name}: {meaning}" for name, meaning in FEATURES.items())
+    add("--features", default=",".join(FEATURES), help=f"some of these (default: all). {meanings}")
     options = parser.parse_args()
+    features = tuple(filter(None, options.features.split(",")))
+    if unknown := [name for name in features if name not in FEATURES]:
+        parser.error(f"--features has {unknown[0]!r}, which is not one of {', '.join(FEATURES)}")
     if options.calls < 1 or options.jobs < 1 or options.faults < 0:
         parser.error("--calls and --jobs must be positive, and --faults cannot be negative")
     options.plans = [
@@ -38,6 +43,7 @@ def parse():
             faults=(options.faults + job) // options.jobs,
             devices=options.devices.split(","),
             libraries=options.libraries.split(","),
+            features=features,
         )
         for job in range(options.jobs)
     ]
@@ -66,6 +72,8 @@ def summarise(tallies, seed, seconds):
             line += f", raised after {statistics.median(delays):.3f} s (median)"
             line += f" and {max(delays):.3f} s (worst)"
         print(line)
+    if seen := sum((tally.seen for tally in tallies), Counter()):
+        print(", ".join(f"{name}: {count}" for name, count in sorted(seen.items())))
     for name, bound in BOUNDS.items():
         if levels := [each[name] for tally in tallies for each in tally.levels]:
             before, after = max(levels, key=lambda level: level[1] - level[0])

@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
+from . import layouts
+from .layouts import INTEGERS
+
 warnings.filterwarnings("ignore", ".*_(into_tensor|scatter_tensor).* is deprecated")
 
 LONGEST_BYTES = 4 << 20
@@ -17,8 +20,7 @@ _NOISE = torch.frombuffer(
 )
 # Whole numbers of this many bits add up without rounding, over five ranks and in any order.
 _EXACT_BITS = {torch.bfloat16: 6, torch.float16: 9, torch.float32: 21, torch.float64: 50}
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_DTYPES = [*_EXACT_BITS, *_INTEGERS.values(), torch.uint8, torch.bool]
+_DTYPES = [*_EXACT_BITS, *INTEGERS.values(), torch.uint8, torch.bool]
 _FOLDS = {
     "SUM": torch.add,
     "AVG": torch.add,
@@ -29,6 +31,13 @@ _FOLDS = {
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
+COLLECTIVES = [
+    "all_reduce", "all_reduce", "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather",
+    "gather", "scatter", "all_to_all", "uneven_all_to_all", "barrier",
+]  # fmt: skip
+KINDS = [*COLLECTIVES, "send", "ring"]
+# The others take a block for each rank.
+_OF_ONE_BLOCK = ("all_reduce", "reduce", "broadcast", "send", "ring", "late_ring")
 
 
 class WrongResult(Exception):
@@ -49,6 +58,11 @@ class Call:
     listed: bool
     async_op: bool
     salt: int
+    strided: bool = False
+
+    @property
+    def tag(self):
+        return self.salt % (1 << 30)
 
     def data(self, *key, count=None):
         count = self.count if count is None else count
@@ -58,7 +72,7 @@ class Call:
             return noise > 127
         if self.op and self.dtype.is_floating_point:
             bits = 3 if self.op == "PRODUCT" else _EXACT_BITS[self.dtype]
-            noise = noise.view(_INTEGERS[self.dtype.itemsize]) >> (8 * self.dtype.itemsize - bits)
+            noise = noise.view(INTEGERS[self.dtype.itemsize]) >> (8 * self.dtype.itemsize - bits)
         else:
             noise = noise.view(self.dtype)
         # Odd factors, since one zero would hide all the others.
@@ -75,10 +89,10 @@ class Call:
         return replace(self, async_op=dice.random() < 0.5, salt=dice.getrandbits(48))
 
 
-def draw(dice, size):
-    kind, dtype = dice.choice(_KINDS), dice.choice(_DTYPES)
+def draw(dice, size, kinds):
+    kind, dtype = dice.choice(kinds), dice.choice(_DTYPES)
     longest = dice.choices([0, 64, 4 << 10, 128 << 10, LONGEST_BYTES], [3, 32, 45, 18, 2])[0]
-    blocks = 1 if kind in ("all_reduce", "reduce", "broadcast", "send", "ring") else size
+    blocks = 1 if kind in _OF_ONE_BLOCK else size
     return Call(
         kind=kind,
         size=size,
@@ -104,38 +118,54 @@ def _exact_ops(dtype, size):
 class Started:
     """One rank's part in a call. Each kind of call is a method."""
 
-    def __init__(self, call, group, members, device):
-        self.call, self.group, self.members, self._device = call, group, members, device
-        self._me, self._ranks = members.index(dist.get_rank()), range(call.size)
-        self._root = members[call.root]
+    def __init__(self, call, team, device):
+        self.call, self._team, self._group, self._device = call, team, team.group, device
+        self._me, self._ranks = team.members.index(dist.get_rank()), range(call.size)
         self._works, self._expected = [], []
-        getattr(self, f"_{call.kind}")(call)
+        self._last_step = lambda: None
+        with team.blamed():
+            getattr(self, f"_{call.kind}")(call)
+
+    def drop(self):
+        """Lets go of the Works, so that `finish` checks the tensors without waiting."""
+        self._works.clear()
+        return self
 
     def finish(self):
-        for work in self._works:
-            work.wait()
-        for tensor, wanted in self._expected:
-            got = tensor.cpu()
-            # As bytes, since noise holds NaNs.
-            if not torch.equal(got.view(torch.uint8), wanted.view(torch.uint8)):
-                self._report(got, wanted)
+        with self._team.blamed():
+            self._last_step()
+            for work in self._works:
+                work.wait()
+            for memory, wanted in self._expected:
+                got = memory.cpu()
+                # As bytes, since noise holds NaNs.
+                if not torch.equal(got.view(torch.uint8), wanted.view(torch.uint8)):
+                    self._report(got.clone(), wanted)
 
     def _report(self, got, wanted):
         if self._device.type != "cpu":
             # On a device a failed call has already returned, and it is the next that raises.
-            self.group.communicator.health.check()
+            self._group.communicator.health.check()
         differs = (got.view(torch.uint8) != wanted.view(torch.uint8)).nonzero()
+        if not len(differs):
+            raise WrongResult(f"{self.call} among ranks {self._team.members}: the result came late")
         first = differs[0].item() // got.itemsize
         raise WrongResult(
-            f"{self.call} among ranks {self.members}: {len(differs)} bytes differ; "
+            f"{self.call} among ranks {self._team.members}: {len(differs)} bytes differ; "
             f"element {first} is {got[first].item()}, not {wanted[first].item()}"
         )
 
     def _tensor(self, before, after=None):
         """Without `after` it is an input, which must stay as it is."""
-        tensor = before.to(self._device, copy=True)
-        self._expected.append((tensor, before if after is None else after))
-        return tensor
+        call, layout = self.call, layouts.Spaced()
+        if call.strided:
+            # Each rank and each tensor has a layout of its own.
+            number = hash((call.salt, self._me, len(self._expected)))
+            layout = layouts.choose(number, len(before), call.kind in _OF_ONE_BLOCK)
+        stored = layout.store(before)
+        memory = stored.to(self._device, copy=True)
+        self._expected.append((memory, stored if after is None else layout.store(after)))
+        return layout.view(memory)
 
     def _output(self, wanted):
         return self._tensor(self.call.data(self.call.size, count=len(wanted)), wanted)
@@ -143,18 +173,32 @@ class Started:
     def _blocks(self, make, blocks):
         return [make(block) for block in blocks] if self.call.listed else make(torch.cat(blocks))
 
-    def _run(self, function, *arguments):
-        op = {"op": getattr(dist.ReduceOp, self.call.op)} if self.call.op else {}
-        work = function(*arguments, **op, group=self.group, async_op=self.call.async_op)
+    def _run(self, function, *arguments, **named):
+        op = [getattr(dist.ReduceOp, self.call.op)] if self.call.op else []
+        # With `group=`, torch turns any error into a ValueError if the group is not its own.
+        work = function(*arguments, *op, self._group, async_op=self.call.async_op, **named)
         if self.call.async_op:
             self._works.append(work)
+
+    def _naming(self, rank, keyword):
+        """A rank of the group as torch wants it: a world rank, or else a keyword argument."""
+        return (None, {keyword: rank}) if self._team.is_separate else (self._team.members[rank], {})
+
+    def _rooted(self, function, keyword, *arguments):
+        root, named = self._naming(self.call.root, keyword)
+        self._run(function, *arguments, root, **named)
+
+    def _post(self, function, tensor, peer):
+        keyword = "group_dst" if function in (dist.send, dist.isend) else "group_src"
+        peer, named = (None, {}) if peer is None else self._naming(peer, keyword)
+        return function(tensor, peer, self._group, self.call.tag, **named)
 
     def _all_reduce(self, call):
         self._run(dist.all_reduce, self._tensor(call.data(self._me), call.reduced()))
 
     def _reduce(self, call):
         after = call.reduced() if self._me == call.root else None
-        self._run(dist.reduce, self._tensor(call.data(self._me), after), self._root)
+        self._rooted(dist.reduce, "group_dst", self._tensor(call.data(self._me), after))
 
     def _reduce_scatter(self, call):
         inputs = self._blocks(self._tensor, [call.data(self._me, to) for to in self._ranks])
@@ -163,7 +207,7 @@ class Started:
 
     def _broadcast(self, call):
         tensor = self._tensor(call.data(self._me), call.data(call.root))
-        self._run(dist.broadcast, tensor, self._root)
+        self._rooted(dist.broadcast, "group_src", tensor)
 
     def _all_gather(self, call):
         outputs = self._blocks(self._output, [call.data(rank) for rank in self._ranks])
@@ -173,12 +217,12 @@ class Started:
     def _gather(self, call):
         is_root = self._me == call.root
         outputs = [self._output(call.data(rank)) for rank in self._ranks] if is_root else None
-        self._run(dist.gather, self._tensor(call.data(self._me)), outputs, self._root)
+        self._rooted(dist.gather, "group_dst", self._tensor(call.data(self._me)), outputs)
 
     def _scatter(self, call):
         is_root = self._me == call.root
         inputs = [self._tensor(call.data(rank)) for rank in self._ranks] if is_root else None
-        self._run(dist.scatter, self._output(call.data(self._me)), inputs, self._root)
+        self._rooted(dist.scatter, "group_src", self._output(call.data(self._me)), inputs)
 
     def _all_to_all(self, call, length=lambda sender, receiver: None):
         sends = [call.data(self._me, to, count=length(self._me, to)) for to in self._ranks]
@@ -197,29 +241,41 @@ class Started:
         self._run(dist.barrier)
 
     def _send(self, call):
-        tag = call.salt % (1 << 30)
         if self._me == call.root:
             function = dist.isend if call.async_op else dist.send
-            work = function(self._tensor(call.data()), self.members[call.peer], self.group, tag)
-        elif self._me == call.peer:
-            function = dist.irecv if call.async_op else dist.recv
-            work = function(self._output(call.data()), self._root, self.group, tag)
-        else:
+            work = self._post(function, self._tensor(call.data()), call.peer)
+        elif self._me != call.peer:
             return
+        elif call.async_op or self._team.is_separate:
+            # `recv` returns its sender's world rank, which a separate group does not have.
+            work = self._post(dist.irecv, self._output(call.data()), call.root)
+            if not call.async_op:
+                work.wait()
+        else:
+            work = self._post(dist.recv, self._output(call.data()), call.root)
         if call.async_op:
             self._works.append(work)
 
     def _ring(self, call):
-        tag, step = call.salt % (1 << 30), call.peer - call.root
+        posts = self._ring_posts(call)
+        if self._team.is_separate:
+            # P2POp wants world ranks too.
+            self._works += [self._post(*post) for post in posts]
+        else:
+            members = self._team.members
+            ops = [dist.P2POp(*post, members[peer], self._group, call.tag) for *post, peer in posts]
+            self._works += dist.batch_isend_irecv(ops)
+
+    def _late_ring(self, call):
+        """The receive is posted now, from any source if `listed`. The send waits for `finish`."""
+        send, (irecv, output, source) = self._ring_posts(call)
+        self._works.append(self._post(irecv, output, None if call.listed else source))
+        self._last_step = lambda: self._works.append(self._post(*send))
+
+    def _ring_posts(self, call):
+        step = call.peer - call.root
         to, source = (self._me + step) % call.size, (self._me - step) % call.size
-        posts = [
-            (dist.isend, self._tensor(call.data(self._me)), self.members[to]),
-            (dist.irecv, self._output(call.data(source)), self.members[source]),
+        return [
+            (dist.isend, self._tensor(call.data(self._me)), to),
+            (dist.irecv, self._output(call.data(source)), source),
         ]
-        self._works += dist.batch_isend_irecv([dist.P2POp(*p, self.group, tag) for p in posts])
-
-
-_KINDS = [
-    "all_reduce", "all_reduce", "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather",
-    "gather", "scatter", "all_to_all", "uneven_all_to_all", "barrier", "send", "ring",
-]  # fmt: skip

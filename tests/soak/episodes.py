@@ -1,12 +1,22 @@
 """What a seed decides. An episode is one job, from its start to a kill, a freeze or a clean end."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # Ranks are played by a crew of processes. The first few are never killed, to show any growth.
 VETERANS = 2
 CREW = 6
 FEWEST_EPISODES = 4
+FEATURES = {
+    "threads": "threads make calls at once, each in its own group",
+    "signals": "signal handlers make calls",
+    "destroys": "a signal handler destroys a busy group",
+    "forks": "a forked child tries a call",
+    "dropped": "Works are dropped without a wait",
+    "receives": "receives stay open across other calls",
+    "strided": "tensors are not contiguous",
+    "separate": "groups stand on another store, with their ranks in another order",
+}
 _KINDS = ("kill", "freeze", "pause", "kill")
 
 
@@ -29,6 +39,7 @@ class Episode:
     # Any pauses, and then the fault that ends the episode. With none, it ends after `calls`.
     faults: list[Fault]
     calls: int
+    features: tuple[str, ...] = ()
 
     def __str__(self):
         ranks = (
@@ -39,7 +50,7 @@ class Episode:
         return "\n".join([self.name, *ranks, *faults])
 
 
-def plan(seed, job, calls, faults, devices, libraries):
+def plan(seed, job, calls, faults, devices, libraries, features):
     dice = random.Random(f"{seed}/{job}")
     kinds = [_KINDS[index % len(_KINDS)] for index in range(faults)]
     stories = [[kind] for kind in kinds if kind != "pause"]
@@ -63,7 +74,8 @@ def plan(seed, job, calls, faults, devices, libraries):
         )
         for number, story in enumerate(stories)
     ]
-    return [first, *middle, _calm(dice, f"{name} {len(stories) + 1}", devices)]
+    last = _calm(dice, f"{name} {len(stories) + 1}", devices)
+    return [replace(episode, features=features) for episode in (first, *middle, last)]
 
 
 def _calm(dice, name, devices):

@@ -1,6 +1,8 @@
 """Runs episodes on a crew of processes, sends the faults, and judges what the ranks report."""
 
+import functools
 import multiprocessing
+import operator
 import os
 import re
 import signal
@@ -18,6 +20,7 @@ from hetccl.errors import CallTimeoutError, PeerError
 from . import rank as life
 from .episodes import CREW, VETERANS
 from .growth import Growth, excesses
+from .rounds import MOST_CALLS
 
 HANG_SECONDS = 20
 FREEZE_TIMEOUT = 1.0
@@ -30,6 +33,7 @@ _printing = threading.RLock()
 class Tally:
     calls: int = 0
     faults: Counter = field(default_factory=Counter)
+    seen: Counter = field(default_factory=Counter)
     problems: Counter = field(default_factory=Counter)
     # By kind of fault, the seconds until each survivor's error.
     delays: dict = field(default_factory=lambda: defaultdict(list))
@@ -41,11 +45,11 @@ class Broken(Exception):
 
 
 class Member:
-    def __init__(self, port):
+    def __init__(self, stores):
         self.pipe, theirs = _context.Pipe()
         self.progress = _context.RawValue("q")
         self.process = _context.Process(
-            target=life.live, args=(theirs, self.progress, port), daemon=True
+            target=life.live, args=(theirs, self.progress, [s.port for s in stores]), daemon=True
         )
         self.process.start()
         theirs.close()
@@ -63,8 +67,11 @@ class Member:
 class Supervisor:
     def __init__(self):
         self.tally = Tally()
-        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        self._crew = [Member(self._store.port) for _ in range(CREW)]
+        # One for the world, and one for separate groups.
+        self._stores = [
+            dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in range(2)
+        ]
+        self._crew = [Member(self._stores) for _ in range(CREW)]
 
     def run(self, episodes):
         growths = [Growth(member.process.pid) for member in self._crew[:VETERANS]]
@@ -107,7 +114,10 @@ class Supervisor:
             self._await_calls(episode.calls)
         self._await("destroyed", self._listening)
         self.tally.calls += self._calls()
-        if logged := [error for errors in self._heard["destroyed"].values() for error in errors]:
+        logs, counts = zip(*self._heard["destroyed"].values(), strict=True)
+        # The most on any one rank, since all count the same rounds.
+        self.tally.seen += functools.reduce(operator.or_, counts)
+        if logged := [error for errors in logs for error in errors]:
             self._problem("logged error", f"{len(logged)} in all, the first being: {logged[0]}")
 
     def _pause(self, fault, victim):
@@ -116,14 +126,16 @@ class Supervisor:
         time.sleep(fault.pause_seconds)
         victim.signal(signal.SIGCONT)
         # Past every call that was in flight, so that the next fault cannot excuse an error.
-        self._await_calls(max(member.progress.value for member in self._ranks.values()) + 7)
+        self._await_calls(
+            max(member.progress.value for member in self._ranks.values()) + MOST_CALLS + 1
+        )
 
     def _kill(self, fault, victim):
         self._strike(fault, victim, signal.SIGKILL)
         del self._listening[fault.victim]
         self._judge_survivors(fault)
         victim.end()
-        self._crew[self._episode.places[fault.victim]] = Member(self._store.port)
+        self._crew[self._episode.places[fault.victim]] = Member(self._stores)
 
     def _freeze(self, fault, victim):
         # Only now, so that a busy machine has little time in which to trip it.
@@ -151,10 +163,11 @@ class Supervisor:
         for rank in survivors:
             raised = self._heard["raised"][rank]
             self.tally.delays[fault.kind].append(raised.at - self._struck_at)
-            named = re.search(rf"\brank {fault.victim} on ", raised.words)
-            blamed = fault.victim in raised.ranks
+            victim = raised.number_of(fault.victim)
+            named, blamed = re.search(rf"\brank {victim} on ", raised.words), victim in raised.ranks
             if not (named and blamed and issubclass(raised.kind, _ERRORS[fault.kind])):
-                wrong.append(f"{raised.kind.__name__}, ranks={raised.ranks}: {raised.words}")
+                among = f" among {raised.renumbered}" if raised.renumbered else ""
+                wrong.append(f"{raised.kind.__name__}, ranks={raised.ranks}{among}: {raised.words}")
         if wrong:
             wanted = f"wanted a {_ERRORS[fault.kind].__name__} that names rank {fault.victim}"
             self._problem("wrong error", "\n".join([wanted, *wrong]))
