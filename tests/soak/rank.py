@@ -25,6 +25,7 @@ from .teams import Teams
 # Longer than the supervisor waits, so that a timeout cannot pass for the news of a death.
 PATIENT_SECONDS = 120
 _UNSENT_TAG = 1 << 30
+_M_ARENA_MAX = -8
 
 
 @dataclass
@@ -66,6 +67,8 @@ class _Log(logging.StreamHandler):
 
 
 def live(pipe, progress, ports):
+    # malloc_trim cannot shrink the heaps that glibc gives to threads, which would look like growth.
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)

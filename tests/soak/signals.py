@@ -28,7 +28,6 @@ def _alarms(handler, first, then=0.0):
         else:
             signal.setitimer(signal.ITIMER_REAL, then)
 
-    # It stays afterwards, for a signal that is already on its way.
     signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, first)
     try:
@@ -36,6 +35,8 @@ def _alarms(handler, first, then=0.0):
     finally:
         is_over = True
         signal.setitimer(signal.ITIMER_REAL, 0)
+        # Not the default, which would let a signal that is already on its way end the process.
+        signal.signal(signal.SIGALRM, lambda number, frame: None)
         if errors:
             raise errors.pop()
 
