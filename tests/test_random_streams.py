@@ -15,6 +15,7 @@ from scenarios import device, poison, same
 from stream_order import data, hold_up, new_group, total
 
 STEPS = 60
+SEEDS = [pytest.param(n, marks=pytest.mark.exhaustive if n else pytest.mark.slow) for n in range(6)]
 
 
 def as_kind(values, kind, slow):
@@ -85,10 +86,7 @@ def random_program(rank, seed):
         same(got, wanted)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(s, marks=pytest.mark.exhaustive) for s in range(1, 6))]
-)
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("queues", [1, 8])
 @pytest.mark.parametrize(
     ("domains", "devices"),

@@ -25,15 +25,28 @@ static T __ldcv(const T *from) {
     return *from;
 }
 
-static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
-static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+static float __uint_as_float(unsigned bits) { return *(float *)&bits; }
+static unsigned __float_as_uint(float value) { return *(unsigned *)&value; }
 static float __fadd_rn(float one, float other) { return one + other; }
 static float __fmul_rn(float one, float other) { return one * other; }
 
-// The PTX instructions of the same names.
-static float cvt_f32_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+// The PTX instructions of the same names. Older compilers have no _Float16 to do this.
+static float cvt_f32_f16(unsigned short bits) {
+    unsigned rest = bits & 0x7FFF;
+    float size = rest < 0x400     ? rest / 16777216.0f
+                 : rest < 0x7C00 ? __uint_as_float((rest << 13) + (112 << 23))
+                                 : __uint_as_float(rest << 13 | 0x7F800000);
+    return bits >> 15 ? -size : size;
+}
+
 static unsigned short cvt_rn_f16_f32(float value) {
-    return __builtin_bit_cast(unsigned short, (_Float16)value);
+    unsigned sign = __float_as_uint(value) >> 31 << 15, rest = __float_as_uint(value) << 1 >> 1;
+    float size = __uint_as_float(rest);
+    if (value != value) return 0x7FFF;
+    if (size >= 65520.0f) return sign | 0x7C00;
+    // Beside 0.5 a float's last bit is worth 2^-24, as a subnormal half's is, so the sum rounds it.
+    if (size < 1 / 16384.0f) return sign | (__float_as_uint(size + 0.5f) & 0x7FF);
+    return sign | (rest - (112 << 23) + 0xFFF + (rest >> 13 & 1)) >> 13;
 }
 
 template <typename First, typename Second>

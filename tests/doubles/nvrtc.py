@@ -43,6 +43,7 @@ def _compile(program, count, options):
         subprocess.run(command, input=text, text=True, cwd=folder, check=True)
         program.image = Path(folder, "image").read_bytes()
     with suppress(OSError):
+        _CACHE.mkdir(exist_ok=True)
         draft = cached.with_suffix(f".{os.getpid()}")
         draft.write_bytes(program.image)
         draft.replace(cached)
