@@ -138,6 +138,7 @@ def runner_launch(
     vendor: Callable[[int, int, int], bool],
     number: int,
     addresses: list[int],
+    copies_back: bool = False,
     /,
 ) -> bool | None:
     """Runs a blocking call inline if nothing is queued, and says how it went; else queues it."""

@@ -270,16 +270,14 @@ class Communicator:
     def on_tick(self) -> None:
         self.health.settle()
         self.health.log_if_unheard(time.monotonic())
-        self._unfinished()  # A device's executor learns of progress only when asked.
+        waiting = self._unfinished()  # A device's executor learns of progress only when asked.
         self.liaison.report()
         self._vendor.adopt_timeout()
         if self.health.failed:
             self._vendor.abort()
-        try:
-            self._executor.reap()
-        except Exception as error:
-            self.health.fail_on(error, "copying a result back")
-        if self._closed_at and time.monotonic() - self._closed_at > _PATIENT_SECONDS and self.busy:
+        if not self._closed_at:
+            self._executor.reap_soon()
+        elif time.monotonic() - self._closed_at > _PATIENT_SECONDS and (waiting or self._p2p.busy):
             warn_once(
                 f"{self.health.me} is destroying a group, and waits up to the group's timeout for "
                 "its peers to finish the calls that it made; group.abort() would not wait"
@@ -340,7 +338,10 @@ class Communicator:
             call, tensors[:count], tensors[count:], self.rank, self.size
         ):
             self._executor.follow_overlapping(tensors[:count], staged=True)
-            tensors = [tensor.detach().clone() for tensor in tensors[:count]] + tensors[count:]
+            staging = staging or stage(call, inputs, outputs, None, backend, self.rank)
+            tensors = staging.plain
+            tensors[:count] = [tensor.detach().clone() for tensor in tensors[:count]]
+            self._has_staged = True
         return tensors, staging
 
     def _launch(

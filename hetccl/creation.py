@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from datetime import timedelta
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -35,7 +36,9 @@ class ProcessGroupHetccl(Group):
             raise ValueError(f"store={store!r} is not a torch.distributed.Store")
         if not isinstance(timeout, timedelta) or timeout <= timedelta():
             raise ValueError(f"timeout={timeout!r} is not a positive datetime.timedelta")
-        check_rank(rank, size, "rank")
+        if not (isinstance(rank, Integral) and isinstance(size, Integral) and size > 0):
+            raise ValueError(f"rank={rank!r} and size={size!r} must be integers, and size positive")
+        rank, size = check_rank(int(rank), int(size), "rank"), int(size)
         ranks, seconds = range(size), timeout.total_seconds()
         job = Job(store, ranks, rank, seconds, _worlds_device(), one_launch=False)
         super().__init__(job, job.make_group(ranks, seconds, None), store)

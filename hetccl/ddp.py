@@ -9,11 +9,11 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable
-from itertools import islice
-from types import FrameType
+from itertools import islice, takewhile
 
 import torch
-import torch.distributed as dist
+
+_KNOWN_CALLERS = "hetccl.", "torch.distributed.algorithms.ddp_comm_hooks."
 
 
 def is_for_join() -> bool:
@@ -28,17 +28,18 @@ def raise_failure_from_backward(finish: Callable[[], None]) -> None:
     The reducer waits for its futures at the end of the backward pass, and turns any failure into a
     plain RuntimeError. This wait comes just before that one.
     """
-    if torch._C._current_graph_task_id() != -1 and _is_for_reducer(sys._getframe()):
+    if torch._C._current_graph_task_id() != -1 and _is_for_reducer():
         torch.autograd.Variable._execution_engine.queue_callback(finish)
 
 
-def _is_for_reducer(frame: FrameType | None) -> bool:
-    """Other code may start a call in the backward pass that is meant to end after it."""
-    has_python_hook = False
-    while frame and frame.f_code.co_name != "_engine_run_backward":
-        if not frame.f_globals.get("__name__", "").startswith("hetccl."):
-            has_python_hook = True
-            if any(type(value) is dist.GradBucket for value in frame.f_locals.values()):
-                return True
-        frame = frame.f_back
-    return not has_python_hook
+def _is_for_reducer() -> bool:
+    """Whether the reducer is sure to wait for the future when this backward pass ends."""
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    for frame in takewhile(lambda frame: frame.f_code.co_name != "_engine_run_backward", callers):
+        # A user's hook may start a call that is meant to end after the pass.
+        if not frame.f_globals.get("__name__", "").startswith(_KNOWN_CALLERS):
+            return False
+    # Activation checkpointing runs passes inside the pass, and those must not wait.
+    return not any(
+        frame.f_globals.get("__name__") == "torch.autograd.function" for frame in callers
+    )

@@ -141,16 +141,22 @@ class Completer:
         if in_turn and debts.runs_callbacks:
             # A callback may wait for this future, and so could never get its turn.
             settle()
-            return future
-        with self._lock:
-            if not in_turn or self._closed:
+        elif in_turn:
+            self.soon(settle)
+        else:
+            with self._lock:
                 self._start(settle)
-            else:
-                self._queue.put(settle)
-                starts, self._serving = not self._serving, True
-                if starts:
-                    self._start(self._serve)
         return future
+
+    def soon(self, work: Callable[[], None]) -> None:
+        """Calls `work` on the group's thread for futures, after those that are already due."""
+        with self._lock:
+            if self._closed:
+                return self._start(work)
+            self._queue.put(work)
+            starts, self._serving = not self._serving, True
+            if starts:
+                self._start(self._serve)
 
     def close(self) -> None:
         """Waits for callbacks: a thread that is inside torch at exit aborts the process."""

@@ -260,6 +260,9 @@ class Group(dist.ProcessGroup):
     def _get_sequence_number_for_group(self) -> int:
         return self.communicator.calls
 
+    def _set_sequence_number_for_group(self) -> None:
+        """Every group's calls already count from 1."""
+
     def _set_group_name(self, name: str) -> None:
         self._name = name
 
@@ -337,7 +340,7 @@ class Group(dist.ProcessGroup):
             return self._work([tensor], [self.communicator.transfer(tensor, sends, peer, tag)])
 
     def _work(self, results: list[Tensor], parts: Sequence[Pending]) -> Work:
-        work = Work(self.communicator.completer, results, parts)
+        work = Work(self, results, parts)
         if self._blocks and (block := self._blocks.get(threading.get_ident())) is not None:
             # A blocking send may need a receive that comes later in the block.
             work.held = not all(part.in_turn for part in parts)
@@ -348,7 +351,7 @@ class Group(dist.ProcessGroup):
 
     def _joined(self, results: list[Tensor], works: Sequence[Work | None]) -> Work:
         parts = [part for work in works if work for part in work.parts]
-        return Work(self.communicator.completer, list(results), parts)
+        return Work(self, list(results), parts)
 
     def _root(self, opts: Any) -> int:
         return arguments.check_rank(opts.rootRank, self._size, "root")

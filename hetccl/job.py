@@ -201,6 +201,12 @@ class Job:
         found = self._groups.get(group)
         return found.liaison.history.last() if found else (0, "")
 
+    def partners(self, group: str) -> list[int]:
+        """The world ranks with which this one has a send or receive outstanding in the group."""
+        found = self._groups.get(group)
+        transfers = found.state()["transfers"] if found else []
+        return sorted({each["peer"] for each in transfers} - {None})
+
     def assembled_groups(self) -> list[Communicator]:
         return [group for group in list(self._groups.values()) if group.assembled.is_set()]
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -74,11 +75,15 @@ class Work(dist.Work):
     _waited = _registered = False
     _future: Future[list[Tensor]] | None = None
 
-    def __init__(
-        self, completer: Completer, result: list[Tensor], parts: Sequence[Pending] = ()
-    ) -> None:
+    def __init__(self, group: Any, result: list[Tensor], parts: Sequence[Pending] = ()) -> None:
         super().__init__()
-        self._completer, self._result, self.parts = completer, result, parts
+        # A group that nothing else holds would end, and take its open receives with it.
+        self._group, self._result, self.parts = group, result, parts
+
+    @property
+    def _completer(self) -> Completer:
+        completer: Completer = self._group.communicator.completer
+        return completer
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self.parts and not self.held:
@@ -142,7 +147,7 @@ class Work(dist.Work):
         if self._waited or not parts:
             return self._completer.completed(self._result)
 
-        def finish() -> None:
+        def finish(group: object = self._group) -> None:
             for part in parts:
                 part.finish()
 

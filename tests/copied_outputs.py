@@ -13,7 +13,13 @@ LATER_CALLS = {
     "repeated": lambda: dist.all_reduce(poison(5)),
     "wait": lambda: dist.all_reduce(poison(5), async_op=True).wait(),
     "future": lambda: dist.barrier(async_op=True).get_future().wait(),
+    "polling": lambda: poll(dist.barrier(async_op=True)),
 }
+
+
+def poll(work):
+    while not work.is_completed():
+        time.sleep(0.001)
 
 
 def are_back_before_a_later_call_returns(rank):

@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 
@@ -141,9 +142,38 @@ def test_a_group_that_is_dropped_ends():
     run(dropped, layout("ab"), init=False)
 
 
+def only_the_work_is_kept(launch):
+    def post(group):
+        tensor = values(launch.rank, 9)
+        time.sleep(0.3 * launch.rank)
+        return (group.send if launch.rank else group.recv)([tensor], 1 - launch.rank, 0), tensor
+
+    work, tensor = post(directly(store_of(launch, "kept"), launch.rank, 2))
+    gc.collect()
+    work.wait()
+    same(tensor, values(1, 9))
+
+
+def test_a_work_keeps_its_group():
+    run(only_the_work_is_kept, layout("ab"), init=False)
+
+
+def ranks_as_threads(launch):
+    store = dist.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+        groups = list(pool.map(lambda rank: directly(store, rank, 3), range(3)))
+        list(pool.map(lambda group: check_members(group, [0, 1, 2], group.rank()), groups))
+
+
+def test_threads_of_one_process_may_be_the_ranks():
+    run(ranks_as_threads, layout("a"), init=False)
+
+
 def test_bad_arguments_are_refused():
     store, make = dist.HashStore(), hetccl.ProcessGroupHetccl
     raised_by(ValueError, "rank 2 is not in this group", make, store, 2, 2)
+    raised_by(ValueError, "rank=0.0 and size=1 must be integers", make, store, 0.0, 1)
+    raised_by(ValueError, "size=0 must be", make, store, 0, 0)
     raised_by(ValueError, "timeout=30 is not", make, store, 0, 2, 30)
     raised_by(ValueError, "store='here' is not", make, "here", 0, 2)
 

@@ -137,3 +137,18 @@ def late_for_the_first_call(rank):
 
 def test_a_calls_own_timeout_covers_the_connections_that_it_makes():
     run(late_for_the_first_call, layout("ab"))
+
+
+def a_chain_of_receives(rank):
+    dist.barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    meet()
+    if rank == 0:
+        return freeze_for(4)
+    time.sleep(0.3 * (rank == 1))
+    assert raised_by(CallTimeoutError, "rank 0", dist.recv, poison(1), rank - 1).ranks == (0,)
+
+
+@pytest.mark.slow
+def test_a_receives_timeout_blames_the_frozen_rank_that_its_sender_waits_for():
+    run(a_chain_of_receives, layout("aab"))

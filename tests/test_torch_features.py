@@ -15,6 +15,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import hetccl
@@ -24,6 +25,21 @@ from hetccl.errors import MismatchError, PeerError
 @pytest.mark.parametrize(("domains", "library"), [("ab", "auto"), ("aa", "gloo")])
 def test_a_copied_output_is_back_before_a_later_blocking_call_returns(domains, library):
     run(are_back_before_a_later_call_returns, layout(domains, library=library))
+
+
+def copied_back_by_the_call_itself(rank):
+    """With no wait of any kind: the later call's result shows that the earlier has ended."""
+    both = [values(peer, 6, torch.int64).view(3, 2).t() for peer in range(2)]
+    for _ in range(20):
+        dist.all_reduce(tensor := both[rank].clone(), async_op=True)
+        dist.all_reduce(later := torch.ones(1), async_op=True)
+        while later.item() != 2:
+            time.sleep(0.001)
+        same(tensor, sum(both))
+
+
+def test_a_copied_output_is_back_as_soon_as_its_call_ends():
+    run(copied_back_by_the_call_itself, layout("ab"))
 
 
 def a_replica_dies(rank):
@@ -74,6 +90,38 @@ def a_call_that_outlasts_backward(rank):
 
 def test_backward_does_not_wait_for_other_futures():
     run(a_call_that_outlasts_backward, layout("ab"), timeout=10)
+
+
+def ddp_waits_only_at_the_end(rank):
+    class Checkpointed(torch.nn.Sequential):
+        def forward(self, batch):
+            hidden = self[0](batch)
+            if rank == 0:
+                hidden.register_hook(lambda _: meet(f"step {step}"))
+            return checkpoint(self[1], hidden, use_reentrant=True)
+
+    layers = Checkpointed(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.001)
+    for step in range(3):
+        loss = model(values(rank, 64)).sum()
+        # Rank 0 must get past the checkpointed layer's all-reduce without this rank.
+        if rank == 1:
+            meet(f"step {step}")
+        loss.backward()
+
+    def gossip(state, bucket):
+        state.append(dist.irecv(poison(1), 1 - rank).get_future())
+        return default_hooks.allreduce_hook(None, bucket)
+
+    model, rumours = DistributedDataParallel(torch.nn.Linear(4, 4)), []
+    model.register_comm_hook(rumours, gossip)
+    model(values(rank, 4)).sum().backward()
+    dist.send(values(rank, 1), 1 - rank)
+    same(rumours[0].wait()[0], values(1 - rank, 1))
+
+
+def test_ddp_does_not_wait_in_a_checkpointed_layer_or_for_a_hooks_own_future():
+    run(ddp_waits_only_at_the_end, layout("ab"), timeout=10, limit=30)
 
 
 def traced(rank):

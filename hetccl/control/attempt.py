@@ -36,8 +36,8 @@ from .rendezvous import (
 _ANSWER_SECONDS = 0.4
 # How long a first rank that has failed waits for the others: after a bad setting, and otherwise.
 _SETTING_SECONDS, _FAULT_SECONDS = 5.0, 0.5
-# A first rank may still be showing the attempt that this process has only just left.
-_left: set[str] = set()
+# A first rank may still be showing the attempt that a rank of this process has only just left.
+_left: set[tuple[str, int]] = set()
 
 
 class Attempt(NamedTuple):
@@ -64,7 +64,7 @@ def attempt(given: Store, ranks: Sequence[int], rank: int, timeout: float) -> It
             beacon.start()
         else:
             name, secret = _await_first_rank(store, failed, ranks, rank, timeout)
-    _left.add(name)
+    _left.add((name, rank))
     try:
         yield Attempt(name, secret, PrefixStore(name, store))
     except Exception as error:
@@ -143,7 +143,7 @@ def _await_first_rank(
         refusal = json.loads(told) if told and when > _birth() else {}
         # Ranks that mend a bad setting and try again must keep in step.
         is_setting = refusal.get("error") == ValueError.__name__
-        if seen >= ticket and name not in _left and not is_setting:
+        if seen >= ticket and (name, rank) not in _left and not is_setting:
             return name, secret
         if is_setting or (refusal and waited > _ANSWER_SECONDS + pause(math.inf, len(ranks))):
             with suppress(DistError):

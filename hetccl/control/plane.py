@@ -22,6 +22,8 @@ class Groups(Protocol):
 
     def last_call(self, group: str) -> Last: ...
 
+    def partners(self, group: str) -> list[int]: ...
+
 
 class ControlPlane:
     def __init__(self, me: Contact, switchboard: Switchboard, groups: Groups) -> None:
@@ -82,4 +84,5 @@ class ControlPlane:
     def _answer_roll_call(self, wire: Wire, hello: Message) -> None:
         group = hello["group"]
         self._groups.on_notice({"type": "roll call", "group": group})
-        wire.send(last=self._groups.last_call(group), neighbours=self.tree.heard_of(group))
+        last, partners = self._groups.last_call(group), self._groups.partners(group)
+        wire.send(last=last, partners=partners, neighbours=self.tree.heard_of(group))

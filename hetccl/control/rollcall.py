@@ -31,10 +31,19 @@ class RollCall:
         # By world rank: what each said of itself, and what its neighbours last heard from it.
         self.answers: dict[int, Last] = {}
         self.hearsay: dict[int, Last] = {}
+        # By world rank: the ranks with which it has a send or receive outstanding.
+        self.partners: dict[int, list[int]] = {}
         self._asked: set[int] = set()
 
     def silent(self, members: Iterable[Card]) -> list[Card]:
         return [c for c in members if c.rank in self._asked and c.rank not in self.answers]
+
+    def holding_up(self, ranks: Iterable[int]) -> set[int]:
+        """These ranks, and all that they wait for through a chain of sends and receives."""
+        found = set(ranks)
+        while more := {other for rank in found for other in self.partners.get(rank, ())} - found:
+            found |= more
+        return found
 
     def ask(self, members: Iterable[Card]) -> None:
         members = list(members)
@@ -57,7 +66,7 @@ class RollCall:
         dial = self._switchboard.dial
         with dial(card, False, _ANSWER_SECONDS, to="roll", group=self._group) as wire:
             reply = wire.receive()
-        self.answers[card.rank] = tuple(reply["last"])
+        self.answers[card.rank], self.partners[card.rank] = tuple(reply["last"]), reply["partners"]
         for rank, *last in reply["neighbours"]:
             self.hearsay[rank] = max(tuple(last), self.hearsay.get(rank, (0, "")))
 
@@ -87,7 +96,8 @@ def verdict(
     roll: RollCall, members: Sequence[Card], stuck: int, made_by_all: Last, suspects: Sequence[int]
 ) -> tuple[str, list[int]]:
     """Who keeps call number `stuck` from ending, in words, and the ranks most at fault."""
-    silent = [card for card in roll.silent(members) if not suspects or card.rank in suspects]
+    chain = roll.holding_up(suspects)
+    silent = [card for card in roll.silent(members) if not suspects or card.rank in chain]
     answered = [card for card in members if card.rank in roll.answers]
     behind = [c for c in answered if c.rank in suspects or roll.answers[c.rank][0] < stuck]
     behind.sort(key=lambda card: roll.answers[card.rank])

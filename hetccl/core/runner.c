@@ -186,8 +186,10 @@ void runner_init(Runner *runner, Guard *guard) {
 
 void runner_execute(Runner *runner, const Task *task, const Hooks *hooks) {
     bool ran = run_program(runner->guard, task, hooks);
-    if (recall_loans(runner->guard, task->program, &hooks->interrupt) && ran)
-        runner->succeeded = task->number;
+    ran = recall_loans(runner->guard, task->program, &hooks->interrupt) && ran;
+    if (ran && task->copies_back)
+        ran = hooks->vendor(hooks->interrupt.context, task->number, task->program->step_count, 0);
+    if (ran) runner->succeeded = task->number;
     for (size_t index = 0; index < task->program->link_count; index++) {
         Link *link = task->program->links[index];
         if (link->driven && link->tx->drained.value != link->sent) link_ring_doorbell(link);

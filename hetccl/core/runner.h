@@ -36,7 +36,7 @@ typedef struct {
 
 typedef struct {
     Interrupt interrupt;
-    /* Makes one vendor call. Returns false if it failed. */
+    /* Makes one vendor call, or past the last step copies results back. False if it failed. */
     bool (*vendor)(void *context, uint32_t number, size_t step, int64_t chunk);
 } Hooks;
 
@@ -44,6 +44,7 @@ typedef struct Task {
     struct Task *next;
     const Program *program;
     uint32_t number;
+    bool copies_back; /* its tensors stand in for the caller's */
     char *tensors[];
 } Task;
 

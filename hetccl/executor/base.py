@@ -50,6 +50,7 @@ class Executor(ABC):
         self.completer = Completer(backend, health)
         self.scratch = Workspace(backend.device, scratch_bytes)
         self.in_flight: deque[Queued] = deque()
+        self._is_reap_due = False
 
     @abstractmethod
     def compile(self, binding: Binding) -> Any:
@@ -94,6 +95,23 @@ class Executor(ABC):
             while self.in_flight and (call := self.in_flight[0]).ended():
                 with suppress(ValueError):
                     self.in_flight.remove(call)
+
+    def reap_soon(self) -> None:
+        """Has another thread reap, if there is anything to.
+
+        Freeing a tensor can block in the device's driver until a stuck call has been aborted. So
+        the control tree's thread, which does the aborting, must not free any.
+        """
+        if self.in_flight and not self._is_reap_due:
+            self._is_reap_due = True
+            self.completer.soon(self._reap_as_due)
+
+    def _reap_as_due(self) -> None:
+        self._is_reap_due = False
+        try:
+            self.reap()
+        except Exception as error:
+            self.health.fail_on(error, "copying a result back")
 
     def fail_on(self, error: BaseException) -> None:
         """A library often notices a dead peer first, and cannot say which."""

@@ -34,12 +34,9 @@ class _Queued(Queued):
         self.tensors, self.staging = executor.running[number][1], staging
 
     def ended(self, limit: float = 0.0) -> bool:
-        runner = self._executor.runner
-        if not _core.runner_wait(runner, self._number, limit):
+        if not _core.runner_wait(self._executor.runner, self._number, limit):
             return False
         self._executor.running.pop(self._number, None)
-        if (staging := self.staging) and _core.runner_succeeded(runner, self._number):
-            staging.finish()
         self.tensors, self.staging = [], None
         return True
 
@@ -47,7 +44,6 @@ class _Queued(Queued):
         self._block(self.ended, limit)
         if not _core.runner_succeeded(self._executor.runner, self._number):
             raise self.health.error()
-        self._executor.reap()
 
 
 class NativeExecutor(Executor):
@@ -57,7 +53,7 @@ class NativeExecutor(Executor):
         super().__init__(backend, scratch_bytes, health, vendor)
         self.runner = _core.runner_new(health.guard)
         # The core holds only addresses; these keep a call's program and tensors alive.
-        self.running: dict[int, tuple[_Compiled, list[Tensor]]] = {}
+        self.running: dict[int, tuple[_Compiled, list[Tensor], Staging | None]] = {}
         self._server: threading.Thread | None = None
 
     def compile(self, binding: Binding) -> _Compiled:
@@ -74,20 +70,17 @@ class NativeExecutor(Executor):
         number &= MASK
         if len(tensors) < compiled.binding.tensor_count:
             tensors = [*tensors, self.scratch.tensor()]
-        self.running[number] = compiled, tensors
+        self.running[number] = compiled, tensors, staging
         addresses = [tensor.data_ptr() for tensor in tensors]
+        copies_back = bool(staging and staging.writes_back)
         succeeded = _core.runner_launch(
-            self.runner, compiled.program, wait, self._vendor_step, number, addresses
+            self.runner, compiled.program, wait, self._vendor_step, number, addresses, copies_back
         )
         if succeeded is None:
             return (self._queued(number, staging),)
         del self.running[number]
         if not succeeded:
             raise self.health.error()
-        if self.in_flight:
-            self.reap()
-        if staging:
-            staging.finish()
         return ()
 
     def shortcut(self, compiled: _Compiled) -> Shortcut | None:
@@ -125,10 +118,13 @@ class NativeExecutor(Executor):
         return pending
 
     def _vendor_step(self, number: int, index: int, chunk: int) -> bool:
-        (_, binding), tensors = self.running[number]
-        step = binding.plan.steps[index]
-        assert not isinstance(step, Fold)
+        (_, binding), tensors, staging = self.running[number]
         try:
+            if staging and index == len(binding.plan.steps):
+                staging.finish()
+                return True
+            step = binding.plan.steps[index]
+            assert not isinstance(step, Fold)
             self.vendor.agree(step.members, binding.signature, number)
             with torch.inference_mode():
                 self.vendor.run(step, chunk, binding, tensors)

@@ -21,6 +21,7 @@ from torch.futures import Future
 from .. import _core
 from ..budget import WORKSPACE_SLOTS
 from ..contracts import DeviceBackend, Event, Stream
+from ..errors import HetcclError
 from ..futures import SLICE_SECONDS
 from ..health import Health
 from ..hostdriven import Driver, calls_ahead, unissued
@@ -65,8 +66,10 @@ class _Queued(Queued):
             if limit:
                 self.health.check()
             return False
-        if (staging := self.staging) and not self.health.failed:
-            staging.finish()
+        if not self.health.failed:
+            self._executor.copy_back_to_host(self)
+            if staging := self.staging:
+                staging.finish()
         self.tensors, self.staging = [], None
         return True
 
@@ -79,8 +82,10 @@ class _Queued(Queued):
         assert self.end is not None
         self._executor.backend.follow(self.end)
         self._executor.copy_back_to_host(self)
+        self.health.check()
         # The caller's stream now comes after the call, so its allocator may reuse the memory.
-        self.tensors, self.staging = [], None
+        # Stand-ins stay until the call ends, since they may be from another stream's pool.
+        self.tensors = []
 
     def _is_enqueued(self, limit: float) -> bool:
         # The thread that queues it may be stuck in the driver until the library is aborted.
@@ -89,9 +94,13 @@ class _Queued(Queued):
 
     def finish(self) -> None:
         # Not `wait`: another thread's stream orders nothing that frees the caller's tensors.
-        self._block(self.ended, math.inf)
+        self.await_end()
         self.health.check()
-        self._executor.reap()
+
+    def await_end(self) -> None:
+        """Blocks until the call has ended, or its group has failed."""
+        with suppress(HetcclError):
+            self._block(self.ended, math.inf)
 
     def is_on_stream(self) -> bool:
         return self.end is not None and not (self.health.failed or self.waits_for_end)
@@ -165,13 +174,15 @@ class StreamExecutor(Executor):
         callers = self.backend.callers_stream() if wait and not driven else None
         if callers and not staging and self.backend.can_wait(number, number):
             self._enqueue(compiled, tensors, number, callers)
-            self.health.check()
             if self._bound_for_host:
                 self.copy_back_to_host()
+            self.health.check()
             return ()
         call = _Queued(self, number, tensors, staging, Latch() if driven else _ALREADY_ENQUEUED)
         if staging and staging.writes_to_host:
             self._bound_for_host.append(call)
+            if not wait:
+                self.completer.soon(call.await_end)
         start = None if callers else self.backend.mark()
         if driven:
             # A stream that followed a call which cannot be aborted would be stuck with it.
@@ -220,7 +231,8 @@ class StreamExecutor(Executor):
         for call in self._bound_for_host.copy():
             if last and (call.number - last.number) & MASK < MASK // 2:
                 break
-            call.finish()
+            if call.staging:
+                call.await_end()
 
     def reap(self) -> None:
         super().reap()

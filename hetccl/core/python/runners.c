@@ -93,15 +93,16 @@ FUNCTION(runner_launch) {
     Runner *runner;
     Program *program;
     unsigned number;
-    int blocking;
+    int blocking, copies_back = 0;
     PyObject *addresses;
     Reentry reentry;
-    PARSE("O&O&pOIO!", as_runner, &runner, as_program, &program, &blocking, &reentry.function,
-          &number, &PyList_Type, &addresses);
+    PARSE("O&O&pOIO!|p", as_runner, &runner, as_program, &program, &blocking, &reentry.function,
+          &number, &PyList_Type, &addresses, &copies_back);
     Task *task = malloc(sizeof *task + program->tensor_count * sizeof(char *));
     if (!task) return PyErr_NoMemory();
     task->program = program;
     task->number = number;
+    task->copies_back = copies_back;
     if (!read_addresses(addresses, task->tensors, program->tensor_count)) {
         free(task);
         return NULL;
