@@ -109,6 +109,10 @@ def in_opposite_orders(launch):
         for name in "ab"
     ]
 
+    def meet(name):
+        store.set(f"{name}/{rank}", "")
+        store.wait([f"{name}/{1 - rank}"])
+
     def reduce_in_both(order):
         tensors = [values(rank, 9, salt=salt).to(f"cpu:{rank}") for salt in range(2)]
         for which in order:
@@ -120,12 +124,12 @@ def in_opposite_orders(launch):
     for salt, tensor in enumerate(tensors):
         same(tensor, values(0, 9, salt=salt) + values(1, 9, salt=salt))
     tensors = reduce_in_both([rank, 1 - rank])
-    store.set(f"entered/{rank}", "")
-    store.wait([f"entered/{1 - rank}"])
+    meet("entered")
     for _ in range(3):
         streams.long_kernel()
     streams.thread.stream.synchronize()
     stuck = not any(each.stream.last.done for each in libraries)
+    meet("looked")
     for each in libraries:
         each.abort()
     streams.synchronize()
