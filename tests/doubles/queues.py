@@ -7,7 +7,6 @@ orders.
 
 import itertools
 import os
-import queue
 import random
 import threading
 import traceback
@@ -45,20 +44,26 @@ class Operation:
 class Queues:
     def __init__(self, count, seed):
         self._queues, self._random = [deque() for _ in range(count)], random.Random(seed)
-        # Its `put` takes no lock, so a finaliser may queue work.
-        self._inbox = queue.SimpleQueue()
+        # A finaliser may queue work, so that must not take a lock. A SimpleQueue would not do:
+        # its `get` blocks for ever if the thread is preempted for longer than the timeout.
+        self._inbox, self._doorbell = deque(), threading.Lock()
         # How often in a row the device has looked for work and found that all of it must wait.
         self.idle_rounds = 0
         threading.Thread(target=self._run, name="double-device", daemon=True).start()
 
     def submit(self, stream_number, attempt):
         operation = Operation(attempt)
-        self._inbox.put((self._queues[stream_number % len(self._queues)], operation))
+        self._post((self._queues[stream_number % len(self._queues)], operation))
         return operation
 
     def hurry(self):
         """Ends the wait for a lull."""
-        self._inbox.put(None)
+        self._post(None)
+
+    def _post(self, entry):
+        self._inbox.append(entry)
+        with suppress(RuntimeError):
+            self._doorbell.release()
 
     def _run(self):
         try:
@@ -75,13 +80,15 @@ class Queues:
 
     def _collect(self):
         backed_off = _LULL_SECONDS * min(1 + self.idle_rounds / 8, 8)
-        patience = backed_off if any(self._queues) else None
-        with suppress(queue.Empty):
-            for _ in range(_MOST_HELD_BACK):
-                if not (entry := self._inbox.get(timeout=patience)):
-                    break
-                entry[0].append(entry[1])
-                patience, self.idle_rounds = _LULL_SECONDS, 0
+        patience = backed_off if any(self._queues) else -1
+        for _ in range(_MOST_HELD_BACK):
+            while not self._inbox:
+                if not self._doorbell.acquire(timeout=patience):
+                    return
+            if not (entry := self._inbox.popleft()):
+                return
+            entry[0].append(entry[1])
+            patience, self.idle_rounds = _LULL_SECONDS, 0
 
     def _run_one(self):
         busy = sorted(filter(None, self._queues), key=lambda each: -each[0].number)
