@@ -76,7 +76,7 @@ def test_nccl_groups_that_deadlock_each_other_end_at_the_timeout():
     [are_back_before_a_later_call_returns, longer_than_the_groups, shorter_than_the_groups],
 )
 def test_copied_outputs_and_own_timeouts(scenario, domains):
-    run(scenario, gpus(domains), limit=120)
+    run(scenario, gpus(domains), limit=60)
 
 
 def between_jobs(launch):
