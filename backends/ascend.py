@@ -17,9 +17,9 @@ from typing import Any, cast
 import torch
 
 from hetccl.backend import Joining, Library, TorchBackend
-from hetccl.contracts import NEVER
-from hetccl.log import warn_once
-from hetccl.memory import PAGE, HostMemory
+from hetccl.common.log import warn_once
+from hetccl.device.contract import NEVER
+from hetccl.device.memory import PAGE, HostMemory
 
 from .ascend_patches import divert_patches
 from .environment import overridden

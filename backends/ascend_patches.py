@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import GatherOptions
 from torch.nn import SyncBatchNorm
 
-from hetccl.group import Group
+from hetccl.c10d.process_group import Group
 
 
 def divert_patches(npu_c10d: Any) -> None:
@@ -73,7 +73,7 @@ def _batch_isend_irecv(theirs: Callable[..., Any], p2p_op_list: list[dist.P2POp]
 def _sync_batch_norm(theirs: Callable[..., Any], module: SyncBatchNorm, batch: Tensor) -> Any:
     group = module.process_group or dist.group.WORLD
     if module.training and isinstance(group, Group):
-        vendors = {card.vendor for card in group.communicator.cards}
+        vendors = {info.vendor for info in group.communicator.peer_infos}
         if len(vendors) > 1:
             raise ValueError(
                 f"this torch_npu's SyncBatchNorm would get wrong statistics in a group of "

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from hetccl.contracts import Stream
+from hetccl.device.contract import Stream
+from hetccl.device.memory import PAGE, HostMemory, Place
 from hetccl.errors import HetcclError
-from hetccl.memory import PAGE, HostMemory, Place
-from hetccl.topology import Library
+from hetccl.planner.topology import Library
 
 from . import gpu
 from .cuda_calls import CudaCalls, checked
@@ -54,7 +54,7 @@ class CudaBackend(GpuBackend):
         if self._index not in _calls:
             with self.active():
                 _calls[self._index] = CudaCalls(self._driver, 10 * major + minor)
-        self.foreign = _calls[self._index]
+        self.driver_calls = _calls[self._index]
         # As in NCCL. On Arm the NIC's data and its completion can take different paths.
         self.needs_flush = not (
             major >= 9

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from hetccl import _core
-from hetccl.contracts import DriverCalls
+from hetccl.common.log import warn_once
+from hetccl.device.native_call import COUNTER, VALUE, DriverCalls, Given, Hole, NativeCall, Signals
 from hetccl.errors import HetcclError
-from hetccl.foreign import COUNTER, VALUE, ForeignCall, Given, Hole, Signals
-from hetccl.log import warn_once
 from hetccl.planner.steps import Fold
 
 # The prototypes are those of this CUDA.
@@ -63,13 +62,13 @@ class CudaCalls(DriverCalls):
         except (ImportError, RuntimeError) as error:
             warn_once(f"NVRTC cannot build hetccl's kernel ({error}), so torch's slower ones sum")
 
-    def copy(self, target: int, source: int, nbytes: int) -> ForeignCall:
+    def copy(self, target: int, source: int, nbytes: int) -> NativeCall:
         arguments = Given(target), Given(source), nbytes, Hole.STREAM
         return self._copy._replace(arguments=arguments, is_copy=True)
 
     def sum(
         self, dtype: str, step: Fold, halved: Sequence[bool], ranks: int, on_device: bool
-    ) -> ForeignCall | None:
+    ) -> NativeCall | None:
         if not self._kernel or dtype not in _FORMATS or len(halved) > _core.KERNEL_PLACES:
             return None
         recipe = struct.pack(
@@ -83,6 +82,6 @@ class CudaCalls(DriverCalls):
         arguments = self._kernel, *grid, _THREADS, 1, 1, 0, Hole.STREAM, Hole.PARAMETERS, 0
         return self._launch._replace(arguments=arguments, recipe=recipe)
 
-    def _call(self, name: str, *arguments: int | Given) -> ForeignCall:
+    def _call(self, name: str, *arguments: int | Given) -> NativeCall:
         function = checked(self._driver.cuGetProcAddress(name.encode(), _API, 0))
-        return ForeignCall(name, function, arguments)
+        return NativeCall(name, function, arguments)

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 
 from hetccl.backend import TorchBackend
-from hetccl.contracts import NEVER, DirectBackend, DriverCalls, Event, Joining, LibraryCalls, Stream
-from hetccl.memory import PAGE, HostMemory
-from hetccl.torch_stream import WrappedStream
+from hetccl.device.contract import NEVER, DirectBackend, Event, Joining, Stream
+from hetccl.device.memory import PAGE, HostMemory
+from hetccl.device.native_call import DriverCalls, LibraryCalls
+from hetccl.device.stream import WrappedStream
 
 from . import nccl
 from .environment import overridden
@@ -46,14 +47,14 @@ class GpuStream(WrappedStream):
         self._driver, self.handle, self.signals = (
             driver,
             stream.cuda_stream,
-            backend.foreign.signals,
+            backend.driver_calls.signals,
         )
 
 
 class GpuBackend(TorchBackend, DirectBackend):
     preference = 10
     device_type = "cuda"
-    foreign: DriverCalls
+    driver_calls: DriverCalls
 
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
@@ -119,11 +120,11 @@ class GpuBackend(TorchBackend, DirectBackend):
     def capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
 
-    def mark(self) -> Event:
-        return self.callers_stream().mark()
+    def record_event(self) -> Event:
+        return self.callers_stream().record_event()
 
-    def follow(self, event: Event) -> None:
-        self.callers_stream().follow(event)
+    def wait_event(self, event: Event) -> None:
+        self.callers_stream().wait_event(event)
 
     def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
         return self._held(lambda: self._pin(memory), lambda _: self._unpin(memory))

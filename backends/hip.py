@@ -9,8 +9,8 @@ import ctypes
 from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from hetccl.device.native_call import Given, NativeCall, address_of
 from hetccl.errors import HetcclError
-from hetccl.foreign import ForeignCall, Given, address_of
 
 from .gpu import IPC_HANDLE_BYTES
 
@@ -58,8 +58,8 @@ class Hip:
         if status := self._function(name)(*arguments):
             raise HetcclError(f"ROCm's {name} returned error {status}")
 
-    def foreign(self, name: str, *arguments: int | Given) -> ForeignCall:
-        return ForeignCall(name, address_of(self._function(name)), arguments)
+    def native_call(self, name: str, *arguments: int | Given) -> NativeCall:
+        return NativeCall(name, address_of(self._function(name)), arguments)
 
     def result(self, name: str, *arguments: Any, kind: Any = c_void_p) -> int:
         """Calls a function whose first argument takes its result."""

@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from hetccl.contracts import NEVER, Backend, Joining
-from hetccl.topology import Library
+from hetccl.device.contract import NEVER, Backend, Joining
+from hetccl.planner.topology import Library
 
 
 class HostBackend(Backend):

@@ -12,9 +12,8 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from hetccl.contracts import LibraryCalls
-from hetccl.foreign import ForeignCall, Given, Hole, address_of
-from hetccl.log import log
+from hetccl.common.log import log
+from hetccl.device.native_call import Given, Hole, LibraryCalls, NativeCall, address_of
 
 _VERBS = {
     "all_reduce": "ncclAllReduce", "reduce": "ncclReduce", "reduce_scatter": "ncclReduceScatter",
@@ -60,12 +59,12 @@ class NcclCalls(LibraryCalls):
 
     def collective(
         self, verb: str, length: int, dtype: str, op: str | None, root: int | None
-    ) -> ForeignCall:
+    ) -> NativeCall:
         options = [_OPS[op]] if op else []
         options += [] if root is None else [root]
         return self._on_stream(_VERBS[verb], Given(0), Given(1), length, _DTYPES[dtype], *options)
 
-    def exchange(self, sends: Sequence[int], receives: Sequence[int]) -> list[ForeignCall]:
+    def exchange(self, sends: Sequence[int], receives: Sequence[int]) -> list[NativeCall]:
         blocks = map(Given, count())
         transfers = [
             self._on_stream(name, next(blocks), nbytes, _DTYPES["uint8"], member)
@@ -75,8 +74,8 @@ class NcclCalls(LibraryCalls):
         ]
         return [self._call("ncclGroupStart"), *transfers, self._call("ncclGroupEnd")]
 
-    def _on_stream(self, name: str, *arguments: int | Given) -> ForeignCall:
+    def _on_stream(self, name: str, *arguments: int | Given) -> NativeCall:
         return self._call(name, *arguments, self._communicator, Hole.STREAM)
 
-    def _call(self, name: str, *arguments: int | Given) -> ForeignCall:
-        return ForeignCall(name, self._functions[name], arguments)
+    def _call(self, name: str, *arguments: int | Given) -> NativeCall:
+        return NativeCall(name, self._functions[name], arguments)

@@ -8,10 +8,10 @@ from ctypes import byref, c_int, c_uint64
 
 import torch
 
-from hetccl.contracts import DriverCalls, Stream
-from hetccl.foreign import COUNTER, VALUE, ForeignCall, Given, Hole, Signals
-from hetccl.memory import HostMemory, Place
-from hetccl.topology import Library
+from hetccl.device.contract import Stream
+from hetccl.device.memory import HostMemory, Place
+from hetccl.device.native_call import COUNTER, VALUE, DriverCalls, Given, Hole, NativeCall, Signals
+from hetccl.planner.topology import Library
 
 from . import gpu, hip
 from .gpu import GpuBackend, GpuStream
@@ -29,15 +29,15 @@ class HipCalls(DriverCalls):
     def __init__(self, driver: hip.Hip) -> None:
         self._driver, where = driver, (Hole.STREAM, COUNTER, VALUE)
         self.signals = Signals(
-            driver.foreign("hipStreamWaitValue32", *where, hip.WAIT_AT_LEAST, _ALL_BITS),
-            driver.foreign("hipStreamWriteValue32", *where, 0),
-            driver.foreign("hipStreamWriteValue64", *where, 0),
+            driver.native_call("hipStreamWaitValue32", *where, hip.WAIT_AT_LEAST, _ALL_BITS),
+            driver.native_call("hipStreamWriteValue32", *where, 0),
+            driver.native_call("hipStreamWriteValue64", *where, 0),
             self.copy(0, 1, 4),
         )
 
-    def copy(self, target: int, source: int, nbytes: int) -> ForeignCall:
+    def copy(self, target: int, source: int, nbytes: int) -> NativeCall:
         arguments = Given(target), Given(source), nbytes, hip.COPY_BY_ADDRESS, Hole.STREAM
-        return self._driver.foreign("hipMemcpyAsync", *arguments)._replace(is_copy=True)
+        return self._driver.native_call("hipMemcpyAsync", *arguments)._replace(is_copy=True)
 
 
 class RocmBackend(GpuBackend):
@@ -52,7 +52,7 @@ class RocmBackend(GpuBackend):
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
         self._hip = hip.Hip(str(torch._C.__file__))
-        self.foreign = HipCalls(self._hip)
+        self.driver_calls = HipCalls(self._hip)
         # Later chips than the MI300 have the common kind.
         if torch.cuda.get_device_properties(self._index).gcnArchName.startswith("gfx94"):
             self.fp8 = "float8_e4m3fnuz"

@@ -27,9 +27,9 @@ from contest import hetccl_group
 from network import GIGABIT, network
 
 from hetccl import kv
-from hetccl.bench.agents import kv_of
-from hetccl.bench.turns import seconds_of, show
-from hetccl.gathering import gather_json
+from hetccl.c10d.gathering import gather_json
+from hetccl.cli.bench.agents import kv_of
+from hetccl.cli.bench.turns import seconds_of, show
 
 LAYOUT = kv.Layout("classes", 4, (256,), torch.int32, block_tokens=1024)
 PROMPT = torch.arange(8 * LAYOUT.block_tokens + 1)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from contest import checked_all_reduce, hetccl_group
 
 import hetccl
-from hetccl.bench.turns import in_turns, seconds_of, show
+from hetccl.cli.bench.turns import in_turns, seconds_of, show
 
 LONG, SHORT = 256 << 20, 4 << 10
 # Few enough that no queue of the driver's or of NCCL's fills up.

@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import hetccl
-from hetccl.bench.turns import in_turns, seconds_of, show
+from hetccl.cli.bench.turns import in_turns, seconds_of, show
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SMALL = ["--model=tiny"]

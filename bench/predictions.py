@@ -20,8 +20,8 @@ import torch.distributed as dist
 from contest import checked_all_reduce
 from network import GIGABIT, Network, network
 
-from hetccl.bench.turns import in_turns, seconds_of, show
-from hetccl.cluster.blueprint import blueprint
+from hetccl.cli.bench.turns import in_turns, seconds_of, show
+from hetccl.cli.forecast.blueprint import blueprint
 from hetccl.cluster.description import Description
 from hetccl.planner.call import Call
 from hetccl.planner.choice import choose

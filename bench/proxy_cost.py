@@ -20,7 +20,7 @@ from hetccl.transports.rdma.client import import_loop, start_with_any_python
 from hetccl.transports.rdma.proxy.messages import POINTER
 
 from hetccl import _core
-from hetccl.memory import PAGE, HostMemory
+from hetccl.device.memory import PAGE, HostMemory
 
 CHUNK_BYTES = 4 << 20
 ROUNDS, CHUNKS_A_ROUND = 101, 2000

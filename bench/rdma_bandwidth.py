@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 import hetccl
-import hetccl.group
-from hetccl.settings import parse_bytes
+import hetccl.c10d.process_group
+from hetccl.common.settings import parse_bytes
 
 
 def rank_main(rank: int, store: str, nic: str, orders: Connection) -> None:

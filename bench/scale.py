@@ -24,8 +24,8 @@ from typing import Any
 import torch.distributed as dist
 from contest import checked_all_reduce
 
-from hetccl.bench.turns import seconds_of
-from hetccl.cluster.blueprint import blueprint
+from hetccl.cli.bench.turns import seconds_of
+from hetccl.cli.forecast.blueprint import blueprint
 from hetccl.cluster.description import Description
 from hetccl.planner import plan
 from hetccl.planner.call import Call, Kind
@@ -86,7 +86,7 @@ def one_rank(rank: int, size: int, domains: int, port: int, results: SimpleQueue
 
 def starting(size: int, domains: int) -> list[int]:
     context = get_context("forkserver")
-    context.set_forkserver_preload(["hetccl.creation"])
+    context.set_forkserver_preload(["hetccl.c10d.creation"])
     store, results = (
         dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False),
         context.SimpleQueue(),

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from contest import checked_all_reduce, hetccl_group
 from network import GIGABIT, Network, network
 
-from hetccl.bench.turns import in_turns, seconds_of, show
+from hetccl.cli.bench.turns import in_turns, seconds_of, show
 
 ROUNDS = 5
 MOE = "-m", "hetccl", "bench", "moe", "--layout", "2+2", "--tokens", "256", "--fp8"

@@ -11,30 +11,31 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import autoload
+from .c10d import register
+from .common.constants import VERSION
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from torch.distributed import ProcessGroup
 
-    from .creation import ProcessGroupHetccl
+    from .c10d.creation import ProcessGroupHetccl
     from .errors import HetcclError
 
 __all__ = ["ProcessGroupHetccl", "__version__", "dump", "get_error", "stats"]
-__version__ = "0.1.0"
+__version__ = VERSION
 
 
 def stats(group: ProcessGroup | None = None) -> dict[str, Any]:
     """This rank's traffic, links and buffers in `group` (default: the world)."""
-    from .group import as_hetccl
+    from .c10d.process_group import as_hetccl
 
     return as_hetccl(group, "hetccl.stats").communicator.stats()
 
 
 def get_error(group: ProcessGroup | None = None) -> HetcclError | None:
     """Why `group` (default: the world) has failed, or None if it has not."""
-    from .group import as_hetccl
+    from .c10d.process_group import as_hetccl
 
     health = as_hetccl(group, "hetccl.get_error").communicator.health
     return health.error() if health.failed else None
@@ -42,18 +43,18 @@ def get_error(group: ProcessGroup | None = None) -> HetcclError | None:
 
 def dump(folder: str | os.PathLike[str] | None = None) -> list[Path]:
     """Writes this rank's recent calls to `folder` (default: HETCCL_DUMP_DIR), a file a job."""
-    from .job import dump_all
+    from .comm.job import dump_all
 
     return dump_all(folder)
 
 
 def __getattr__(name: str) -> Any:
     if name == "ProcessGroupHetccl":
-        return import_module(f"{__name__}.creation").ProcessGroupHetccl
+        return import_module(f"{__name__}.c10d.creation").ProcessGroupHetccl
     if name in ("balance", "errors", "kv", "moe"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 if "torch" in sys.modules or os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
-    autoload.register()
+    register.register()

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from .contracts import DeviceBackend, Event, Joining, Stream
-from .control.address import machine_identity
+from .bootstrap.address import machine_identity
+from .device.contract import DeviceBackend, Event, Joining, Stream
+from .device.event import PooledEvent
+from .device.memory import HostMemory
+from .device.stream import TorchStream
 from .launch import local_rank
-from .marks import Mark
-from .memory import HostMemory
-from .topology import Library
-from .torch_stream import TorchStream
+from .planner.topology import Library
 
 __all__ = ["Joining", "Library", "TorchBackend"]
 
@@ -65,7 +65,7 @@ class TorchBackend(DeviceBackend):
             return f"torch finds no {cls.device_type} device"
         return None
 
-    def cards(self) -> list[tuple[str, int]]:
+    def devices(self) -> list[tuple[str, int]]:
         found = map(self._runtime.get_device_properties, range(self._runtime.device_count()))
         return [(card.name, card.total_memory) for card in found]
 
@@ -101,11 +101,11 @@ class TorchBackend(DeviceBackend):
         # Some devices do the other types' arithmetic in float32, with only a warning.
         return dtype in (torch.float32, torch.float16, torch.bfloat16)
 
-    def mark(self) -> Event:
-        return Mark(self._runtime.current_stream(self.device), self.device)
+    def record_event(self) -> Event:
+        return PooledEvent(self._runtime.current_stream(self.device), self.device)
 
-    def follow(self, event: Event) -> None:
-        assert isinstance(event, Mark)
+    def wait_event(self, event: Event) -> None:
+        assert isinstance(event, PooledEvent)
         self._runtime.current_stream(self.device).wait_event(event.event)
 
     def capturing(self) -> bool:

@@ -25,10 +25,10 @@ TABLE = ROOT / "scripts/synchronisations.yaml"
 SEEDS = 4
 # A line like this that no removal touches is an error.
 SYNCHRONISES = re.compile(
-    r"\.(synchronize|follow|follow_overlapping|wait_event|wait_stream|mark|query)\(|event\.wait\("
+    r"\.(synchronize|follow_overlapping|wait_event|wait_stream|record_event|query)\(|event\.wait\("
 )
 # Benchmarks synchronise only to time.
-UNCHECKED = "bench/"
+UNCHECKED = "cli/bench/"
 
 
 class Removal(NamedTuple):

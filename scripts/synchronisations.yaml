@@ -2,24 +2,24 @@
 # `remove` must occur once; `before` picks the occurrence that this text follows. It is replaced
 # by `instead`, or else by `pass`.
 
-executor/streamed.py:
-  - remove: stream.follow(start)
+executor/stream.py:
+  - remove: stream.wait_event(start)
     fails: test_one_program[cuda-async_calls]
-  - remove: None if callers else self.backend.mark()
+  - remove: None if callers else self.backend.record_event()
     instead: None
     fails: test_one_program[cuda-calls_during_a_receive]
-  - remove: self._executor.backend.follow(self.end)
+  - remove: self._executor.backend.wait_event(self.end)
     before: self._executor.copy
     fails: test_one_program[cuda-async_calls]
-  - remove: self._executor.backend.follow(self.end)
+  - remove: self._executor.backend.wait_event(self.end)
     before: return
     fails: test_one_program[cuda-a_future_for_a_call_on_the_callers_stream]
-  - remove: stream.follow(self._last_end)
+  - remove: stream.wait_event(self._last_end)
     fails: test_one_program[cuda-a_call_after_an_async_one_on_another_stream]
   - remove: _core.queue_call(stream.signals.wait, stream.handle, self._finished_on_device, last)
     fails: test_one_program[cuda-a_call_after_a_blocking_one_on_another_stream]
-  - remove: stream.mark()
-    instead: start or self.backend.mark()
+  - remove: stream.record_event()
+    instead: start or self.backend.record_event()
     fails: test_one_program[cuda-async_calls]
   - remove: self._block(self.ended, limit)
     fails: test_one_program[cuda-cpu_tensors]
@@ -65,7 +65,7 @@ executor/vendor.py:
   - remove: work.wait()
     fails: test_hccl_runs_on_a_stream_of_its_own
 
-communicator.py:
+comm/communicator.py:
   - remove: self._executor.follow_overlapping(tensors, staged)
     fails: test_one_program[cuda-a_staged_call_on_the_result_of_an_async_one]
   - remove: self._executor.follow_overlapping(tensors[:count], staged=True)
@@ -73,13 +73,13 @@ communicator.py:
   - remove: self._executor.follow_overlapping([target, source], staged=True)
     fails: test_one_program[cuda-an_uneven_gather_of_the_result_of_an_async_call]
 
-futures.py:
+executor/futures.py:
   - remove: devices=self._device.future_devices()
     instead: ''
     fails: test_one_program[cuda-futures]
 
 p2p/transfer.py:
-  - remove: backend.mark()
+  - remove: backend.record_event()
     instead: 'type('''', (), {''query'': lambda self: True})()'
     fails: test_one_program[cuda-sends_and_receives]
   - remove: self._start.query()
@@ -102,14 +102,14 @@ p2p/progress.py:
   - remove: unissued.add(transfer)
     fails: test_a_collective_is_driven_from_the_host_while_a_receive_is_outstanding
 
-marks.py:
+device/event.py:
   - remove: self.event.record(stream)
     fails: test_one_program[cuda-async_calls]
   - remove: self.event.query()
     instead: 'True'
     fails: test_one_program[cuda-sends_and_receives]
 
-torch_stream.py:
+device/stream.py:
   - remove: event.event.wait(self._stream)
     fails: test_one_program[ascend-async_calls]
   - remove: self._stream.synchronize()
@@ -122,34 +122,34 @@ backend.py:
     fails: test_a_backend_with_only_torchs_events_that_can_abort
 
 backends/gpu.py:
-  - remove: self.callers_stream().follow(event)
+  - remove: self.callers_stream().wait_event(event)
     fails: test_one_program[cuda-async_calls]
-  - remove: self.callers_stream().mark()
-    instead: self._wrap(torch.cuda.Stream()).mark()
+  - remove: self.callers_stream().record_event()
+    instead: self._wrap(torch.cuda.Stream()).record_event()
     fails: test_one_program[cuda-calls_from_a_side_stream]
 
 kv/ferry.py:
-  - remove: self._stream.follow(mark)
+  - remove: self._stream.wait_event(mark)
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
   - remove: self._stream.synchronize()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
-  - remove: self._backend.mark()
+  - remove: self._backend.record_event()
     instead: None
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
 
 kv/attempt.py:
-  - remove: ferry.mark()
+  - remove: ferry.record_event()
     before: ','
-    instead: ferry._stream.mark()
+    instead: ferry._stream.record_event()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
-  - remove: site.ferry.mark()
-    instead: site.ferry._stream.mark()
+  - remove: site.ferry.record_event()
+    instead: site.ferry._stream.record_event()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
 
 moe/latency.py:
-  - remove: self._backend.follow(last_use)
+  - remove: self._backend.wait_event(last_use)
     fails: test_low_latency_buffers_pass_from_one_stream_to_another
-  - remove: self._backend.mark()
+  - remove: self._backend.record_event()
     instead: None
     fails: test_low_latency_buffers_pass_from_one_stream_to_another
 

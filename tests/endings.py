@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from faults import signal_later
 
-import hetccl.creation  # noqa: F401  (once, and not in every fork)
+import hetccl.c10d.creation  # noqa: F401  (once, and not in every fork)
 
 
 def sleeps_and_calls():

@@ -9,7 +9,7 @@ from scenarios import raises_within
 
 import hetccl
 from hetccl import moe
-from hetccl.gathering import member_of
+from hetccl.c10d.gathering import member_of
 
 EXPERTS, TOPK, HIDDEN, MOST = 12, 3, 256, 40
 MODES = "high_throughput", "low_latency"

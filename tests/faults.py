@@ -11,10 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import outcomes
+from hetccl.transports import lingering
 from scenarios import Suite, device, meet, poison
 from torch.distributed import ReduceOp
 
-from hetccl import lingering
 from hetccl.errors import MismatchError, PeerError
 
 # The promise is 2 s. Tests share their cores with each other.

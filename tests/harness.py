@@ -34,7 +34,7 @@ _built_on_torch = [
     "torch.distributed.pipelining",
     "transformers.models.llama.modeling_llama",
 ]
-_context.set_forkserver_preload(["hetccl.creation", "pytest", *_plug_ins, *_built_on_torch])
+_context.set_forkserver_preload(["hetccl.c10d.creation", "pytest", *_plug_ins, *_built_on_torch])
 
 needs_nvidia = pytest.mark.skipif(
     not (torch.version.cuda and torch.cuda.is_available()), reason="needs an NVIDIA GPU"

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from hetccl.aliasing import overwrites_inputs
+from hetccl.executor.aliasing import overwrites_inputs
 from hetccl.planner.call import Call
 
 SIZE, COUNT, OUTPUT_AT = 3, 2, 10

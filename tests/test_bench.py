@@ -10,11 +10,11 @@ import torch.distributed as dist
 from harness import layout, run
 
 from hetccl import launch
-from hetccl.bench.cases import Case
-from hetccl.bench.options import COLLECTIVES, OPS
-from hetccl.bench.rivals import Mpi
-from hetccl.cli import main
-from hetccl.settings import parse_bytes
+from hetccl.cli.bench.cases import Case
+from hetccl.cli.bench.options import COLLECTIVES, OPS
+from hetccl.cli.bench.rivals import Mpi
+from hetccl.cli.main import main
+from hetccl.common.settings import parse_bytes
 
 BENCH = ["-m", "hetccl", "bench", "allreduce_perf", "-b8", "-e1M", "-f256", "-n5", "--against=gloo"]
 ENVIRONMENT = {**os.environ, "HETCCL_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": "lo"}

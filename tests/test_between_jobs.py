@@ -79,7 +79,7 @@ def test_a_group_has_the_members_that_came_to_its_store(world, make):
 
 
 def redirected(launch):
-    from hetccl import redirect
+    from hetccl.c10d import redirect
 
     redirect.install()
     job, rank = divmod(launch.rank, 2)

@@ -56,17 +56,17 @@ def test_one_domain(domains, library):
 
 
 def with_few_border_ranks(launch):
-    from hetccl import survey
+    from hetccl.discovery import negotiation
 
-    find = survey.find_domains
+    find = negotiation.find_domains
 
-    def weighted(cards, transports):
-        (first, second), reasons = find(cards, transports)
+    def weighted(peer_infos, transports):
+        (first, second), reasons = find(peer_infos, transports)
         _, light, heavy = first.borders
         first = replace(first, borders=(light, heavy._replace(weight=3)))
         return (first, replace(second, borders=second.borders[1:])), reasons
 
-    survey.find_domains = weighted
+    negotiation.find_domains = weighted
     launch.init()
     return scenarios.every_collective(launch.rank, counts=(1, 20_003))
 

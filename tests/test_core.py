@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 from hetccl import _core
-from hetccl.foreign import COUNTER, VALUE, ForeignCall, Signals, address_of
+from hetccl.device.native_call import COUNTER, VALUE, NativeCall, Signals, address_of
 
 PAGE, SLOT, PATIENCE = 4096, 1024, 20.0
 RING = _core.RING_SLOTS * SLOT
@@ -75,7 +75,7 @@ def sending_script(link):
 def signals_that(body):
     """The callback, which must be kept, and what the core takes."""
     callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)(body)
-    call = ForeignCall("signal", address_of(callback), (COUNTER, VALUE))
+    call = NativeCall("signal", address_of(callback), (COUNTER, VALUE))
     return callback, Signals(call, call, call)
 
 
@@ -331,10 +331,10 @@ def test_pumps_and_the_crew_leave_no_thread_or_descriptor():
     with ExitStack() as held:
         _, pumps = pumped_links(held, _core.MAX_SOCKETS)
         assert threads("send", "receive") == 2 * _core.MAX_SOCKETS
-        _core.crew_resize(3)
+        _core.pool_resize(3)
         double_with_the_crew()
         assert threads("crew") == 2
-    _core.crew_resize(1)
+    _core.pool_resize(1)
     eventually(lambda: (threads("send", "receive"), eventfds()) == before and not threads("crew"))
     with pytest.raises(ValueError):
         _core.pump_stop(pumps[0])
@@ -361,11 +361,11 @@ def _as_forked_child(held, link, doorbells, pipe):
 def test_a_forked_child_drops_its_parents_threads_and_can_have_its_own():
     before = eventfds()
     with ExitStack() as held:
-        # Keeps the sentinel from ending, and so from holding a sanitizer's lock, at the fork.
+        # Keeps the watchdog from ending, and so from holding a sanitizer's lock, at the fork.
         held.callback(_core.guard_close, _core.guard_new(PATIENCE))
         links, _ = pumped_links(held, 1)
-        held.callback(_core.crew_resize, 1)
-        _core.crew_resize(2)
+        held.callback(_core.pool_resize, 1)
+        _core.pool_resize(2)
         double_with_the_crew()
         pass_message(*links, b"before")
         doorbells, pipe = eventfds() - before, os.pipe2(os.O_NONBLOCK)

@@ -15,8 +15,8 @@ from faults import raised_by, signal_later, survivors_of
 from harness import layout, outcomes, run
 from scenarios import Suite, meet, poison
 
+from hetccl.c10d.gathering import gather_json
 from hetccl.errors import CallTimeoutError, PeerError
-from hetccl.gathering import gather_json
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,17 @@ from dataclasses import replace
 import pytest
 from hetccl.transports.rdma.probe import Advert
 
-from hetccl import plugins
-from hetccl.budget import Budget, Bytes, slots_of_link
-from hetccl.card import Card, Stated
-from hetccl.discovery import choose_transport, find_domains, reconcile
+from hetccl.bootstrap.peer_info import PeerInfo, Stated
+from hetccl.discovery.domains import find_domains, reconcile
+from hetccl.link import selection
+from hetccl.link.budget import Budget, Bytes, slots_of_link
+from hetccl.link.selection import choose_transport
 
 
 def cluster(*places):
     """A place is a host and a GPU on it, or "" for a CPU rank."""
     return [
-        Card(
+        PeerInfo(
             rank=rank, version="1", host=host, machine=host, network=host,
             address="192.0.2.1", port=1, local_name="", cores=16, machine_cores=16,
             vendor="cuda" if gpu else "cpu", architecture="x86_64",
@@ -29,66 +30,66 @@ def cluster(*places):
     ]  # fmt: skip
 
 
-def domains(cards):
-    found, _ = find_domains(reconcile(cards), plugins.transports())
+def domains(peer_infos):
+    found, _ = find_domains(reconcile(peer_infos), selection.transports())
     return {d.name: (d.ranks, d.library and d.library.name) for d in found}
 
 
 def test_vendors_become_domains_in_any_rank_order():
-    cards = cluster(("a", "0"), ("a", ""), ("b", "0"), ("b", ""))
-    assert domains(cards) == {"cuda": ((0, 2), "nccl"), "cpu": ((1, 3), "gloo")}
+    peer_infos = cluster(("a", "0"), ("a", ""), ("b", "0"), ("b", ""))
+    assert domains(peer_infos) == {"cuda": ((0, 2), "nccl"), "cpu": ((1, 3), "gloo")}
 
 
 def test_ranks_that_no_library_joins_are_builtin():
-    cards = cluster(("a", "0"), ("a", "0"), ("a", ""), ("a", ""))
-    assert domains(cards) == {"cuda": ((0, 1), None), "cpu": ((2, 3), None)}
+    peer_infos = cluster(("a", "0"), ("a", "0"), ("a", ""), ("a", ""))
+    assert domains(peer_infos) == {"cuda": ((0, 1), None), "cpu": ((2, 3), None)}
     with pytest.raises(ValueError, match="ranks 0 and 1 share a device"):
-        domains([replace(card, wants_library="nccl") for card in cards[:2]])
+        domains([replace(info, wants_library="nccl") for info in peer_infos[:2]])
 
 
 def test_library_versions_split_a_vendor():
-    cards = cluster(("a", "0"), ("a", "1"), ("b", "0"))
-    cards[2] = replace(cards[2], library_version="2.30")
-    assert domains(cards) == {"cuda-2.28": ((0, 1), "nccl"), "cuda-2.30": ((2,), None)}
+    peer_infos = cluster(("a", "0"), ("a", "1"), ("b", "0"))
+    peer_infos[2] = replace(peer_infos[2], library_version="2.30")
+    assert domains(peer_infos) == {"cuda-2.28": ((0, 1), "nccl"), "cuda-2.30": ((2,), None)}
 
 
 def test_one_domain_cannot_hold_two_vendors():
-    cards = [replace(card, domain="x") for card in cluster(("a", "0"), ("a", ""))]
+    peer_infos = [replace(info, domain="x") for info in cluster(("a", "0"), ("a", ""))]
     with pytest.raises(ValueError, match="vendor is 'cuda' for rank 0 on a but 'cpu' for rank 1"):
-        domains(cards)
+        domains(peer_infos)
 
 
 def test_a_loopback_address_is_refused_across_hosts():
-    cards = cluster(("a", ""), ("b", ""))
+    peer_infos = cluster(("a", ""), ("b", ""))
     with pytest.raises(ValueError, match=r"rank 1 on b .* 127\.0\.1\.1.*HETCCL_SOCKET_IFNAME"):
-        reconcile([cards[0], replace(cards[1], address="127.0.1.1")])
+        reconcile([peer_infos[0], replace(peer_infos[1], address="127.0.1.1")])
 
 
 def test_cpu_ranks_take_half_of_the_cores_of_the_device_ranks_beside_them():
-    def threads(cards):
-        return [card.threads for card in reconcile(cards)]
+    def threads(peer_infos):
+        return [info.threads for info in reconcile(peer_infos)]
 
     pair = cluster(("a", "0"), ("a", ""))
     assert threads(pair) == [8, 12]
     assert threads(cluster(("a", "0"), ("a", "1"), ("a", ""), ("a", ""))) == [4, 4, 6, 6]
     assert threads(cluster(("a", "0"), ("b", ""))) == [8, 8]
-    assert threads([replace(card, cores=9) for card in pair]) == [8, 9]
-    assert threads([replace(card, machine_cores=2) for card in pair]) == [1, 1]
-    assert threads([replace(card, threads=3) for card in pair]) == [3, 3]
+    assert threads([replace(info, cores=9) for info in pair]) == [8, 9]
+    assert threads([replace(info, machine_cores=2) for info in pair]) == [1, 1]
+    assert threads([replace(info, threads=3) for info in pair]) == [3, 3]
 
 
 def test_each_pair_takes_its_fastest_transport():
     me, *peers = reconcile(cluster(("a", "0"), ("a", "1"), ("a", "2"), ("a", ""), ("b", "0")))
-    chosen = [choose_transport(me, peer, plugins.transports()) for peer in peers]
+    chosen = [choose_transport(me, peer, selection.transports()) for peer in peers]
     assert [choice.transport.name for choice in chosen] == ["ipc", "shm", "shm", "tcp"]
     assert chosen[1].reason == "not ipc, as the devices cannot map each other's memory"
 
 
 def test_a_direct_link_that_may_fall_back_also_reserves_host_memory():
-    (card,) = cluster(("a", "0"))
-    card = replace(card, adverts={"rdma": Advert(True, route="dma-buf")})
-    assert slots_of_link(plugins.transports()["rdma"], card) == Bytes(device=8, host=8)
-    assert slots_of_link(plugins.transports()["ipc"], card) == Bytes(device=4)
+    (info,) = cluster(("a", "0"))
+    info = replace(info, adverts={"rdma": Advert(True, route="dma-buf")})
+    assert slots_of_link(selection.transports()["rdma"], info) == Bytes(device=8, host=8)
+    assert slots_of_link(selection.transports()["ipc"], info) == Bytes(device=4)
 
 
 def test_two_hundred_groups_fit_the_default_budget():

@@ -15,11 +15,11 @@ from namespaces import contain, two_hosts
 from network import address
 
 import hetccl
-from hetccl.cli import main
-from hetccl.cluster.blueprint import blueprint
+from hetccl.cli.doctor import host, links
+from hetccl.cli.doctor.probing import Measure, rounds
+from hetccl.cli.forecast.blueprint import blueprint
+from hetccl.cli.main import main
 from hetccl.cluster.description import Description
-from hetccl.doctor import host, links
-from hetccl.doctor.probing import Measure, rounds
 
 
 def doctor(*arguments):

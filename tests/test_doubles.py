@@ -13,7 +13,7 @@ from doubles.queues import Queues
 from harness import layout, on_doubles, run, running_late
 from scenarios import same, values
 
-from hetccl.contracts import NEVER
+from hetccl.device.contract import NEVER
 
 CARD = torch.device("cpu", 1)
 

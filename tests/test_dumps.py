@@ -14,7 +14,7 @@ from harness import layout, outcomes, run
 from scenarios import Suite, meet, poison
 
 import hetccl
-from hetccl.cli import main
+from hetccl.cli.main import main
 
 VERSION_1 = Path(__file__).parent / "dumps" / "version-1"
 

@@ -153,7 +153,7 @@ def test_abort_reaches_every_rank():
 def device_fails_in_a_new_group(rank):
     if rank == 1:
         broken = HetcclError("the driver returned an error")
-        with mock.patch("hetccl.communicator.NativeExecutor", side_effect=broken):
+        with mock.patch("hetccl.comm.communicator.HostExecutor", side_effect=broken):
             raised_by(HetcclError, "the driver", dist.new_group)
     else:
         words = "rank 1 on .* stopped while making the group: .*the driver"

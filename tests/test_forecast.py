@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from caches import LAYOUT
 
-from hetccl import kv, settings
-from hetccl.cli import main
-from hetccl.cluster.blueprint import blueprint
+from hetccl import kv
+from hetccl.cli.flags import COLLECTIVES, writing
+from hetccl.cli.forecast.blueprint import blueprint
+from hetccl.cli.main import main
 from hetccl.cluster.description import Description
-from hetccl.flags import COLLECTIVES, writing
+from hetccl.common import settings
 from hetccl.planner import plan
 from hetccl.planner.call import Call
 from hetccl.planner.choice import choose

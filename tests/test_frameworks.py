@@ -9,7 +9,7 @@ import torch.distributed as dist
 from harness import layout, run
 
 import hetccl
-from hetccl import redirect
+from hetccl.c10d import redirect
 
 RECIPES = Path(__file__).parent.parent / "examples" / "frameworks"
 

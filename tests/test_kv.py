@@ -33,10 +33,10 @@ from doubles.nics import with_nics
 from harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 
 from hetccl import kv
+from hetccl.c10d.gathering import gather_json
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
-from hetccl.gathering import gather_json
-from hetccl.health import Health
-from hetccl.liaison import Liaison
+from hetccl.fault.health import Health
+from hetccl.fault.monitor import Monitor
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -227,7 +227,7 @@ def crashes(rank, folder, news_is_late):
 
     if news_is_late and rank:
         # The connection ends first, and the cause and the goodbye then come together.
-        delay(Liaison, "on_notice", 0.02)
+        delay(Monitor, "on_notice", 0.02)
         delay(Health, "hears_that_it_left", 1)
     with pytest.raises((KeyError, PeerError), match="a bug"), connect(folder) as connector:
         dist.barrier()

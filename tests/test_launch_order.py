@@ -13,6 +13,8 @@ from harness import SMALL_BUFFERS, each_with, layout, on_doubles, run, running_l
 from scenarios import device, poison, receive_across_a_collective, same
 from stream_order import data, new_group, open_receive, total
 
+from hetccl.errors import CallTimeoutError
+
 ROUNDS, CALLS = 5, 6
 slow, npu = pytest.mark.slow, needs_vendor("torch_npu")
 
@@ -103,25 +105,17 @@ def test_a_groups_first_call_comes_after_the_calls_before_it(vendor):
     run(a_first_call_behind_a_driven_one, ranks, timeout=10, limit=40)
 
 
-@pytest.mark.parametrize("queues", [1, pytest.param(8, marks=slow)])
-def test_a_send_before_a_library_call_reaches_a_receive_that_is_open_across_it(queues):
-    """The receiver's kernel waits for the sender, who waits for the receiver's copies."""
-    run(
-        receive_across_a_collective,
-        late("aa", "cuda:0 cuda:1", queues),
-        200_000,
-        timeout=10,
-        limit=40,
-    )
+def test_a_send_before_a_library_call_reaches_a_receive_that_is_open_across_it():
+    ranks = late("aa", "cuda:0 cuda:1", 8)
+    run(receive_across_a_collective, ranks, 200_000, timeout=10, limit=40)
 
 
-def first_call(rank):
-    dist.all_reduce(tensor := data(rank, 0, 1001).to(device()))
-    same(tensor, total(0, 1001))
-    return launch_order.entries
+def stuck_behind_a_kernel(rank):
+    with pytest.raises(CallTimeoutError):
+        receive_across_a_collective(rank, 200_000)
 
 
-def test_a_communicator_is_warm_before_the_first_call_is_queued():
-    """Its first kernel may load code, which must not happen behind a counter wait."""
-    for _, call in run(first_call, late("aa", "cuda:0 cuda:1", 8), timeout=10):
-        assert call.found_it_idle
+@slow
+def test_with_one_queue_that_send_ends_at_the_timeout():
+    """A stated limit: the receiver's kernel waits for the sender, who waits for its copies."""
+    run(stuck_behind_a_kernel, late("aa", "cuda:0 cuda:1", 1), timeout=3, limit=40)

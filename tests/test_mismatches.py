@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scenarios import poison
 
-from hetccl.control.signatures import Run, Signatures
-from hetccl.control.splits import Balances, balance
+from hetccl.common.failure import Failure
 from hetccl.errors import MismatchError
-from hetccl.failure import Failure
+from hetccl.fault.signatures import Run, Signatures
+from hetccl.fault.splits import Balances, balance
 
 RANKS = {
     "channels": layout("abb", transport="tcp"),

@@ -18,7 +18,7 @@ from namespaces import two_hosts
 from network import address
 
 import hetccl
-from hetccl.cli import main
+from hetccl.cli.main import main
 from hetccl.moe import deep_ep, fp8
 from hetccl.moe.placement import by_rank
 from hetccl.moe.rows import FORMATS, Rows, Terms

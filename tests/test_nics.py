@@ -12,8 +12,9 @@ from hetccl.transports.rdma.probe import Advert
 from hetccl.transports.rdma.rails import pair_up
 from test_discovery import cluster
 
-from hetccl import plugins
-from hetccl.discovery import choose_transport, find_domains
+from hetccl.discovery.domains import find_domains
+from hetccl.link import selection
+from hetccl.link.selection import choose_transport
 
 IPV4, IPV6 = "RoCE v2 over IPv4", "RoCE v2 over IPv6"
 
@@ -150,33 +151,33 @@ def test_rails_stay_in_their_subnets_and_use_every_port():
 
 def equipped(*ranks):
     """A rank is a host, a domain and its ports."""
-    cards = cluster(*((host, str(index)) for index, (host, _, _) in enumerate(ranks)))
+    peer_infos = cluster(*((host, str(index)) for index, (host, _, _) in enumerate(ranks)))
     return [
-        replace(card, domain=name, adverts={"rdma": json.loads(json.dumps(Advert(bool(own), own)))})
-        for card, (_, name, own) in zip(cards, ranks, strict=True)
+        replace(info, domain=name, adverts={"rdma": json.loads(json.dumps(Advert(bool(own), own)))})
+        for info, (_, name, own) in zip(peer_infos, ranks, strict=True)
     ]
 
 
-def weights(cards):
-    domains, _ = find_domains(cards, plugins.transports())
+def weights(peer_infos):
+    domains, _ = find_domains(peer_infos, selection.transports())
     return [{border.rank: border.weight for border in domain.borders} for domain in domains]
 
 
 def test_border_ranks_are_weighted_by_their_share_of_a_near_nic():
     shared, own = port("0"), port("1", 300)
-    cards = equipped(
+    peer_infos = equipped(
         ("h1", "a", [shared]), ("h1", "a", [shared]), ("h1", "a", [own]),
         ("h1", "a", [own._replace(near=False)]), ("h2", "a", []),
         ("h3", "b", [port("0", near=False)]), ("h3", "b", [port("0", near=False)]),
     )  # fmt: skip
-    assert weights(cards) == [{0: 2, 1: 2, 2: 3}, {5: 1, 6: 1}]
+    assert weights(peer_infos) == [{0: 2, 1: 2, 2: 3}, {5: 1, 6: 1}]
 
 
 def test_domains_that_share_no_fabric_use_tcp_from_every_rank_and_say_why():
     infiniband = [port("mlx5_0", infiniband="fe80::1")]
-    cards = equipped(("h1", "a", infiniband), ("h1", "a", []), ("h2", "b", [port("bnxt_re0")]))
-    assert weights(cards) == [{0: 1, 1: 1}, {2: 1}]
-    choice = choose_transport(cards[2], cards[0], plugins.transports())
+    peer_infos = equipped(("h1", "a", infiniband), ("h1", "a", []), ("h2", "b", [port("bnxt_re0")]))
+    assert weights(peer_infos) == [{0: 1, 1: 1}, {2: 1}]
+    choice = choose_transport(peer_infos[2], peer_infos[0], selection.transports())
     assert choice.transport.name == "tcp"
     assert choice.regret == (
         "not rdma, as they share no fabric: rank 0 on h1 has mlx5_0:1 (InfiniBand, GID fe80::1), "

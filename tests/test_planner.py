@@ -12,7 +12,7 @@ from hetccl.planner.choice import choose, ways
 from hetccl.planner.cost import crossings
 from hetccl.planner.layout import wide_peers
 from hetccl.planner.steps import Buffer, Fold, Part, Span, Vendor
-from hetccl.topology import Border, Domain, Library, Speed, Topology
+from hetccl.planner.topology import Border, Domain, Library, Speed, Topology
 
 FULL = Library("full")
 LIMITED = Library("limited", frozenset({"avg", "exchange", "product:int32"}))

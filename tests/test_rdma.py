@@ -19,7 +19,7 @@ from rdma_scenarios import with_warnings
 from scenarios import Suite, raises_within, reduce_until_it_raises, same, values
 
 from hetccl.errors import HetcclError, PeerError
-from hetccl.topology import Lane
+from hetccl.planner.topology import Lane
 
 
 def forced(domains, devices=None, **settings):
@@ -29,11 +29,13 @@ def forced(domains, devices=None, **settings):
 
 def on_own_hosts(launch, *arguments):
     """With `auto`, only ranks of different hosts take rdma."""
-    from hetccl.control import address
+    from hetccl.bootstrap import address
 
     address.network_identity = lambda: f"host{launch.rank}"
     # They still meet over loopback, which ranks of several hosts would be refused.
-    sys.modules["hetccl.discovery"].ip_address = lambda _: type("", (), {"is_loopback": False})
+    sys.modules["hetccl.discovery.domains"].ip_address = lambda _: type(
+        "", (), {"is_loopback": False}
+    )
     return with_warnings(launch, *arguments)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from hetccl.control.rendezvous import Rendezvous
+from hetccl.bootstrap.rendezvous import Rendezvous
 from hetccl.errors import CallTimeoutError, HetcclError
 
 
@@ -41,7 +41,9 @@ def test_a_timeout_names_the_rank_that_froze_and_its_host(waiter, has_given):
     store, frozen = dist.HashStore(), 1 - waiter
     if has_given:
         store.set(str(frozen), "{}")
-    cards = {0: "rank 0 on east", 1: "rank 1 on west"}
-    with pytest.raises(CallTimeoutError, match=rf"0.05 s \({cards[frozen]}\); every") as caught:
-        Rendezvous(store, [0, 1], waiter, 0.05, cards=cards).exchange(dict)
+    peer_infos = {0: "rank 0 on east", 1: "rank 1 on west"}
+    with pytest.raises(
+        CallTimeoutError, match=rf"0.05 s \({peer_infos[frozen]}\); every"
+    ) as caught:
+        Rendezvous(store, [0, 1], waiter, 0.05, peer_infos=peer_infos).exchange(dict)
     assert caught.value.ranks == (frozen,)

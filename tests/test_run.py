@@ -20,8 +20,10 @@ from torch.distributed import distributed_c10d, init_process_group, new_group
 from torch.distributed.device_mesh import init_device_mesh
 
 import hetccl
-from hetccl import launch, log, redirect
-from hetccl.cli import main
+from hetccl import launch
+from hetccl.c10d import redirect
+from hetccl.cli.main import main
+from hetccl.common import log
 
 RUN = [sys.executable, "-m", "hetccl", "run"]
 EXPORTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -274,7 +276,7 @@ def test_a_programs_own_workers_are_redirected_under_mpirun(tmp_path, environmen
     assert reports == [["hetccl", 3, ["domain0", "domain1"]]] * 2
 
 
-def carrier(group=None):
+def emulated_op(group=None):
     """Who adds up the group's ranks. Only a hetccl group has statistics."""
     total = torch.tensor(dist.get_rank() + 1)
     dist.all_reduce(total, group=group)
@@ -297,21 +299,21 @@ def every_request(launch):
     # Vendors' ranks ask for one group by different names.
     for attempt, name in enumerate([None, *(names[::-1] if launch.rank else names)]):
         start(launch, attempt, name)
-        assert carrier() == "hetccl", name
+        assert emulated_op() == "hetccl", name
         dist.destroy_process_group()
 
     start(launch, "subgroups", "nccl")
-    assert {carrier(new_group(backend=name)) for name in (None, "nccl", "hccl")} == {"hetccl"}
-    assert carrier(new_group(backend="gloo")) == "gloo"
-    assert carrier(new_group(backend="cpu:gloo")) == "cpu:gloo"
+    assert {emulated_op(new_group(backend=name)) for name in (None, "nccl", "hccl")} == {"hetccl"}
+    assert emulated_op(new_group(backend="gloo")) == "gloo"
+    assert emulated_op(new_group(backend="cpu:gloo")) == "cpu:gloo"
     mesh = init_device_mesh("cpu", (2, 1), backend_override={0: "nccl"})
-    assert {carrier(group) for group in mesh.get_all_groups()} == {"hetccl"}
+    assert {emulated_op(group) for group in mesh.get_all_groups()} == {"hetccl"}
     dist.destroy_process_group()
 
     start(launch, "gloo", "gloo")
-    assert [carrier(), carrier(new_group())] == ["gloo", "gloo"]
+    assert [emulated_op(), emulated_op(new_group())] == ["gloo", "gloo"]
     assert any("stays on Gloo" in warning for warning in log._warned)
-    assert carrier(new_group(backend="nccl")) == "hetccl"
+    assert emulated_op(new_group(backend="nccl")) == "hetccl"
     dist.destroy_process_group()
 
 
@@ -331,7 +333,7 @@ def behind_transfer_to_npu(launch, source):
     if launch.rank == 1:
         redirect.install()
     start(launch, 0, "cpu:gloo,cuda:nccl", wrap(init_process_group))
-    return carrier(), carrier(new_group(backend="nccl"))
+    return emulated_op(), emulated_op(new_group(backend="nccl"))
 
 
 def test_names_that_transfer_to_npu_has_rewritten():
@@ -344,7 +346,7 @@ def test_names_that_transfer_to_npu_has_rewritten():
 def without_a_launcher(_launch):
     redirect.install()
     mesh = init_device_mesh("cpu", (1,))
-    assert carrier(mesh.get_group()) == "hetccl"
+    assert emulated_op(mesh.get_group()) == "hetccl"
     assert any("a job of one rank" in warning for warning in log._warned)
     dist.destroy_process_group()
     with pytest.raises(ValueError, match="MASTER_ADDR"):

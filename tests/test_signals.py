@@ -13,7 +13,7 @@ from faults import raised_by, signal_later
 from harness import layout, run
 from scenarios import Suite, meet, poison, same, values
 
-from hetccl import reentry
+from hetccl.comm import reentry
 from hetccl.errors import HetcclError, PeerError
 
 

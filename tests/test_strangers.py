@@ -14,9 +14,9 @@ from faults import raised_by
 from harness import layout, run
 from scenarios import Suite
 
-from hetccl.control.challenge import key_of, prove
-from hetccl.control.switchboard import Switchboard
-from hetccl.control.wire import Wire
+from hetccl.bootstrap.auth import key_of, prove
+from hetccl.bootstrap.connection import Connection
+from hetccl.bootstrap.listener import Listener
 from hetccl.errors import PeerError
 
 
@@ -38,7 +38,7 @@ def heard_until_dropped(connection):
 
 
 def among_strangers(rank):
-    me = dist.group.WORLD.communicator.cards[rank]
+    me = dist.group.WORLD.communicator.peer_infos[rank]
     sayings = [bytes(64), b"\xff" * 99, b"GET / HTTP/1.1\r\n" * 9, os.urandom(50_000)]
     for local in (False, True):
         for saying in sayings:
@@ -62,8 +62,8 @@ def test_garbage_and_a_silent_crowd_are_dropped_and_the_job_goes_on(transport):
 
 
 @pytest.fixture
-def switchboard():
-    made = Switchboard("127.0.0.1")
+def listener():
+    made = Listener("127.0.0.1")
     made.open(b"the job's secret")
     yield made
     made.close()
@@ -73,9 +73,9 @@ def key_for(place):
     return key_of(b"the job's secret", place.address, place.port, place.local_name)
 
 
-def test_a_proof_that_is_meant_for_another_listener_is_refused(switchboard):
-    other = SimpleNamespace(**{**vars(switchboard), "port": switchboard.port ^ 1})
-    with Wire(connect(switchboard, False), 10) as relayed:
+def test_a_proof_that_is_meant_for_another_listener_is_refused(listener):
+    other = SimpleNamespace(**{**vars(listener), "port": listener.port ^ 1})
+    with Connection(connect(listener, False), 10) as relayed:
         raised_by(ConnectionError, "another secret", prove, relayed, key_for(other))
 
 
@@ -87,19 +87,19 @@ class Recording(socket.socket):
         super().sendall(data, *flags)
 
 
-def test_an_overheard_proof_shows_no_secret_and_cannot_be_used_again(switchboard):
-    with Wire(Recording(fileno=connect(switchboard, False).detach()), 10) as member:
-        prove(member, key_for(switchboard))
+def test_an_overheard_proof_shows_no_secret_and_cannot_be_used_again(listener):
+    with Connection(Recording(fileno=connect(listener, False).detach()), 10) as member:
+        prove(member, key_for(listener))
     assert len(member.socket.said) == 64
     assert b"secret" not in member.socket.said
-    with connect(switchboard, False) as stranger:
+    with connect(listener, False) as stranger:
         stranger.sendall(member.socket.said)
         assert len(heard_until_dropped(stranger)) == 32
 
 
-def test_a_huge_length_is_refused_even_from_a_member(switchboard):
-    with Wire(connect(switchboard, False), 10) as member:
-        prove(member, key_for(switchboard))
+def test_a_huge_length_is_refused_even_from_a_member(listener):
+    with Connection(connect(listener, False), 10) as member:
+        prove(member, key_for(listener))
         member.socket.sendall(b"\xff\xff\xff\xff")
         raised_by(ConnectionError, "closed", member.receive)
 

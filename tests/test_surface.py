@@ -154,10 +154,10 @@ def test_one_domain_honours_its_options_and_shows_its_backend(kind):
 
 
 def of_another_version(launch):
-    from hetccl import startup
+    from hetccl.comm import startup
 
     if launch.rank:
-        startup.__version__ = "9.9"
+        startup.VERSION = "9.9"
     launch.init()
 
 

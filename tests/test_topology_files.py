@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from hetccl.cli.forecast.blueprint import blueprint
 from hetccl.cluster import units
-from hetccl.cluster.blueprint import blueprint
 from hetccl.cluster.description import Description
 from hetccl.cluster.placement import Finder
 

@@ -19,7 +19,7 @@ from namespaces import two_hosts
 from network import address
 from scenarios import Suite
 
-from hetccl.own_group import OwnGroups, wait_for
+from hetccl.c10d.own_group import OwnGroups, wait_for
 
 
 def bulk_transfer(rank, count):

@@ -6,7 +6,7 @@ import socket
 import pytest
 from fuzz.messages import check, framed, received, taken
 
-from hetccl.control.wire import MAX_MESSAGE_BYTES, Wire, encode, take_message
+from hetccl.bootstrap.connection import MAX_MESSAGE_BYTES, Connection, encode, take_message
 
 GOOD = [
     {},
@@ -39,7 +39,7 @@ def test_a_bad_message_is_a_connection_error(name):
 
 def test_a_huge_length_is_refused_without_waiting_for_the_body():
     ours, theirs = socket.socketpair()
-    with Wire(ours, timeout=5) as wire, theirs:
+    with Connection(ours, timeout=5) as wire, theirs:
         theirs.sendall(BAD["huge length"])
         with pytest.raises(ConnectionError, match="claims 4294967295 bytes"):
             wire.receive()

@@ -12,7 +12,7 @@ from scenarios import Suite, device, meet, poison, raises_within, same, values
 
 import hetccl
 from hetccl.errors import PeerError
-from hetccl.topology import RING_SLOTS, Lane
+from hetccl.planner.topology import RING_SLOTS, Lane
 
 
 def slot_bytes(rank, lane):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from hetccl.card import Card
-from hetccl.contracts import DirectBackend, Transport
-from hetccl.lingering import lent
-from hetccl.link import Link, Meeting
-from hetccl.memory import PAGE, Place
+from hetccl.bootstrap.peer_info import PeerInfo
+from hetccl.device.contract import DirectBackend
+from hetccl.device.memory import PAGE, Place
+from hetccl.link.contract import Transport
+from hetccl.link.link import Link, Meeting
+
+from .lingering import free_unclaimed, lent
 
 
 class IpcTransport(Transport):
@@ -15,10 +17,10 @@ class IpcTransport(Transport):
     local = True
     rings = 1
 
-    def direct(self, card: Card) -> bool:
+    def direct(self, info: PeerInfo) -> bool:
         return True
 
-    def refusal(self, one: Card, other: Card) -> str | None:
+    def refusal(self, one: PeerInfo, other: PeerInfo) -> str | None:
         if not (one.device and other.device):
             return "a rank is on the CPU"
         if one.network != other.network:
@@ -29,17 +31,20 @@ class IpcTransport(Transport):
             return "the devices cannot map each other's memory"
         return None
 
-    def best_slot_bytes(self, one: Card, other: Card) -> int:
+    def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:
         # Processes take turns on a shared card, so every message between them costs a switch.
         return (32 if one.device == other.device else 8) << 20
+
+    def free_unused(self) -> None:
+        free_unclaimed()
 
     def connect(self, meeting: Meeting) -> Link:
         backend, keep = meeting.backend, meeting.resources.enter_context
         assert isinstance(backend, DirectBackend)
         counters = meeting.shared_memory(PAGE)
-        rx = keep(lent(backend.allocated(meeting.ring_bytes), meeting.wire))
-        meeting.wire.send(handle=backend.handle(rx).hex())
-        theirs = bytes.fromhex(meeting.wire.receive()["handle"])
+        rx = keep(lent(backend.allocated(meeting.ring_bytes), meeting.connection))
+        meeting.connection.send(handle=backend.handle(rx).hex())
+        theirs = bytes.fromhex(meeting.connection.receive()["handle"])
         tx = keep(backend.opened(theirs, meeting.ring_bytes))
         return Link(
             meeting, counters, Place(tx.data_ptr(), tx), Place(rx.data_ptr(), rx), mover=False

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hetccl.card import Card
-from hetccl.contracts import Transport
-from hetccl.link import Link, Meeting
-from hetccl.memory import PAGE, Place
+from hetccl.bootstrap.peer_info import PeerInfo
+from hetccl.device.memory import PAGE, Place
+from hetccl.link.contract import Transport
+from hetccl.link.link import Link, Meeting
 
 
 class ShmTransport(Transport):
@@ -14,10 +14,10 @@ class ShmTransport(Transport):
     local = True
     rings = 2
 
-    def refusal(self, one: Card, other: Card) -> str | None:
+    def refusal(self, one: PeerInfo, other: PeerInfo) -> str | None:
         return None if one.network == other.network else "the ranks do not share a host"
 
-    def best_slot_bytes(self, one: Card, other: Card) -> int:
+    def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:
         if one.device or other.device:
             return 8 << 20
         threads = min(one.threads, other.threads)

@@ -6,12 +6,13 @@ import socket
 from collections.abc import Sequence
 
 from hetccl import _core
-from hetccl.card import Card
-from hetccl.contracts import Backend, Transport
-from hetccl.control.address import interfaces
-from hetccl.link import Link, Meeting
-from hetccl.memory import PAGE, Place
-from hetccl.settings import number
+from hetccl.bootstrap.address import interfaces
+from hetccl.bootstrap.peer_info import PeerInfo
+from hetccl.common.settings import number
+from hetccl.device.contract import Backend
+from hetccl.device.memory import PAGE, Place
+from hetccl.link.contract import Transport
+from hetccl.link.link import Link, Meeting
 
 _BYTES_A_SOCKET = 1 << 20
 # CS1, the usual mark for low priority; and TC_PRIO_BULK, the same for this host's own queues.
@@ -31,32 +32,34 @@ class TcpTransport(Transport):
     def advertise(self, backend: Backend, wanted: str, nics: Sequence[str] = ()) -> None:
         self._bulk_dscp = number("BULK_DSCP", 0, 63, default=_BULK_DSCP)
 
-    def refusal(self, one: Card, other: Card) -> str | None:
+    def refusal(self, one: PeerInfo, other: PeerInfo) -> str | None:
         return None
 
-    def best_slot_bytes(self, one: Card, other: Card) -> int:
+    def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:
         return _BYTES_A_SOCKET * min(one.sockets, other.sockets)
 
     def connect(self, meeting: Meeting) -> Link:
         # The core cuts no stripe under 256 KiB, so small slots have no use for many sockets.
         count = min(meeting.me.sockets, meeting.peer.sockets, max(1, meeting.slot_bytes >> 18))
-        sockets = [meeting.resources.enter_context(w).socket for w in meeting.more_wires(count)]
+        sockets = [
+            meeting.resources.enter_context(w).socket for w in meeting.more_connections(count)
+        ]
         memory = meeting.private_memory(PAGE + 2 * meeting.ring_bytes)
         tx = Place(memory.address + PAGE)
         # With no core to spare, threads would only take turns with the rank.
         driven = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
         link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, driven=driven)
-        for connection in sockets:
-            connection.setblocking(False)
+        for sock in sockets:
+            sock.setblocking(False)
             if meeting.is_bulk:
-                self._mark_as_bulk(connection)
+                self._mark_as_bulk(sock)
         pump = _core.pump_start(link.core, sockets, driven, meeting.is_bulk)
         meeting.resources.callback(_core.pump_stop, pump)
         return link
 
-    def _mark_as_bulk(self, connection: socket.socket) -> None:
-        if connection.family == socket.AF_INET6:
-            connection.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, self._bulk_dscp << 2)
+    def _mark_as_bulk(self, sock: socket.socket) -> None:
+        if sock.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, self._bulk_dscp << 2)
         else:
-            connection.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, self._bulk_dscp << 2)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, _BULK_PRIORITY)
+            sock.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, self._bulk_dscp << 2)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, _BULK_PRIORITY)

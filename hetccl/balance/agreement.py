@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ..gathering import gather_json
+from ..c10d.gathering import gather_json
 
 T = TypeVar("T")
 

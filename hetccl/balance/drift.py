@@ -63,7 +63,7 @@ def _compare(
         group = model.process_group
     replicas: list[Replica] = []
 
-    def survey() -> tuple[str, list[tuple[int, int]]]:
+    def negotiation() -> tuple[str, list[tuple[int, int]]]:
         ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
         tensors = replicated_tensors(model, optimizers, ignore, running_stats)
         replicas.extend(Replica(name, tensor, ranks) for name, tensor in tensors)
@@ -73,13 +73,15 @@ def _compare(
         votes = [(each.ranks[0], next(prints) if len(each.ranks) > 1 else 0) for each in replicas]
         return listing.hexdigest(), votes
 
-    surveys = gather(survey, group, lambda: {"the call": "resync" if repair else "find_drift"})
-    if len({listing for listing, _ in surveys.values()}) > 1:
+    negotiations = gather(
+        negotiation, group, lambda: {"the call": "resync" if repair else "find_drift"}
+    )
+    if len({listing for listing, _ in negotiations.values()}) > 1:
         raise ValueError(_difference(gather(lambda: [r.description for r in replicas], group)))
 
     drift: dict[str, list[int]] = {}
     for index, replica in enumerate(replicas):
-        votes = {rank: theirs[index] for rank, (_, theirs) in surveys.items()}
+        votes = {rank: theirs[index] for rank, (_, theirs) in negotiations.items()}
         for source, outvoted in _disputes(votes):
             drift[replica.name] = sorted(drift.get(replica.name, []) + outvoted)
             if repair and source in replica.ranks:

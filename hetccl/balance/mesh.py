@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import stats
-from ..log import warn_once
+from ..common.log import warn_once
 from .agreement import gather, integer
 
 

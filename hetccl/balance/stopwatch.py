@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..group import Group
+from ..c10d.process_group import Group
 
 # torch's names for a group's collectives, in each release's spelling. A send or receive cannot be
 # made to block without a risk of deadlock, so those are left alone.

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from .. import hostlist
-from ..card import Nic, Stated
-from ..settings import parse_path
+from ..bootstrap.peer_info import Nic, Stated
+from ..common import hostlist
+from ..common.settings import parse_path
 from . import schema
 from .document import Document, Key
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ..terminal import escaped
+from ..common.text import escaped
 
 MOST_BYTES = 1 << 20
 MOST_VALUES = 200_000

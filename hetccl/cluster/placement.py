@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..card import Stated
+from ..bootstrap.peer_info import Stated
 from ..launch import find, local_rank
 from .description import Description, Host, has, listed
 from .schema import vendor_names

@@ -9,8 +9,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, model_validator
 
-from .. import hostlist
-from ..topology import FabricKind
+from ..common import hostlist
+from ..planner.topology import FabricKind
 from . import units
 
 VERSION = 1

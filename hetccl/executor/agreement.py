@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .. import _core
-from ..health import Health
-from ..link import Link
+from ..fault.health import Health
+from ..link.link import Link
 
 _REMEMBERED_CALLS = 1024
 

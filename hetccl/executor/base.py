@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..aliasing import share_memory
-from ..contracts import Backend
-from ..futures import Completer
-from ..health import Health
-from ..pending import Pending
-from ..staging import Staging
+from ..device.contract import Backend
+from ..fault.health import Health
+from .aliasing import share_memory
 from .binding import Binding
+from .futures import Completer
+from .pending import Pending
+from .stand_ins import StandIns
 from .vendor import VendorCalls
 from .workspace import Workspace
 
@@ -29,7 +29,7 @@ class Queued(Pending):
     """A collective. Until it ends it has its plain tensors, and its staging if it has one."""
 
     tensors: list[Tensor]
-    staging: Staging | None
+    stand_ins: StandIns | None
 
 
 class Shortcut(NamedTuple):
@@ -58,7 +58,12 @@ class Executor(ABC):
 
     @abstractmethod
     def launch(
-        self, compiled: Any, tensors: list[Tensor], staging: Staging | None, number: int, wait: bool
+        self,
+        compiled: Any,
+        tensors: list[Tensor],
+        stand_ins: StandIns | None,
+        number: int,
+        wait: bool,
     ) -> tuple[Pending, ...]:
         """Starts a call that the caller may be about to `wait` for. Empty if it is complete."""
 
@@ -82,9 +87,9 @@ class Executor(ABC):
     def follow_overlapping(self, tensors: list[Tensor], staged: bool) -> None:
         """Staging copies outside the queue's order, so a call first waits for those it needs."""
         for call in self.in_flight.copy():
-            staging = call.staging
-            if (staged or staging) and share_memory(
-                tensors, staging.originals if staging else call.tensors
+            stand_ins = call.stand_ins
+            if (staged or stand_ins) and share_memory(
+                tensors, stand_ins.originals if stand_ins else call.tensors
             ):
                 call.wait(math.inf)
 

@@ -9,10 +9,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..link import Link
+from ..device.views import window
+from ..link.link import Link
 from ..planner.call import Call
 from ..planner.steps import SCRATCH, Buffer, Operand, Part, Plan, Span
-from ..views import window
 
 
 class Binding:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..contracts import Stream
-from ..memory import Place
+from ..device.contract import Stream
+from ..device.memory import Place
+from ..device.views import tensor_at
 from ..planner.steps import Fold
-from ..views import tensor_at
 from .binding import Binding
 from .workspace import Workspace
 

@@ -1,4 +1,4 @@
-"""Lays a plan out as hetccl/core/runner.h expects."""
+"""Lays a plan out as hetccl/csrc/runner.h expects."""
 
 from __future__ import annotations
 

@@ -7,9 +7,9 @@ from array import array
 from torch import Tensor
 
 from .. import _core
-from ..contracts import DeviceBackend, LibraryCalls, Stream
-from ..foreign import ForeignCall
-from ..memory import Place
+from ..device.contract import DeviceBackend, Stream
+from ..device.memory import Place
+from ..device.native_call import LibraryCalls, NativeCall
 from ..planner.steps import Buffer, Exchange, Fold, Operand, Part, Step, Traffic
 from .binding import Binding
 from .device_fold import DeviceFolder, load_kernels
@@ -74,14 +74,14 @@ class Script:
         fold = folder.fold if on_device else folder.fold_on_host
         fold(binding, step, places[: len(step.sources)], places[len(step.sources) :])
 
-    def _calls_of(self, step: Step) -> list[ForeignCall]:
+    def _calls_of(self, step: Step) -> list[NativeCall]:
         if isinstance(step, Fold):
             return self._fold_calls(step)
-        library = self._vendor.foreign(step.members)
+        library = self._vendor.native_calls(step.members)
         return self._library_calls(library, step) if library else []
 
-    def _fold_calls(self, step: Fold) -> list[ForeignCall]:
-        binding, driver, call = self.binding, self._backend.foreign, self.binding.call
+    def _fold_calls(self, step: Fold) -> list[NativeCall]:
+        binding, driver, call = self.binding, self._backend.driver_calls, self.binding.call
         if not driver:
             return []
         operands = operands_of(step)
@@ -98,7 +98,7 @@ class Script:
         kernel = driver.sum(call.dtype, step, halved, binding.size, all(on_device))
         return [kernel] if kernel else []
 
-    def _library_calls(self, library: LibraryCalls, step: Step) -> list[ForeignCall]:
+    def _library_calls(self, library: LibraryCalls, step: Step) -> list[NativeCall]:
         binding, call = self.binding, self.binding.call
         if isinstance(step, Exchange):
             sizes = ([n * call.itemsize for n in side] for side in (step.sends, step.receives))

@@ -17,15 +17,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from ..card import Card
-from ..contracts import Backend, DeviceBackend, Joining, LibraryCalls
-from ..control.rendezvous import name_of, store_host
-from ..futures import SLICE_SECONDS
-from ..health import Deadline, Health
-from ..link import Link
-from ..log import warn_once
+from ..bootstrap.peer_info import PeerInfo
+from ..bootstrap.rendezvous import name_of, store_host
+from ..common.constants import SLICE_SECONDS
+from ..common.log import warn_once
+from ..device.contract import Backend, DeviceBackend, Joining
+from ..device.native_call import LibraryCalls
+from ..fault.health import Deadline, Health
+from ..link.link import Link
 from ..planner.steps import Buffer, Exchange, Span, Vendor
-from ..topology import Domain
+from ..planner.topology import Domain
 from .agreement import Agreement
 from .binding import Binding
 
@@ -55,7 +56,7 @@ def _strand_for_ever() -> None:
 os.register_at_fork(after_in_child=_strand_for_ever)
 
 
-def honoured(pg_options: Any, backend: Backend, domain: Domain, me: Card) -> Any:
+def honoured(pg_options: Any, backend: Backend, domain: Domain, me: PeerInfo) -> Any:
     """The user's options if they are for the domain's library; else none, with a warning."""
     kind = backend.options_type()
     if pg_options is None or (kind and isinstance(pg_options, kind) and domain.library):
@@ -92,17 +93,17 @@ class VendorCalls:
         backend: Backend,
         name: str,
         store: Any,
-        cards: Sequence[Card],
+        peer_infos: Sequence[PeerInfo],
         rank: int,
         health: Health,
         pg_options: Any,
         stamp_link: Callable[[int], Link],
     ) -> None:
-        self._backend, self._store, self._cards = backend, store, cards
+        self._backend, self._store, self._peer_infos = backend, store, peer_infos
         self._name, self._rank, self._health = name, rank, health
         self._on_device = isinstance(backend, DeviceBackend)
         self._communicators: dict[tuple[int, ...], Any] = {}
-        self._foreign: dict[tuple[int, ...], LibraryCalls | None] = {}
+        self._native: dict[tuple[int, ...], LibraryCalls | None] = {}
         self._pg_options, self._stamp_link = pg_options, stamp_link
         self._agreed: dict[tuple[int, ...], Agreement] = {}
         self._last_work: dict[tuple[int, ...], Any] = {}
@@ -132,16 +133,16 @@ class VendorCalls:
             self._joined.add(members)
         return self._communicators[members]
 
-    def foreign(self, members: tuple[int, ...]) -> LibraryCalls | None:
+    def native_calls(self, members: tuple[int, ...]) -> LibraryCalls | None:
         """The same communicator, for the core to call, if the backend can arrange that."""
-        if members not in self._foreign:
+        if members not in self._native:
             assert isinstance(self._backend, DeviceBackend)
-            self._foreign[members] = self._backend.library_calls(self.join(members))
-        return self._foreign[members]
+            self._native[members] = self._backend.library_calls(self.join(members))
+        return self._native[members]
 
     def check_exposed(self) -> None:
         """The user may have ended the library behind hetccl's back."""
-        for calls in self._foreign.values() if self._exposed else ():
+        for calls in self._native.values() if self._exposed else ():
             if calls:
                 calls.check()
 
@@ -192,7 +193,7 @@ class VendorCalls:
 
     def close(self) -> None:
         self._agreed.clear()
-        self._foreign.clear()
+        self._native.clear()
         # The store may be a server, whose port the next world needs.
         self._store = None
         if self._health.failed and not self._on_device:
@@ -274,7 +275,7 @@ class VendorCalls:
 
     def _check(self, deadline: Deadline, members: tuple[int, ...]) -> None:
         if deadline.has_passed():
-            ranks = [self._cards[member].rank for member in members]
+            ranks = [self._peer_infos[member].rank for member in members]
             self._health.time_out(f"{self._backend.library.name} among ranks {ranks}")
         self._health.check()
 
@@ -305,7 +306,7 @@ class VendorCalls:
                     store=dist.PrefixStore(f"library/{name_of(members)}", own),
                     rank=members.index(self._rank),
                     size=len(members),
-                    world_ranks=[self._cards[member].rank for member in members],
+                    world_ranks=[self._peer_infos[member].rank for member in members],
                     name=f"hetccl_{self._name}_{name_of(members)}",
                     address=self._health.me.address,
                     options=self._pg_options,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..memory import Place
+from ..device.memory import Place
 
 
 class Workspace:

@@ -8,8 +8,8 @@ from typing import ParamSpec
 
 from torch import Tensor
 
-from ..memory import HostMemory, Place
-from ..views import tensor_at
+from ..device.memory import HostMemory, Place
+from ..device.views import tensor_at
 from .errors import NoRoomError
 from .layout import Layout
 

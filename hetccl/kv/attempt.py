@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..contracts import Event
-from ..control.wire import Message
+from ..bootstrap.connection import Message
+from ..device.contract import Event
 from ..errors import CallTimeoutError, HetcclError
 from .arena import Lease
 from .errors import CacheMiss, NoRoomError
@@ -77,7 +77,7 @@ class Attempt:
             self._check()
             assert self._lease
             rows = self._lease.layers[layer][start : start + len(kv)]
-            ferry.copy(rows, kv, ferry.mark(), self._lease.held_until(copied))
+            ferry.copy(rows, kv, ferry.record_event(), self._lease.held_until(copied))
 
     def finish(self, note: str) -> None:
         if peer := self.peer:
@@ -134,9 +134,9 @@ class Attempt:
                 return
             self._check()
         cause = (
-            f"it waited {site.timeout:g} s for {peer.card if peer else site.shelf.folder} {what}"
+            f"it waited {site.timeout:g} s for {peer.info if peer else site.shelf.folder} {what}"
         )
-        raise site.health.local_error(CallTimeoutError, cause, [peer.card.rank] if peer else [])
+        raise site.health.local_error(CallTimeoutError, cause, [peer.info.rank] if peer else [])
 
     def _want(self) -> None:
         """On the caller's thread, so that its allocator and its stream know of the tensors."""
@@ -145,7 +145,7 @@ class Attempt:
             return
         for layer in range(self._wanted, stop):
             kv = torch.empty(self.hit, *layout.shape, dtype=layout.dtype, device=site.ferry.device)
-            self._targets[layer] = kv, site.ferry.mark()
+            self._targets[layer] = kv, site.ferry.record_event()
         self._wanted = stop
         if self.peer and self.path == "decode":
             self.peer.tell("want", self.number, layers=stop)

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import exiting
-from ..eager import never_traced
-from ..gathering import gather_json, member_of
-from ..memory import HostMemory
-from ..own_group import OwnGroups
+from ..c10d.gathering import gather_json, member_of
+from ..c10d.own_group import OwnGroups
+from ..common import exiting
+from ..common.torch_internals import never_traced
+from ..device.memory import HostMemory
 from .dispatcher import Dispatcher
 from .intake import Handover, Intake
 from .layout import Tokens, ids_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from ..control.wire import Message
+from ..bootstrap.connection import Message
 from .attempt import Attempt
 from .layout import Ids
 from .peer import Peer

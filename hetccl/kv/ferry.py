@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..contracts import Backend, DeviceBackend, Event
-from ..memory import HostMemory
-from .worker import Then, Worker
+from ..common.worker import Then, Worker
+from ..device.contract import Backend, DeviceBackend, Event
+from ..device.memory import HostMemory
 
 
 class Ferry:
@@ -30,16 +30,16 @@ class Ferry:
         if self._backend:
             self._backend.enter_thread()
 
-    def mark(self) -> Event | None:
+    def record_event(self) -> Event | None:
         """The point in the caller's stream from which its tensors may be used."""
-        return self._backend.mark() if self._backend else None
+        return self._backend.record_event() if self._backend else None
 
     @contextmanager
     def after(self, mark: Event | None) -> Iterator[None]:
         if mark is None:
             yield
         else:
-            self._stream.follow(mark)
+            self._stream.wait_event(mark)
             with self._stream.current():
                 yield
 

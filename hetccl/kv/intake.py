@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..control.wire import Message
+from ..bootstrap.connection import Message
 from .arena import Lease
 from .errors import CacheMiss, NoRoomError
 from .layout import Ids

@@ -18,20 +18,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..communicator import Communicator
-from ..contracts import Event
-from ..control.wire import Message, encode
+from ..bootstrap.connection import Message, encode
+from ..comm.communicator import Communicator
+from ..common.worker import Then, Worker
+from ..device.contract import Event
 from ..errors import HetcclError, PeerError
 from .ferry import Ferry
-from .worker import Then, Worker
 
 
 class Peer:
     def __init__(self, group: Communicator, rank: int, ferry: Ferry) -> None:
         """`rank` is the other's, as the user numbers it."""
         self.rank, self._group, self._ferry, self._other = rank, group, ferry, 1 - group.rank
-        self.card, self.health = group.cards[self._other], group.health
-        self._wire = group.links.wire(self._other)
+        self.info, self.health = group.peer_infos[self._other], group.health
+        self._connection = group.links.connection(self._other)
         self._tags, self._losing = itertools.count(), threading.Lock()
         # Why nothing more can be done with it, and whether that is only because one end closed.
         self.lost: HetcclError | None = None
@@ -70,11 +70,11 @@ class Peer:
         self._outbox.close(self.health.timeout)
         self._group.leave()
         with suppress(OSError):
-            self._wire.socket.shutdown(socket.SHUT_RDWR)
+            self._connection.socket.shutdown(socket.SHUT_RDWR)
         self._listener.close(self.health.timeout)
         for waiter in self._waiters:
             waiter.close(2 * self.health.timeout)
-        self._wire.socket.close()
+        self._connection.socket.close()
 
     def _transfer(self, tensor: Tensor, sends: bool, tag: int, then: Then) -> None:
         def ended(error: Exception | None) -> None:
@@ -91,29 +91,29 @@ class Peer:
         rest = memoryview(data)
         while rest:
             try:
-                rest = rest[self._wire.socket.send(rest) :]
+                rest = rest[self._connection.socket.send(rest) :]
             except TimeoutError:
                 if self.lost:
                     return
 
     def _listen(self) -> None:
-        self._wire.timeout = math.inf
+        self._connection.timeout = math.inf
         while True:
-            message = self._wire.receive()
-            message["attached"] = self._wire.read(message["attached"])
+            message = self._connection.receive()
+            message["attached"] = self._connection.read(message["attached"])
             self._hear(self, message)
 
     def _lose_on(self, error: Exception | None) -> None:
         if not error or self.lost:
             return
-        health, rank = self.health, self.card.rank
+        health, rank = self.health, self.info.rank
         if not isinstance(error, OSError | HetcclError):
-            health.fail_on(error, f"moving KV with {self.card}")
+            health.fail_on(error, f"moving KV with {self.info}")
         # Asked twice, since a rank that crashes says why and then says goodbye too.
         if not health.failed and health.hears_that_it_left(rank) and not health.failed:
-            cause = f"{self.card} has closed its KV connector"
+            cause = f"{self.info} has closed its KV connector"
             return self._lose(health.local_error(PeerError, cause, [rank]), True)
-        self._lose(health.fail_unless_explained(f"{health.me} lost {self.card}", [rank]), False)
+        self._lose(health.fail_unless_explained(f"{health.me} lost {self.info}", [rank]), False)
 
     def _lose(self, error: HetcclError, has_left: bool) -> None:
         with self._losing:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..eager import never_traced
+from ..common.torch_internals import never_traced
 from .attempt import Attempt
 from .dispatcher import Dispatcher
 from .errors import CacheMiss

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..log import warn_once
+from ..common.log import warn_once
 from . import blockfile
 from .blockfile import BadBlock, Block
 from .errors import CacheMiss

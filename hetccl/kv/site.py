@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-from ..communicator import Communicator
-from ..memory import HostMemory
+from ..comm.communicator import Communicator
+from ..common.worker import Worker
+from ..device.memory import HostMemory
 from .arena import Arena
 from .ferry import Ferry
 from .reader import Reader
 from .shelf import Shelf
-from .worker import Worker
 
 
 class Site:

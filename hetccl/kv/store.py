@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ..settings import parse_bytes, parse_path
+from ..common.settings import parse_bytes, parse_path
 from .errors import CacheMiss
 from .layout import Layout, Tokens, ids_of
 from .shelf import MISSES, Shelf

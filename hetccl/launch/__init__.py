@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from ..autoload import NAME
-from ..log import warn_once
+from ..common.constants import NAME
+from ..common.log import warn_once
 from . import mpi, slurm
 from .local import run_local_ranks
 from .place import Place, number, rank_within

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from functools import partial
 
-from .. import hostlist
+from ..common import hostlist
 from .place import LOOPBACK, Place, number, port_of, rank_within
 
 # Slurm numbers its own steps, such as salloc's shell, from here.

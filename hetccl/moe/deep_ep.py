@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..gathering import member_of
+from ..c10d.gathering import member_of
 from . import cargo, layouts
 from .deep_ep_events import EventHandle, EventOverlap
 from .errand import Errand

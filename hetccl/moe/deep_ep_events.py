@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..marks import Mark
+from ..device.event import PooledEvent
 
 
 class EventHandle:
@@ -16,7 +16,7 @@ class EventHandle:
         self._mark = None
         if self._runtime and self._runtime.is_initialized():
             stream = self._runtime.current_stream()
-            self._mark = Mark(stream, stream.device)
+            self._mark = PooledEvent(stream, stream.device)
 
     def current_stream_wait(self) -> None:
         if self._mark and self._runtime:

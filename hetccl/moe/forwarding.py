@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import movement
-from ..communicator import Communicator
-from ..own_group import wait_for
-from ..topology import Domain
+from ..c10d.arguments import movement
+from ..c10d.own_group import wait_for
+from ..comm.communicator import Communicator
+from ..planner.topology import Domain
 from .layouts import counts_of
 from .peers import Peers
 from .placement import Placement
@@ -110,7 +110,7 @@ class Forwarder:
         )
 
     def _chunks(self, nbytes: int) -> int:
-        has_devices = any(card.device for card in self._peers.everyone.cards)
+        has_devices = any(info.device for info in self._peers.everyone.peer_infos)
         count = nbytes // (_DEVICE_CHUNK_BYTES if has_devices else _HOST_CHUNK_BYTES)
         return 1 if self._peers.topology.take_turns else min(max(count, 1), _MOST_CHUNKS)
 
@@ -223,12 +223,12 @@ class _Tables:
         abroad = [key(BORDER_OUT) + carriers(peers.rank, domain) for domain in topology.domains]
         self.border_out = torch.stack([*abroad, torch.full_like(tokens, self.none)], 1).to(device)
         self.home_out = key(HOME_OUT).repeat(size)[:, None].to(device)
-        carrier = torch.stack([carriers(source, peers.domain) for source in range(size)])
-        places = torch.searchsorted(tokens.new_tensor(peers.domain.ranks), carrier)
+        emulated_op = torch.stack([carriers(source, peers.domain) for source in range(size)])
+        places = torch.searchsorted(tokens.new_tensor(peers.domain.ranks), emulated_op)
         from_abroad = key(BORDER_IN) + torch.arange(size, device="cpu")[:, None]
-        incoming = torch.where(carrier == peers.rank, from_abroad, key(HOME_IN) + places)
+        incoming = torch.where(emulated_op == peers.rank, from_abroad, key(HOME_IN) + places)
         incoming[peers.rank] = self.none
-        self.carried = (carrier == peers.rank).flatten().to(device)
+        self.carried = (emulated_op == peers.rank).flatten().to(device)
         self.incoming = incoming.flatten().to(device)
 
 

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..arguments import reduction
-from ..eager import never_traced
-from ..gathering import member_of
-from ..own_group import agree, wait_for
+from ..c10d.arguments import reduction
+from ..c10d.gathering import member_of
+from ..c10d.own_group import agree, wait_for
+from ..common.torch_internals import never_traced
 from . import cargo, layouts
 from .errand import ROWS, WEIGHTS, Errand
 from .forwarding import Forwarder

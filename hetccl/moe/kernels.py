@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..log import warn_once
+from ..common.log import warn_once
 from . import fp8
 from .rows import FORMATS, Holes, Rows, Terms, stride_of
 

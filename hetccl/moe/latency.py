@@ -13,9 +13,9 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor
 
-from ..contracts import DeviceBackend, Event
+from ..c10d.own_group import wait_for
+from ..device.contract import DeviceBackend, Event
 from ..errors import PeerError
-from ..own_group import wait_for
 from .errand import Errand
 from .forwarding import too_many
 from .peers import Label, Peers, exchange
@@ -91,7 +91,7 @@ class Mailboxes:
             )
         peers, (buffers, last_use) = self.peers, self._free.pop()
         if self._backend and last_use:
-            self._backend.follow(last_use)
+            self._backend.wait_event(last_use)
         outgoing, incoming = buffers[:, : peers.size * self.block * wire.nbytes].view(
             2, -1, wire.nbytes
         )
@@ -109,7 +109,7 @@ class Mailboxes:
             if errand.listens:
                 errand.hear(self._heads(incoming)[:, 1 + chunks].tolist())
             yield incoming
-            self._free.append((buffers, self._backend.mark() if self._backend else None))
+            self._free.append((buffers, self._backend.record_event() if self._backend else None))
 
         return arrival()
 

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..communicator import Communicator
-from ..contracts import DeviceBackend
+from ..c10d.own_group import OwnGroups
+from ..comm.communicator import Communicator
+from ..device.contract import DeviceBackend
 from ..errors import HetcclError, MismatchError
-from ..own_group import OwnGroups
-from ..pending import Pending
+from ..executor.pending import Pending
 from ..planner.call import Call
 from .kernels import FusedRows, rows_for
 
@@ -71,7 +71,7 @@ class Peers:
             self.home.health.check()
 
     def name(self, rank: int | None = None) -> str:
-        return str(self.everyone.cards[self.rank if rank is None else rank])
+        return str(self.everyone.peer_infos[self.rank if rank is None else rank])
 
 
 def exchange(

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor
 
-from ..arguments import movement
-from ..own_group import wait_for
-from ..pending import Pending
+from ..c10d.arguments import movement
+from ..c10d.own_group import wait_for
+from ..executor.pending import Pending
 from .errand import GRAD_MODE, Errand
 from .forwarding import Forwarding, Hop
 from .peers import Peers, exchange

@@ -12,17 +12,17 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from torch import Tensor
 
 from .. import _core
-from ..card import Card
-from ..contracts import Backend, DeviceBackend
-from ..counters import Counters
+from ..bootstrap.peer_info import PeerInfo
+from ..common.constants import SLICE_SECONDS
+from ..device.contract import Backend, DeviceBackend
 from ..errors import HetcclError, PeerError
-from ..futures import SLICE_SECONDS
-from ..health import EXPLANATION_SECONDS, Health
-from ..hostdriven import unissued
-from ..link import Link
-from ..links import Links
-from ..pending import Pending
-from ..topology import Lane
+from ..executor.pending import Pending
+from ..executor.submit_thread import unissued
+from ..fault.health import EXPLANATION_SECONDS, Health
+from ..link.link import Link
+from ..link.links import Links
+from ..link.stats import Stats
+from ..planner.topology import Lane
 from .protocol import Protocol
 from .transfer import Transfer
 
@@ -66,21 +66,21 @@ class PointToPoint:
     def __init__(
         self,
         backend: Backend,
-        cards: Sequence[Card],
+        peer_infos: Sequence[PeerInfo],
         links: Links,
         health: Health,
-        counters: Counters,
+        stats: Stats,
     ) -> None:
         self.health = health
-        self._backend, self._cards, self._links = backend, cards, links
+        self._backend, self._peer_infos, self._links = backend, peer_infos, links
         self._device = backend if isinstance(backend, DeviceBackend) else None
-        self._rank = cards.index(health.me)
+        self._rank = peer_infos.index(health.me)
         self._resources = ExitStack()
         self._stream = None
         if self._device:
             self._stream = self._resources.enter_context(self._device.copying_stream())
         self._protocol = Protocol(
-            self._stream, backend.device, self._rank, health, counters, self._finish
+            self._stream, backend.device, self._rank, health, stats, self._finish
         )
         self._lock = threading.RLock()
         # Whether the lock's holder is changing the protocol's state, which a signal may interrupt.
@@ -140,21 +140,21 @@ class PointToPoint:
                 self._wakeups.put(None)
 
     def describe(self, transfer: Transfer) -> str:
-        peer = "any rank" if transfer.peer is None else self._cards[transfer.peer]
+        peer = "any rank" if transfer.peer is None else self._peer_infos[transfer.peer]
         verb = "receive" if transfer.sends else "send"
         return f"{peer} to {verb} a message with tag {transfer.tag}"
 
     def awaited(self, transfer: Transfer) -> list[int]:
         """The world ranks that could end it."""
-        others = [card.rank for card in self._cards if card is not self.health.me]
-        return others if transfer.peer is None else [self._cards[transfer.peer].rank]
+        others = [info.rank for info in self._peer_infos if info is not self.health.me]
+        return others if transfer.peer is None else [self._peer_infos[transfer.peer].rank]
 
     def state(self) -> list[dict[str, object]]:
         """For a dump: the transfers that are outstanding, or were when the group failed."""
         return [
             {
                 "call": "send" if transfer.sends else "recv",
-                "peer": None if transfer.peer is None else self._cards[transfer.peer].rank,
+                "peer": None if transfer.peer is None else self._peer_infos[transfer.peer].rank,
                 "tag": transfer.tag,
                 "bytes": transfer.nbytes,
             }
@@ -168,7 +168,9 @@ class PointToPoint:
             for transfer in [t for t in self._outstanding if not t.sends]:
                 cause = "the group was destroyed before this receive ended"
                 self._finish(transfer, self.health.local_error(HetcclError, cause))
-            return {self._cards[peer].rank: n for peer, n in self._protocol.posted_sends().items()}
+            return {
+                self._peer_infos[peer].rank: n for peer, n in self._protocol.posted_sends().items()
+            }
 
     def close(self) -> None:
         """Waits for the sends that are still outstanding."""
@@ -197,21 +199,21 @@ class PointToPoint:
                 self._in_step = False
 
     def _dial(self, peer: int) -> None:
-        card = self._cards[peer]
+        info = self._peer_infos[peer]
         try:
             if self._device:
                 self._device.enter_thread()
             self._links.get(peer, Lane.P2P)
         except TimeoutError:
             if not self._closed:
-                awaited = f"{card} to answer a connection"
-                self.health.time_out(awaited, self.health.timeout, [card.rank])
+                awaited = f"{info} to answer a connection"
+                self.health.time_out(awaited, self.health.timeout, [info.rank])
         except OSError as error:
-            if not self.health.hears_that_it_left(card.rank) and not self._closed:
-                cause = f"{self.health.me} cannot reach {card}: {error}"
-                self.health.fail(PeerError, cause, [card.rank])
+            if not self.health.hears_that_it_left(info.rank) and not self._closed:
+                cause = f"{self.health.me} cannot reach {info}: {error}"
+                self.health.fail(PeerError, cause, [info.rank])
         except Exception as error:
-            self.health.fail_on(error, f"connecting to {card}")
+            self.health.fail_on(error, f"connecting to {info}")
 
     def _wake_thread(self) -> None:
         if self._thread is None:
@@ -269,13 +271,16 @@ class PointToPoint:
 
         def sends_no_more(peer: int) -> bool:
             # A rank that has left still delivers what it had posted.
-            return left.get(self._cards[peer].rank) == self._protocol.arrivals(peer)
+            return left.get(self._peer_infos[peer].rank) == self._protocol.arrivals(peer)
 
         for transfer in list(self._outstanding):
             if transfer.sends:
-                hopeless = self._cards[transfer.peer or 0].rank in left
+                hopeless = self._peer_infos[transfer.peer or 0].rank in left
             elif transfer.peer is None:
-                hopeless = sum(map(sends_no_more, range(len(self._cards)))) == len(self._cards) - 1
+                hopeless = (
+                    sum(map(sends_no_more, range(len(self._peer_infos))))
+                    == len(self._peer_infos) - 1
+                )
             else:
                 hopeless = sends_no_more(transfer.peer)
             if hopeless and (transfer.sends or self._protocol.is_unmatched(transfer)):

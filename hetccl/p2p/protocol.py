@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from ..contracts import Stream
-from ..counters import Counters, tally_of_transfer
+from ..device.contract import Stream
+from ..device.memory import Place
 from ..errors import MismatchError
-from ..health import Health
-from ..link import Link
-from ..memory import Place
-from ..topology import RING_SLOTS
+from ..fault.health import Health
+from ..link.link import Link
+from ..link.stats import Stats, tally_of_transfer
+from ..planner.topology import RING_SLOTS
 from .transfer import Transfer
 
 _WHOLE, _OFFER, _CLAIM, _PIECE = *range(_core.PIECE), _core.PIECE
@@ -79,11 +79,11 @@ class Protocol:
         device: torch.device,
         rank: int,
         health: Health,
-        counters: Counters,
+        stats: Stats,
         completed: Callable[[Transfer], None],
     ) -> None:
         self._stream, self._device, self._rank, self._health = stream, device, rank, health
-        self._counters, self._completed = counters, completed
+        self._stats, self._completed = stats, completed
         self._peers: dict[int, _Peer] = defaultdict(_Peer)
         self._unready: deque[Transfer] = deque()
         self._posted: list[Transfer] = []
@@ -258,7 +258,7 @@ class Protocol:
         transfer.moved += length
         sent, received = (length, 0) if transfer.sends else (0, length)
         tally = tally_of_transfer(link, self._health.me.domain, sent, received)
-        self._counters.add(tally, transfer.on_device)
+        self._stats.add(tally, transfer.on_device)
         return transfer.moved == transfer.nbytes
 
     def _copy(self, target: Place, source: Place, nbytes: int) -> None:

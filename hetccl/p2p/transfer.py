@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..contracts import Backend, DeviceBackend, Event, Stream
+from ..device.contract import Backend, DeviceBackend, Event, Stream
+from ..device.memory import Place
 from ..errors import HetcclError
-from ..memory import Place
-from ..staging import Staging
+from ..executor.stand_ins import StandIns
 
 
 class Transfer:
@@ -22,12 +22,12 @@ class Transfer:
         # A strided device tensor is read even for a receive. That loads the kernel which will copy
         # it back, and a kernel's first use waits for all streams.
         read = range(sends or not tensor.is_cpu)
-        self._staging = Staging([tensor], backend, home, read, range(not sends))
-        plain = self._staging.plain[0]
+        self._stand_ins = StandIns([tensor], backend, home, read, range(not sends))
+        plain = self._stand_ins.plain[0]
         self.nbytes = plain.nbytes
         self._start: Event | None = None
         if isinstance(backend, DeviceBackend) and tensor.device == backend.device:
-            self._start = backend.mark()
+            self._start = backend.record_event()
         self.on_device = self._start is not None
         self._place = Place(plain.data_ptr(), plain if self.on_device else None)
         self.moved = 0
@@ -40,12 +40,12 @@ class Transfer:
 
     def copy_back(self, stream: Stream | None) -> None:
         """Fills a strided tensor from the stand-in that has received its message."""
-        if self._staging.writes_back and self.on_device and stream:
+        if self._stand_ins.writes_back and self.on_device and stream:
             with stream.current():
-                self._staging.finish()
+                self._stand_ins.finish()
             stream.synchronize()
-        elif self._staging.writes_back:
-            self._staging.finish()
+        elif self._stand_ins.writes_back:
+            self._stand_ins.finish()
 
     def ready(self) -> bool:
         """Whether the caller's stream has finished with the tensor."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..topology import Lane, Topology
 from .call import PAIRWISE, Call
 from .choice import Way, choose, is_halved
 from .direct import one_step_all_reduce, pairwise, whole_call
 from .hierarchical import hierarchical
 from .steps import Plan
+from .topology import Lane, Topology
 
 
 def plan(topology: Topology, call: Call, rank: int, way: Way | None = None) -> Plan:

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from ..topology import RING_SLOTS, Lane, Topology
 from .call import PAIRWISE, Call
 from .layout import wide_peers
 from .steps import SCRATCH, Buffer, Exchange, Fold, Operand, Part, Plan, Span, Vendor
+from .topology import RING_SLOTS, Lane, Topology
 
 
 class PlanError(AssertionError):

@@ -6,10 +6,10 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..topology import FEWEST_ROUTED, MOST_DIRECT, Domain, Lane, Route, Topology
 from . import cost
 from .call import PAIRWISE, Call
 from .steps import Algorithm
+from .topology import FEWEST_ROUTED, MOST_DIRECT, Domain, Lane, Route, Topology
 
 LATENCY_BYTES = 32 << 10
 _LATENCY_RANKS = 8

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..topology import Lane, Topology
 from . import fabrics
 from .call import Call
 from .fabrics import MESSAGE_SECONDS
 from .layout import segments_of
 from .sizing import Sizing
+from .topology import Lane, Topology
 
 
 class Stage(NamedTuple):

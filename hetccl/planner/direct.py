@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import cast
 
-from ..topology import Lane, Topology
 from .builder import Builder, Run, cut
 from .call import Call
 from .steps import Buffer, Exchange, Fold, Operand, Part, Plan, Span, Vendor, Verb
+from .topology import Lane, Topology
 
 # Work at home comes once the first messages are on their way.
 SEND, RECEIVE, EXCHANGE = range(3)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..topology import Domain, Speed
 from .routes import skips
+from .topology import Domain, Speed
 
 # What a library's call costs before its first hop, and a message on one of hetccl's channels.
 _LIBRARY_SECONDS = 6.6e-6

@@ -12,13 +12,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from ..topology import Lane, Topology
 from .builder import Builder, Run
 from .call import Call
 from .layout import Cell, Layout, Segment, segments_of
 from .routes import Routes
 from .sizing import Sizing, packs_input
 from .steps import Buffer, Operand, Part, Plan, Span, Vendor, Verb
+from .topology import Lane, Topology
 
 DEAL, COMBINE, FINISH, LAND, SHARE = range(5)
 _PACK = Span(Buffer.PACK, 0, 0)

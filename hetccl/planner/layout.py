@@ -11,9 +11,9 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from ..topology import MOST_DIRECT, Topology
 from .call import Call
 from .routes import neighbours
+from .topology import MOST_DIRECT, Topology
 
 
 class Segment(NamedTuple):

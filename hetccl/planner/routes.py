@@ -11,8 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ..topology import Domain
 from .steps import Operand, Part, Span
+from .topology import Domain
 
 
 class Hop(NamedTuple):

@@ -6,11 +6,11 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from math import lcm
 
-from ..topology import Domain, Topology
 from .builder import Run, cut
 from .call import Call
 from .layout import Segment
 from .routes import bundle
+from .topology import Domain, Topology
 
 # A tensor is cut into at least this many chunks, unless that leaves slots this many times too big.
 _PIPELINE_DEPTH = 4

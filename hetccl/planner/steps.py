@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from ..topology import Lane
+from .topology import Lane
 
 
 class Buffer(IntEnum):

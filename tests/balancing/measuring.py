@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from balancing.reference import corpus, loss_of, network, sharded, whole
 from hetccl.balance import measure
-from hetccl.communicator import Communicator
-from hetccl.pending import Work
+from hetccl.c10d.work import Work
+from hetccl.comm.communicator import Communicator
 
 
 class Pretence:

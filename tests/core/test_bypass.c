@@ -1,7 +1,7 @@
 #include <string.h>
 
 #include "check.h"
-#include "crew.h"
+#include "pool.h"
 #include "fold.h"
 
 enum { LINE = 64, PIECE = 128 << 10 };
@@ -26,8 +26,8 @@ TEST(a_bypassing_copy_starts_and_ends_anywhere_in_a_line) {
 }
 
 TEST(the_crew_shares_a_bypassing_copy) {
-    crew_resize(3);
+    pool_resize(3);
     copy_and_compare(0, 0, 5 * PIECE);
     copy_and_compare(3, 1, 5 * PIECE + 7);
-    crew_resize(1);
+    pool_resize(1);
 }

@@ -28,7 +28,7 @@ TEST(a_wait_is_interrupted) {
     pair_close(ends);
 }
 
-TEST(the_sentinel_sees_a_lifeline_hang_up) {
+TEST(the_watchdog_sees_a_lifeline_hang_up) {
     End *ends = pair_open(0, 64);
     int lifeline[2];
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, lifeline));

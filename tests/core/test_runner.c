@@ -1,5 +1,5 @@
 /* A pipelined all-reduce on two ranks: each sums one half, and sends that back. */
-#include "crew.h"
+#include "pool.h"
 #include "pair.h"
 
 enum { INPUT, OUTPUT, CHUNKS = 3 };
@@ -207,10 +207,10 @@ TEST(an_abort_ends_a_driven_wait) {
 }
 
 TEST(ranks_lend_striped_messages_and_share_the_crew) {
-    crew_resize(3);
+    pool_resize(3);
     check_calls(3, THREE_STRIPES, 3);
     CHECK(count_threads("hetccl-crew") == 2);
-    crew_resize(1);
+    pool_resize(1);
 }
 
 TEST(ranks_that_disagree_accept_nothing) {

@@ -8,7 +8,7 @@ from ctypes import c_uint32, c_uint64, c_void_p
 from types import SimpleNamespace
 
 from hetccl import _core
-from hetccl.foreign import address_of
+from hetccl.device.native_call import address_of
 
 from . import nvrtc, streams
 from .library import pose_as_gpu_build

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 from hetccl.backends.cuda import CudaBackend
 
-from hetccl import plugins
 from hetccl.backend import TorchBackend
+from hetccl.device import registry
 
 
 class PlainBackend(TorchBackend):
@@ -25,4 +25,4 @@ class PlainBackend(TorchBackend):
 
 
 def install():
-    plugins.open_backend = lambda device, rank, device_id: ("plain", PlainBackend(0, rank))
+    registry.open_backend = lambda device, rank, device_id: ("plain", PlainBackend(0, rank))

@@ -1,7 +1,7 @@
 /* For coverage-guided fuzzing, from the repository's root:
  *
- *   clang -g -O1 -D_GNU_SOURCE -Ihetccl/core -fsanitize=fuzzer,address,undefined \
- *       -fno-sanitize-recover=all tests/fuzz/frames.c hetccl/core/{channel,pacer,system}.c -o frames
+ *   clang -g -O1 -D_GNU_SOURCE -Ihetccl/csrc -fsanitize=fuzzer,address,undefined \
+ *       -fno-sanitize-recover=all tests/fuzz/frames.c hetccl/csrc/{channel,pacer,system}.c -o frames
  *   ./frames -max_len=600 -max_total_time=120
  */
 #include "frames.h"

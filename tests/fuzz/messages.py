@@ -6,7 +6,7 @@ For coverage-guided fuzzing: pip install atheris; python tests/fuzz/messages.py 
 import socket
 import sys
 
-from hetccl.control import wire
+from hetccl.bootstrap import connection
 
 
 class _Peer:
@@ -18,7 +18,7 @@ class _Peer:
         self._data, self._piece = memoryview(data), piece
 
     def recv(self, count):
-        assert 0 < count <= wire.MAX_MESSAGE_BYTES
+        assert 0 < count <= connection.MAX_MESSAGE_BYTES
         count = min(count, self._piece)
         some, self._data = self._data[:count], self._data[count:]
         return bytes(some)
@@ -31,10 +31,10 @@ class _Peer:
 
 
 def received(data, piece):
-    connection, messages = wire.Wire(_Peer(data, piece), timeout=1), []
+    reader, messages = connection.Connection(_Peer(data, piece), timeout=1), []
     try:
         while True:
-            messages.append(connection.receive())
+            messages.append(reader.receive())
     except ConnectionError:
         return messages
 
@@ -44,7 +44,7 @@ def taken(data, piece):
     try:
         for start in range(0, len(data), piece):
             buffer += data[start : start + piece]
-            while (message := wire.take_message(buffer)) is not None:
+            while (message := connection.take_message(buffer)) is not None:
                 messages.append(message)
     except ConnectionError:
         pass

@@ -57,7 +57,7 @@ def parse():
 def start_fork_server():
     groups = ("hetccl.backends", "hetccl.transports")
     plug_ins = [entry.module for group in groups for entry in entry_points(group=group)]
-    multiprocessing.set_forkserver_preload(["soak.rank", "hetccl.creation", *plug_ins])
+    multiprocessing.set_forkserver_preload(["soak.rank", "hetccl.c10d.creation", *plug_ins])
     multiprocessing.forkserver.ensure_running()
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from hetccl import _core
-from hetccl.control.wire import own
+from hetccl.bootstrap.connection import own
 
 from .proxy import messages
 from .proxy.messages import Message, VerbsError

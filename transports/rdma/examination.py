@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hetccl.contracts import Backend, DeviceBackend, DirectBackend, Remark
+from hetccl.device.contract import Backend, DeviceBackend, DirectBackend
+from hetccl.link.contract import Remark
 
 from . import ports
 from .options import Options

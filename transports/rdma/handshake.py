@@ -11,11 +11,11 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from hetccl import _core
-from hetccl.contracts import DirectBackend
+from hetccl.common.log import warn_once
+from hetccl.device.contract import DirectBackend
+from hetccl.device.memory import PAGE, HostMemory, Place
 from hetccl.errors import HetcclError
-from hetccl.link import Link, LinkError, Meeting
-from hetccl.log import warn_once
-from hetccl.memory import PAGE, HostMemory, Place
+from hetccl.link.link import Link, LinkError, Meeting
 
 from .options import Options
 from .probe import order_for
@@ -64,7 +64,7 @@ class Handshake:
             else:
                 del self._host, self._tx
                 raise LinkError(problems[0])
-        with meeting.more_wires(1)[0] as lifeline:
+        with meeting.more_connections(1)[0] as lifeline:
             self._together(lambda: self._ask("start", [lifeline.socket.fileno()], rails=proven))
         if problems:
             warn_once(
@@ -163,20 +163,20 @@ class Handshake:
 
     def _together(self, step: Callable[[], Any]) -> tuple[Any, Any]:
         """Both ends' results."""
-        wire, result, problem = self._meeting.wire, None, None
+        connection, result, problem = self._meeting.connection, None, None
         try:
             result = step()
         except (VerbsError, HetcclError) as error:
-            wire.check()
+            connection.check()
             problem = f"{self._meeting.me}: {error}"
-        wire.send(result=result, problem=problem)
-        theirs = wire.receive()
+        connection.send(result=result, problem=problem)
+        theirs = connection.receive()
         if problem or theirs["problem"]:
             raise LinkError(problem or theirs["problem"])
         return result, theirs["result"]
 
     def _ask(self, verb: str, fds: Sequence[int] = (), **order: Any) -> Any:
-        check = self._meeting.wire.check
+        check = self._meeting.connection.check
         return self._running.proxy.request(verb, fds, check, link=self._number, **order)
 
     def _close(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
-from hetccl import settings
+from hetccl.common import settings
 
 NAMES = (
     "IB_HCA", "IB_GID_INDEX", "IB_SL", "IB_TC", "IB_BULK_SL", "IB_BULK_TC", "IB_TIMEOUT",

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from hetccl.contracts import Backend, DeviceBackend, DirectBackend
+from hetccl.device.contract import Backend, DeviceBackend, DirectBackend
 from hetccl.errors import HetcclError
 
 from . import ports as sysfs

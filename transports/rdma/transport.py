@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hetccl.card import Card
-from hetccl.contracts import Backend, Remark, Transport, Uplink
-from hetccl.link import Link, Meeting
-from hetccl.log import warn_once
+from hetccl.bootstrap.peer_info import PeerInfo
+from hetccl.common.log import warn_once
+from hetccl.device.contract import Backend
+from hetccl.link.contract import Remark, Transport, Uplink
+from hetccl.link.link import Link, Meeting
 
 from . import ports
 from .examination import examine
@@ -56,35 +57,35 @@ class RdmaTransport(Transport):
             self._proxies.setdefault((os.getpid(), advert.route), SharedProxy(start))
         return advert
 
-    def direct(self, card: Card) -> bool:
-        return self._advert(card).route != HOST
+    def direct(self, info: PeerInfo) -> bool:
+        return self._advert(info).route != HOST
 
-    def staging(self, card: Card) -> str | None:
-        return self._advert(card).problem
+    def staging(self, info: PeerInfo) -> str | None:
+        return self._advert(info).problem
 
-    def uplinks(self, card: Card) -> list[Uplink]:
-        every = self._advert(card).ports
+    def uplinks(self, info: PeerInfo) -> list[Uplink]:
+        every = self._advert(info).ports
         used = [port for port in every if INFINIBAND in port.gids] or every
         return [
             Uplink(f"{port.guid}/{port.number}", port.gigabits, port.near, str(port))
             for port in used
         ]
 
-    def expected(self, one: Card, other: Card) -> bool:
+    def expected(self, one: PeerInfo, other: PeerInfo) -> bool:
         return self._advert(one).has_devices or self._advert(other).has_devices
 
-    def refusal(self, one: Card, other: Card) -> str | None:
-        cards = sorted((one, other), key=lambda card: card.rank)
-        adverts = [self._advert(card) for card in cards]
-        for card, advert in zip(cards, adverts, strict=True):
+    def refusal(self, one: PeerInfo, other: PeerInfo) -> str | None:
+        peer_infos = sorted((one, other), key=lambda info: info.rank)
+        adverts = [self._advert(info) for info in peer_infos]
+        for info, advert in zip(peer_infos, adverts, strict=True):
             if not advert.ports:
-                return f"{card} cannot use it: {advert.problem}"
+                return f"{info} cannot use it: {advert.problem}"
         if self._fabrics(one, other):
             return None
-        sides = [f"{c} has {describe(a.ports)}" for c, a in zip(cards, adverts, strict=True)]
+        sides = [f"{c} has {describe(a.ports)}" for c, a in zip(peer_infos, adverts, strict=True)]
         return f"they share no fabric: {', and '.join(sides)}"
 
-    def best_slot_bytes(self, one: Card, other: Card) -> int:
+    def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:
         return min(_BYTES_A_RAIL * len(self._fabrics(one, other)[0]), _MOST_SLOT_BYTES)
 
     def connect(self, meeting: Meeting) -> Link:
@@ -104,10 +105,10 @@ class RdmaTransport(Transport):
             )
         return link
 
-    def _advert(self, card: Card) -> Advert:
-        return Advert.from_json(card.adverts[self.name])
+    def _advert(self, info: PeerInfo) -> Advert:
+        return Advert.from_json(info.adverts[self.name])
 
-    def _fabrics(self, me: Card, peer: Card) -> list[Rails]:
+    def _fabrics(self, me: PeerInfo, peer: PeerInfo) -> list[Rails]:
         """This end's port first in each rail, and in the same order at both ends."""
         if me.rank > peer.rank:
             return [[(mine, theirs) for theirs, mine in rails] for rails in self._fabrics(peer, me)]

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from hetccl import _core
-from hetccl.memory import PAGE, HostMemory
+from hetccl.device.memory import PAGE, HostMemory
 
 from .flow import Flow, Handler
 from .messages import DMA_BUF, HOST, Message, VerbsError

@@ -7,7 +7,7 @@ import os
 import time
 from contextlib import ExitStack, closing
 
-from hetccl.memory import PAGE, HostMemory
+from hetccl.device.memory import PAGE, HostMemory
 
 from .messages import Message, VerbsError
 from .verbs import Memory, Nic, QueuePair, explained

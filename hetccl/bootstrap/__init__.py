@@ -1,0 +1,1 @@
+"""How processes find each other through torch's store, and open authenticated connections."""

@@ -1,0 +1,145 @@
+"""The process's listening sockets: authenticates callers and hands them to whom they ask for."""
+
+from __future__ import annotations
+
+import errno
+import secrets
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from .auth import Challenge, Dropped, key_of, prove
+from .connection import Connection, Message, own
+from .peer_info import Contact
+
+Handler = Callable[[Connection, Message], None]
+
+_CONNECT_SECONDS = _HELLO_SECONDS = 30.0
+_DIALS = 4
+# A stranger costs a descriptor and no thread. When they fill the room, the oldest must go.
+_MOST_UNPROVEN = 128
+_CROWDED_SECONDS = 0.1
+
+
+class Listener:
+    def __init__(self, address: str) -> None:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self.address, self.local_name = address, f"hetccl-{secrets.token_hex(12)}"
+        self._servers = [
+            own(socket.create_server(where, family=kind, backlog=socket.SOMAXCONN))
+            for kind, where in ((family, (address, 0)), (socket.AF_UNIX, f"\0{self.local_name}"))
+        ]
+        self.port: int = self._servers[0].getsockname()[1]
+        self._secret = self._key = b""
+        # By the "to" of a caller's first message. A handler runs on a thread of its own.
+        self.handlers: dict[str, Handler] = {}
+        # Hears that a caller cannot be taken, who would otherwise wait for its timeout.
+        self.on_error: Callable[[OSError], None] = lambda error: None
+        # By descriptor, the oldest first.
+        self._unproven: dict[int, Challenge] = {}
+        self._closed = False
+        self._thread = threading.Thread(target=self._listen, name="hetccl-listen", daemon=True)
+
+    def open(self, secret: bytes) -> None:
+        self._secret = secret
+        self._key = key_of(secret, self.address, self.port, self.local_name)
+        self._thread.start()
+
+    def dial(
+        self,
+        peer: Contact,
+        local: bool,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+        **hello: Any,
+    ) -> Connection:
+        for _ in range(_DIALS - 1):
+            with suppress(Dropped):
+                return self._dial(peer, local, timeout, check, hello)
+        return self._dial(peer, local, timeout, check, hello)
+
+    def close(self) -> None:
+        self._closed = True
+        for server in self._servers:
+            with suppress(OSError):
+                server.shutdown(socket.SHUT_RDWR)
+        if self._thread.is_alive():
+            self._thread.join()
+        for sock in (*self._servers, *(each.socket for each in self._unproven.values())):
+            sock.close()
+
+    def _dial(
+        self, peer: Contact, local: bool, timeout: float, check: Callable[[], None], hello: Message
+    ) -> Connection:
+        with ExitStack() as on_error:
+            if local:
+                sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
+                sock.connect(f"\0{peer.local_name}")
+            else:
+                limit = min(timeout, _CONNECT_SECONDS)
+                sock = socket.create_connection((peer.address, peer.port), limit)
+                on_error.enter_context(sock)
+            connection = Connection(sock, timeout)
+            connection.check = check
+            prove(connection, key_of(self._secret, peer.address, peer.port, peer.local_name))
+            connection.send(**hello)
+            on_error.pop_all()
+        return connection
+
+    def _listen(self) -> None:
+        listeners = {server.fileno(): server for server in self._servers}
+        for server in self._servers:
+            server.setblocking(False)
+        while not self._closed:
+            self._drop_the_oldest()
+            has_room = len(self._unproven) < _MOST_UNPROVEN
+            poller = select.poll()
+            for fd in (*self._unproven, *(listeners if has_room else ())):
+                poller.register(fd, select.POLLIN)
+            for fd, _ in poller.poll(1000 if has_room else 20):
+                if fd in listeners:
+                    self._accept(listeners[fd])
+                elif fd in self._unproven:
+                    self._examine(fd)
+
+    def _drop_the_oldest(self) -> None:
+        for fd, oldest in list(self._unproven.items()):
+            crowded = len(self._unproven) >= _MOST_UNPROVEN
+            if time.monotonic() - oldest.start < (_CROWDED_SECONDS if crowded else _HELLO_SECONDS):
+                break
+            self._unproven.pop(fd).socket.close()
+
+    def _accept(self, server: socket.socket) -> None:
+        try:
+            sock = own(server.accept()[0])
+        except OSError as error:
+            if error.errno == errno.EMFILE and self._unproven:
+                self._unproven.pop(next(iter(self._unproven))).socket.close()
+            elif error.errno == errno.EMFILE:
+                self.on_error(error)
+                time.sleep(_CROWDED_SECONDS)
+            return
+        self._unproven[sock.fileno()] = Challenge(sock, self._key)
+
+    def _examine(self, fd: int) -> None:
+        try:
+            if self._unproven[fd].is_met():
+                connection = Connection(self._unproven[fd].socket, _HELLO_SECONDS)
+                del self._unproven[fd]
+                threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
+        except OSError:
+            self._unproven.pop(fd).socket.close()
+
+    def _answer(self, connection: Connection) -> None:
+        with connection:
+            try:
+                hello = connection.receive()
+                if handler := self.handlers.get(hello["to"]):
+                    handler(connection, hello)
+            except OSError as error:
+                if error.errno == errno.EMFILE:
+                    self.on_error(error)

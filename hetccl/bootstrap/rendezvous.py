@@ -1,0 +1,174 @@
+"""Meeting through torch's store, which hetccl uses only while it makes a job or a group."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch.distributed import DistNetworkError, PrefixStore, Store, TCPStore
+
+from ..common.failure import Failure
+from ..errors import CallTimeoutError, HetcclError, PeerError
+
+_MOST_NAMED = 32
+_LOOKS_A_SECOND = 4000
+_EXPLANATION_SECONDS = 1.0
+# An attribute of a ValueError that was read from the store, and so already says whose it is.
+_NAMES_ITS_RANK = "_names_its_rank"
+
+
+def name_of(ranks: Sequence[int]) -> str:
+    return hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:12]
+
+
+def without_prefixes(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def store_host(store: Store) -> str | None:
+    """The server's host, if the store is a TCPStore."""
+    root = without_prefixes(store)
+    return root.host if isinstance(root, TCPStore) else None
+
+
+def pause(waited: float, ranks: int) -> float:
+    """Between looks at the store, whose own wait could not be ended by a death or by Ctrl-C."""
+    # More ranks each look less often, so that the store's load does not grow with the job.
+    least = min(ranks / _LOOKS_A_SECOND, 1.0)
+    return min(least + waited / 4, max(least, 0.25))
+
+
+def refusal_of(error: BaseException, rank: int) -> str:
+    """What the other ranks are to raise."""
+    if isinstance(error, ValueError) and hasattr(error, _NAMES_ITS_RANK):
+        failure = Failure.of(ValueError, str(error), ())
+    elif isinstance(error, HetcclError):
+        failure = Failure.of(type(error), str(error), error.ranks)
+    elif isinstance(error, ValueError):
+        failure = Failure.of(ValueError, f"rank {rank}: {error}", [rank])
+    else:
+        failure = Failure.of(HetcclError, f"rank {rank} stopped at start-up: {error!r}", [rank])
+    return json.dumps(failure._asdict())
+
+
+def refused(message: dict[str, Any]) -> Exception:
+    failure = Failure.read(message)
+    if failure.error != ValueError.__name__:
+        return failure.raised()
+    error = ValueError(failure.cause)
+    setattr(error, _NAMES_ITS_RANK, True)
+    return error
+
+
+@contextmanager
+def losing_the_store(store: Store, rank: int, check: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except DistNetworkError as error:
+        # The news of why it went is likely on its way.
+        deadline = time.monotonic() + _EXPLANATION_SECONDS
+        while time.monotonic() < deadline:
+            check()
+            time.sleep(0.02)
+        raise PeerError(
+            f"hetccl rank {rank} lost the store on {store_host(store)}. Its host, which is rank 0 "
+            "unless a launcher holds it, has died or exited; it must outlive the making of groups"
+        ) from error
+
+
+class Rendezvous:
+    """An all-gather of JSON values. The first rank collects, so the others make few requests."""
+
+    def __init__(
+        self,
+        store: Store,
+        ranks: Sequence[int],
+        rank: int,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+        peer_infos: Mapping[int, object] | None = None,
+    ) -> None:
+        """`cards` say where the ranks are, once the job has met."""
+        self._peer_infos = peer_infos
+        self._store, self._ranks, self._rank = store, ranks, rank
+        self._timeout, self._check = timeout, check
+
+    def exchange(self, prepare: Callable[[], Any]) -> list[Any]:
+        """Every rank's `prepare()`. If one raises, so does every rank, and none is left waiting."""
+        with losing_the_store(self._store, self._rank, self._check):
+            try:
+                values = self._gather(prepare)
+            except DistNetworkError:
+                raise
+            except BaseException as error:
+                refusal = refusal_of(error, self._rank)
+                with suppress(DistNetworkError):
+                    # The first cause stands: a later one is most likely its effect.
+                    first = json.loads(self._store.compare_set("all", "", refusal))
+                    is_own = first == json.loads(refusal) and not isinstance(error, OSError)
+                    if isinstance(first, dict) and isinstance(error, Exception) and not is_own:
+                        raise refused(first) from error
+                raise
+            # The store may live in the first rank, so that one goes on only when all have read it.
+            self._store.set(f"read/{self._rank}", "")
+            if self._rank == self._ranks[0]:
+                self._wait([f"read/{rank}" for rank in self._ranks], unless=None)
+            return values
+
+    def read(self, key: str) -> Any:
+        """For `prepare`: the JSON that another rank's `prepare` sets."""
+        self._wait([key])
+        return json.loads(self._store.get(key))
+
+    def _gather(self, prepare: Callable[[], Any]) -> list[Any]:
+        self._store.set(str(self._rank), json.dumps(prepare()))
+        if self._rank == self._ranks[0]:
+            keys = [str(rank) for rank in self._ranks]
+            self._wait(keys)
+            values = b",".join(self._store.multi_get(keys)).decode()
+            self._store.compare_set("all", "", f"[{values}]")
+        self._wait(["all"], unless=None)
+        return self._outcome()
+
+    def _outcome(self) -> list[Any]:
+        outcome: list[Any] | dict[str, Any] = json.loads(self._store.get("all"))
+        if isinstance(outcome, dict):
+            raise refused(outcome)
+        return outcome
+
+    def _wait(self, keys: list[str], unless: str | None = "all") -> None:
+        start = time.monotonic()
+        while not self._store.check(keys):
+            if unless and self._store.check([unless]):
+                self._outcome()
+            self._check()
+            waited = time.monotonic() - start
+            if waited > self._timeout:
+                raise self._timed_out()
+            time.sleep(pause(waited, len(self._ranks)))
+
+    def _timed_out(self) -> HetcclError:
+        def without(*keys: str) -> list[int]:
+            has = self._store.check
+            return [rank for rank in self._ranks if not any(has([f"{k}{rank}"]) for k in keys)]
+
+        # A rank may also have frozen halfway: before it read the others' values, or collected them.
+        absent = without("", "contact/") or without("")
+        absent = absent or (without("read/") if self._store.check(["all"]) else [self._ranks[0]])
+        named = absent[:_MOST_NAMED]
+        where = (
+            f" ({', '.join(str(self._peer_infos[rank]) for rank in named)})"
+            if self._peer_infos
+            else ""
+        )
+        cause = (
+            f"hetccl rank {self._rank}: ranks {named} did not join the group within "
+            f"{self._timeout:g} s{where}; every member must make the call that creates it"
+        )
+        return Failure.of(CallTimeoutError, cause, absent).raised()

@@ -1,0 +1,1 @@
+"""What torch.distributed calls: the ProcessGroup, its Work, and the backend's registration."""

@@ -1,0 +1,110 @@
+"""The Work through which torch sees a call that may still be running."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from ..common.torch_internals import never_traced
+from ..errors import HetcclError
+from ..executor.futures import Completer
+from ..executor.pending import Pending
+from . import ddp, profiling
+
+
+@never_traced
+class Work(dist.Work):
+    """The calls in `parts` are still to be waited for; with none, the call is complete."""
+
+    # In a coalescing block that is still open, whose later calls this one may need.
+    held = False
+    _waited = _registered = False
+    _future: Future[list[Tensor]] | None = None
+
+    def __init__(self, group: Any, result: list[Tensor], parts: Sequence[Pending] = ()) -> None:
+        super().__init__()
+        # A group that nothing else holds would end, and take its open receives with it.
+        self._group, self._result, self.parts = group, result, parts
+
+    @property
+    def _completer(self) -> Completer:
+        completer: Completer = self._group.communicator.completer
+        return completer
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self.parts and not self.held:
+            limit = timeout.total_seconds() if timeout and timeout.days >= 0 else math.inf
+            with profiling.waiting():
+                for part in self.parts:
+                    part.wait(limit)
+            self._waited = True
+        if self._registered and not self.held:
+            self._registered = False
+            # The only way to make torch forget it.
+            for tensor in self._result:
+                torch.ops._c10d_functional.wait_tensor(tensor)
+        return True
+
+    def register(self) -> None:
+        """Lets `wait_tensor` on any of the results wait for this."""
+        self._registered = True
+        for tensor in self._result:
+            torch._C._distributed_c10d._register_work(tensor, self)
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    def is_completed(self) -> bool:
+        return all(part.ended() for part in self.parts)
+
+    def exception(self) -> HetcclError | None:
+        try:
+            for part in self.parts:
+                if part.ended():
+                    part.finish()
+        except HetcclError as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[Tensor]:
+        return self._result
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future is None:
+            self._future = self._make_future(self.parts)
+        return self._future
+
+    def _source_rank(self) -> int:
+        if not self.parts or self.parts[0].source is None:
+            raise ValueError("only a receive that has been waited for has a source rank")
+        return self.parts[0].source
+
+    source_rank = _source_rank
+
+    def _make_future(self, parts: Sequence[Pending]) -> Future[list[Tensor]]:
+        if parts and all(part.is_on_stream() for part in parts):
+            # A group's collectives end in order, so the last stands for them all.
+            return parts[-1].stream_future(self._result)
+        if self._waited or not parts:
+            return self._completer.completed(self._result)
+
+        def finish(group: object = self._group) -> None:
+            for part in parts:
+                part.finish()
+
+        if parts[0].health.is_inherited:
+            raise parts[0].health.error()
+        ddp.raise_failure_from_backward(finish)
+        return self._completer.complete(finish, self._result, all(p.in_turn for p in parts))

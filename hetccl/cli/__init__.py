@@ -1,0 +1,1 @@
+"""The `hetccl` command."""

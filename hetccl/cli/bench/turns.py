@@ -1,0 +1,52 @@
+"""Timing several contenders in the same processes."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+import hetccl
+
+from ...c10d.gathering import gather_json
+from ..terminal import say
+
+T = TypeVar("T")
+
+
+def own_device() -> torch.device:
+    """The world's, which becomes the current one."""
+    device = torch.device(hetccl.stats()["device"])
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+    return device
+
+
+def settle(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def in_turns(trials: Mapping[T, Callable[[], float]], rounds: int) -> dict[T, float]:
+    """Each trial's median over the rounds, of the greatest figure that a rank returned."""
+    figures: dict[T, list[float]] = {name: [] for name in trials}
+    for _ in range(rounds):
+        for name, trial in trials.items():
+            dist.barrier()
+            figures[name].append(max(gather_json(trial())))
+    return {name: statistics.median(each) for name, each in figures.items()}
+
+
+def show(*lines: str) -> None:
+    if dist.get_rank() == 0:
+        say(*(line for text in lines for line in text.split("\n")))

@@ -1,0 +1,40 @@
+"""`hetccl doctor`: examines this host, a job's links, or a failed job's dumps."""
+
+from __future__ import annotations
+
+import argparse
+
+from ... import launch
+from .. import flags
+
+SUMMARY = "check this host; under a launcher, every link; or read a failed job's dumps"
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("DUMP_DIR", type=flags.path, nargs="?", help="where the ranks' dumps are, at any depth")
+    add(
+        "--write", type=flags.path, metavar="FILE", help="write what is measured as a topology file"
+    )
+    add("--size", type=flags.size, default="16M", help="bytes in a link's test (16M)")
+    add("--all-pairs", action="store_true", help="test every pair, however many the ranks")
+
+
+def run(given: argparse.Namespace) -> int:
+    """Returns the exit status: 1 if something is wrong."""
+    place = None if given.DUMP_DIR else launch.find()
+    if place and place.size > 1:
+        from .links import examine_links
+
+        return examine_links(given)
+    if given.write:
+        raise ValueError(
+            "--write needs links to measure; start this under torchrun, mpirun or srun"
+        )
+    if given.DUMP_DIR:
+        from .postmortem import examine
+
+        return examine(given.DUMP_DIR)
+    from .host import examine_host
+
+    return examine_host()

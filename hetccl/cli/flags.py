@@ -1,0 +1,86 @@
+"""Readers for the values of the commands' flags, and a check on the files that they write."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+
+from ..common.settings import parse_bytes, parse_path
+from ..common.text import escaped
+
+COLLECTIVES = (
+    "all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce",
+    "gather", "scatter", "all_to_all",
+)  # fmt: skip
+
+
+class Parser(argparse.ArgumentParser):
+    """An ArgumentParser whose errors cannot pass an argument's control characters to a terminal."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))
+
+
+def collective(text: str) -> str:
+    """Also as nccl-tests names its programs, such as alltoall_perf."""
+    bare = text.lower().removesuffix("_perf").replace("_", "").replace("-", "")
+    return next(
+        (name for name in (*COLLECTIVES, "sendrecv") if name.replace("_", "") == bare), text
+    )
+
+
+def size(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return parse
+
+
+def path(text: str) -> Path:
+    try:
+        return parse_path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def picture(text: str) -> Path:
+    if path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png, .svg or .pdf")
+    return path(text)
+
+
+def check_outputs(*files: Path | None, plot: Path | None = None) -> None:
+    """Before the work, whose results would be lost."""
+    for file in filter(None, (*files, plot)):
+        if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+            raise ValueError(f"cannot write {str(file)!r}; name a file in a folder that exists")
+    if plot and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib; pip install matplotlib")
+
+
+@contextmanager
+def writing(file: Path) -> Iterator[None]:
+    """For a block that writes `file`. A failure names the file, and leaves no part of a new one."""
+    is_new = not os.path.lexists(file)
+    try:
+        yield
+    except OSError as error:
+        if is_new:
+            with suppress(OSError):
+                file.unlink()
+        cause = error.strerror or error
+        raise ValueError(f"cannot write {str(file)!r}: {cause}; name another file") from None

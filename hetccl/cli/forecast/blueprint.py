@@ -1,0 +1,125 @@
+"""The topology that a job on a described cluster would have, with no job to ask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
+from typing import NamedTuple
+
+from ...cluster.description import Description, Host, listed
+from ...cluster.schema import vendor_names
+from ...cluster.units import MOST_RANKS, spell_bandwidth, spell_bytes, spell_time
+from ...device import registry
+from ...device.contract import DirectBackend
+from ...discovery.borders import Seat, outline, stated_nics
+from ...link.budget import DEFAULT_LIMIT, SCRATCH_SLOTS, WORKSPACE_SLOTS, Budget, Bytes, suited_to
+from ...planner.layout import wide_peers
+from ...planner.topology import OVER_PCIE, RING_SLOTS, Domain, Topology
+
+# What one RDMA rail asks for, and what a CPU rank's sockets do.
+_DEVICE_SLOT_BYTES, _HOST_SLOT_BYTES = 4 << 20, 2 << 20
+
+
+class Blueprint(NamedTuple):
+    topology: Topology
+    vendors: list[str]
+    seats: list[list[Seat]]
+    # What the file leaves open, and was taken in its place.
+    assumptions: list[str]
+
+
+def blueprint(file: Description, slot_bytes: int | None = None) -> Blueprint:
+    taken = {rank for spans in file.ranks.values() for rank in listed(spans)}
+    unclaimed = (rank for rank in count() if rank not in taken)
+    seats = [_seats(file, name, unclaimed) for name in file.domains]
+    ranks = {seat.rank for own in seats for seat in own}
+    if len(ranks) <= max(ranks):
+        stray = min(set(range(max(ranks))) - ranks)
+        raise file.error((), f"rank {stray} is in no domain, but rank {max(ranks)} is; add it")
+    over_network = len({seat.host for own in seats for seat in own}) > 1
+    domains, vendors, assumptions = [], [], []
+    for (name, stated), own in zip(file.domains.items(), seats, strict=True):
+        vendors.append(vendor := stated.vendor or vendor_names().get(name.lower(), ""))
+        if vendor not in registry.backends():
+            raise file.error((name, "vendor"), "with no job to look at, this key is needed")
+        backend, hosts = registry.backends()[vendor], len({seat.host for seat in own})
+        on_device = backend.device_type != "cpu"
+        library = backend.library if len(own) > 1 and (on_device or hosts > 1) else None
+        domain = outline(name, own, library, on_device, over_network)
+        staged = OVER_PCIE.bandwidth * len(domain.borders)
+        if (
+            on_device
+            and not issubclass(backend, DirectBackend)
+            and staged < domain.border.bandwidth
+        ):
+            domain = replace(domain, border=domain.border._replace(bandwidth=staged))
+            assumptions.append(f"{spell_bandwidth(staged)} of PCIe for {name}, which is staged")
+        domains.append(domain)
+        assumptions += _assumed(domains[-1], own[0], len(seats) > 1)
+    topology = Topology(tuple(domains))
+    slot, scratch = _affordable(topology, set(vendors) != {"cpu"})
+    if slot_bytes:
+        slot, scratch = slot_bytes, max(scratch, SCRATCH_SLOTS * slot_bytes)
+    assumptions += [f"slots of {spell_bytes(slot)}"] * (not slot_bytes)
+    topology = Topology(topology.domains, slot, slot, scratch, len(set(vendors)) == 1)
+    return Blueprint(topology, vendors, seats, assumptions)
+
+
+def _seats(file: Description, name: str, unclaimed: Iterator[int]) -> list[Seat]:
+    """Ranks fill the hosts in order. Those that are not numbered take the lowest that are free."""
+    domain, hosts, ranks = file.domains[name], file.hosts[name], listed(file.ranks[name])
+    named = [] if any(host.is_pattern for host in hosts) else hosts
+    # Domains that name no hosts, and give no count for one, are taken to share a single host.
+    nameless = name if hosts or domain.ranks_per_host or domain.nics else ""
+    each = domain.ranks_per_host or (named and -(-len(ranks) // len(named))) or len(ranks)
+    if not ranks and 0 < each * len(named) <= MOST_RANKS:
+        ranks = list(islice(unclaimed, each * len(named)))
+    if not ranks or (hosts and not named and not domain.ranks_per_host):
+        cause = "with no job to count, it needs ranks_per_host, and ranks or its hosts' names"
+        raise file.error((name,), cause)
+    if strays := set(listed(domain.border_ranks)) - set(ranks):
+        raise file.error((name, "border_ranks"), f"rank {min(strays)} is not in this domain")
+    groups = [listed(host.ranks) for host in named if host.ranks]
+    seats = []
+    for index, own in enumerate(
+        groups or (ranks[at : at + each] for at in range(0, len(ranks), each))
+    ):
+        host = (
+            named[index]
+            if named
+            else Host(f"{nameless} {index}", (), hosts[0].nics if hosts else ())
+        )
+        for place, rank in enumerate(own):
+            stated = file.stated(name, host, rank, place, len(own))
+            seats.append(Seat(rank, host.name, host.name, stated_nics(host.name, stated), stated))
+    return sorted(seats)
+
+
+def _assumed(domain: Domain, first: Seat, has_border: bool) -> list[str]:
+    stated = first.stated
+    speeds = []
+    if has_border:
+        latency = stated.link[1] or any(nic.latency for nic in stated.nics)
+        speeds.append(("border", domain.border, (stated.link[0] or first.nics, latency)))
+    if len(domain.ranks) > 1:
+        speeds.append(("fabric", domain.fabric.inside, stated.inside))
+    return [
+        f"{spell(value)} for the {what} of {domain.name}"
+        for what, speed, given in speeds
+        for spell, value, known in zip((spell_bandwidth, spell_time), speed, given, strict=True)
+        if not known
+    ]
+
+
+def _affordable(topology: Topology, on_device: bool) -> tuple[int, int]:
+    """A slot and the scratch, within the default memory limits, for a sample of the ranks."""
+    sample = {d.ranks[at] for d in topology.domains for at in (0, len(d.ranks) // 2, -1)}
+    rings = 2 * RING_SLOTS * max(len(wide_peers(topology, rank)) for rank in sample)
+    place = Bytes(device=1) if on_device else Bytes(host=1)
+    links = Bytes(rings + WORKSPACE_SLOTS if on_device else 0, rings)
+    best = _DEVICE_SLOT_BYTES if on_device else _HOST_SLOT_BYTES
+    for domain in topology.domains:
+        if not domain.library:
+            best = suited_to(domain.border.bandwidth / len(domain.borders), best)
+    return Budget(DEFAULT_LIMIT).wide_bytes(links, Bytes().plus(place, SCRATCH_SLOTS), best)

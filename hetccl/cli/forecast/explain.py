@@ -1,0 +1,104 @@
+"""`hetccl plan`: what one call will do, and why."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+
+from ...cluster.units import spell_bytes, spell_time
+from ...planner import plan
+from ...planner.call import Call
+from ...planner.checker import crossing_bound
+from ...planner.choice import Way, choose, priced, ways
+from ...planner.cost import crossings, whole_bytes
+from ...planner.layout import Layout, Segment
+from ...planner.steps import Exchange, Fold, Operand, Part, Plan
+from ...planner.topology import Topology
+from ..terminal import columns, say
+from . import timeline
+from .blueprint import Blueprint
+from .subject import Subject
+
+# Up to this many, every rank's plan is made and its messages counted.
+_MOST_COUNTED = 128
+
+
+def explain(given: argparse.Namespace) -> int:
+    subject = Subject(given)
+    topology, call = subject.topology, subject.call(given.size)
+    way, nbytes = choose(topology, call), whole_bytes(topology, call)
+    title = f"{call.kind} of {spell_bytes(nbytes)} on {topology.size} ranks"
+    estimate = way.estimate(call)
+    say(title, "", *subject.heading(), "", f"Algorithm: {way.name}, since {way.reason}.")
+    times = [f"{spell_time(priced(w, call))} by {w.name}" for w in ways(topology, call) if w != way]
+    say(
+        f"Predicted: {spell_time(estimate.seconds)}" + f", against {'; '.join(times)}" * bool(times)
+    )
+    if estimate.stages:
+        stages = [(stage.name, spell_time(stage.seconds)) for stage in estimate.stages]
+        say("", *columns([("Stage", "A chunk"), *stages]))
+    if len(topology.domains) > 1:
+        say("", *_borders(topology, call, way), *_rails(subject.cluster))
+    if estimate.seconds:
+        say("", *timeline.as_text(estimate))
+    if given.rank is not None:
+        say("", f"The steps of rank {given.rank}:", *_steps(plan(topology, call, given.rank), call))
+    if given.plot:
+        timeline.draw(estimate, title, given.plot)
+    return 0
+
+
+def _borders(topology: Topology, call: Call, way: Way) -> list[str]:
+    by_stage, home = crossings(topology, call), topology.domain_of
+    by_domain = list(zip(*by_stage.values(), strict=True))
+    sent = [sum(crossing.sent for crossing in own) for own in by_domain]
+    # What an owner sends to all the others must leave it once.
+    copies = [len(sent) - 1 if "from" in s and call.kind != "scatter" else 1 for s in by_stage]
+    least = [sum(c.sent / n for c, n in zip(own, copies, strict=True)) for own in by_domain]
+    is_counted = topology.size <= _MOST_COUNTED
+    if is_counted:
+        sent = [0] * len(sent)
+        for rank in home:
+            for peer, traffic in plan(topology, call, rank, way).traffic("targets").items():
+                sent[home[rank]] += traffic.elements * call.itemsize * (home[peer] != home[rank])
+    names = [domain.name for domain in topology.domains]
+    total = crossing_bound(topology, [call] * topology.size) if call.kind != "all_to_all" else 0
+    rows = zip(
+        [*names, "all"],
+        [*sent, sum(sent)],
+        [*least, total * call.itemsize or sum(least)],
+        strict=True,
+    )
+    spelt = [(name, spell_bytes(own), spell_bytes(bound)) for name, own, bound in rows]
+    how = "counted in every rank's plan" if is_counted else "worked out from the domains' shares"
+    return [*columns([("Border of", "Sent", "Lower bound"), *spelt]), f"The bytes are {how}."]
+
+
+def _rails(cluster: Blueprint) -> list[str]:
+    topology, length = cluster.topology, 1 << 60
+    rails = {s.rank: {nic.rail for nic in s.nics} for own in cluster.seats for s in own}
+    if not all(rails[b.rank] for d in topology.domains for b in d.borders):
+        return []
+    layout = Layout(topology, [Segment((0,), 0)], length)
+    cells = (cell for border in topology.domains[0].borders for cell in layout.held(border.rank))
+    kept = sum(c.length for c in cells if set.intersection(*(rails[h] for h in c.holders)))
+    return [f"{kept / length:.0%} of them stay on one rail."]
+
+
+def _steps(planned: Plan, call: Call) -> list[str]:
+    def place(operand: Operand) -> str:
+        return f"rank {operand.peer}" if isinstance(operand, Part) else operand.buffer.name.lower()
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        for step in planned.steps:
+            if isinstance(step, Fold):
+                ends = " + ".join(map(place, step.sources)), ", ".join(map(place, step.targets))
+                what, length = " -> ".join(ends), step.length
+            elif isinstance(step, Exchange):
+                what, length = f"library: all_to_all among {len(step.members)}", sum(step.sends)
+            else:
+                what, length = f"library: {step.verb} among {len(step.members)}", step.length
+            chunks = f"{step.chunks.start + 1}-{step.chunks.stop}"
+            yield step.lag, chunks, what, spell_bytes(length * call.itemsize)
+
+    return columns([("Lag", "Chunks", "Step", "Each"), *rows()], left=3)

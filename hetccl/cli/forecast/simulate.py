@@ -1,0 +1,46 @@
+"""`hetccl simulate`: predicted times over sizes."""
+
+from __future__ import annotations
+
+import argparse
+from collections import defaultdict
+
+from ...cluster.units import spell_bytes, spell_time
+from ...planner.choice import choose
+from ...planner.cost import whole_bytes
+from ..bench.results import bus_factor
+from ..terminal import columns, say
+from .baselines import flat_ring, host_staging
+from .subject import Subject
+
+
+def simulate(given: argparse.Namespace) -> int:
+    if given.minbytes > given.maxbytes:
+        raise ValueError(f"-b {given.minbytes} is above -e {given.maxbytes}")
+    subject = Subject(given)
+    cluster, topology = subject.cluster, subject.topology
+    factor, sizes = bus_factor(given.collective, topology.size), [max(1, given.minbytes)]
+    while sizes[-1] * given.stepfactor <= given.maxbytes:
+        sizes.append(sizes[-1] * given.stepfactor)
+    curves = defaultdict(list)
+    rows = [["Size", "Algorithm", "hetccl", "GB/s", "Flat ring", "GB/s", "Host staging", "GB/s"]]
+    for call in dict.fromkeys(map(subject.call, sizes)):
+        way, nbytes = choose(topology, call), whole_bytes(topology, call)
+        times = {
+            "hetccl": way.estimate(call).seconds,
+            "flat ring": flat_ring(cluster, call),
+            "host staging": host_staging(cluster, call),
+        }
+        rows.append([spell_bytes(nbytes), way.name])
+        for label, seconds in times.items():
+            if seconds:
+                speed = nbytes * factor / seconds / 1e9
+                curves[label].append((nbytes, speed, seconds))
+            rows[-1] += [spell_time(seconds), f"{speed:.2f}"] if seconds else ["-", "-"]
+    title = f"{given.collective} on {topology.size} ranks: a prediction, not a measurement"
+    say(title, "", *subject.heading(), "", *columns(rows, left=2), "", "GB/s is bus bandwidth.")
+    if given.plot:
+        from ..plotting import plot_sweep
+
+        plot_sweep(curves, title, given.plot)
+    return 0

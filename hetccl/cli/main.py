@@ -1,0 +1,78 @@
+"""The `hetccl` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+
+from .. import launch
+from ..common.constants import VERSION
+from ..common.text import escaped
+from . import doctor, run
+from .bench import options, ranks
+from .flags import Parser, check_outputs
+from .forecast import options as forecast
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = Parser(prog="hetccl", description="Collectives across vendors.")
+    parser.add_argument("--version", action="version", version=f"hetccl {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help=run.SUMMARY)
+    bench = commands.add_parser("bench", help="time a collective, moe or kv, and check the values")
+    options.add_to(bench)
+    ranks.add_to(bench)
+    doctor.add_to(commands.add_parser("doctor", help=doctor.SUMMARY))
+    forecast.add_plan(commands.add_parser("plan", help="show what a collective will do, and why"))
+    forecast.add_simulate(commands.add_parser("simulate", help="predict a cluster's speed"))
+    try:
+        if arguments[:1] == ["run"]:
+            run.run(arguments[1:])
+        if arguments[:2] in (["bench", "moe"], ["bench", "kv"]):
+            return _bench_layer(arguments)
+        flags = parser.parse_args(arguments)
+        if flags.command == "doctor":
+            return doctor.run(flags)
+        if flags.command == "plan":
+            from .forecast.explain import explain
+
+            return explain(flags)
+        if flags.command == "simulate":
+            from .forecast.simulate import simulate
+
+            return simulate(flags)
+        return _bench(flags, arguments)
+    except BrokenPipeError:
+        return 1  # The reader, such as head, has had enough.
+    except (ValueError, OSError) as error:
+        print(escaped(f"hetccl {arguments[0]}: error: {error}"), file=sys.stderr)
+        return 2
+
+
+def _bench(flags: argparse.Namespace, arguments: list[str]) -> int:
+    chosen = options.Options.from_arguments(flags)
+    place = launch.find()
+    if place is None or place.rank == 0:
+        check_outputs(flags.json, plot=flags.plot)
+    if "mpi" in flags.against and (place is None or place.launcher == "torchrun"):
+        raise ValueError("--against mpi needs MPI's launcher; run `mpirun -n 2 hetccl bench ...`")
+
+    def one_rank() -> int:
+        from .bench.sweep import sweep
+
+        return sweep(chosen)
+
+    return ranks.run(flags, arguments, chosen.check_ranks, one_rank)
+
+
+def _bench_layer(arguments: list[str]) -> int:
+    layer = import_module(f".bench.{arguments[1]}", __package__)
+    parser = Parser(f"hetccl bench {arguments[1]}", description=layer.__doc__)
+    layer.add_to(parser)
+    ranks.add_to(parser)
+    flags = parser.parse_args(arguments[2:])
+    return ranks.run(flags, arguments, partial(layer.check, flags), partial(layer.one_rank, flags))

@@ -1,0 +1,1 @@
+"""A group of ranks (the communicator), and the job whose processes have met."""

@@ -1,0 +1,245 @@
+"""A set of processes that have met: their cards, their control tree, and their groups."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _core
+from ..bootstrap.connection import Connection, Message
+from ..bootstrap.generation import generation
+from ..bootstrap.rendezvous import name_of, without_prefixes
+from ..common import exiting
+from ..common.log import log
+from ..common.settings import dump_folder, parse_path
+from ..errors import HetcclError
+from ..executor.futures import await_callbacks
+from ..executor.vendor import free_stranded
+from ..fault import dumps
+from ..fault.roll_call import Last
+from ..link.budget import Budget, Bytes, budget
+from .communicator import Communicator, Services
+from .startup import Startup
+
+# Those that are open in this process.
+_jobs: list[Job] = []
+
+
+def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
+    folder = dump_folder() if given is None else parse_path(given)
+    if folder is None:
+        raise ValueError("hetccl.dump needs a folder; pass one, or set HETCCL_DUMP_DIR")
+    return [job.dump(folder) for job in _jobs]
+
+
+def _let_callbacks_end() -> None:
+    """They may have collectives still to make."""
+    with suppress(HetcclError):
+        await_callbacks()
+
+
+def _groups_of_all_jobs() -> list[tuple[Job, Communicator]]:
+    return [(job, group) for job in _jobs.copy() for group in job.assembled_groups()]
+
+
+def _after_main(error: BaseException | None) -> None:
+    if not error:
+        return _let_callbacks_end()
+    for _, group in _groups_of_all_jobs():
+        group.health.fail_here(f"ended with {error!r}")
+
+
+def _destroy_all() -> None:
+    _let_callbacks_end()
+    groups = _groups_of_all_jobs()
+    # All leave before any is closed, since a peer may be waiting in any of them.
+    for _, group in groups:
+        group.leave()
+    for job, group in reversed(groups):
+        job.destroy_group(group)
+
+
+def _disown_all() -> None:
+    """A forked child never frees its parent's jobs: their destructors would act on the peers."""
+    for job in _jobs:
+        job.disown()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(job))
+    _jobs.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+class Job:
+    """Lives until the last of its groups is destroyed."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        ranks: Sequence[int],
+        rank: int,
+        timeout: float,
+        device_id: torch.device | None,
+        one_launch: bool,
+    ) -> None:
+        """Meets the other `ranks` on the store. Those of `one_launch` share a default group."""
+        self._rank, self._pid = rank, os.getpid()
+        self._groups: dict[str, Communicator] = {}
+        self._undestroyed: dict[str, Communicator] = {}
+        self._made: Counter[tuple[int, ...]] = Counter()
+        self._lock = threading.RLock()
+        self._has_dumped = False
+        with ExitStack() as resources:
+            with generation(store, ranks, rank, timeout) as this:
+                start = Startup(this, ranks, rank, timeout, resources)
+                met = start.meet(self, device_id, one_launch)
+                self._peer_infos = {info.rank: info for info in met}
+            self._resources = resources.pop_all()
+        self._name, self._dump_folder = this.name, start.settings.dump_folder
+        self._has_classes = start.settings.traffic_classes
+        self._services = Services(
+            start.backend, start.listener, start.control, self._dump_on_failure
+        )
+        # torch keeps only the C++ half of a store that is written in Python, so the root is kept.
+        self._stores = [this.store, without_prefixes(store)]
+        start.listener.handlers["link"] = self._answer
+        start.listener.on_error = self._fail_to_listen
+        budget.limit = Bytes(start.settings.device_memory, start.settings.host_memory)
+        # A later job knows fewer of the ranks that share this host's cores.
+        if not _jobs:
+            _core.pool_resize(self._peer_infos[rank].threads)
+        _jobs.append(self)
+        if _destroy_all not in exiting.at_the_end:
+            exiting.after_main.append(_after_main)
+            exiting.at_the_end.append(_destroy_all)
+            exiting.watch()
+
+    def make_group(
+        self,
+        ranks: Sequence[int],
+        timeout: float,
+        pg_options: Any,
+        own: Budget | None = None,
+        is_bulk: bool = False,
+    ) -> Communicator:
+        if os.getpid() != self._pid:
+            raise next(iter(self._groups.values())).health.error()
+        with self._lock:
+            self._has_dumped = False
+            self._made[tuple(ranks)] += 1
+            name = f"{name_of(ranks)}.{self._made[tuple(ranks)]}"
+        peer_infos = [self._peer_infos[rank] for rank in ranks]
+        group = Communicator(name, peer_infos, ranks.index(self._rank), timeout, self._services)
+        self._groups[name] = group
+        try:
+            for notice in self._services.control.tree.notices():
+                group.monitor.on_notice(notice)
+            is_bulk = is_bulk and self._has_classes
+            group.assemble(self._stores[0], pg_options, own or budget, is_bulk)
+        except BaseException as error:
+            if isinstance(error, HetcclError) and error.ranks:
+                # Peers that got further must blame the same ranks, and not this one.
+                group.health.fail(type(error), str(error), error.ranks)
+            group.health.fail_on(error, "making the group")
+            self._forget(group)
+            raise
+        self._undestroyed[name] = group
+        return group
+
+    def destroy_group(self, group: Communicator) -> None:
+        # A group is destroyed once, however many threads and signal handlers ask.
+        if os.getpid() != self._pid or not self._undestroyed.pop(group.name, None):
+            return
+        # In a `finally` or a handler: the peers may be waiting elsewhere, so do not wait for them.
+        if (error := exiting.error_in_hand()) and group.busy:
+            group.health.fail_here(f"ended with {error!r}")
+        try:
+            _let_callbacks_end()
+            group.close()
+        except BaseException as interruption:
+            group.health.fail_on(interruption, "destroying the group")
+            raise
+        finally:
+            self._forget(group)
+            group.health.log_if_unheard(math.inf)
+
+    def destroy_later(self, group: Communicator) -> None:
+        """For the garbage collector, which may run on any thread and under any lock."""
+        if group.name in self._undestroyed:
+            ending = partial(self.destroy_group, group)
+            threading.Thread(target=ending, name="hetccl-end", daemon=False).start()
+
+    def disown(self) -> None:
+        self._undestroyed.clear()
+        for group in self._groups.values():
+            group.disown()
+
+    def dump(self, folder: Path) -> Path:
+        with self._lock:
+            groups = [group.state() for group in list(self._groups.values())]
+            return dumps.write(folder, self._name, self._peer_infos[self._rank], groups)
+
+    def on_notice(self, notice: Message) -> None:
+        for group in list(self._groups.values()):
+            group.monitor.on_notice(notice)
+
+    def on_tick(self) -> None:
+        for group in self.assembled_groups():
+            group.on_tick()
+        free_stranded()
+
+    def last_call(self, group: str) -> Last:
+        found = self._groups.get(group)
+        return found.monitor.recorder.last() if found else (0, "")
+
+    def partners(self, group: str) -> list[int]:
+        """The world ranks with which this one has a send or receive outstanding in the group."""
+        found = self._groups.get(group)
+        transfers = found.state()["transfers"] if found else []
+        return sorted({each["peer"] for each in transfers} - {None})
+
+    def assembled_groups(self) -> list[Communicator]:
+        return [group for group in list(self._groups.values()) if group.assembled.is_set()]
+
+    def _dump_on_failure(self) -> None:
+        """Later failures only follow from the first, unless the program goes on to a new group."""
+        with self._lock:
+            has_dumped, self._has_dumped = self._has_dumped, True
+        try:
+            if self._dump_folder and not has_dumped:
+                self.dump(self._dump_folder)
+        except OSError as error:
+            log.warning("hetccl: rank %d cannot write to HETCCL_DUMP_DIR: %s", self._rank, error)
+
+    def _fail_to_listen(self, error: OSError) -> None:
+        for group in list(self._groups.values()):
+            group.health.fail_on(error, "accepting a connection")
+
+    def _answer(self, connection: Connection, hello: Message) -> None:
+        # The caller finished making the group, so this rank has at least begun to.
+        while group := self._groups.get(hello["group"]):
+            if group.assembled.wait(0.1):
+                return group.links.answer(connection, hello)
+
+    def _forget(self, group: Communicator) -> None:
+        with self._lock:
+            self._groups.pop(group.name, None)
+            if self._groups or self not in _jobs:
+                return
+            _jobs.remove(self)
+        self._resources.close()
+        self._stores.clear()
+        free_stranded()
+        if not _jobs:
+            _core.pool_resize(1)

@@ -1,0 +1,54 @@
+"""Lets a signal handler, or a finalizer, destroy a group while its thread is inside hetccl.
+
+The interrupted code cannot go on until the handler returns. It may hold the locks that destroying
+needs, and it still uses the memory that destroying frees. So another thread does the destroying.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+
+from .communicator import Communicator
+
+# Every call, wait and change of a group's state has a frame of one of these modules.
+_ENGINE = {
+    f"hetccl.{name}"
+    for name in (
+        "comm.communicator",
+        "comm.job",
+        "fault.health",
+        "p2p.progress",
+        "executor.pending",
+        "c10d.work",
+    )
+}
+# A call that is about to end gets this long before its group is failed.
+_GRACE_SECONDS = 0.5
+
+
+def end_safely(end: Callable[[], None], *groups: Communicator) -> None:
+    """Calls `end`, which destroys the groups. After an interruption it may return first."""
+    if not _has_interrupted_hetccl():
+        return end()
+    ender = _started(end)
+    ender.join(_GRACE_SECONDS)
+    for group in groups:
+        if group.busy:
+            _started(partial(group.health.fail_here, "destroyed the group during a call"))
+    ender.join(_GRACE_SECONDS)
+
+
+def _has_interrupted_hetccl() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") in _ENGINE for frame, _ in frames)
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    # Not a daemon, so that the process waits for it.
+    thread = threading.Thread(target=work, name="hetccl-end", daemon=False)
+    thread.start()
+    return thread

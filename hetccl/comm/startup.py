@@ -1,0 +1,212 @@
+"""How a process meets the others of its job.
+
+It joins the control tree first, so that a death during the slower steps is noticed at once.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import resource
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..bootstrap import address
+from ..bootstrap.generation import Generation
+from ..bootstrap.listener import Listener
+from ..bootstrap.peer_info import Contact, PeerInfo
+from ..bootstrap.rendezvous import Rendezvous, store_host
+from ..common.constants import VERSION
+from ..common.failure import Failure
+from ..common.log import show_info
+from ..common.settings import Settings
+from ..device.contract import DeviceBackend
+from ..discovery.domains import check_addresses, reconcile, require_one_topology_file
+from ..discovery.locality import Locality
+from ..errors import PeerError
+from ..fault.control_plane import ControlPlane, Groups
+from ..fault.tree import neighbours_of
+from ..link import selection
+
+_PROBE_SECONDS = 0.5
+
+
+class Startup:
+    """What it opens goes into `resources`."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        ranks: Sequence[int],
+        rank: int,
+        timeout: float,
+        resources: ExitStack,
+    ) -> None:
+        self._generation, self._ranks, self._rank, self._timeout = generation, ranks, rank, timeout
+        self._resources = resources
+        self._rendezvous = Rendezvous(generation.store, ranks, rank, timeout, self._check)
+        index = ranks.index(rank)
+        self._neighbours = [ranks[at] for at in neighbours_of(index, len(ranks))]
+        self._parent = self._neighbours[0] if index else None
+        self._next_probe = time.monotonic() + _PROBE_SECONDS
+        self._hosts: dict[int, str] = {}
+        self._joined = False
+
+    def meet(
+        self, groups: Groups, device_id: torch.device | None, one_launch: bool
+    ) -> list[PeerInfo]:
+        """Every rank's card. Ranks of `one_launch` must all have the same topology file."""
+
+        def introduce() -> dict[str, Any]:
+            return asdict(self._peer_info(self._join_tree(groups), device_id))
+
+        try:
+            peer_infos = [PeerInfo.from_json(info) for info in self._rendezvous.exchange(introduce)]
+        finally:
+            # It refers back to this object, and that cycle would keep the store's port in use.
+            del self._rendezvous
+        mine = peer_infos[self._ranks.index(self._rank)]
+        if mine.local_name != self.listener.local_name:
+            raise ValueError(
+                f"another process, on {mine.host}, is also rank {self._rank} on this store; give "
+                "each member a rank of its own, and each group a PrefixStore of its own"
+            )
+        if one_launch:
+            require_one_topology_file(peer_infos)
+        peer_infos = reconcile(peer_infos)
+        self.control.meet(peer_infos)
+        return peer_infos
+
+    def _join_tree(self, groups: Groups) -> Contact:
+        self.settings = settings = Settings.from_environment(selection.transport_settings())
+        # A process has one place in the cluster, whatever its rank is in a later group.
+        world = dist.group.WORLD
+        place = (world.rank(), world.size()) if world else (self._rank, len(self._ranks))
+        self._locality = Locality(settings, *place)
+        if settings.debug:
+            show_info()
+        # As NCCL does: a link to each of a thousand peers would pass the usual soft limit.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self.listener = listener = Listener(self._address())
+        self._resources.callback(listener.close)
+        me = Contact(
+            rank=self._rank,
+            version=VERSION,
+            host=socket.gethostname(),
+            network=address.network_identity(),
+            address=listener.address,
+            port=listener.port,
+            local_name=listener.local_name,
+        )
+        self.control = ControlPlane(me, listener, groups)
+        self._resources.callback(self.control.close)
+        self._joined = True
+        listener.open((settings.secret + self._generation.secret).encode())
+        self._generation.store.set(f"contact/{self._rank}", json.dumps(asdict(me)))
+        if self._parent is not None:
+            self._attach(me, self._rendezvous.read(f"contact/{self._parent}"))
+        return me
+
+    def _address(self) -> str:
+        if self._locality.interface:
+            return address.address_of_interface(self._locality.interface)
+        target = store_host(self._generation.store) or os.environ.get("MASTER_ADDR")
+        return address.address_towards(target or socket.gethostname())
+
+    def _attach(self, me: Contact, found: dict[str, Any]) -> None:
+        # Ranks must make the same plans. These three fields are all that versions need share.
+        if found["version"] != me.version:
+            raise ValueError(
+                f"rank {found['rank']} on {found['host']} runs hetccl {found['version']}, but {me} "
+                f"runs hetccl {me.version}; install one version on all ranks"
+            )
+        parent = Contact(**found)
+        check_addresses([parent, me])
+        try:
+            self.control.tree.attach(parent, self._timeout)
+        except OSError as error:
+            # Some interfaces, such as docker0, have the same address on every host.
+            dialed_itself = parent.address == me.address and parent.network != me.network
+            if isinstance(error, ConnectionRefusedError) and not dialed_itself:
+                cause = (
+                    f"{parent} died at start-up, or a firewall keeps {me} from {parent.address} "
+                    f"port {parent.port}"
+                )
+                raise Failure.of(PeerError, cause, [parent.rank]).raised() from None
+            cause = (
+                f"{me} cannot reach {parent} at {parent.address} port {parent.port}: {error}; "
+                "check HETCCL_SOCKET_IFNAME and HETCCL_SECRET on both, and the firewall"
+            )
+            raise Failure.of(PeerError, cause, [parent.rank, me.rank]).raised() from None
+
+    def _check(self) -> None:
+        if not self._joined:
+            return
+        self._probe_children()
+        for notice in self.control.tree.notices():
+            if notice["type"] == "died":
+                cause = (
+                    f"rank {notice['rank']} on {notice['host']} died; its own output may say why"
+                )
+                raise Failure.of(PeerError, cause, [notice["rank"]]).raised()
+
+    def _probe_children(self) -> None:
+        """One that died while it waited for this rank has no connection to show it."""
+        store, tree = self._generation.store, self.control.tree
+        if time.monotonic() < self._next_probe:
+            return
+        for rank in set(self._neighbours) - tree.ever_joined - {self._parent}:
+            if store.check([f"contact/{rank}"]):
+                child = json.loads(store.get(f"contact/{rank}"))
+                if address.has_gone(child["address"], child["port"], child["network"]):
+                    tree.announce({"type": "died", "rank": rank, "host": child["host"]})
+        self._next_probe = time.monotonic() + _PROBE_SECONDS
+
+    def _peer_info(self, me: Contact, device_id: torch.device | None) -> PeerInfo:
+        settings = self.settings
+        vendor, backend = self._locality.open_backend(device_id)
+        nics = [nic.name for nic in self._locality.stated.nics]
+        libraries = ("auto", "builtin", backend.library.name)
+        if settings.library not in libraries:
+            raise ValueError(
+                f"HETCCL_LIBRARY={settings.library!r} cannot be used on {backend.device}; "
+                f"use one of: {', '.join(libraries)}"
+            )
+        self.backend = backend
+        device = backend if isinstance(backend, DeviceBackend) else None
+        return PeerInfo(
+            **asdict(me),
+            machine=address.machine_identity(),
+            cores=len(os.sched_getaffinity(0)),
+            machine_cores=os.cpu_count() or 1,
+            vendor=vendor,
+            architecture=platform.machine(),
+            device=device.identity if device else "",
+            reaches=device.reaches if device else [],
+            seat=device.seat if device else "",
+            library=backend.library.name,
+            library_version=backend.library_version(),
+            library_lacks=sorted(backend.library.lacks),
+            adverts={
+                name: transport.advertise(backend, settings.transport, nics)
+                for name, transport in selection.transports().items()
+            },
+            domain=self._locality.domain,
+            wants_library=settings.library,
+            wants_transport=settings.transport,
+            wants_reduce=settings.reduce,
+            wire_dtype=settings.wire_dtype,
+            require_direct=settings.require_direct,
+            threads=settings.threads,
+            sockets=settings.sockets,
+            stated=self._locality.stated,
+        )

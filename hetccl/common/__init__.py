@@ -1,0 +1,1 @@
+"""What every package may use: constants, settings, the log, and the form of a failure."""

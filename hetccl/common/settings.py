@@ -1,0 +1,133 @@
+"""The HETCCL_* environment variables, read and checked when a job starts."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import _core
+from .constants import DEVICE_MEMORY, HOST_MEMORY
+from .log import warn_once
+from .text import escaped
+
+_NAMES = (
+    "DOMAIN", "DEVICE", "LIBRARY", "TRANSPORT", "REDUCE", "WIRE_DTYPE", "SOCKET_IFNAME",
+    "REQUIRE_DIRECT", "DEBUG", "SECRET", "DEVICE_MEMORY", "HOST_MEMORY", "THREADS", "SOCKETS",
+    "DUMP_DIR", "TOPOLOGY", "TRAFFIC_CLASSES",
+)  # fmt: skip
+_WIRE_DTYPES = {"none": "none", "bf16": "bf16", "bfloat16": "bf16"}
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def parse_bytes(size: str) -> int:
+    """A size such as 4096, 256M, 1.5 GiB or 64kb. Units are binary, as in nccl-tests."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", size.strip().lower())
+    if not match:
+        raise ValueError(f"{size!r} is not a size; write it like 4096, 64K, 256M or 1G")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def parse_path(path: str | os.PathLike[str]) -> Path:
+    """A path with its leading `~` or `~user` expanded."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(
+            f"{os.fspath(path)!r} begins with the home folder of an unknown user; write the path "
+            "in full"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    domain: str
+    device: str
+    library: str
+    transport: str
+    reduce: str
+    wire_dtype: str
+    interface: str
+    require_direct: bool
+    debug: bool
+    secret: str
+    device_memory: int
+    host_memory: int
+    threads: int  # 0: decided from the cores
+    sockets: int
+    dump_folder: Path | None
+    topology: str
+    traffic_classes: bool
+
+    @classmethod
+    def from_environment(cls, transports: Mapping[str, Iterable[str]]) -> Settings:
+        """`transports` has the names of each one's own settings."""
+        for complaint in unknown(transports):
+            warn_once(complaint)
+        return cls(
+            domain=text("DOMAIN"),
+            device=text("DEVICE").lower(),
+            library=text("LIBRARY").lower() or "auto",
+            transport=_choice("TRANSPORT", ["auto", *transports]),
+            reduce=_choice("REDUCE", ["auto", "border", "local"]),
+            wire_dtype=_WIRE_DTYPES[_choice("WIRE_DTYPE", list(_WIRE_DTYPES))],
+            interface=text("SOCKET_IFNAME"),
+            require_direct=_choice("REQUIRE_DIRECT", ["0", "1"]) == "1",
+            debug=_choice("DEBUG", ["warn", "info"]) == "info",
+            secret=text("SECRET"),
+            device_memory=_size("DEVICE_MEMORY", DEVICE_MEMORY),
+            host_memory=_size("HOST_MEMORY", HOST_MEMORY),
+            threads=number("THREADS", 1, 64, default=0),
+            sockets=number("SOCKETS", 1, _core.MAX_SOCKETS, default=0),
+            dump_folder=dump_folder(),
+            topology=text("TOPOLOGY"),
+            traffic_classes=_choice("TRAFFIC_CLASSES", ["1", "0"]) == "1",
+        )
+
+
+def unknown(transports: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    known = [f"HETCCL_{name}" for own in (_NAMES, *transports.values()) for name in own]
+    for name in sorted(os.environ):
+        if name.startswith("HETCCL_") and name not in known:
+            near = difflib.get_close_matches(name, known, 1, 0.85)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            yield f"{escaped(name)} is not a setting of this version, and has no effect{hint}"
+
+
+def text(name: str) -> str:
+    return os.environ.get(f"HETCCL_{name}", "").strip()
+
+
+def dump_folder() -> Path | None:
+    try:
+        return parse_path(text("DUMP_DIR")).absolute() if text("DUMP_DIR") else None
+    except ValueError as error:
+        raise ValueError(f"HETCCL_DUMP_DIR={error}") from None
+
+
+def _choice(name: str, choices: list[str]) -> str:
+    """The first choice is the default."""
+    value = text(name).lower() or choices[0]
+    if value not in choices:
+        raise ValueError(f"HETCCL_{name}={text(name)!r} is not one of: {', '.join(choices)}")
+    return value
+
+
+def _size(name: str, default: int) -> int:
+    try:
+        return parse_bytes(text(name) or str(default))
+    except ValueError as error:
+        raise ValueError(f"HETCCL_{name}={error}") from None
+
+
+def number(name: str, least: int, most: int, default: int) -> int:
+    given = text(name)
+    if not given:
+        return default
+    match = re.fullmatch(r"[-+]?\d{1,9}|(0x[\da-f]{1,8})", given.lower())
+    if not (match and least <= (value := int(given, 16 if match[1] else 10)) <= most):
+        raise ValueError(f"HETCCL_{name}={given!r} is not a whole number from {least} to {most}")
+    return value

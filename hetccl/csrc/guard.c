@@ -1,0 +1,278 @@
+#include "guard.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "pump.h"
+
+enum { PAUSES = 64 };
+/* A system call evicts the caller's working set, which costs more than a short wait does. */
+#define BUSY_NS (100 * MICROSECOND)
+#define SPIN_NS (200 * MICROSECOND)
+#define CHECK_NS (20 * MILLISECOND)
+/* Released streams write garbage, so the marks and the abort get this long to reach the peers. */
+#define GRACE_NS (200 * MILLISECOND)
+#define FAR_AHEAD (UINT32_C(1) << 30)
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Guard *guards;
+static bool watchdog_running;
+
+static void mark_failed(Link *link) {
+    link_page_fail(link->page);
+    link_ring_doorbell(link);
+}
+
+uint32_t guard_oldest_call(Guard *guard) {
+    if (guard->failure) return guard->failed_in;
+    return (guard->finished ? *guard->finished : guard->retired) + 1;
+}
+
+static void drop_first_own_timeout(Guard *guard) {
+    OwnTimeout *first = guard->own_timeouts;
+    guard->own_timeouts = first->next;
+    free(first);
+}
+
+static int64_t timeout_locked(Guard *guard) {
+    uint32_t oldest = guard_oldest_call(guard);
+    while (guard->own_timeouts && reached(oldest - 1, guard->own_timeouts->number))
+        drop_first_own_timeout(guard);
+    const OwnTimeout *own = guard->own_timeouts;
+    return own && own->number == oldest ? own->ns : guard->timeout_ns;
+}
+
+int64_t guard_timeout(Guard *guard) {
+    if (!guard->own_timeouts) return guard->timeout_ns;
+    pthread_mutex_lock(&lock);
+    int64_t ns = timeout_locked(guard);
+    pthread_mutex_unlock(&lock);
+    return ns;
+}
+
+bool guard_time_call(Guard *guard, uint32_t number, int64_t ns) {
+    OwnTimeout *own = malloc(sizeof *own);
+    if (!own) return false;
+    *own = (OwnTimeout){NULL, number, ns};
+    pthread_mutex_lock(&lock);
+    timeout_locked(guard); /* drops those of calls that have finished */
+    OwnTimeout *last = guard->own_timeouts;
+    while (last && last->next) last = last->next;
+    if (last)
+        last->next = own;
+    else
+        guard->own_timeouts = own;
+    pthread_mutex_unlock(&lock);
+    return true;
+}
+
+static void fail_locked(Guard *guard, Cause cause, int peer) {
+    if (guard->failure) return;
+    guard->failed_in = guard_oldest_call(guard);
+    guard->failure = (uint64_t)(uint32_t)peer << 32 | cause;
+    for (Link *link = guard->links; link; link = link->next) mark_failed(link);
+    word_wake(&guard->bell.value);
+}
+
+/* The lock keeps another thread from closing the guard and freeing the links meanwhile. */
+void guard_fail(Guard *guard, Cause cause, int peer) {
+    pthread_mutex_lock(&lock);
+    fail_locked(guard, cause, peer);
+    pthread_mutex_unlock(&lock);
+}
+
+void guard_poll(Guard *guard) {
+    pthread_mutex_lock(&lock);
+    for (Link *link = guard->links; link; link = link->next)
+        if (link->page->failed) fail_locked(guard, PEER_FAILED, link->peer);
+    pthread_mutex_unlock(&lock);
+}
+
+void guard_add(Guard *guard, Link *link) {
+    pthread_mutex_lock(&lock);
+    link->next = guard->links;
+    guard->links = link;
+    pthread_mutex_unlock(&lock);
+    if (guard->failure) mark_failed(link);
+}
+
+/* Spins, then yields, then sleeps: quick when the peer runs, and kind when it needs this core. */
+static void relax(Counter *counter, uint32_t seen, bool polled, int64_t waited_ns) {
+    if (waited_ns < SPIN_NS) {
+        sched_yield();
+        return;
+    }
+    counter->sleeping = 1;
+    word_sleep(&counter->value, seen, polled ? poll_interval(waited_ns) : CHECK_NS);
+}
+
+static bool spin(Counter *counter, uint32_t target) {
+    for (int pause = 0; pause < PAUSES; pause++) {
+        if (reached(counter->value, target)) return true;
+        cpu_pause();
+    }
+    return false;
+}
+
+Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t target,
+                      const Interrupt *interrupt) {
+    if (link->driven ? !reached(counter->value, target) : !spin(counter, target)) {
+        int64_t start = now_ns(), next_check = CHECK_NS;
+        while (!guard->failure && !link->page->failed) {
+            /* Read first: a peer that closes has already made its last bump. */
+            bool closed = link->rx->closed;
+            uint32_t seen = counter->value;
+            if (reached(seen, target)) break;
+            int64_t waited = now_ns() - start;
+            if (closed) {
+                guard_fail(guard, PEER_CLOSED, link->peer);
+            } else if (waited > guard_timeout(guard)) {
+                guard_fail(guard, TIMED_OUT, link->peer);
+            } else if (waited > next_check && interrupt && interrupt->check) {
+                next_check = waited + CHECK_NS;
+                if (interrupt->check(interrupt->context)) guard_fail(guard, INTERRUPTED, -1);
+            } else if (link->driven) {
+                bool spins = link->spins && waited < SPIN_NS;
+                pump_drive(guard->links, counter, target, spins ? 0 : CHECK_NS);
+            } else if (link->spins && waited < BUSY_NS) {
+                spin(counter, target);
+            } else {
+                relax(counter, seen, link->polled, waited);
+            }
+        }
+    }
+    if (link->page->failed) guard_fail(guard, PEER_FAILED, link->peer);
+    return guard_cause(guard);
+}
+
+bool counter_wait(Counter *counter, uint32_t target, bool polled, int64_t ns) {
+    /* Python waits in slices, and a long wait must not begin to spin again at each. */
+    static _Thread_local struct {
+        Counter *counter;
+        uint32_t target;
+        int64_t since, until;
+    } last;
+    if (spin(counter, target)) return true;
+    int64_t start = now_ns();
+    bool resumes =
+        last.counter == counter && last.target == target && start - last.until < CHECK_NS;
+    for (int64_t since = resumes ? last.since : start;;) {
+        uint32_t seen = counter->value;
+        int64_t now = now_ns();
+        if (reached(seen, target)) return true;
+        if (now - start >= ns) {
+            if (ns) last = (__typeof__(last)){counter, target, since, now};
+            return false;
+        }
+        relax(counter, seen, polled, now - since);
+    }
+}
+
+uint32_t guard_activity(Guard *guard) {
+    uint32_t sum = guard->bell.value + guard_cause(guard);
+    pthread_mutex_lock(&lock);
+    for (Link *link = guard->links; link; link = link->next)
+        if (link->point_to_point)
+            sum += link->rx->filled.value + link->tx->drained.value + link->rx->closed + 1;
+    pthread_mutex_unlock(&lock);
+    return sum;
+}
+
+void guard_wait_activity(Guard *guard, uint32_t seen, int64_t waited_ns, int64_t ns) {
+    for (int64_t start = now_ns();;) {
+        uint32_t bell = guard->bell.value;
+        int64_t waited = now_ns() - start;
+        if (guard_activity(guard) != seen || waited >= ns) return;
+        relax(&guard->bell, bell, true, waited_ns + waited);
+    }
+}
+
+static void watch_link(Guard *guard, Link *link) {
+    struct pollfd lifeline = {link->lifeline, POLLRDHUP, 0};
+    if (!link->rx->closed && link->lifeline >= 0 && poll(&lifeline, 1, 0) > 0)
+        link_page_close(link->page, link->rx);
+    if (link->page->failed) fail_locked(guard, PEER_FAILED, link->peer);
+    if (link->rx->closed && link->streamed &&
+        !(reached(link->rx->filled.value, link->received) &&
+          reached(link->tx->drained.value, link->sent - RING_SLOTS)))
+        fail_locked(guard, PEER_CLOSED, link->peer);
+}
+
+static void watch_stream(Guard *guard, int64_t now) {
+    uint32_t finished = *guard->finished;
+    bool idle = finished == guard->enqueued;
+    if (idle || finished != guard->last_finished) guard->last_progress = now;
+    guard->last_finished = finished;
+    if (now - guard->last_progress > timeout_locked(guard)) fail_locked(guard, TIMED_OUT, -1);
+    if (!guard->failure) return;
+    if (!guard->failed_at) guard->failed_at = now;
+    if (idle || now - guard->failed_at < GRACE_NS) return;
+    /* Again on every round, since the peer's stream may still write these counters. CUDA's wait
+     * wraps and HIP's does not, so the rounds take turns with the value that frees each. */
+    bool wraps = guard->releases++ % 2 == 0;
+    for (Link *link = guard->links; link; link = link->next) {
+        if (!link->streamed) continue;
+        link->rx->filled.value = wraps ? link->received + FAR_AHEAD : UINT32_MAX;
+        link->tx->drained.value = wraps ? link->sent + FAR_AHEAD : UINT32_MAX;
+    }
+}
+
+static void *watchdog(void *unused) {
+    pthread_mutex_lock(&lock);
+    while (guards) {
+        for (Guard *guard = guards; guard; guard = guard->next) {
+            for (Link *link = guard->links; link; link = link->next) watch_link(guard, link);
+            if (guard->finished) watch_stream(guard, now_ns());
+        }
+        pthread_mutex_unlock(&lock);
+        nanosleep(&(struct timespec){0, 50 * MILLISECOND}, NULL);
+        pthread_mutex_lock(&lock);
+    }
+    watchdog_running = false;
+    pthread_mutex_unlock(&lock);
+    return NULL;
+}
+
+/* A forked child has none of these threads, and must not touch its parent's links. */
+void guard_forget_all(void) {
+    pthread_mutex_init(&lock, NULL);
+    for (; guards; guards = guards->next) {
+        guards->links = NULL;
+        guards->failure = ABORTED;
+    }
+    watchdog_running = false;
+}
+
+static int start_watchdog(void) {
+    pthread_t thread;
+    int error = start_thread(&thread, "hetccl-watchdog", watchdog, NULL);
+    return error ? error : pthread_detach(thread);
+}
+
+int guard_open(Guard *guard) {
+    pthread_mutex_lock(&lock);
+    int error = watchdog_running ? 0 : start_watchdog();
+    if (!error) {
+        watchdog_running = true;
+        guard->last_progress = now_ns();
+        guard->next = guards;
+        guards = guard;
+    }
+    pthread_mutex_unlock(&lock);
+    return error;
+}
+
+void guard_close(Guard *guard) {
+    pthread_mutex_lock(&lock);
+    for (Guard **entry = &guards; *entry; entry = &(*entry)->next) {
+        if (*entry == guard) {
+            *entry = guard->next;
+            break;
+        }
+    }
+    guard->links = NULL;
+    while (guard->own_timeouts) drop_first_own_timeout(guard);
+    pthread_mutex_unlock(&lock);
+}

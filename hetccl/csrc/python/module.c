@@ -1,0 +1,103 @@
+#include "binding.h"
+
+#include "../pool.h"
+#include "../pieces.h"
+#include "../pump.h"
+
+#define CONVERTER(name, type)                                   \
+    int name(PyObject *capsule, type **out) {                   \
+        return !!(*out = PyCapsule_GetPointer(capsule, #type)); \
+    }
+CONVERTER(as_link, Link)
+CONVERTER(as_guard, Guard)
+CONVERTER(as_relay, Relay)
+CONVERTER(as_program, Program)
+CONVERTER(as_runner, Runner)
+CONVERTER(as_script, Script)
+
+int as_address(PyObject *number, void **out) {
+    *out = PyLong_AsVoidPtr(number);
+    return *out || !PyErr_Occurred();
+}
+
+bool read_addresses(PyObject *list, char **out, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        PyObject *address = PyList_GetItem(list, (Py_ssize_t)i);
+        if (!address || !as_address(address, (void **)&out[i])) return false;
+    }
+    return true;
+}
+
+int as_ns(PyObject *number, int64_t *out) {
+    double seconds = PyFloat_AsDouble(number);
+    *out = (int64_t)((seconds < 0 ? 0 : seconds < 1e9 ? seconds : 1e9) * 1e9);
+    return !PyErr_Occurred();
+}
+
+static void destroy(PyObject *capsule) {
+    const char *type = PyCapsule_GetName(capsule);
+    void *object = PyCapsule_GetPointer(capsule, type);
+    if (!strcmp(type, "Guard")) guard_close(object);
+    free(object);
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
+}
+
+PyObject *create(const char *type, size_t size, PyObject *keep, void *out) {
+    void *object;
+    if (posix_memalign(&object, alignof(Counter), size)) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    memset(object, 0, size);
+    PyObject *capsule = PyCapsule_New(object, type, destroy);
+    if (!capsule) {
+        free(object);
+        return NULL;
+    }
+    Py_INCREF(keep);
+    PyCapsule_SetContext(capsule, keep);
+    memcpy(out, &object, sizeof object);
+    return capsule;
+}
+
+PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t limit) {
+    bool done = reached(counter->value, target);
+    if (!done && limit > 0) {
+        WITHOUT_GIL(done = counter_wait(counter, target, polled, limit));
+    }
+    return PyBool_FromLong(done);
+}
+
+static void in_forked_child(void) {
+    guard_forget_all();
+    pool_forget_all();
+    pump_forget_all();
+}
+
+static void watch_forks(void) {
+    pthread_atfork(pump_before_fork, pump_after_fork, in_forked_child);
+}
+
+PyMODINIT_FUNC PyInit__core(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hetccl._core", .m_size = -1};
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+    /* A second pump_before_fork would wait for the first's lock. */
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    if (PyModule_AddFunctions(module, link_functions) ||
+        PyModule_AddFunctions(module, guard_functions) ||
+        PyModule_AddFunctions(module, queue_functions) ||
+        PyModule_AddFunctions(module, relay_functions) ||
+        PyModule_AddFunctions(module, runner_functions) ||
+        PyModule_AddFunctions(module, sum_functions) || PyModule_AddIntMacro(module, RING_SLOTS) ||
+        PyModule_AddIntMacro(module, MAX_SOCKETS) || PyModule_AddIntMacro(module, TIMED_OUT) ||
+        PyModule_AddIntMacro(module, PEER_CLOSED) || PyModule_AddIntMacro(module, PEER_FAILED) ||
+        PyModule_AddIntMacro(module, MISMATCH) || PyModule_AddIntMacro(module, PIECE) ||
+        PyModule_AddIntMacro(module, CALL_ARGUMENTS) ||
+        PyModule_AddIntMacro(module, KERNEL_PLACES)) {
+        Py_DECREF(module);
+        return NULL;
+    }
+    return module;
+}

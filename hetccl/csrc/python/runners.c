@@ -1,0 +1,158 @@
+#include "binding.h"
+
+#include "../pool.h"
+
+FUNCTION(pool_resize) {
+    int threads;
+    PARSE("i", &threads);
+    WITHOUT_GIL(pool_resize(threads));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(program_new) {
+    const char *steps, *operands, *dtype, *op;
+    Py_ssize_t step_bytes, operand_bytes, tensors, itemsize;
+    long long first_tick, end_tick;
+    unsigned signature;
+    int ranks;
+    PyObject *links;
+    Program *program;
+    PARSE("y#y#O!nLLsznIi", &steps, &step_bytes, &operands, &operand_bytes, &PyTuple_Type, &links,
+          &tensors, &first_tick, &end_tick, &dtype, &op, &itemsize, &signature, &ranks);
+    Arithmetic arithmetic = {.itemsize = (size_t)itemsize};
+    if (op && !arithmetic_find(&arithmetic, dtype, op))
+        return PyErr_Format(PyExc_ValueError, "the host has no %s of %s", op, dtype);
+    Py_ssize_t link_count = PyTuple_Size(links);
+    size_t arrays = (size_t)(step_bytes + operand_bytes) + (size_t)link_count * sizeof(Link *);
+    PyObject *capsule = create("Program", sizeof *program + arrays, links, &program);
+    if (!capsule) return NULL;
+    char *memory = (char *)(program + 1);
+    *program = (Program){
+        .steps = memcpy(memory, steps, (size_t)step_bytes),
+        .operands = memcpy(memory + step_bytes, operands, (size_t)operand_bytes),
+        .links = (Link **)(memory + step_bytes + operand_bytes),
+        .step_count = (size_t)step_bytes / sizeof(Step),
+        .link_count = (size_t)link_count,
+        .tensor_count = (size_t)tensors,
+        .first_tick = first_tick,
+        .end_tick = end_tick,
+        .arithmetic = arithmetic,
+        .signature = signature,
+        .ranks = ranks,
+    };
+    for (Py_ssize_t i = 0; i < link_count; i++) {
+        if (!as_link(PyTuple_GetItem(links, i), &program->links[i])) {
+            Py_DECREF(capsule);
+            return NULL;
+        }
+    }
+    return capsule;
+}
+
+static bool signal_raised(void *context) {
+    Reentry *reentry = context;
+    PyEval_RestoreThread(reentry->thread);
+    bool raised = PyErr_CheckSignals();
+    reentry->thread = PyEval_SaveThread();
+    return raised;
+}
+
+static bool call_vendor(void *context, uint32_t number, size_t step, int64_t chunk) {
+    Reentry *reentry = context;
+    PyEval_RestoreThread(reentry->thread);
+    PyObject *result =
+        PyObject_CallFunction(reentry->function, "InL", number, (Py_ssize_t)step, (long long)chunk);
+    bool succeeded = result == Py_True;
+    Py_XDECREF(result);
+    reentry->thread = PyEval_SaveThread();
+    return succeeded;
+}
+
+FUNCTION(stamps_agree) {
+    Guard *guard;
+    Link *after, *before;
+    unsigned signature, number;
+    PARSE("O&O&O&II", as_guard, &guard, as_link, &after, as_link, &before, &signature, &number);
+    Reentry reentry = {PyEval_SaveThread(), NULL};
+    Cause cause = stamps_agree(guard, after, before, call_stamp(signature, number),
+                               &(Interrupt){signal_raised, &reentry});
+    PyEval_RestoreThread(reentry.thread);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(cause == OK);
+}
+
+FUNCTION(runner_new) {
+    Guard *guard;
+    Runner *runner;
+    PARSE("O&", as_guard, &guard);
+    PyObject *capsule = create("Runner", sizeof *runner, args, &runner);
+    if (capsule) runner_init(runner, guard);
+    return capsule;
+}
+
+FUNCTION(runner_launch) {
+    Runner *runner;
+    Program *program;
+    unsigned number;
+    int blocking, copies_back = 0;
+    PyObject *addresses;
+    Reentry reentry;
+    PARSE("O&O&pOIO!|p", as_runner, &runner, as_program, &program, &blocking, &reentry.function,
+          &number, &PyList_Type, &addresses, &copies_back);
+    Task *task = malloc(sizeof *task + program->tensor_count * sizeof(char *));
+    if (!task) return PyErr_NoMemory();
+    task->program = program;
+    task->number = number;
+    task->copies_back = copies_back;
+    if (!read_addresses(addresses, task->tensors, program->tensor_count)) {
+        free(task);
+        return NULL;
+    }
+    if (!blocking || runner->retired.value != number - 1) {
+        runner_submit(runner, task);
+        Py_RETURN_NONE;
+    }
+    reentry.thread = PyEval_SaveThread();
+    runner_execute(runner, task, &(Hooks){{signal_raised, &reentry}, call_vendor});
+    PyEval_RestoreThread(reentry.thread);
+    free(task);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(runner->succeeded == number);
+}
+
+FUNCTION(runner_wait) {
+    Runner *runner;
+    unsigned number;
+    int64_t limit;
+    PARSE("O&IO&", as_runner, &runner, &number, as_ns, &limit);
+    return wait_released(&runner->retired, number, false, limit);
+}
+
+FUNCTION(runner_succeeded) {
+    Runner *runner;
+    unsigned number;
+    PARSE("O&I", as_runner, &runner, &number);
+    return PyBool_FromLong(reached(runner->succeeded, number));
+}
+
+FUNCTION(runner_serve) {
+    Runner *runner;
+    Reentry reentry;
+    PARSE("O&O", as_runner, &runner, &reentry.function);
+    reentry.thread = PyEval_SaveThread();
+    runner_serve(runner, &(Hooks){{NULL, &reentry}, call_vendor});
+    PyEval_RestoreThread(reentry.thread);
+    if (PyErr_Occurred()) return NULL;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(runner_stop) {
+    Runner *runner;
+    PARSE("O&", as_runner, &runner);
+    runner_stop(runner);
+    Py_RETURN_NONE;
+}
+
+PyMethodDef runner_functions[] = {
+    METHOD(pool_resize),  METHOD(program_new),      METHOD(runner_new),   METHOD(runner_launch),
+    METHOD(runner_wait),  METHOD(runner_succeeded), METHOD(runner_serve), METHOD(runner_stop),
+    METHOD(stamps_agree), {NULL, NULL, 0, NULL},
+};

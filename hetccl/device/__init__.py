@@ -1,0 +1,1 @@
+"""A vendor's device and library: the contract that a backend meets, and its streams and memory."""

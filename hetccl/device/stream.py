@@ -1,0 +1,99 @@
+"""A stream made of what torch has for every device: copies, events, and a thread that follows."""
+
+from __future__ import annotations
+
+import ctypes
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from .. import _core
+from .contract import Event, Stream
+from .event import PooledEvent
+from .memory import Place
+from .native_call import COUNTER, MISSING, VALUE, NativeCall, Signals, address_of
+from .views import tensor_at
+
+_Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)
+
+
+def _write_64(address: int, value: int) -> int:
+    ctypes.c_uint64.from_address(address).value = value
+    return 0
+
+
+class WrappedStream(Stream):
+    """One of torch's. `runtime` is `torch.cuda` or the like."""
+
+    def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
+        self._runtime, self._stream, self._device = runtime, stream, device
+
+    def current(self) -> AbstractContextManager[object]:
+        directed: AbstractContextManager[object] = self._runtime.stream(self._stream)
+        return directed
+
+    def record_event(self) -> Event:
+        return PooledEvent(self._stream, self._device)
+
+    def wait_event(self, event: Event) -> None:
+        assert isinstance(event, PooledEvent)
+        event.event.wait(self._stream)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+
+class TorchStream(WrappedStream):
+    """It cannot wait for a counter, so whoever queues work has already waited on the host."""
+
+    def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
+        super().__init__(runtime, stream, device)
+        self._signals: queue.SimpleQueue[tuple[PooledEvent | None, int, int] | None] = (
+            queue.SimpleQueue()
+        )
+        self._callbacks = _Callback(self._set_counter), _Callback(_write_64)
+        calls = [NativeCall("a callback", address_of(c), (COUNTER, VALUE)) for c in self._callbacks]
+        self.handle, self.signals = 0, Signals(MISSING, *calls)
+
+    @contextmanager
+    def followed(
+        self, enter_thread: Callable[[], None], on_error: Callable[[Exception], None]
+    ) -> Iterator[Stream]:
+        """Runs the thread that sets counters."""
+        self._enter_thread, self._on_error = enter_thread, on_error
+        follower = threading.Thread(target=self._follow, name="hetccl-event", daemon=True)
+        follower.start()
+        try:
+            yield self
+        finally:
+            self._signals.put(None)
+            follower.join()
+
+    def copy(self, target: Place, source: Place, nbytes: int) -> None:
+        with self.current(), torch.inference_mode():
+            data = tensor_at(source, nbytes, torch.uint8)
+            tensor_at(target, nbytes, torch.uint8).copy_(data, non_blocking=True)
+
+    def _set_counter(self, address: int, value: int) -> int:
+        try:
+            mark = PooledEvent(self._stream, self._device)
+        except Exception as error:
+            self._on_error(error)
+            mark = None
+        self._signals.put((mark, address, value))
+        return 0
+
+    def _follow(self) -> None:
+        self._enter_thread()
+        while signal := self._signals.get():
+            mark, address, value = signal
+            try:
+                if mark:
+                    mark.event.synchronize()
+            except Exception as error:
+                self._on_error(error)
+            _core.counter_set(address, value)

@@ -1,0 +1,155 @@
+"""Which ranks of each domain carry the traffic between domains: how much, and how fast."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from ..bootstrap.peer_info import Nic, PeerInfo, Stated
+from ..link.contract import Transport, Uplink
+from ..planner import topology
+from ..planner.topology import Border, Domain, Fabric, Library, Speed
+
+# Unequal shares cost a library one call for each, so links this close count as equal.
+_NEARLY_EQUAL = 1.1
+_WEIGHT_STEPS = 720
+
+
+class Seat(NamedTuple):
+    """Where a rank is, and its ways out. Each NIC's name is unique in the job."""
+
+    rank: int
+    host: str  # the same for ranks that need no network between them
+    machine: str
+    nics: Sequence[Nic]
+    stated: Stated
+
+
+def stated_nics(host: str, stated: Stated) -> list[Nic]:
+    """None, unless the topology file gives the bandwidth of them all."""
+    nics = [nic._replace(name=f"{host}/{nic.name or nic.rail}") for nic in stated.nics]
+    return nics if all(nic.bandwidth for nic in nics) else []
+
+
+def find_seats(
+    peer_infos: Sequence[PeerInfo],
+    members: Mapping[str, Sequence[int]],
+    transports: Iterable[Transport],
+) -> dict[str, list[Seat]]:
+    """With the NICs that are stated, or else those of a transport that joins all the domains."""
+    found: dict[int, list[Uplink]] = {}
+    for transport in transports:
+        uplinks = {name: _nearest(peer_infos, ranks, transport) for name, ranks in members.items()}
+        if _joins(peer_infos, uplinks, transport):
+            found = {rank: nics for own in uplinks.values() for rank, nics in own.items()}
+            break
+
+    def seats(ranks: Sequence[int]) -> list[Seat]:
+        nics = {
+            rank: stated_nics(peer_infos[rank].network, peer_infos[rank].stated) for rank in ranks
+        }
+        if not any(nics.values()):
+            nics = {
+                rank: [_nic(peer_infos[rank], each) for each in found.get(rank, ())]
+                for rank in ranks
+            }
+        return [
+            Seat(r, peer_infos[r].network, peer_infos[r].machine, nics[r], peer_infos[r].stated)
+            for r in ranks
+        ]
+
+    return {name: seats(ranks) for name, ranks in members.items()}
+
+
+def outline(
+    name: str, seats: Sequence[Seat], library: Library | None, on_device: bool, over_network: bool
+) -> Domain:
+    """Through the kernel, or with no NIC known, every rank is an equal."""
+    stated, hosts = seats[0].stated, len({seat.host for seat in seats})
+    chosen = [seat for seat in seats if seat.stated.is_border]
+    chosen = chosen or [seat for seat in seats if over_network and seat.nics] or list(seats)
+    nics = _of_a_host(seats, hosts)
+    speeds = [1.0] * len(chosen)
+    if not over_network:
+        border = topology.THROUGH_MEMORY
+        border = border._replace(bandwidth=border.bandwidth * len(chosen))
+    elif all(seat.nics for seat in chosen):
+        sharers = Counter(nic.name for seat in chosen for nic in seat.nics)
+        speeds = [sum(nic.bandwidth / sharers[nic.name] for nic in seat.nics) for seat in chosen]
+        border = Speed(min(math.fsum(speeds), stated.link[0] or math.inf), nics.latency)
+    else:
+        border = nics._replace(bandwidth=nics.bandwidth * len({seat.host for seat in chosen}))
+    if not (over_network and chosen[0].nics):
+        border = _or_else(stated.link, border)
+    inside = topology.BETWEEN_DEVICES if on_device else topology.THROUGH_MEMORY
+    # A group with part of a torus is taken for a line of it.
+    shape = stated.shape if math.prod(stated.shape) == len(seats) else (len(seats),)
+    between = _or_else(stated.between_hosts, nics) if any(stated.between_hosts) else None
+    return Domain(
+        name,
+        tuple(seat.rank for seat in seats),
+        tuple(Border(s.rank, w, s.machine) for s, w in zip(chosen, _weights(speeds), strict=True)),
+        library,
+        hosts=hosts,
+        fabric=Fabric(stated.kind, _or_else(stated.inside, inside), between, shape),
+        border=border._replace(latency=stated.link[1] or border.latency),
+        nics=nics,
+    )
+
+
+def _or_else(stated: tuple[float, float], usual: Speed) -> Speed:
+    return Speed(stated[0] or usual.bandwidth, stated[1] or usual.latency)
+
+
+def _of_a_host(seats: Sequence[Seat], hosts: int) -> Speed:
+    """All of an average host's NICs."""
+    nics = {nic.name: nic.bandwidth for seat in seats for nic in seat.nics}
+    latency = max(nic.latency for seat in seats for nic in (*seat.stated.nics, Nic()))
+    if not nics:
+        return _or_else((0, latency), topology.OVER_ETHERNET)
+    return Speed(math.fsum(nics.values()) / hosts, latency or topology.RDMA_LATENCY)
+
+
+def _weights(speeds: list[float]) -> list[int]:
+    fastest = max(speeds)
+    if fastest <= _NEARLY_EQUAL * min(speeds):
+        return [1] * len(speeds)
+    steps = [max(1, round(_WEIGHT_STEPS * speed / fastest)) for speed in speeds]
+    unit = math.gcd(*steps)
+    return [each // unit for each in steps]
+
+
+def _nic(info: PeerInfo, uplink: Uplink) -> Nic:
+    return Nic(f"{info.machine}/{uplink.name}", uplink.gigabits * 1e9 / 8)
+
+
+def _nearest(
+    peer_infos: Sequence[PeerInfo], ranks: Sequence[int], transport: Transport
+) -> dict[int, list[Uplink]]:
+    """The ranks that reach a NIC, except those that are far from it while a neighbour is near."""
+    uplinks = {rank: nics for rank in ranks if (nics := transport.uplinks(peer_infos[rank]))}
+    served = {peer_infos[rank].machine for rank, nics in uplinks.items() if nics[0].near}
+    return {
+        rank: nics
+        for rank, nics in uplinks.items()
+        if nics[0].near
+        or peer_infos[rank].machine not in served
+        or peer_infos[rank].stated.is_border
+    }
+
+
+def _joins(
+    peer_infos: Sequence[PeerInfo],
+    uplinks: Mapping[str, Mapping[int, list[Uplink]]],
+    transport: Transport,
+) -> bool:
+    if len(uplinks) < 2 or not all(uplinks.values()):
+        return False
+    firsts = [peer_infos[min(own)] for own in uplinks.values()]
+    forced = {info.wants_transport for info in peer_infos} - {"auto"}
+    return forced <= {transport.name} and not any(
+        transport.refusal(one, other) for one, other in combinations(firsts, 2)
+    )

@@ -1,0 +1,68 @@
+"""A rank's domain, device and NICs: by its settings, and by the topology file if it has one."""
+
+from __future__ import annotations
+
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..bootstrap.address import interfaces
+from ..bootstrap.peer_info import Stated
+from ..common.log import warn_once
+from ..common.settings import Settings
+from ..device import registry
+from ..device.contract import Backend
+from ..link import selection
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..cluster.placement import Finder, Placement
+
+
+class Locality:
+    def __init__(self, settings: Settings, rank: int, ranks: int) -> None:
+        self._settings, self._rank = settings, rank
+        self.domain, self.interface, self.stated = settings.domain, settings.interface, Stated()
+        self._finder: Finder | None = None
+        self._placement: Placement | None = None
+        if settings.topology:
+            # Here, so that a job with no file does not wait for their libraries to load.
+            from ..cluster import description, placement
+
+            file = description.Description(Path(settings.topology))
+            self._finder = placement.Finder(file, rank, ranks, socket.gethostname(), self.domain)
+            if found := self._finder.early():
+                self._take(found)
+
+    def open_backend(self, device_id: torch.device | None) -> tuple[str, Backend]:
+        finder, early, device = self._finder, self._placement, self._settings.device
+        if finder and early and early.vendor and not (device or device_id):
+            device = early.vendor
+            if reason := registry.backends()[device].unavailable():
+                cause = f"it is {device}, but on {socket.gethostname()} {reason}"
+                raise finder.file.error((early.domain, "vendor"), cause)
+        vendor, backend = registry.open_backend(device, self._rank, device_id)
+        if finder:
+            listens_on = self.interface
+            if (found := finder.late(early, vendor)) is not early:
+                self._take(found)
+            if self.interface != listens_on:
+                cause = "an interface is chosen before the device, so state the hosts or the ranks"
+                raise finder.file.error((found.domain, "nics"), cause)
+        return vendor, backend
+
+    def _take(self, placement: Placement) -> None:
+        assert self._finder
+        self._placement, self.domain, self.stated = placement, placement.domain, placement.stated
+        named = [nic.name for nic in self.stated.nics if nic.name]
+        known = [name for each in selection.transports().values() for name in each.nics()]
+        if missing := [name for name in named if name not in known]:
+            cause = f"{socket.gethostname()} has no NIC {missing[0]}; it has {', '.join(known)}"
+            raise self._finder.file.error((self.domain, "nics"), cause)
+        for_tcp = [name for name in named if name in interfaces()]
+        self.interface = self.interface or next(iter(for_tcp), "")
+        if len(for_tcp) > 1:
+            warn_once(f"rank {self._rank} has {', '.join(for_tcp)}, but TCP uses {self.interface}")
+            used = (n for n in self.stated.nics if n.name not in {*for_tcp} - {self.interface})
+            self.stated = self.stated._replace(nics=tuple(used))

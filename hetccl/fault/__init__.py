@@ -1,0 +1,1 @@
+"""Noticing that a group has failed, finding out why, and telling every rank."""

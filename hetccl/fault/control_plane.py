@@ -1,0 +1,88 @@
+"""A job's control traffic: what goes over the tree, and the questions that peers dial in with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from ..bootstrap.connection import Connection, Message
+from ..bootstrap.listener import Listener
+from ..bootstrap.peer_info import Contact, PeerInfo
+from ..common.failure import Failure
+from .roll_call import Last, RollCall
+from .signatures import Run, Signatures
+from .splits import Balances, Entry
+from .tree import Tree
+
+
+class Groups(Protocol):
+    def on_notice(self, notice: Message) -> None: ...
+
+    def on_tick(self) -> None: ...
+
+    def last_call(self, group: str) -> Last: ...
+
+    def partners(self, group: str) -> list[int]: ...
+
+
+class ControlPlane:
+    def __init__(self, me: Contact, listener: Listener, groups: Groups) -> None:
+        self._listener, self._groups = listener, groups
+        self._peer_infos: Sequence[PeerInfo] = ()
+        self._signatures, self._balances = Signatures(), Balances()
+        self.tree = Tree(me, listener, self)
+        self.announce = self.tree.announce
+        listener.handlers["roll"] = self._answer_roll_call
+        listener.handlers["notice"] = lambda _, hello: self.announce(hello["notice"])
+        self.tree.start()
+
+    def meet(self, peer_infos: Sequence[PeerInfo]) -> None:
+        self._peer_infos = peer_infos
+        self.tree.meet(peer_infos)
+
+    def roll_call(self, group: str) -> RollCall:
+        return RollCall(self._listener, self._peer_infos, group)
+
+    def report_calls(self, group: str, own: Run) -> None:
+        self.tree.tell_neighbours(group, (own.end - 1, own.signatures[-1]))
+        self.compare(group, own)
+
+    def compare(self, group: str, run: Run) -> None:
+        outcome = self._signatures.compare(group, run)
+        if isinstance(outcome, Failure):
+            return self.announce({"type": "failed", "group": group, **outcome._asdict()})
+        if self.tree.has_parent:
+            for report in outcome.reports(group):
+                self.tree.report(report)
+
+    def add_balances(self, entries: Iterable[Entry]) -> None:
+        first_of_each = dict(reversed(self._balances.add(entries)))
+        for group, number in first_of_each.items():
+            self.announce({"type": "unbalanced", "group": group, "number": number})
+
+    def on_notice(self, notice: Message) -> None:
+        self._groups.on_notice(notice)
+
+    def on_report(self, report: Message) -> None:
+        if report["type"] == "calls":
+            self.compare(report["group"], Run.read(report))
+        else:
+            self.add_balances(report["entries"])
+
+    def on_tick(self) -> None:
+        self._groups.on_tick()
+        self._pass_on_balances()
+
+    def close(self) -> None:
+        self._pass_on_balances()
+        self.tree.close()
+
+    def _pass_on_balances(self) -> None:
+        for entries in self._balances.take_open() if self.tree.has_parent else ():
+            self.tree.report({"type": "balances", "entries": entries})
+
+    def _answer_roll_call(self, connection: Connection, hello: Message) -> None:
+        group = hello["group"]
+        self._groups.on_notice({"type": "roll call", "group": group})
+        last, partners = self._groups.last_call(group), self._groups.partners(group)
+        connection.send(last=last, partners=partners, neighbours=self.tree.heard_of(group))

@@ -1,0 +1,192 @@
+"""A group's dealings with the control tree: its calls go up, and news of its peers comes in."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from .. import _core
+from ..bootstrap.connection import Message
+from ..bootstrap.peer_info import PeerInfo
+from ..common.failure import Failure
+from ..errors import CallTimeoutError, MismatchError, PeerError
+from .control_plane import ControlPlane
+from .flight_recorder import FlightRecorder
+from .health import EXPLANATION_SECONDS, Health
+from .roll_call import Last, verdict
+from .signatures import Run
+from .splits import balance
+
+# No rank ends one of these before every rank has begun it.
+_MADE_BY_ALL = ("all_reduce(", "all_gather(", "reduce_scatter(", "barrier(")
+_CALLS_IN_A_GOODBYE = 8
+_STAGGER_SECONDS = 0.05
+
+
+class Monitor:
+    def __init__(
+        self,
+        name: str,
+        peer_infos: Sequence[PeerInfo],
+        rank: int,
+        timeout: float,
+        control: ControlPlane,
+        after_failure: Callable[[], None],
+    ) -> None:
+        self._name, self._peer_infos, self._rank = name, peer_infos, rank
+        self._control, self._after_failure = control, after_failure
+        self.recorder = FlightRecorder()
+        self.health = Health(peer_infos, peer_infos[rank], timeout, self)
+        # The number of the oldest collective that has not ended, or 0.
+        self.unfinished: Callable[[], int] = lambda: 0
+        # Calls past this number need a rank that has left, and `_leaver` is that rank.
+        self.last_possible: float = math.inf
+        self._leaver = peer_infos[rank]
+        self._roll_is_called = threading.Event()
+
+    def report(self) -> None:
+        """Sends the calls made since the last time to be compared with the other ranks'."""
+        first, signatures, exchanges = self.recorder.take_news()
+        if signatures and len(self._peer_infos) > 1:
+            self._control.report_calls(self._name, Run(self.health.me.rank, first, signatures))
+        self._control.add_balances(
+            (
+                self._name,
+                len(self._peer_infos),
+                n,
+                1,
+                balance(self._rank, call.sends, call.receives),
+            )
+            for n, call in exchanges
+        )
+
+    def leave(self, sent: dict[int, int]) -> None:
+        """`sent` has how many messages each world rank is to get from this one."""
+        self.report()
+        last = self.recorder.recent(_CALLS_IN_A_GOODBYE)
+        self._announce(
+            "left", rank=self.health.me.rank, sent=sorted(sent.items()),
+            calls=last[-1][0] if last else 0, last=[signature for _, signature in last],
+        )  # fmt: skip
+
+    def fail_for_leaver(self) -> None:
+        cause = (
+            f"{self._leaver} left the group after {self.last_possible} collectives, so it will "
+            "never make this one"
+        )
+        self.health.fail(PeerError, cause, [self._leaver.rank])
+
+    def on_notice(self, notice: Message) -> None:
+        kind, health = notice["type"], self.health
+        if kind in ("died", "exited"):
+            rank = notice["rank"]
+            if rank in health.peer_infos and rank not in health.left:
+                cause = f"{health.peer_infos[rank]} {kind}; its own output may say why"
+                health.accept(Failure.of(PeerError, cause, [rank]), is_news=False)
+        elif notice.get("group") != self._name:
+            return
+        elif kind == "failed":
+            health.accept(Failure.read(notice), is_news=False)
+        elif kind == "left" and notice["rank"] != health.me.rank:
+            self._on_left(notice)
+        elif kind in ("timed out", "roll call"):
+            health.await_roll_call("a rank of the group ran into its timeout and could not say why")
+            if kind == "roll call":
+                self._roll_is_called.set()
+        elif kind == "unbalanced":
+            self._on_unbalanced(notice["number"])
+        elif kind == "splits":
+            self._on_splits(notice)
+
+    def last_call(self) -> str:
+        number, signature = self.recorder.last()
+        return f", whose last collective is number {number}, {signature}" if number else ""
+
+    def on_failure(self, failure: Failure, is_news: bool) -> None:
+        if is_news:
+            self._announce("failed", **failure._asdict())
+        self._after_failure()
+
+    def on_mismatch(self) -> None:
+        self.report()
+        if (number := self.unfinished() or self.recorder.last()[0]) in self.recorder.exchanges:
+            self._announce("unbalanced", number=number)
+
+    def on_timeout(self, lead: str, suspects: Sequence[int]) -> None:
+        # The same words from every rank, so that they cross the tree once.
+        self._announce("timed out")
+        stuck = self.unfinished() or self.recorder.last()[0]
+        caller = threading.Thread(target=self._call_roll, args=(lead, stuck, suspects), daemon=True)
+        # Python starts no thread at exit, and the health then says what it knows.
+        with suppress(RuntimeError):
+            caller.start()
+
+    def _call_roll(self, lead: str, stuck: int, suspects: Sequence[int]) -> None:
+        # Most ranks time out together. The first few ask, and spare the rest.
+        time.sleep(_STAGGER_SECONDS * (self._rank // 4).bit_length())
+        if self._roll_is_called.is_set() or self.health.failure:
+            return
+        self._announce("roll call")
+        members = [info for info in self._peer_infos if info.rank not in self.health.left]
+        roll = self._control.roll_call(self._name)
+        roll.ask(members)
+        words, ranks = verdict(
+            roll, members, 0 if suspects else stuck, self._shared(stuck), suspects
+        )
+        failure = Failure.of(CallTimeoutError, f"{lead}. {words}", ranks)
+        # Before the caller hears of it, and perhaps exits.
+        roll.tell_the_cut_off(members, {"type": "failed", "group": self._name, **failure._asdict()})
+        self.health.accept(failure, is_news=True)
+
+    def _shared(self, stuck: int) -> Last:
+        """The last call that every rank must have made, since it has ended here."""
+        ended = [last for last in self.recorder.recent() if last[0] < stuck]
+        shared = (e for e in ended if e[1].startswith(_MADE_BY_ALL) and "count=0," not in e[1])
+        return max(shared, default=(0, ""))
+
+    def _on_left(self, notice: Message) -> None:
+        health, rank, calls = self.health, notice["rank"], notice["calls"]
+        # The ranks that were to compare its last calls with this one's may have gone too.
+        self.report()
+        self._control.compare(
+            self._name, Run(rank, calls + 1 - len(notice["last"]), notice["last"])
+        )
+        health.left[rank] = dict(notice["sent"]).get(health.me.rank, 0)
+        _core.guard_ring(health.guard)
+        if calls < self.last_possible:
+            self._leaver, self.last_possible = health.peer_infos[rank], calls
+        if self.recorder.last()[0] > self.last_possible:
+            self.fail_for_leaver()
+
+    def _on_unbalanced(self, number: int) -> None:
+        if call := self.recorder.exchanges.get(number):
+            self._announce("splits", number=number, member=self._rank, sends=list(call.sends),
+                           receives=list(call.receives))  # fmt: skip
+        cause = f"ranks disagree on the split sizes of the group's call number {number}, all_to_all"
+        self.health.suspect(Failure.of(MismatchError, cause, ()), EXPLANATION_SECONDS)
+
+    def _on_splits(self, notice: Message) -> None:
+        call, member, me = (
+            self.recorder.exchanges.get(notice["number"]),
+            notice["member"],
+            self._rank,
+        )
+        if not call:
+            return
+        for sender, receiver, sent, expected in (
+            (member, me, notice["sends"][me], call.receives[member]),
+            (me, member, call.sends[member], notice["receives"][me]),
+        ):
+            if sent != expected:
+                pair = self._peer_infos[sender], self._peer_infos[receiver]
+                cause = (
+                    f"ranks disagree on the group's call number {notice['number']}, all_to_all: "
+                    f"{pair[0]} sends {sent} elements to {pair[1]}, which expects {expected}"
+                )
+                self.health.fail(MismatchError, cause, [info.rank for info in pair])
+
+    def _announce(self, kind: str, **fields: object) -> None:
+        self._control.announce({"type": kind, "group": self._name, **fields})

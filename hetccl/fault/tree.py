@@ -1,0 +1,308 @@
+"""One tree of connections over the job's processes. It needs no store.
+
+A notice floods the whole tree. A report climbs towards the root. A connection that ends without a
+goodbye means that the process at its other end died, and the tree heals around any that goes.
+"""
+
+from __future__ import annotations
+
+import json
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from ..bootstrap.address import has_gone
+from ..bootstrap.connection import MAX_MESSAGE_BYTES, Connection, Message, encode, own, take_message
+from ..bootstrap.listener import Listener
+from ..bootstrap.peer_info import Contact
+from ..common.log import log
+
+FAN_OUT = 4
+TICK_SECONDS = 0.2
+_REMEMBERED_NOTICES = 1 << 15
+_REMEMBERED_GROUPS = 1024
+_GOODBYE_SECONDS = 1.0
+_HEAL_SECONDS = 10.0
+_INQUEST_SECONDS = 0.2
+
+
+class TreeObserver(Protocol):
+    def on_notice(self, notice: Message) -> None: ...
+
+    def on_report(self, report: Message) -> None: ...
+
+    def on_tick(self) -> None: ...
+
+
+@dataclass(eq=False)
+class _Neighbour:
+    rank: int
+    host: str
+    socket: socket.socket
+    inbox: bytearray = field(default_factory=bytearray)
+    outbox: bytearray = field(default_factory=bytearray)
+    # By group, the number and signature of the last call that it told of.
+    progress: dict[str, tuple[int, str]] = field(default_factory=dict)
+    # Until it has greeted, it may have been leaving as we connected.
+    greeted: bool = False
+
+    def flush(self) -> None:
+        # Only reading tells whether a broken connection had a goodbye in it.
+        try:
+            del self.outbox[: self.socket.send(self.outbox, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.outbox.clear()
+
+    def hang_up(self, deadline: float) -> None:
+        self.socket.settimeout(max(0.0, deadline - time.monotonic()))
+        self.socket.sendall(self.outbox, socket.MSG_NOSIGNAL)
+        self.socket.shutdown(socket.SHUT_WR)
+
+    def await_hang_up(self, deadline: float) -> None:
+        """Closing with input unread would reset the connection, and could lose the goodbye."""
+        while (left := deadline - time.monotonic()) > 0:
+            self.socket.settimeout(left)
+            if not self.socket.recv(1 << 16):
+                return
+
+
+def neighbours_of(index: int, size: int) -> list[int]:
+    """The parent, if there is one, and then the children, in a tree that has lost no rank."""
+    children = range(index * FAN_OUT + 1, min(size, (index + 1) * FAN_OUT + 1))
+    return [*[(index - 1) // FAN_OUT] * bool(index), *children]
+
+
+class Tree:
+    def __init__(self, me: Contact, listener: Listener, observer: TreeObserver) -> None:
+        self._me, self._listener, self._observer = me, listener, observer
+        self._everyone: Sequence[Contact] = ()
+        self._lock = threading.RLock()
+        self._neighbours: list[_Neighbour] = []
+        self._parent: _Neighbour | None = None
+        self.ever_joined: set[int] = set()
+        self._notices: dict[str, Message] = {}
+        self._gone: set[int] = set()
+        self._closing = False
+        self._healer: threading.Thread | None = None
+        self._alarm, self._bell = map(own, socket.socketpair())
+        self._thread = threading.Thread(target=self._run, name="hetccl-control", daemon=True)
+
+    def start(self) -> None:
+        self._listener.handlers["tree"] = self._adopt
+        self._thread.start()
+
+    @property
+    def has_parent(self) -> bool:
+        return self._parent is not None
+
+    def attach(self, parent: Contact, timeout: float) -> None:
+        hello: Message = {"to": "tree", "rank": self._me.rank, "host": self._me.host}
+        with self._listener.dial(parent, False, timeout, **hello) as connection:
+            self._add(connection, parent.rank, parent.host, is_parent=True)
+
+    def meet(self, everyone: Sequence[Contact]) -> None:
+        """The tree can heal from here on."""
+        self._everyone = everyone
+
+    def tell_neighbours(self, group: str, last_call: tuple[int, str]) -> None:
+        """So that they can say how far this rank had got, should it freeze."""
+        with self._lock:
+            for neighbour in self._neighbours:
+                if not neighbour.outbox:
+                    self._send(neighbour, {"progress": [group, *last_call]})
+
+    def heard_of(self, group: str) -> list[tuple[int, int, str]]:
+        with self._lock:
+            return [(n.rank, *n.progress[group]) for n in self._neighbours if group in n.progress]
+
+    def notices(self) -> list[Message]:
+        with self._lock:
+            return list(self._notices.values())
+
+    def announce(self, notice: Message, origin: _Neighbour | None = None) -> None:
+        key = json.dumps(notice, sort_keys=True)
+        with self._lock:
+            if key in self._notices:
+                return
+            self._notices[key] = notice
+            if len(self._notices) > _REMEMBERED_NOTICES:
+                del self._notices[next(iter(self._notices))]
+            if notice["type"] in ("exited", "died"):
+                self._gone.add(notice["rank"])
+            for neighbour in self._neighbours:
+                if neighbour is not origin:
+                    self._send(neighbour, {"notice": notice})
+        self._observer.on_notice(notice)
+
+    def report(self, report: Message) -> None:
+        """To the parent, unless that has stopped reading."""
+        with self._lock:
+            if self._parent and len(self._parent.outbox) < MAX_MESSAGE_BYTES:
+                self._send(self._parent, {"report": report})
+
+    def close(self) -> None:
+        self.announce({"type": "exited", "rank": self._me.rank})
+        # With no parent, the goodbye would not reach the rest of the tree.
+        if self._healer and self._everyone:
+            self._healer.join(_GOODBYE_SECONDS)
+        with self._lock:
+            self._closing = True
+            self._bell.send(b"\0")
+        if self._thread.is_alive():
+            self._thread.join()
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        for step in (_Neighbour.hang_up, _Neighbour.await_hang_up):
+            for neighbour in self._neighbours:
+                with suppress(OSError):
+                    step(neighbour, deadline)
+        for neighbour in self._neighbours:
+            neighbour.socket.close()
+        self._neighbours.clear()
+        self._parent = None
+        self._alarm.close()
+        self._bell.close()
+
+    def _send(self, neighbour: _Neighbour, message: Message) -> None:
+        neighbour.outbox += encode(message)
+        neighbour.flush()
+
+    def _adopt(self, connection: Connection, hello: Message) -> None:
+        self._add(connection, hello["rank"], hello["host"], is_parent=False)
+
+    def _add(self, connection: Connection, rank: int, host: str, is_parent: bool) -> None:
+        with self._lock:
+            if self._closing:
+                return
+            neighbour = _Neighbour(rank, host, connection.twin())
+            neighbour.socket.setblocking(False)
+            self._neighbours.append(neighbour)
+            self.ever_joined.add(rank)
+            if is_parent:
+                self._parent = neighbour
+            # This rank may leave before all of these have gone, so what matters most is first.
+            for notice in sorted(self._notices.values(), key=self._is_anothers_goodbye):
+                neighbour.outbox += encode({"notice": notice})
+            self._send(neighbour, {})
+            self._bell.send(b"\0")
+
+    def _is_anothers_goodbye(self, notice: Message) -> bool:
+        return notice["type"] in ("left", "exited") and notice["rank"] != self._me.rank
+
+    def _heal(self) -> None:
+        """Joins the nearest ancestor that is left, else any earlier rank; so no loop can form."""
+        # At the end of a job all ranks leave at about the same time, and need not reconnect.
+        time.sleep(0.05)
+        while not self._everyone:
+            if self._closing:
+                return
+            time.sleep(0.05)
+        own_index = [contact.rank for contact in self._everyone].index(self._me.rank)
+        ancestors, index = [], own_index
+        while index:
+            index = (index - 1) // FAN_OUT
+            ancestors.append(index)
+        candidates = deque(dict.fromkeys([*ancestors, *range(own_index)]))
+        while candidates and not self._closing:
+            index = candidates.popleft()
+            with suppress(OSError):
+                try:
+                    if self._everyone[index].rank not in self._gone:
+                        return self.attach(self._everyone[index], _HEAL_SECONDS)
+                except TimeoutError:
+                    candidates.append(index)  # It may only be busy.
+
+    def _inquire_around(self, dead: int) -> None:
+        """Ranks that died together with all their neighbours have nobody else to report them."""
+        time.sleep(_INQUEST_SECONDS)
+        everyone = self._everyone
+        found = [index for index, contact in enumerate(everyone) if contact.rank == dead]
+        for index in found:
+            for near in neighbours_of(index, len(everyone)):
+                other = everyone[near]
+                if self._closing or near in found:
+                    continue
+                if has_gone(other.address, other.port, other.network):
+                    found.append(near)
+                    if other.rank not in self._gone:
+                        self.announce({"type": "died", "rank": other.rank, "host": other.host})
+
+    def _run(self) -> None:
+        next_tick = 0.0
+        while not self._closing:
+            poller = select.poll()
+            poller.register(self._alarm, select.POLLIN)
+            with self._lock:
+                neighbours = {n.socket.fileno(): n for n in self._neighbours}
+                for fd, neighbour in neighbours.items():
+                    poller.register(fd, select.POLLIN | (select.POLLOUT if neighbour.outbox else 0))
+            for fd, _ in poller.poll(max(0.0, next_tick - time.monotonic()) * 1000):
+                if fd in neighbours:
+                    _despite_errors(partial(self._serve, neighbours[fd]))
+                else:
+                    self._alarm.recv(4096)
+            if time.monotonic() >= next_tick:
+                _despite_errors(self._observer.on_tick)
+                next_tick = time.monotonic() + TICK_SECONDS
+
+    def _serve(self, neighbour: _Neighbour) -> None:
+        with self._lock:
+            neighbour.flush()
+        try:
+            data = neighbour.socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            return self._lose(neighbour)
+        neighbour.inbox += data
+        try:
+            while (message := take_message(neighbour.inbox)) is not None:
+                neighbour.greeted = True
+                _despite_errors(partial(self._handle, message, neighbour))
+        except ConnectionError:
+            self._lose(neighbour)
+
+    def _handle(self, message: Message, sender: _Neighbour) -> None:
+        if "notice" in message:
+            self.announce(message["notice"], sender)
+        elif "report" in message:
+            self._observer.on_report(message["report"])
+        elif "progress" in message:
+            group, number, signature = message["progress"]
+            with self._lock:
+                sender.progress.pop(group, None)
+                sender.progress[group] = number, signature
+                if len(sender.progress) > _REMEMBERED_GROUPS:
+                    del sender.progress[next(iter(sender.progress))]
+
+    def _lose(self, neighbour: _Neighbour) -> None:
+        with self._lock:
+            self._neighbours.remove(neighbour)
+            neighbour.socket.close()
+            if neighbour is self._parent:
+                self._parent = None
+                healer = threading.Thread(target=self._heal, name="hetccl-heal", daemon=True)
+                healer.start()
+                self._healer = healer
+        if neighbour.greeted and neighbour.rank not in self._gone:
+            self.announce({"type": "died", "rank": neighbour.rank, "host": neighbour.host})
+            inquest = partial(self._inquire_around, neighbour.rank)
+            threading.Thread(target=inquest, name="hetccl-inquest", daemon=True).start()
+
+
+def _despite_errors(work: Callable[[], None]) -> None:
+    """If the tree's thread ended, no failure would be heard of again."""
+    try:
+        work()
+    except Exception:
+        log.exception("hetccl: the control thread met an error, and goes on")

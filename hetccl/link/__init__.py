@@ -1,0 +1,1 @@
+"""Links between ranks: the contract that a transport meets, and the buffers that links take."""

@@ -1,0 +1,303 @@
+"""A group's links, each made on first use.
+
+Either end may dial. The other end answers on a thread of its own, so a call never waits for its
+peer's call in order to connect.
+"""
+
+from __future__ import annotations
+
+import errno
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+
+from .. import _core
+from ..bootstrap.connection import Connection, Message
+from ..bootstrap.listener import Listener
+from ..bootstrap.peer_info import PeerInfo
+from ..common.log import log, warn_once
+from ..device.contract import Backend, DeviceBackend
+from ..errors import HetcclError, PeerError
+from ..fault.health import Health
+from ..planner.topology import RING_SLOTS, Lane, Topology
+from . import selection
+from .budget import Bytes, budget, slots_of_link
+from .link import Link, LinkError, Meeting, MoreConnections
+from .selection import Choice, choose_transport, require_direct
+
+_P2P_SHARE = 0.25
+_STAMP_SLOT_BYTES = 1024
+_RACE_SECONDS = 0.1
+_BULK_SECONDS_IN_FLIGHT = 1e-3
+
+
+class Links:
+    def __init__(
+        self,
+        name: str,
+        peer_infos: Sequence[PeerInfo],
+        rank: int,
+        topology: Topology,
+        choices: Mapping[int, Choice],
+        backend: Backend,
+        listener: Listener,
+        health: Health,
+        is_bulk: bool,
+    ) -> None:
+        self._name, self._peer_infos, self._rank, self._topology = name, peer_infos, rank, topology
+        self._choices, self._backend, self._listener = choices, backend, listener
+        self._health, self._is_bulk = health, is_bulk
+        domain = topology.domains[topology.domain_of[rank]]
+        transports = [choice.transport for choice in choices.values()]
+        # A transport that can fail may leave some pairs to another.
+        self._has_one_kind = (
+            not (health.me.device or domain.library)
+            and len({each.name for each in transports}) == 1
+            and not any(each.fallible for each in transports)
+        )
+        self._changed = threading.Condition()
+        self._links: dict[tuple[int, Lane], Link] = {}
+        # Links that exist or are being made.
+        self._claimed: set[tuple[int, Lane]] = set()
+        # SimpleQueue.get can miss its timeout, in some releases of Python.
+        self._connections: queue.Queue[Connection] = queue.Queue()
+        self._closed = False
+
+    def existing(self) -> dict[tuple[int, Lane], Link]:
+        return self._links.copy()
+
+    def get(self, peer: int, lane: Lane) -> Link:
+        """Raises OSError if the peer cannot be reached, and ValueError if a limit forbids it."""
+        key = peer, lane
+        timeout = self._health.timeout if lane is Lane.P2P else self._health.timeout_in_force
+        with self._changed:
+            dials = key not in self._claimed
+            self._claimed.add(key)
+        try:
+            if dials:
+                self._dial(peer, lane, timeout)
+        except BaseException as error:
+            with self._changed:
+                # The peer's own dial may have won, and the peer have sent all it had and left.
+                lost_race = isinstance(error, OSError) and self._changed.wait_for(
+                    lambda: key in self._links, _RACE_SECONDS
+                )
+                if not lost_race:
+                    self._claimed.discard(key)
+                    raise
+        deadline = time.monotonic() + timeout
+        with self._changed:
+            while not self._changed.wait_for(lambda: key in self._links, 0.1):
+                self._health.check()
+                if self._closed or time.monotonic() > deadline:
+                    raise TimeoutError("it did not finish connecting")
+            return self._links[key]
+
+    def needed(self, peer: int, lane: Lane) -> Link:
+        """The same, but a peer that cannot be reached fails the group."""
+        try:
+            return self._links.get((peer, lane)) or self.get(peer, lane)
+        except OSError as error:
+            info = self._peer_infos[peer]
+            if error.errno == errno.EMFILE:
+                self._health.fail_on(error, f"connecting to {info}")
+            if isinstance(error, TimeoutError) and not self._closed:
+                self._health.time_out(f"{info} to answer a connection")
+            cause = f"{self._health.me} cannot reach {info}: {error}"
+            raise self._health.fail_unless_explained(cause, [info.rank]) from None
+
+    def connection(self, peer: int) -> Connection:
+        """In a group of two: a connection for the caller's own messages. Both ends ask for it."""
+        health, info, local = (
+            self._health,
+            self._peer_infos[peer],
+            self._choices[peer].transport.local,
+        )
+        if self._rank < peer:
+            hello = {"to": "link", "group": self._name, "lane": None}
+            try:
+                return self._listener.dial(info, local, health.timeout, health.check, **hello)
+            except OSError as error:
+                cause = f"{health.me} cannot reach {info}: {error}"
+                raise health.fail_unless_explained(cause, [info.rank]) from None
+        deadline = time.monotonic() + health.timeout
+        while True:
+            with suppress(queue.Empty):
+                return self._connections.get(timeout=0.1)
+            if time.monotonic() > deadline:
+                health.time_out(f"{info} to connect", health.timeout, [info.rank])
+            health.check()
+
+    def answer(self, connection: Connection, hello: Message) -> None:
+        if hello["lane"] is None:
+            kept = Connection(connection.twin(), self._health.timeout)
+            kept.check = self._health.check
+            return self._connections.put(kept)
+        peer, lane = hello["rank"], Lane(hello["lane"])
+        connection.timeout, connection.check = self._health.timeout, self._health.check
+        with self._changed:
+            # When both ends dial at once, the lower rank's call goes through.
+            if (peer, lane) in self._claimed and self._rank < peer:
+                return connection.send(slot_bytes=None)
+            self._claimed.add((peer, lane))
+        token = secrets.token_hex(8)
+        further: queue.Queue[tuple[int, Connection]] = queue.Queue()
+
+        def take(extra: Connection, greeting: Message) -> None:
+            further.put((greeting["index"], Connection(extra.twin(), connection.timeout)))
+
+        def more_connections(count: int) -> list[Connection]:
+            # The dialer writes this once it has opened them all, or hangs up.
+            connection.receive()
+            arrived = dict(further.get(timeout=connection.timeout) for _ in range(count))
+            return [arrived[index] for index in range(count)]
+
+        self._listener.handlers[token] = take
+        try:
+            slot_bytes = min(hello["slot_bytes"], self._slot_bytes(peer, lane))
+            connection.send(slot_bytes=slot_bytes, token=token)
+            if isinstance(self._backend, DeviceBackend):
+                self._backend.enter_thread()
+            self._make(
+                self._meeting(connection, False, peer, lane, slot_bytes, more_connections), peer
+            )
+            connection.send()
+        except (ConnectionError, TimeoutError):
+            raise  # The dialer, or the control tree, reports that.
+        except Exception as error:
+            self._health.fail_on(error, f"connecting to {self._peer_infos[peer]}")
+        finally:
+            del self._listener.handlers[token]
+
+    def flush(self) -> None:
+        """Waits until movers have passed on all that was sent."""
+        deadline = time.monotonic() + self._health.timeout
+        for link in self.existing().values():
+            while not _core.link_flushed(link.core) and time.monotonic() < deadline:
+                time.sleep(0.001)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            _core.guard_close(self._health.guard)
+        for link in self._links.values():
+            link.close()
+        self._links.clear()
+        for transport in selection.transports().values():
+            transport.free_unused()
+
+    def _dial(self, peer: int, lane: Lane, timeout: float) -> None:
+        info, local = self._peer_infos[peer], self._choices[peer].transport.local
+        slot_bytes = self._slot_bytes(peer, lane)
+
+        def dial(**hello: object) -> Connection:
+            return self._listener.dial(info, local, timeout, self._health.check, **hello)
+
+        def more_connections(count: int) -> list[Connection]:
+            connections = [dial(to=reply["token"], index=index) for index in range(count)]
+            connection.send()
+            return connections
+
+        hello = {"group": self._name, "rank": self._rank, "lane": lane.value}
+        with dial(to="link", slot_bytes=slot_bytes, **hello) as connection:
+            reply = connection.receive()
+            if reply["slot_bytes"] is not None:
+                meeting = self._meeting(
+                    connection, True, peer, lane, reply["slot_bytes"], more_connections
+                )
+                self._make(meeting, peer)
+
+    def _slot_bytes(self, peer: int, lane: Lane) -> int:
+        choice, me, info = self._choices[peer], self._health.me, self._peer_infos[peer]
+        require_direct(me, info, choice)
+        if lane is Lane.STAMP:
+            return _STAMP_SLOT_BYTES
+        if lane is not Lane.P2P:
+            return self._topology.slot_bytes(lane)
+        best = choice.transport.best_slot_bytes(me, info)
+        if self._is_bulk and (uplinks := choice.transport.uplinks(me)):
+            rate = sum(uplink.gigabits for uplink in uplinks) * 1e9 / 8
+            best = min(best, int(rate * _BULK_SECONDS_IN_FLIGHT / RING_SLOTS))
+        return budget.slot_bytes(slots_of_link(choice.transport, me), best, _P2P_SHARE)
+
+    def _meeting(
+        self,
+        connection: Connection,
+        dialed: bool,
+        peer: int,
+        lane: Lane,
+        slot_bytes: int,
+        more: MoreConnections,
+    ) -> Meeting:
+        me, info = self._health.me, self._peer_infos[peer]
+
+        def fail(cause: str) -> None:
+            self._health.fail(PeerError, f"{me} lost its link to {info}: {cause}", [info.rank])
+
+        alone = self._has_one_kind and lane is not Lane.P2P
+        return Meeting(
+            connection, dialed, self._backend, me, info, lane, slot_bytes, more, fail, alone,
+            self._is_bulk,
+        )  # fmt: skip
+
+    def _make(self, meeting: Meeting, peer: int) -> None:
+        with ExitStack() as on_error:
+            on_error.enter_context(meeting.resources)
+            link, choice = self._connect(meeting, self._choices[peer])
+            if meeting.dialed:
+                # Once the peer has it too, it finds what we send even if we leave at once.
+                meeting.connection.receive()
+            with self._changed:
+                if self._closed:
+                    raise ConnectionError("the group was destroyed")
+                _core.guard_add(self._health.guard, link.core)
+                self._links[peer, meeting.lane] = link
+                self._changed.notify_all()
+            on_error.pop_all()
+        _core.guard_ring(self._health.guard)
+        _report(meeting, link, choice)
+
+    def _connect(self, meeting: Meeting, choice: Choice) -> tuple[Link, Choice]:
+        """Over the chosen transport or, if that proves useless, the next that can use the wire."""
+        me, info, first = meeting.me, meeting.peer, choice.transport
+        others = {name: t for name, t in selection.transports().items() if t.local == first.local}
+        failures: dict[str, str] = {}
+        # The group has already reserved for its other lanes.
+        if meeting.lane is Lane.P2P:
+            amount = Bytes().plus(slots_of_link(first, me), meeting.slot_bytes)
+            budget.reserve(amount)
+            meeting.resources.callback(budget.release, amount)
+        while True:
+            try:
+                link = choice.transport.connect(meeting)
+                link.transport = choice.transport.name
+                return link, choice
+            except LinkError as error:
+                # What it took stays until the link closes: freeing waits for the device's streams.
+                failures[choice.transport.name] = str(error)
+            try:
+                choice = choose_transport(me, info, others, failures)
+                require_direct(me, info, choice)
+            except ValueError as error:
+                self._health.fail(HetcclError, str(error))
+                raise self._health.error() from None
+
+
+def _report(meeting: Meeting, link: Link, choice: Choice) -> None:
+    me, info, name = meeting.me, meeting.peer, link.transport
+    log.info(
+        "hetccl rank %d: %s link to rank %d over %s (%s), slots of %d bytes",
+        me.rank, meeting.lane.value, info.rank, name,
+        "; ".join(filter(None, (choice.reason, link.details))), meeting.slot_bytes,
+    )  # fmt: skip
+    staged = bool(me.device) and not link.direct
+    cause = choice.transport.staging(me) if staged else None
+    if cause or (staged and info.device and not choice.forced):
+        cause = cause or choice.reason
+        message = f"rank {me.rank} stages device data through the host over {name} ({cause})"
+        warn_once(message, topic=f"staging over {name}")
+    elif choice.regret:
+        warn_once(f"rank {me.rank} reaches {info} over {name}, and {choice.regret}", topic=name)
