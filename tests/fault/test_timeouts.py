@@ -1,0 +1,154 @@
+"""Ranks that freeze, or never make the call."""
+
+import os
+import signal
+import subprocess
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.harness import layout, run
+from support.scenarios import Suite, meet, poison
+from support.scenarios.faults import raised_by
+from support.scenarios.own_timeouts import longer_than_the_groups, shorter_than_the_groups
+
+from hetccl.errors import CallTimeoutError
+
+TIMEOUT = timedelta(seconds=1.5)
+
+
+def freeze_for(seconds):
+    waker = subprocess.Popen(["sh", "-c", f"sleep {seconds}; kill -CONT {os.getpid()}"])
+    os.kill(os.getpid(), signal.SIGSTOP)
+    waker.wait()
+
+
+def some_never_call(rank):
+    Suite().all_reduce(5)
+    dist.group.WORLD.set_timeout(TIMEOUT)
+    if rank != 3:
+        dist.broadcast(poison(0), 1)
+    if rank in (1, 3):
+        return time.sleep(3)
+    start = time.monotonic()
+    missing = (
+        r"waited 1.5 s for .* Missing: rank 3 on \S+ is alive, and its last collective is "
+        r"number 1, all_reduce\(count=5"
+    )
+    error = raised_by(CallTimeoutError, missing, dist.all_reduce, poison(5))
+    assert time.monotonic() - start > 1.4
+    assert error.ranks == (3,)
+    assert "rank 0 on" not in str(error).partition("Missing")[2]
+    return str(error)
+
+
+def test_a_timeout_names_every_missing_rank_and_its_last_call():
+    said = run(some_never_call, layout("abcd"))[0]
+    assert "is alive, and its last collective is number 2, broadcast(count=0" in said
+
+
+def one_never_calls(rank, how):
+    Suite().all_reduce(5)
+    dist.group.WORLD.set_timeout(TIMEOUT)
+    if rank == 1:
+        return time.sleep(2.5)
+    calls = {
+        "future": lambda: dist.all_reduce(poison(5), async_op=True).get_future().wait(),
+        "recv": lambda: dist.recv(poison(5), 1),
+    }
+    start = time.monotonic()
+    missing = r"waited 1.5 s for .* Missing: rank 1 on \S+ is alive, and its last .* number 1,"
+    assert raised_by(CallTimeoutError, missing, calls[how]).ranks == (1,)
+    assert time.monotonic() - start > 1.4
+
+
+@pytest.mark.parametrize(("how", "library"), [("future", "gloo"), ("recv", "builtin")])
+def test_a_missing_call_times_out(how, library):
+    run(one_never_calls, layout("aa", library=library), how)
+
+
+def one_freezes(rank, victim):
+    Suite().all_reduce(5)
+    if rank == victim:
+        freeze_for(0.5)
+    dist.barrier()
+    dist.group.WORLD.set_timeout(TIMEOUT)
+    meet()
+    if rank == victim:
+        # Its report of the barrier may not have left yet.
+        time.sleep(0.3)
+        return freeze_for(4.5)
+    missing = rf"Missing: rank {victim} on \S+ does not answer.* last known .* number 2, barrier"
+    error = raised_by(CallTimeoutError, missing, dist.all_reduce, poison(50_000), within=8)
+    assert error.ranks == (victim,)
+
+
+@pytest.mark.parametrize(
+    ("victim", "settings"),
+    [(0, {"transport": "tcp"}), pytest.param(4, {"library": "gloo"}, marks=pytest.mark.slow)],
+)
+def test_a_short_freeze_is_no_failure_and_a_long_one_is_named_on_every_rank(victim, settings):
+    run(one_freezes, layout("aaabbb", **settings), victim)
+
+
+def impatient(rank):
+    time.sleep(0.6 * rank)
+    tensor = torch.tensor([rank + 1.0])
+    work = dist.all_reduce(tensor, async_op=True)
+    if rank == 0:
+        raised_by(CallTimeoutError, "0.05 s", work.wait, timedelta(seconds=0.05))
+    work.wait()
+    assert tensor.item() == 3
+
+
+def test_a_wait_that_runs_out_leaves_the_call_running():
+    run(impatient, layout("ab"))
+
+
+def a_bystander_is_busy(rank):
+    dist.barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+    if rank == 0:
+        assert raised_by(CallTimeoutError, "rank 1", dist.recv, poison(1), 1).ranks == (1,)
+    else:
+        (time.sleep if rank == 1 else freeze_for)(2.5)
+
+
+@pytest.mark.slow
+def test_a_receives_timeout_blames_only_its_sender():
+    run(a_bystander_is_busy, layout("aab"))
+
+
+@pytest.mark.parametrize(("domains", "library"), [("ab", "auto"), ("aa", "gloo")])
+@pytest.mark.parametrize("scenario", [longer_than_the_groups, shorter_than_the_groups])
+def test_a_calls_own_timeout_replaces_the_groups(scenario, domains, library):
+    run(scenario, layout(domains, library=library))
+
+
+def late_for_the_first_call(rank):
+    group = dist.new_group(timeout=TIMEOUT)
+    group.set_timeout(timedelta(seconds=0.3))
+    if rank == 1:
+        freeze_for(1)
+    group.barrier(timeout=timedelta(seconds=30)).wait()
+
+
+def test_a_calls_own_timeout_covers_the_connections_that_it_makes():
+    run(late_for_the_first_call, layout("ab"))
+
+
+def a_chain_of_receives(rank):
+    dist.barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    meet()
+    if rank == 0:
+        return freeze_for(4)
+    time.sleep(0.3 * (rank == 1))
+    assert raised_by(CallTimeoutError, "rank 0", dist.recv, poison(1), rank - 1).ranks == (0,)
+
+
+@pytest.mark.slow
+def test_a_receives_timeout_blames_the_frozen_rank_that_its_sender_waits_for():
+    run(a_chain_of_receives, layout("aab"))

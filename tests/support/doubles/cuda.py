@@ -1,0 +1,111 @@
+"""The CUDA driver, as cuda-bindings presents it. tests/hardware/test_cuda.py runs the real one."""
+
+import ctypes
+import struct
+import sys
+import threading
+from ctypes import c_uint32, c_uint64, c_void_p
+from types import SimpleNamespace
+
+from hetccl import _core
+from hetccl.device.native_call import address_of
+
+from . import nvrtc, streams
+from .library import pose_as_gpu_build
+from .memory import Memory
+
+# Of backends/sum.cu's Recipe, only the number of operands matters to the driver's double.
+_RECIPE = struct.Struct("12xI16x")
+_Launcher = ctypes.CFUNCTYPE(None, c_uint32, c_uint32, c_void_p, c_void_p)
+
+
+class Names:
+    def __getattr__(self, name):
+        return name
+
+
+class IpcHandle:
+    def __init__(self, content=b""):
+        self.content = ctypes.create_string_buffer(content, 64)
+
+    def getPtr(self):
+        return ctypes.addressof(self.content)
+
+
+def _bindings(calls, **types):
+    """A module of cuda-bindings, whose functions return a status and then their result."""
+    return SimpleNamespace(
+        **{name: lambda *given, call=call: (0, call(*given)) for name, call in calls.items()},
+        **types,
+    )
+
+
+def install():
+    memory, contexts = Memory(block_offset=0), threading.local()
+
+    def wait(stream, address, value, flags):
+        memory.wait(stream, address, lambda counter: (counter - value) % 2**32 < 2**31)
+
+    def copy(target, source, nbytes, stream):
+        memory.copy(stream, target, source, nbytes)
+
+    def launch(kernel, blocks, _y, _z, threads, _ty, _tz, shared, stream, parameters, extra):
+        # The parameters are copied now, since the caller's are on its stack.
+        places, recipe = (c_void_p * 2).from_address(parameters)
+        recipe = ctypes.string_at(recipe, _RECIPE.size)
+        operands = (c_uint64 * _RECIPE.unpack(recipe)[0]).from_address(places)
+        places = (c_uint64 * _core.KERNEL_PLACES)(*map(memory.seen_by_a_kernel, operands))
+        streams.launch(
+            streams.by_handle(stream), _Launcher(kernel), blocks, threads, places, recipe
+        )
+
+    def push(context):
+        vars(contexts).setdefault("below", []).append(streams.thread.card)
+        streams.set_card(context)
+
+    def load(image):
+        streams.check_card()
+        return nvrtc.load(image)
+
+    writer = memory.writer
+    by_address = {
+        "cuStreamWaitValue32": ([c_void_p, c_uint64, c_uint32, c_uint32], wait),
+        "cuStreamWriteValue32": ([c_void_p, c_uint64, c_uint32, c_uint32], writer(c_uint32)),
+        "cuStreamWriteValue64": ([c_void_p, c_uint64, c_uint64, c_uint32], writer(c_uint64)),
+        "cuMemcpyAsync": ([c_uint64, c_uint64, c_uint64, c_void_p], copy),
+        "cuLaunchKernel": ([c_void_p, *[c_uint32] * 7, *[c_void_p] * 3], launch),
+    }
+    calls = {
+        "cuDeviceGet": lambda index: index,
+        "cuDeviceGetAttribute": lambda name, gpu: 9 if "CAPABILITY" in name else 100,
+        "cuDevicePrimaryCtxRetain": lambda gpu: gpu,
+        "cuCtxSetCurrent": streams.set_card,
+        "cuCtxPushCurrent": push,
+        "cuCtxPopCurrent": lambda: streams.set_card(contexts.below.pop()),
+        "cuThreadExchangeStreamCaptureMode": lambda mode: None,
+        "cuStreamCreateWithPriority": lambda flags, priority: streams.new_handle(),
+        "cuGetProcAddress": lambda name, api, flags: address_of(
+            ctypes.CDLL("libnvidia.so")[name.decode()]
+        ),
+        "cuModuleLoadData": load,
+        "cuModuleGetFunction": lambda module, name: address_of(module[f"launch_{name.decode()}"]),
+        "cuMemcpyAsync": copy,
+        "cuMemHostRegister": lambda address, nbytes, flags: memory.pin(address, nbytes),
+        "cuMemHostGetDevicePointer": lambda address, flags: memory.alias(address),
+        "cuMemHostUnregister": memory.unpin,
+        "cuMemAlloc": memory.allocate,
+        "cuMemFree": memory.free,
+        "cuMemGetHandleForAddressRange": lambda at, nbytes, kind, flags: memory.export(at, nbytes),
+        "cuIpcGetMemHandle": lambda pointer: IpcHandle(memory.handle(pointer)),
+        "cuIpcOpenMemHandle": lambda handle, flags: memory.open(handle.content.raw),
+        "cuIpcCloseMemHandle": memory.free,
+    }
+    sys.modules["cuda.bindings.driver"] = _bindings(
+        calls,
+        CUipcMemHandle=IpcHandle,
+        CUdevice_attribute=Names(),
+        CUmemRangeHandleType=Names(),
+        CUstreamCaptureMode=Names(),
+    )
+    sys.modules["cuda.bindings.nvrtc"] = _bindings(nvrtc.CALLS)
+    pose_as_gpu_build("nvidia", {"cuda": "13.0"}, by_address)

@@ -1,0 +1,182 @@
+"""The `rdma` transport and its real proxy, against the verbs double."""
+
+import re
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import scenarios
+from support.doubles import needs_vendor
+from support.doubles.nics import add_nic, with_nics
+from support.harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
+from support.scenarios import (
+    Suite,
+    raises_within,
+    rdma_scenarios,
+    reduce_until_it_raises,
+    same,
+    values,
+)
+from support.scenarios.rdma_scenarios import with_warnings
+
+from hetccl.errors import HetcclError, PeerError
+from hetccl.planner.topology import Lane
+
+
+def forced(domains, devices=None, **settings):
+    ranks = layout(domains, transport="rdma", **settings)
+    return each_with(on_doubles(ranks, devices) if devices else ranks, SMALL_BUFFERS)
+
+
+def on_own_hosts(launch, *arguments):
+    """With `auto`, only ranks of different hosts take rdma."""
+    from hetccl.bootstrap import address
+
+    address.network_identity = lambda: f"host{launch.rank}"
+    # They still meet over loopback, which ranks of several hosts would be refused.
+    sys.modules["hetccl.discovery.domains"].ip_address = lambda _: type(
+        "", (), {"is_loopback": False}
+    )
+    return with_warnings(launch, *arguments)
+
+
+def long_messages(rank):
+    suite = Suite()
+    for count in (1, 131_072, 262_145, 1_500_001):
+        suite.broadcast(count, root=0)
+        suite.all_reduce(count)
+    (link,) = dist.group.WORLD.communicator.links.existing().values()
+    return link.details
+
+
+@needs_vendor("hip")
+def test_stripes_between_unequal_nics_are_flushed_into_a_dma_buf_at_an_offset(tmp_path):
+    ranks = on_doubles(layout("ab", require_direct="1"), "rocm:0 cuda:1")
+    ranks = with_nics(ranks, tmp_path, counts=[2, 3], needs_flush=[True, False])
+    for details, stats, warnings in run(with_warnings, ranks, long_messages, init=False):
+        assert details.startswith("dma-buf")
+        assert details.count("from mlx5") == 3
+        assert (stats["host_staged_bytes"], warnings) == (0, [])
+
+
+def test_a_device_is_reached_by_pointer_or_else_staged_with_one_warning(tmp_path):
+    ranks = forced("abc", "cuda:0 cuda:1 cuda:2")
+    ranks = with_nics(ranks, tmp_path, dma_buf=[1, 0, 1], peer_memory=[0, 1, 0], blocked=[0, 0, 1])
+    # It has no dma-buf, and must not decide for the fast NIC.
+    add_nic(tmp_path / "sysfs0", "irdma0", [("fe80::9", 1)], layer="InfiniBand", rate=25)
+    (_, direct, none), (_, threaded, [cost]), (_, staged, [why]) = run(
+        with_warnings, ranks, init=False
+    )
+    assert direct["host_staged_bytes"] == threaded["host_staged_bytes"] == 0
+    assert staged["host_staged_bytes"] > 0
+    assert none == []
+    assert re.search("rank 1 runs its RDMA proxy as a thread, .*80-90%.* open kernel modules", cost)
+    assert re.search("rank 2 stages .*by dma-buf: .*ACS.* by pointer: .* nvidia-peermem", why)
+
+
+def test_auto_keeps_the_rails_that_work_and_else_falls_to_tcp(tmp_path):
+    ranks = each_with(layout("abcd"), SMALL_BUFFERS)
+    ranks[3]["HETCCL_IB_PYTHON"] = str(tmp_path / "python")
+    broken = {"unplugged": ["mlx5_1", "", "mlx5_0", ""], "hidden": ["mlx5_2", "", "", ""]}
+    ranks = with_nics(ranks, tmp_path, counts=[3, 2, 1, 1], **broken)
+    (_, stats, first), _, (_, _, unplugged), (_, _, bare) = run(on_own_hosts, ranks, init=False)
+    assert stats["links"] == {1: "rdma", 2: "tcp", 3: "tcp"}
+    assert len(first) == 2
+    assert any("only 1 of its 2 RDMA rails to rank 1" in warning for warning in first)
+    (warning,) = unplugged
+    assert re.search("rank 2 reaches rank . on .* over tcp, and not rdma, as", warning)
+    assert re.search("no Python has pyverbs .* install .*python3-pyverbs", bare[0])
+
+
+def with_a_late_test_write(launch, folder):
+    from hetccl.transports.rdma import handshake
+
+    handshake._PROOF_SECONDS = 3.0
+    socket.setdefaulttimeout(0.8)
+    launch.init()
+    handshake.Handshake._prove = counted(handshake.Handshake._prove, proofs := [])
+    for salt in range(6):
+        if (launch.rank, salt) == (1, 0):
+            dist.group.WORLD.communicator.links.get(0, Lane.WIDE)
+            time.sleep(1)
+            Path(folder, "go").touch()
+            time.sleep(0.5)
+        tensor = values(launch.rank, 32, salt=salt)
+        dist.broadcast(tensor, 0)
+        same(tensor, values(0, 32, salt=salt))
+    Suite().ring(32)
+    return [len(rails) for _, rails in proofs]
+
+
+def counted(function, calls):
+    return lambda *arguments: calls.append(arguments) or function(*arguments)
+
+
+@pytest.mark.slow
+def test_a_rail_that_stalls_is_closed_and_not_tried_again(tmp_path):
+    ranks = with_nics(forced("ab"), tmp_path, counts=[2, 2], stalled=["mlx5_1", ""])
+    assert run(with_a_late_test_write, ranks, tmp_path, init=False) == [[2, 1], [2, 1]]
+
+
+def test_roce_joins_two_infiniband_fabrics_that_look_like_one(tmp_path):
+    ranks = with_nics(forced("ab"), tmp_path, unplugged="ib0")
+    for rank in range(2):
+        add_nic(tmp_path / f"sysfs{rank}", "ib0", [(f"fe80::{rank + 1}", 1)], layer="InfiniBand")
+    for _, stats, [warning] in run(with_warnings, ranks, init=False):
+        assert set(stats["links"].values()) == {"rdma"}
+        assert re.search("only 1 of its 2 RDMA rails .* from ib0:1 .*HETCCL_IB_HCA", warning)
+
+
+def test_a_forced_link_that_fails_its_test_write_raises_at_both_ends(tmp_path):
+    ranks = with_nics(forced("ab"), tmp_path, unplugged=["", "mlx5_0"])
+    for raised in outcomes(with_warnings, ranks, init=False)[0]:
+        assert isinstance(raised.error, HetcclError), raised.trace
+        assert re.search("HETCCL_TRANSPORT=rdma cannot join .* retry exceeded", str(raised.error))
+
+
+def cut(rank, folder):
+    Suite().all_reduce(1000)
+    if rank == 0:
+        time.sleep(0.2)
+        Path(folder, "cut").touch()
+    cause = r"retry exceeded from .*::ffff:192\.0\.2\.\d+.* to .*::ffff:192\.0\.2\.\d+.* of rank"
+    raises_within(10, PeerError, cause, reduce_until_it_raises)
+
+
+def test_a_cut_link_names_the_peer_and_both_gids(tmp_path):
+    run(cut, with_nics(forced("ab"), tmp_path), tmp_path)
+
+
+def test_a_killed_proxy_fails_the_group(tmp_path):
+    run(rdma_scenarios.loses_its_proxy, with_nics(forced("ab", "cuda:0 cpu"), tmp_path), 10)
+
+
+def test_a_proxy_dies_with_its_rank(tmp_path):
+    ranks = with_nics(forced("ab"), tmp_path)
+    results, codes = outcomes(rdma_scenarios.killed_with_a_forked_child, ranks, tmp_path, 10)
+    assert results == ["raised", None], results
+    assert codes == [0, -signal.SIGKILL]
+
+
+def test_one_proxy_lives_from_the_first_link_to_the_last(tmp_path):
+    run(rdma_scenarios.lives_only_with_its_links, with_nics(forced("ab"), tmp_path), init=False)
+
+
+@pytest.mark.slow
+def test_border_ranks_follow_the_nics(tmp_path):
+    ranks = with_nics(each_with(layout("aaab"), SMALL_BUFFERS), tmp_path, counts=[2, 0, 1, 1])
+    calls = scenarios.every_collective, (1, 20_003), [torch.int32]
+    results = run(on_own_hosts, ranks, *calls, init=False)
+    scenarios.assert_bit_identical([result for result, _, _ in results])
+    assert results[0][1]["domains"]["a"]["border_ranks"] == [0, 2]
+
+
+def test_a_host_with_no_nic_is_named(tmp_path):
+    for raised in outcomes(print, with_nics(forced("ab"), tmp_path, counts=[1, 0]))[0]:
+        assert isinstance(raised.error, ValueError)
+        assert re.search("rank 1 on .* has no RDMA device; load", str(raised.error))

@@ -1,0 +1,24 @@
+import pytest
+from support.doubles.nics import with_nics
+from support.harness import layout, on_doubles
+from support.scenarios import transport_suite
+
+
+@pytest.mark.parametrize("case", transport_suite.CASES, ids=lambda case: case.__name__)
+@pytest.mark.parametrize(
+    ("transport", "devices", "sockets"),
+    [
+        ("shm", "cpu cpu", "1"),
+        ("tcp", "cpu cpu", "1"),
+        ("tcp", "cpu cpu", "3"),
+        ("ipc", "cuda:0 cuda:0", "1"),
+        ("rdma", "cuda:0 cpu", "1"),
+    ],
+)
+def test_conformance(transport, devices, sockets, case, tmp_path):
+    # The cases' lengths follow the slots, which must be long only to have several stripes.
+    limits = {"host_memory": "8M" if sockets == "1" else "64M", "device_memory": "4M"}
+    ranks = on_doubles(layout("ab", transport=transport, sockets=sockets, **limits), devices)
+    if transport == "rdma":
+        ranks = with_nics(ranks, tmp_path)
+    transport_suite.check(case, ranks, transport)
