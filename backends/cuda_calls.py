@@ -15,7 +15,7 @@ from hetccl.device.native_call import COUNTER, VALUE, DriverCalls, Given, Hole, 
 from hetccl.errors import HetcclError
 from hetccl.planner.steps import Fold
 
-# The prototypes are those of this CUDA.
+# The version of CUDA whose prototypes are asked for.
 _API = 12000
 _FORMATS = {"float32": 0, "bfloat16": 1, "float16": 2}
 _THREADS, _ELEMENTS_A_THREAD = 512, 4
@@ -62,7 +62,7 @@ class CudaCalls(DriverCalls):
         except (ImportError, RuntimeError) as error:
             warn_once(f"NVRTC cannot build hetccl's kernel ({error}), so torch's slower ones sum")
 
-    def copy(self, target: int, source: int, nbytes: int) -> NativeCall:
+    def copy(self, target: int, source: int, nbytes: int | Given) -> NativeCall:
         arguments = Given(target), Given(source), nbytes, Hole.STREAM
         return self._copy._replace(arguments=arguments, is_copy=True)
 

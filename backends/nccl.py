@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
 from functools import cache
-from itertools import count
+from itertools import product
 from typing import Any
 
 from hetccl.common.log import log
+from hetccl.common.torch_internals import nccl_communicator
 from hetccl.device.native_call import Given, Hole, LibraryCalls, NativeCall, address_of
 
 _VERBS = {
@@ -34,7 +34,10 @@ def _functions(dependent: str) -> dict[str, int]:
 
 
 def calls_on(group: Any, dependent: str) -> NcclCalls | None:
-    """`dependent` is a loaded library. A symbol is looked for in all that it depends on."""
+    """The native calls for a ProcessGroupNCCL, or None if they must go through torch.
+
+    `dependent` is the path of a loaded shared library that depends on NCCL.
+    """
     functions = _functions(dependent)
     may_not_block = any(
         os.environ.get(name, usual) != usual
@@ -52,10 +55,14 @@ def calls_on(group: Any, dependent: str) -> NcclCalls | None:
 
 class NcclCalls(LibraryCalls):
     def __init__(self, group: Any, functions: dict[str, int]) -> None:
-        self._group, self._functions, self._communicator = group, functions, group._comm_ptr()
+        self._group, self._functions, self._communicator = (
+            group,
+            functions,
+            nccl_communicator(group),
+        )
 
     def check(self) -> None:
-        self._group._comm_ptr()
+        nccl_communicator(self._group)
 
     def collective(
         self, verb: str, length: int, dtype: str, op: str | None, root: int | None
@@ -64,13 +71,12 @@ class NcclCalls(LibraryCalls):
         options += [] if root is None else [root]
         return self._on_stream(_VERBS[verb], Given(0), Given(1), length, _DTYPES[dtype], *options)
 
-    def exchange(self, sends: Sequence[int], receives: Sequence[int]) -> list[NativeCall]:
-        blocks = map(Given, count())
+    def exchange(self, ranks: int) -> list[NativeCall]:
         transfers = [
-            self._on_stream(name, next(blocks), nbytes, _DTYPES["uint8"], member)
-            for name, sizes in (("ncclSend", sends), ("ncclRecv", receives))
-            for member, nbytes in enumerate(sizes)
-            if nbytes
+            self._on_stream(
+                name, Given(block), Given(2 * ranks + block), _DTYPES["uint8"], member
+            )._replace(is_transfer=True)
+            for block, (name, member) in enumerate(product(("ncclSend", "ncclRecv"), range(ranks)))
         ]
         return [self._call("ncclGroupStart"), *transfers, self._call("ncclGroupEnd")]
 

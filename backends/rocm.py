@@ -35,7 +35,7 @@ class HipCalls(DriverCalls):
             self.copy(0, 1, 4),
         )
 
-    def copy(self, target: int, source: int, nbytes: int) -> NativeCall:
+    def copy(self, target: int, source: int, nbytes: int | Given) -> NativeCall:
         arguments = Given(target), Given(source), nbytes, hip.COPY_BY_ADDRESS, Hole.STREAM
         return self._driver.native_call("hipMemcpyAsync", *arguments)._replace(is_copy=True)
 

@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from hetccl.executor.vendor import VendorCalls
+from hetccl.executor.libraries import Libraries
 
 
 def seconds_a_call(calls: int) -> float:
@@ -44,7 +44,7 @@ def on_gloo() -> tuple[float, float]:
     checked, differences = [], []
     for _ in range(101):
         checked.append(seconds_a_call(100))
-        with mock.patch.object(VendorCalls, "agree", skipped):
+        with mock.patch.object(Libraries, "agree", skipped):
             differences.append(checked[-1] - seconds_a_call(100))
     return statistics.median(checked), statistics.median(differences)
 

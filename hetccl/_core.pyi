@@ -1,8 +1,8 @@
 """The C core. Times are seconds, memory is passed by address, and counters wrap at 2^32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from socket import socket
-from typing import NewType
+from typing import Any, NewType
 
 Link = NewType("Link", object)
 Pump = NewType("Pump", object)
@@ -94,8 +94,8 @@ def guard_time_call(guard: Guard, number: int, timeout: float, /) -> None:
 def guard_timeout(guard: Guard, /) -> tuple[int, float]:
     """The number of the oldest unfinished call, and its timeout. A failure freezes both."""
 
-def guard_poll(guard: Guard, /) -> None:
-    """Fails the guard now if a peer has marked one of its links as failed."""
+def guard_wait_stream(guard: Guard, finished: int, number: int, limit: float, /) -> bool:
+    """Waits for a stream's counter. Then fails the guard if a peer has marked a link as failed."""
 
 def guard_add(guard: Guard, link: Link, /) -> None: ...
 def guard_watch_stream(guard: Guard, finished: int, owner: object, /) -> None:
@@ -111,7 +111,6 @@ def guard_ring(guard: Guard, /) -> None: ...
 def guard_activity(guard: Guard, /) -> int: ...
 def guard_wait_activity(guard: Guard, seen: int, waited: float, limit: float, /) -> None: ...
 def counter_set(counter: int, value: int, /) -> None: ...
-def counter_wait(counter: int, target: int, limit: float, /) -> bool: ...
 def stamps_agree(guard: Guard, after: Link, before: Link, signature: int, number: int, /) -> bool:
     """Shows a call's stamp to one peer, and fails the guard unless another shows the same."""
 
@@ -135,17 +134,22 @@ def runner_launch(
     runner: Runner,
     program: Program,
     blocking: bool,
-    vendor: Callable[[int, int, int], bool],
+    run_in_python: Callable[[int, int, int], bool],
     number: int,
     addresses: list[int],
-    copies_back: bool = False,
+    counts: tuple[int, ...] | None = None,
+    copies_back: object = False,
+    is_brief: bool = False,
     /,
 ) -> bool | None:
-    """Runs a blocking call inline if nothing is queued, and says how it went; else queues it."""
+    """Returns whether the call succeeded if it has ended on this thread, or None if it is queued.
+
+    An open program takes `counts`, and the address of each block or of one input and one output.
+    """
 
 def runner_wait(runner: Runner, number: int, limit: float, /) -> bool: ...
 def runner_succeeded(runner: Runner, number: int, /) -> bool: ...
-def runner_serve(runner: Runner, vendor: Callable[[int, int, int], bool], /) -> None: ...
+def runner_serve(runner: Runner, run_in_python: Callable[[int, int, int], bool], /) -> None: ...
 def runner_stop(runner: Runner, /) -> None: ...
 def script_new(program: Program, actions: bytes, calls: bytes, uses: bytes, /) -> Script: ...
 def queue_run(
@@ -157,9 +161,27 @@ def queue_run(
     step: Callable[[int, int, bytes], None] | None,
     number: int,
     addresses: list[int],
+    counts: tuple[int, ...] | None = None,
     /,
 ) -> bool:
-    """`step` gets an index, a chunk and the operands' addresses. False if the guard has failed."""
+    """Enqueues a call, and returns False if the guard has failed.
+
+    `step` enqueues a step that has no native calls. It gets the step's index, the chunk, and the
+    operands' addresses and lengths.
+    """
+
+def inspect(
+    request: Hashable, tensors: list[Any], inputs: int, by_size: bool, layout: Any, device: Any, /
+) -> tuple[Hashable, list[int] | None]:
+    """A call's key, and its tensors' addresses if all are plain and no output may overlap an input.
+
+    The key has the request and each tensor's dtype, and with `by_size` its number of elements.
+    """
+
+def split_counts(
+    input_shape: Any, sends: Any, output_shape: Any, receives: Any, ranks: int, /
+) -> tuple[int, ...] | None:
+    """The counts of an all-to-all whose splits are in rows, or None if the splits do not fit."""
 
 def queue_call(call: bytes, stream: int, first: int, second: int, /) -> bool: ...
 

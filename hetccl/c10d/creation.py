@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from ..comm.job import Job
 from ..common.settings import text
+from ..common.torch_internals import default_store
 from .arguments import check_rank
 from .process_group import Group
 
@@ -54,7 +55,7 @@ def create_group(
     named = request.store.underlying_store
     given = named.underlying_store
     ranks, timeout = list(request.global_ranks_in_group), request.timeout.total_seconds()
-    is_subgroup = bool(ranks) and given is dist.distributed_c10d._get_default_store()
+    is_subgroup = bool(ranks) and given is default_store()
     if not is_subgroup:
         ranks = list(range(request.group_size))
     rank = ranks[check_rank(request.group_rank, len(ranks), "rank")]

@@ -11,13 +11,16 @@ import traceback
 from collections.abc import Callable
 from itertools import islice, takewhile
 
-import torch
+from ..common.torch_internals import call_after_backward, is_in_backward
 
 _KNOWN_CALLERS = "hetccl.", "torch.distributed.algorithms.ddp_comm_hooks."
 
 
 def is_for_join() -> bool:
-    """DDP keeps only the C++ half of that call's Work, whose own `wait` would never return."""
+    """Whether DDP's Join is making this call. It keeps only the C++ half of the call's Work.
+
+    If the Python half were freed, waiting for that Work would never return.
+    """
     callers = islice(traceback.walk_stack(sys._getframe()), 8)
     return any(frame.f_code.co_name == "notify_join_context" for frame, _ in callers)
 
@@ -28,8 +31,8 @@ def raise_failure_from_backward(finish: Callable[[], None]) -> None:
     The reducer waits for its futures at the end of the backward pass, and turns any failure into a
     plain RuntimeError. This wait comes just before that one.
     """
-    if torch._C._current_graph_task_id() != -1 and _is_for_reducer():
-        torch.autograd.Variable._execution_engine.queue_callback(finish)
+    if is_in_backward() and _is_for_reducer():
+        call_after_backward(finish)
 
 
 def _is_for_reducer() -> bool:

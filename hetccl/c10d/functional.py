@@ -1,27 +1,27 @@
-"""Functional collectives whose C++ kernels cannot reach a group that is written in Python."""
+"""Kernels for the two functional collectives whose own C++ ones cannot call a Python group."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
+from ..common import torch_internals as internals
 from ..common.constants import NAME
 from ..common.torch_internals import never_traced
 
 
 @cache
 def install_kernels(device_type: str) -> torch.library.Library:
-    """Other backends' groups keep torch's kernels. These last as long as the cached result."""
+    """Installs the kernels for hetccl's groups only. They last as long as the cached result."""
     library = torch.library.Library("_c10d_functional", "IMPL")
-    key = torch._C._dispatch_key_for_device(device_type)
+    key = internals.dispatch_key_for_device(device_type)
     for name, kernel in _KERNELS.items():
-        if hasattr(torch.ops._c10d_functional, name):
+        if internals.has_functional_op(name):
             original = torch.library.get_kernel(f"_c10d_functional::{name}", key)
             library.impl(name, _for_our_groups(kernel, original), key, with_keyset=True)
     return library
@@ -32,7 +32,7 @@ def _for_our_groups(kernel: Callable[..., Any], original: Any) -> Callable[..., 
     def dispatch(keys: Any, *arguments: Any, **named: Any) -> Any:
         *rest, group = arguments
         if isinstance(group, str):
-            group = c10d._resolve_process_group(cast(Any, group))
+            group = internals.group_named(group)
         if isinstance(group, dist.ProcessGroup) and group.name() == NAME:
             return kernel(group, *rest, **named)
         return original.call_boxed(keys, *arguments, **named)
@@ -41,7 +41,7 @@ def _for_our_groups(kernel: Callable[..., Any], original: Any) -> Callable[..., 
 
 
 def _all_gather_into_tensor_out(group: Any, tensor: Tensor, size: int, *, out: Tensor) -> Tensor:
-    c10d._register_work(out, group.all_gather_single(out, tensor))
+    internals.register_work(out, group.all_gather_single(out, tensor))
     return out
 
 
@@ -52,7 +52,7 @@ def _batch_p2p_ops(
     for op, peer, tag, tensor in zip(ops, peers, tags, tensors, strict=True):
         work = {"isend": group.send, "irecv": group.recv}[op]([tensor], peer, tag)
         results.append(tensor if op == "irecv" else tensor.new_empty(0))
-        c10d._register_work(results[-1], work)
+        internals.register_work(results[-1], work)
     return results
 
 

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from ..comm import reentry
 from ..comm.communicator import Communicator
 from ..comm.job import Job
+from ..comm.requests import ALL_GATHER
 from ..executor.pending import Pending
 from ..link.budget import Budget, Bytes
-from .arguments import movement
 from .gathering import member_of
 from .process_group import Group
 
@@ -78,7 +78,7 @@ def agree(group: Communicator, what: str, settings: dict[str, Any]) -> None:
     text = json.dumps(settings).encode().ljust(_SETTINGS_BYTES)
     own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     every = own.new_empty(group.size, len(own))
-    wait_for(group.collective(movement("all_gather", own), [own], [every], True))
+    wait_for(group.collective(ALL_GATHER, [own], [every], True))
     first, *others = (json.loads(row.numpy().tobytes()) for row in every)
     for info, other in zip(group.peer_infos[1:], others, strict=True):
         for name, value in first.items():

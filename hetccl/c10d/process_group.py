@@ -1,40 +1,45 @@
-"""The ProcessGroup that torch calls. Methods that torch has renamed have both spellings."""
+"""The ProcessGroup that torch calls. Each collective turns its arguments into a request.
+
+Methods that torch has renamed have both spellings.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
-from torch.autograd import profiler
 
 from ..comm import reentry
 from ..comm.communicator import Communicator
 from ..comm.job import Job
-from ..comm.tracing import may_be_tracing, refuse_tracing
+from ..comm.requests import ALL_GATHER, ALL_TO_ALL, PREMUL_SUM, Request, call_of
+from ..common import torch_internals as internals
 from ..common.constants import NAME
-from ..common.torch_internals import never_traced
-from ..executor.emulated_ops import EmulatedOp
+from ..common.torch_internals import is_observed, never_traced, registers_every_work
 from ..executor.pending import Pending
-from ..planner.call import BARRIER, Call, Kind
-from . import arguments, ddp, monitored_barrier, profiling, sparse
-from .arguments import Splits, check_joined, check_list, movement, only, reduction
+from ..planner.call import Counts
+from . import arguments, ddp, monitored_barrier, sparse
+from .arguments import Splits, check_list, only
 from .functional import install_kernels
+from .observers import observed, refuse_tracing
 from .overloads import short_forms
 from .own_backend import OwnBackend, OwnHostBackend
 from .work import Work
 
 Tensors = Tensor | Sequence[Tensor]
-_AllreduceOptions, _STRIDED = c10d.AllreduceOptions, torch.strided
+_STRIDED = torch.strided
 
 
 class Dependent(Protocol):
+    """Something that has made groups of its own among a group's ranks, and ends with that group."""
+
     def fail(self, what_happened: str) -> None: ...
 
     def close(self) -> None: ...
@@ -42,6 +47,8 @@ class Dependent(Protocol):
 
 @never_traced
 class Group(dist.ProcessGroup):
+    """A hetccl group, as torch sees it."""
+
     def __init__(self, job: Job, communicator: Communicator, store: dist.Store) -> None:
         super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg]
         self.job, self.communicator = job, communicator
@@ -50,134 +57,110 @@ class Group(dist.ProcessGroup):
         self._name = ""
         # By thread, the calls of its open coalescing block.
         self._blocks: dict[int, list[Work]] = {}
-        # The groups that hetccl has made for itself among this one's ranks.
         self.dependents: list[Dependent] = []
+        # Works whose C++ half DDP's Join may still be holding.
         self._kept: deque[Work | None] = deque(maxlen=64)
         for device_type in ("cpu", communicator.device.type):
             install_kernels(device_type)
 
-    def allreduce(self, *given: Any, **named: Any) -> Work | None:
-        """A small all-reduce takes less time than the layers of Python below."""
-        if len(given) != 2:
-            return self._all_reduce(*given, **named)
-        tensors, opts = given
-        if not (
-            type(opts) is _AllreduceOptions
-            and type(tensors) is list
-            and len(tensors) == 1
-            and (tensor := tensors[0]).layout is _STRIDED
-            and tensor.is_contiguous()
-            and not (tensor.is_neg() or profiler._is_profiler_enabled or may_be_tracing())
-            and opts.timeout.days < 0
-            # A complex tensor may be a conjugate view, and torch passes real views of them anyway.
-            and not (dtype := tensor.dtype).is_complex
-        ):
-            return self._all_reduce(tensors, opts, **named)
-        key = tensor.nbytes, dtype, hash(opts.reduceOp), tensor.get_device()
-        if not opts.asyncOp:
-            if self.communicator.repeat(key, tensors):
-                return None
-        elif tensor.numel() == 1:
-            return self._all_reduce(tensors, opts)  # It may be the one that DDP's join makes.
-        elif pending := self.communicator.repeat_async(key, tensor):
-            return self._work([tensor], pending)
-        call, emulated_op = reduction("all_reduce", tensor, opts, self._size)
-        work = self._run(call, [], [tensor], opts, emulated_op)
-        if not emulated_op:
-            self.communicator.remember(key, call, tensor)
-        return work
-
-    @short_forms(c10d.AllreduceOptions, "op")
-    def _all_reduce(self, tensors: Tensors, opts: Any) -> Work | None:
+    @short_forms(internals.AllreduceOptions, "op")
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
         tensor = only(tensors)
-        if tensor.layout != torch.strided:
+        if tensor.layout is not _STRIDED:
             sparse.all_reduce(self, tensor, opts.reduceOp, opts.timeout)
             return self._joined([tensor], [])
-        work = self._reduce("all_reduce", [], tensor, opts)
-        if work and tensor.numel() == 1 and opts.asyncOp and ddp.is_for_join():
+        work = self._run(("all_reduce", hash(opts.reduceOp), None, None), [], [tensor], opts)
+        if work is not None and tensor.numel() == 1 and ddp.is_for_join():
             self._kept.append(work)
         return work
 
-    @short_forms(c10d.ReduceOptions, "root", "op")
+    @short_forms(internals.ReduceOptions, "root", "op")
     def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        return self._reduce("reduce", [], only(tensors), opts, self._root(opts))
+        request: Request = "reduce", hash(opts.reduceOp), self._root(opts), None
+        return self._run(request, [], [only(tensors)], opts)
 
-    @short_forms(c10d.BroadcastOptions, "root")
+    @short_forms(internals.BroadcastOptions, "root")
     def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
-        tensor = only(tensors)
-        return self._run(movement("broadcast", tensor, self._root(opts)), [], [tensor], opts)
+        return self._run(("broadcast", None, self._root(opts), None), [], [only(tensors)], opts)
 
-    @short_forms(c10d.AllgatherOptions)
+    @short_forms(internals.AllgatherOptions)
     def allgather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any) -> Work | None:
         tensor = only(inputs)
         blocks = check_list(outputs, inputs, self._size, "output", only_at=self._rank)
         if all(block.numel() == tensor.numel() for block in blocks):
-            return self._run(movement("all_gather", tensor), [tensor], blocks, opts)
+            return self._run(ALL_GATHER, [tensor], blocks, opts)
+        # Blocks of different sizes go by a broadcast each.
+        refuse_tracing("all_gather")
         self.communicator.copy(blocks[self._rank], tensor)
-        calls = [(movement("broadcast", block, root), block) for root, block in enumerate(blocks)]
-        return self._joined(blocks, [self._run(call, [], [block], opts) for call, block in calls])
+        works = [
+            self._run(("broadcast", None, root, None), [], [block], opts)
+            for root, block in enumerate(blocks)
+        ]
+        return self._joined(blocks, works)
 
-    @short_forms(c10d.AllgatherOptions)
+    @short_forms(internals.AllgatherOptions)
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
-        whole = check_joined(output, tensor, self._size, "output")
-        return self._run(movement("all_gather", tensor), [tensor], whole, opts)
+        return self._run(ALL_GATHER, [tensor], [output], opts)
 
-    @short_forms(c10d.ReduceScatterOptions, "op")
+    @short_forms(internals.ReduceScatterOptions, "op")
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any) -> Work | None:
-        output = only(outputs)
+        output, op = only(outputs), hash(opts.reduceOp)
         blocks = check_list(inputs, outputs, self._size, "input", only_at=self._rank)
         if all(block.numel() == output.numel() for block in blocks):
-            return self._reduce("reduce_scatter", blocks, output, opts)
-        reduction("reduce", output, opts, self._size)  # A refused op must leave the output alone.
+            return self._run(("reduce_scatter", op, None, None), blocks, [output], opts)
+        # Blocks of different sizes go by a reduce each. A refusal must leave the output alone.
+        refuse_tracing("reduce_scatter")
+        call_of(("reduce", op, self._rank, None), [], [output], self._size)
         self.communicator.copy(output, blocks[self._rank])
         blocks[self._rank] = output
-        works = [self._reduce("reduce", [], block, opts, root) for root, block in enumerate(blocks)]
+        works = [
+            self._run(("reduce", op, root, None), [], [block], opts)
+            for root, block in enumerate(blocks)
+        ]
         return self._joined([output], works)
 
-    @short_forms(c10d.ReduceScatterOptions, "op")
+    @short_forms(internals.ReduceScatterOptions, "op")
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
-        whole = check_joined(tensor, output, self._size, "input")
-        return self._reduce("reduce_scatter", whole, output, opts)
+        request: Request = "reduce_scatter", hash(opts.reduceOp), None, None
+        return self._run(request, [tensor], [output], opts)
 
-    @short_forms(c10d.GatherOptions, "root")
+    @short_forms(internals.GatherOptions, "root")
     def gather(self, outputs: Sequence[Any], inputs: Tensors, opts: Any) -> Work | None:
-        tensor, root = only(inputs), self._root(opts)
+        root = self._root(opts)
         blocks = self._at_root(outputs, inputs, root, "output")
-        return self._run(movement("gather", tensor, root), [tensor], blocks, opts)
+        return self._run(("gather", None, root, None), [only(inputs)], blocks, opts)
 
-    @short_forms(c10d.GatherOptions, "root")
+    @short_forms(internals.GatherOptions, "root")
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
         root = self._root(opts)
-        whole = check_joined(output, tensor, self._size, "output") if root == self._rank else []
-        return self._run(movement("gather", tensor, root), [tensor], whole, opts)
+        outputs = [output] if root == self._rank else []
+        return self._run(("gather", None, root, None), [tensor], outputs, opts)
 
-    @short_forms(c10d.ScatterOptions, "root")
+    @short_forms(internals.ScatterOptions, "root")
     def scatter(self, outputs: Tensors, inputs: Sequence[Any], opts: Any) -> Work | None:
-        output, root = only(outputs), self._root(opts)
+        root = self._root(opts)
         blocks = self._at_root(inputs, outputs, root, "input")
-        return self._run(movement("scatter", output, root), blocks, [output], opts)
+        return self._run(("scatter", None, root, None), blocks, [only(outputs)], opts)
 
-    @short_forms(c10d.AllToAllOptions)
+    @short_forms(internals.AllToAllOptions)
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
         arguments.check_one_each(inputs, self._size, "input")
         arguments.check_one_each(outputs, self._size, "output")
-        arguments.check_dtypes([*inputs, *outputs], inputs[0])
-        sends, receives = ([tensor.numel() for tensor in side] for side in (inputs, outputs))
-        call = arguments.exchange(inputs[0].dtype, sends, receives, self._rank)
-        return self._run(call, list(inputs), list(outputs), opts)
+        counts = tuple(tensor.numel() for tensor in (*inputs, *outputs))
+        return self._run(ALL_TO_ALL, list(inputs), list(outputs), opts, counts)
 
-    @short_forms(c10d.AllToAllOptions)
+    @short_forms(internals.AllToAllOptions)
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, receives: Splits, sends: Splits, opts: Any
     ) -> Work | None:
-        call = arguments.split_exchange(tensor, output, sends, receives, self._rank, self._size)
-        return self._run(call, [tensor], [output], opts)
+        counts = arguments.split_counts(tensor, sends, output, receives, self._size)
+        return self._run(ALL_TO_ALL, [tensor], [output], opts, counts)
 
-    @short_forms(c10d.BarrierOptions)
+    @short_forms(internals.BarrierOptions)
     def barrier(self, opts: Any) -> Work | None:
         # On the CPU, so that waiting for it blocks the host on a device rank too.
-        token = [torch.zeros(1, dtype=torch.int32, device="cpu")]
-        return self._run(BARRIER, [], token, opts)
+        token = torch.zeros(1, dtype=torch.int32, device="cpu")
+        return self._run(("barrier", None, None, None), [], [token], opts)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -185,11 +168,11 @@ class Group(dist.ProcessGroup):
         seconds = self.communicator.health.timeout if timeout is None else timeout.total_seconds()
         monitored_barrier.monitored_barrier(self.communicator, seconds, wait_all_ranks)
 
-    @short_forms(c10d.AllreduceCoalescedOptions, "op")
+    @short_forms(internals.AllreduceCoalescedOptions, "op")
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
-        return self._joined(tensors, [self._all_reduce(tensor, opts) for tensor in tensors])
+        return self._joined(tensors, [self.allreduce(tensor, opts) for tensor in tensors])
 
-    @short_forms(c10d.AllgatherOptions)
+    @short_forms(internals.AllgatherOptions)
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
     ) -> Work:
@@ -198,14 +181,14 @@ class Group(dist.ProcessGroup):
         works = [self.allgather([list(blocks)], [tensor], opts) for blocks, tensor in by_input]
         return self._joined([tensor for listed in outputs for tensor in listed], works)
 
-    @short_forms(c10d.AllgatherOptions)
+    @short_forms(internals.AllgatherOptions)
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
         return self._joined(outputs, [self.all_gather_single(*pair, opts) for pair in pairs])
 
-    @short_forms(c10d.ReduceScatterOptions)
+    @short_forms(internals.ReduceScatterOptions)
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> Work:
@@ -283,7 +266,7 @@ class Group(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         # torch asks while it makes the group, and would connect the library there and then.
-        if self in dist.distributed_c10d._world.pg_map or type(self) is not Group:
+        if internals.is_on_record(self) or type(self) is not Group:
             library = self.communicator.library(device)
             if library is not None:
                 return library
@@ -308,37 +291,34 @@ class Group(dist.ProcessGroup):
             dependent.fail("aborted the group")
         self._shut_down()
 
-    def _reduce(
-        self, kind: Kind, inputs: list[Tensor], output: Tensor, opts: Any, root: int | None = None
-    ) -> Work | None:
-        call, emulated_op = reduction(kind, output, opts, self._size, root)
-        return self._run(call, inputs, [output], opts, emulated_op)
-
     def _run(
         self,
-        call: Call,
+        request: Request,
         inputs: list[Tensor],
         outputs: list[Tensor],
         opts: Any,
-        emulated_op: EmulatedOp | None = None,
+        counts: Counts | None = None,
     ) -> Work | None:
-        wait, timeout, group = not opts.asyncOp, arguments.own_timeout(opts), self.communicator
+        """Every collective ends here. As with NCCL, a blocking one that is done has no Work."""
+        group, wait, timeout = self.communicator, not opts.asyncOp, opts.timeout
+        # torch's value for no timeout is negative.
+        seconds = timeout.total_seconds() if timeout.days >= 0 else None
+        factor = opts.reduceOp.__getstate__()[1] if request[1] == PREMUL_SUM else None
+        if counts and counts[self._rank] != counts[self._size + self._rank]:
+            arguments.refuse_own_block(counts, self._rank, self._size)
         if group.compares_shapes:
-            call = arguments.with_shape(call, inputs, outputs)
-        if profiler._is_profiler_enabled:
-            with profiling.calling(call.kind, inputs or outputs, self._size):
-                pending = group.collective(call, inputs, outputs, wait, emulated_op, timeout)
+            request = arguments.with_shape(request, inputs, outputs)
+        if is_observed():
+            with observed(request[0], inputs or outputs, self._size):
+                pending = group.collective(request, inputs, outputs, wait, seconds, counts, factor)
         else:
-            pending = group.collective(call, inputs, outputs, wait, emulated_op, timeout)
-        # As with NCCL, a blocking call gets no Work if it has nothing left to wait for.
+            pending = group.collective(request, inputs, outputs, wait, seconds, counts, factor)
         return self._work(outputs, pending) if pending or not wait else None
 
     def _transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Work:
         if not monitored_barrier.RESERVED_TAG < tag < 1 << 63:
             raise ValueError(f"tag {tag} does not fit in 63 bits and a sign")
-        if may_be_tracing():
-            refuse_tracing("send or receive")
-        with profiling.calling("send" if sends else "recv", [tensor], 2):
+        with observed("send" if sends else "recv", [tensor], 2) if is_observed() else nullcontext():
             return self._work([tensor], [self.communicator.transfer(tensor, sends, peer, tag)])
 
     def _work(self, results: list[Tensor], parts: Sequence[Pending]) -> Work:
@@ -347,7 +327,7 @@ class Group(dist.ProcessGroup):
             # A blocking send may need a receive that comes later in the block.
             work.held = not all(part.in_turn for part in parts)
             block.append(work)
-        if c10d._allow_inflight_collective_as_graph_input():
+        if registers_every_work():
             work.register()
         return work
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.rendezvous import _rendezvous_handlers
 
 from ..common.constants import NAME
 from ..common.log import warn_once
+from ..common.torch_internals import rendezvous_handlers
 
 # "undefined" is torch's name for backend=None.
 _REDIRECTED = {"undefined", "nccl", "hccl", NAME}
@@ -49,7 +49,7 @@ def _is_redirected(request: str) -> bool:
 
 def _allow_a_world_of_one() -> None:
     """Decided only when the group is made: a program that saw RANK would not start its workers."""
-    from_environment = _rendezvous_handlers["env"]
+    from_environment = rendezvous_handlers["env"]
 
     def meet(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
         # Whatever the caller gave as rank or world_size is in the URL's query.
@@ -59,4 +59,4 @@ def _allow_a_world_of_one() -> None:
         warn_once("no launcher started this process, so it is a job of one rank")
         return iter([(dist.HashStore(), 0, 1)])
 
-    _rendezvous_handlers["env"] = meet
+    rendezvous_handlers["env"] = meet

@@ -7,23 +7,32 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ..common.torch_internals import never_traced
+from ..common.torch_internals import (
+    is_profiling,
+    never_traced,
+    record_function,
+    register_work,
+    wait_tensor,
+)
 from ..errors import HetcclError
 from ..executor.futures import Completer
 from ..executor.pending import Pending
-from . import ddp, profiling
+from . import ddp
 
 
 @never_traced
 class Work(dist.Work):
-    """The calls in `parts` are still to be waited for; with none, the call is complete."""
+    """One user's call, which may be made of several of the communicator's: its `parts`.
 
-    # In a coalescing block that is still open, whose later calls this one may need.
+    A Work with no parts is complete.
+    """
+
+    # Whether `wait` returns at once, because the call is in an open coalescing block and may need
+    # that block's later calls.
     held = False
     _waited = _registered = False
     _future: Future[list[Tensor]] | None = None
@@ -41,22 +50,23 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self.parts and not self.held:
             limit = timeout.total_seconds() if timeout and timeout.days >= 0 else math.inf
-            with profiling.waiting():
-                for part in self.parts:
-                    part.wait(limit)
-            self._waited = True
+            if is_profiling():
+                with record_function("hetccl:wait"):
+                    self._wait_for_parts(limit)
+            else:
+                self._wait_for_parts(limit)
         if self._registered and not self.held:
             self._registered = False
-            # The only way to make torch forget it.
+            # This is the only way to make torch forget a registered Work.
             for tensor in self._result:
-                torch.ops._c10d_functional.wait_tensor(tensor)
+                wait_tensor(tensor)
         return True
 
     def register(self) -> None:
         """Lets `wait_tensor` on any of the results wait for this."""
         self._registered = True
         for tensor in self._result:
-            torch._C._distributed_c10d._register_work(tensor, self)
+            register_work(tensor, self)
 
     def synchronize(self) -> None:
         self.wait()
@@ -93,6 +103,11 @@ class Work(dist.Work):
 
     source_rank = _source_rank
 
+    def _wait_for_parts(self, limit: float) -> None:
+        for part in self.parts:
+            part.wait(limit)
+        self._waited = True
+
     def _make_future(self, parts: Sequence[Pending]) -> Future[list[Tensor]]:
         if parts and all(part.is_on_stream() for part in parts):
             # A group's collectives end in order, so the last stands for them all.
@@ -100,6 +115,7 @@ class Work(dist.Work):
         if self._waited or not parts:
             return self._completer.completed(self._result)
 
+        # The default argument keeps the group alive for as long as the future needs it.
         def finish(group: object = self._group) -> None:
             for part in parts:
                 part.finish()

@@ -1,13 +1,12 @@
-"""One group: numbers its calls, keeps their plans, and sees it through failure and exit."""
+"""The communicator is one rank's part of a group. Every collective goes through `collective`."""
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -23,28 +22,28 @@ from ..discovery.negotiation import Negotiation, Offer
 from ..errors import HetcclError
 from ..executor.aliasing import overwrites_inputs
 from ..executor.base import Executor
-from ..executor.binding import Binding
-from ..executor.emulated_ops import EmulatedOp
+from ..executor.emulated_ops import EmulatedOp, premultiplied
 from ..executor.futures import await_callbacks, debts
 from ..executor.host import HostExecutor
+from ..executor.libraries import Libraries, honoured
 from ..executor.pending import Pending
 from ..executor.stand_ins import StandIns, is_plain, stand_ins_for
 from ..executor.stream import StreamExecutor
-from ..executor.vendor import VendorCalls, honoured
 from ..fault.control_plane import ControlPlane
 from ..fault.monitor import Monitor
 from ..link.budget import Budget
 from ..link.links import Links
-from ..link.stats import Stats, Tally, tally_of_plan
+from ..link.stats import Stats
 from ..p2p.progress import PointToPoint
-from ..planner import plan
-from ..planner.call import Call
-from ..planner.steps import Fold, Plan
+from ..planner.call import Call, Counts
+from ..planner.steps import Fold
 from ..planner.topology import Lane
-from .tracing import may_be_tracing, refuse_tracing
+from .requests import Request, call_of
+from .routines import Routine, Routines
 
-_CACHED_PLANS = 512
+# Destroying a group warns once it has waited this long.
 _PATIENT_SECONDS = 5.0
+_STRIDED = torch.strided
 
 # Groups whose memory a stuck stream may still touch.
 _abandoned: list[object] = []
@@ -52,7 +51,7 @@ _abandoned: list[object] = []
 
 @dataclass(frozen=True)
 class Services:
-    """What a job lends its groups."""
+    """The parts of a job that its groups share."""
 
     backend: Backend
     listener: Listener
@@ -60,20 +59,9 @@ class Services:
     after_failure: Callable[[], None]
 
 
-class _Routine(NamedTuple):
-    compiled: Any
-    signature: str
-    tally: Tally
-    by_library: bool
-
-
-# A call, and how many inputs and outputs it has.
-_Form = tuple[Call, int, int]
-# A form, its signature, the bytes that cross borders, and a Shortcut's two parts.
-_Repeat = tuple[_Form, str, int, Callable[[], object], Callable[[int, list[int]], object]]
-
-
 class Communicator:
+    """Numbers the group's calls, hands them to its executor, and ends them when it closes."""
+
     def __init__(
         self,
         name: str,
@@ -82,7 +70,7 @@ class Communicator:
         timeout: float,
         services: Services,
     ) -> None:
-        """The group can hear notices from here on, and take calls once `assemble` returns."""
+        """From here on the group hears of failures. It can take calls once `assemble` returns."""
         self.name, self.peer_infos, self.rank, self.size = name, peer_infos, rank, len(peer_infos)
         self._services, self.backend = services, services.backend
         self.device = self.backend.device
@@ -92,13 +80,16 @@ class Communicator:
             name, peer_infos, rank, timeout, services.control, services.after_failure
         )
         self.monitor.unfinished = self._unfinished
-        self.health, self._note = self.monitor.health, self.monitor.recorder.unreported.append
+        self.health, recorder = self.monitor.health, self.monitor.recorder
+        self._record, self._record_counts = recorder.unreported.append, recorder.counts.append
         self.assembled = threading.Event()
         self._lock = threading.RLock()
-        # Whether a call in flight may have stand-ins for its tensors.
-        self._in_call = self._has_staged = False
-        self._routines: dict[_Form, _Routine] = {}
-        self._repeats: dict[Hashable, _Repeat] = {}
+        # Whether the lock's holder is starting a call, which a signal handler may interrupt.
+        self._in_call = False
+        # Whether the next call must look at its tensors in Python, and not only in the core.
+        self._may_be_opaque = type(self.backend).is_opaque is not Backend.is_opaque
+        self._has_stand_ins_in_flight = False
+        self._routines = Routines()
         self._stats = Stats()
         self._calls = 0
         self._closed_at = 0.0
@@ -129,7 +120,7 @@ class Communicator:
         options = (
             honoured(pg_options, self.backend, self._domain, health.me) if self.size > 1 else None
         )
-        self._vendor = VendorCalls(
+        self._libraries = Libraries(
             self.backend, self.name, store, peer_infos, rank, health, options,
             lambda peer: self.links.needed(peer, Lane.STAMP),
         )  # fmt: skip
@@ -142,9 +133,9 @@ class Communicator:
             self.backend, services.listener, health, is_bulk,
         )  # fmt: skip
         self._executor: Executor = (
-            StreamExecutor(self.backend, self.topology, health, self._vendor)
+            StreamExecutor(self.backend, self.topology, health, self._libraries)
             if isinstance(self.backend, DeviceBackend)
-            else HostExecutor(self.backend, self.topology.scratch_bytes, health, self._vendor)
+            else HostExecutor(self.backend, self.topology.scratch_bytes, health, self._libraries)
         )
         self.completer = self._executor.completer
         self._p2p = PointToPoint(self.backend, peer_infos, self.links, health, self._stats)
@@ -155,87 +146,75 @@ class Communicator:
         spans = self._domain.library and len(self._domain.ranks) == self.size
         if not spans or device.type != self.device.type or self._closed_at:
             return None
-        return self._vendor.expose(self._domain.ranks)
+        return self._libraries.expose(self._domain.ranks)
 
     def _join_host_library(self) -> None:
         domain = self._domain
         if domain.library and not self.on_device:
-            self._vendor.join(domain.ranks)
-            self._vendor.join(self.topology.teams.get(self.rank, domain.ranks))
+            self._libraries.join(domain.ranks)
+            self._libraries.join(self.topology.teams.get(self.rank, domain.ranks))
 
     def collective(
         self,
-        call: Call,
+        request: Request,
         inputs: list[Tensor],
         outputs: list[Tensor],
         wait: bool,
-        emulated_op: EmulatedOp | None = None,
         timeout: float | None = None,
+        counts: Counts | None = None,
+        factor: float | Tensor | None = None,
     ) -> tuple[Pending, ...]:
-        """Starts a call. With no inputs, and some outputs, it may read those."""
+        """Starts a collective, and returns what is left to wait for.
+
+        A call that works in place has only outputs. `wait` says that the call is blocking, `counts`
+        are an all-to-all's, and `factor` is PREMUL_SUM's.
+        """
         if self._closed_at:
             self._refuse()
-        if may_be_tracing():
-            refuse_tracing(call.kind)
-        if self._capturing():
-            return self._capture(call, inputs, outputs, emulated_op)
         if debts.turns:
             await_callbacks()
-        tensors, stand_ins = self._plain(call, inputs, outputs, emulated_op)
-        return self._launch((call, len(inputs), len(outputs)), tensors, stand_ins, wait, timeout)
-
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        """On this rank alone, but after the calls in flight that use either."""
-        self._refuse()
-        self._executor.follow_overlapping([target, source], staged=True)
-        with torch.inference_mode():
-            target.data.copy_(source.reshape(target.shape))
-
-    def remember(self, key: Hashable, call: Call, tensor: Tensor) -> None:
-        """Lets an all-reduce be repeated, if the executor has a shortcut for it."""
-        routine = self._routines.get(form := (call, 0, 1))
-        if key in self._repeats or not routine or len(self._repeats) >= _CACHED_PLANS:
-            return
-        shortcut = self._executor.shortcut(routine.compiled)
-        if shortcut and is_plain(tensor, self.backend, self.device):
-            crossed = routine.tally.cross_domain_bytes_sent
-            self._repeats[key] = form, routine.signature, crossed, *shortcut
-
-    def repeat(self, key: Hashable, tensors: list[Tensor]) -> bool:
-        """A remembered blocking call, by the shortest path. False if it needs the full one."""
-        known = self._repeats.get(key)
-        if not known or debts.turns or not (address := tensors[0].data_ptr()):
-            return False
-        _, signature, crossed, is_barred, run = known
+        tensors, stand_ins = inputs + outputs, None
+        key, addresses = _core.inspect(
+            request, tensors, len(inputs), counts is None, _STRIDED, self.device
+        )
+        try:
+            routine = self._routines[key]
+            self._routines.move_to_end(key)
+        except KeyError:
+            routine = None
+        if routine is None:
+            call, emulated_op = call_of(request, inputs, outputs, self.size)
+            routine = Routine(call, emulated_op, self.topology, self.rank, len(inputs))
+            self._routines.add(key, routine)
+        counts, emulated_op = counts or routine.counts, routine.emulated_op
+        if factor is not None:
+            emulated_op = premultiplied(emulated_op, outputs[0].dtype, factor)
+        if self.on_device and self._capturing():
+            return self._capture(routine, tensors, counts, emulated_op)
+        if not addresses or emulated_op or self._has_stand_ins_in_flight or self._may_be_opaque:
+            tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
+            addresses = [tensor.data_ptr() for tensor in tensors]
         with self._lock:
             if self._in_call:
-                return False
+                self._refuse_handler()
             try:
                 # Set first, so that a signal handler's call cannot take this one's number.
                 self._in_call = True
-                number = self._calls + 1
-                if self._closed_at or number > self.monitor.last_possible or is_barred():
-                    return False
-                self._calls = number
-                self._note(signature)
-                if not run(number, [address]):
-                    raise self.health.error()
-            except BaseException as error:
-                self._executor.fail_on(error)
-                raise
+                if self._closed_at or _core.guard_failure(self.health.guard):
+                    self._refuse()
+                return self._launch(routine, tensors, addresses, counts, stand_ins, wait, timeout)
             finally:
                 self._in_call = False
-            self._stats.crossed += crossed
-        return True
 
-    def repeat_async(self, key: Hashable, tensor: Tensor) -> tuple[Pending, ...]:
-        """A remembered call, whose tensor is known to be plain. Empty if it needs the full path."""
-        known = self._repeats.get(key)
-        if not known or debts.turns or self._has_staged or self._capturing():
-            return ()
-        return self._launch(known[0], [tensor], None, False, None) if tensor.data_ptr() else ()
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Copies on this rank alone, after the calls in flight that use either tensor."""
+        self._refuse()
+        self._executor.follow_overlapping([target, source], has_stand_ins=True)
+        with torch.inference_mode():
+            target.data.copy_(source.reshape(target.shape))
 
     def transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
+        """Starts a send or a receive. A receive with no `peer` takes a message from any rank."""
         self._refuse()
         if self._capturing():
             raise _uncapturable("send or receive")
@@ -265,7 +244,7 @@ class Communicator:
         }
 
     def state(self) -> dict[str, Any]:
-        """For a dump."""
+        """The group's entry in a dump."""
         failure, recent = self.health.failure, self.monitor.recorder.recent()
         return {
             "name": self.name,
@@ -277,13 +256,14 @@ class Communicator:
         }
 
     def on_tick(self) -> None:
+        """Housekeeping, five times a second, on the control tree's thread."""
         self.health.settle()
         self.health.log_if_unheard(time.monotonic())
         waiting = self._unfinished()  # A device's executor learns of progress only when asked.
         self.monitor.report()
-        self._vendor.adopt_timeout()
+        self._libraries.adopt_timeout()
         if self.health.failed:
-            self._vendor.abort()
+            self._libraries.abort()
         if not self._closed_at:
             self._executor.reap_soon()
         elif time.monotonic() - self._closed_at > _PATIENT_SECONDS and (waiting or self._p2p.busy):
@@ -301,10 +281,9 @@ class Communicator:
         return self._in_call or self._executor.busy or self._p2p.busy
 
     def disown(self) -> None:
-        """In a forked child, where the group's memory is still shared with the parent's peers."""
+        """Closes a forked child's copy of the group, whose memory the peers still share."""
         self.health.disown()
         self._lock, self._in_call, self._closed_at = threading.RLock(), False, time.monotonic()
-        self._repeats = {}
 
     def leave(self) -> None:
         """Tells the peers that this rank makes no more calls, even while a thread is in one."""
@@ -323,11 +302,56 @@ class Communicator:
             return _abandoned.append(self)
         self.completer.close()
         self.links.flush()
-        self._vendor.close()
+        self._libraries.close()
         self._routines.clear()
-        self._repeats.clear()
         self.links.close()
         self._budget.release(self._reserved)
+
+    def _launch(
+        self,
+        routine: Routine,
+        tensors: list[Tensor],
+        addresses: list[int],
+        counts: Counts | None,
+        stand_ins: StandIns | None,
+        wait: bool,
+        timeout: float | None,
+    ) -> tuple[Pending, ...]:
+        """Numbers a call, records it and starts it. From here on, any error fails the group."""
+        executor = self._executor
+        try:
+            self._calls = number = self._calls + 1
+            self._record(routine.signature)
+            if counts and not routine.counts:
+                self._record_counts((number, counts))
+            if timeout:
+                _core.guard_time_call(self.health.guard, number, timeout)
+            if number > self.monitor.last_possible:
+                self.monitor.fail_for_leaver()
+                raise self.health.error()
+            if not routine.compiled or (
+                counts and routine.unused_peers and routine.new_peers(counts)
+            ):
+                routine.compile(executor, self.links, len(tensors), counts)
+            binding = routine.binding
+            if binding.needs_scratch:
+                tensors = [*tensors, executor.scratch.tensor()]
+                addresses.append(tensors[-1].data_ptr())
+            elif counts and binding.needs_block_addresses:
+                addresses = [addresses[index] + at for index, at, _ in binding.blocks(counts)]
+            pending = executor.launch(
+                routine.compiled, tensors, addresses, counts, stand_ins, number, wait
+            )
+        except BaseException as error:
+            # The peers are in this call, and would wait for the rest of it.
+            executor.fail_on(error)
+            if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
+                raise self.health.error() from error
+            raise
+        device_data = self.on_device and not (stand_ins and stand_ins.has_cpu_tensors)
+        tally: Any = routine.tally
+        self._stats.add(tally.of(counts, device_data) if counts else tally, device_data)
+        return pending
 
     def _plain(
         self,
@@ -336,128 +360,60 @@ class Communicator:
         outputs: list[Tensor],
         emulated_op: EmulatedOp | None,
     ) -> tuple[list[Tensor], StandIns | None]:
-        """The tensors that the plan runs on."""
-        tensors, backend, count = inputs + outputs, self.backend, len(inputs)
-        staged, stand_ins = bool(emulated_op), None
-        for tensor in tensors:
-            staged = staged or not is_plain(tensor, backend, self.device)
-        if self._executor.in_flight and (staged or self._has_staged):
-            self._executor.follow_overlapping(tensors, staged)
-        self._has_staged = staged or (self._has_staged and bool(self._executor.in_flight))
-        if staged:
+        """The tensors that the plan runs on, with stand-ins for any that it cannot use."""
+        tensors, backend, count, executor = (
+            inputs + outputs,
+            self.backend,
+            len(inputs),
+            self._executor,
+        )
+        stand_ins = None
+        needs_any = bool(emulated_op) or not all(is_plain(t, backend, self.device) for t in tensors)
+        if executor.in_flight and (needs_any or self._has_stand_ins_in_flight):
+            executor.follow_overlapping(tensors, needs_any)
+        if needs_any:
             stand_ins = stand_ins_for(call, inputs, outputs, emulated_op, backend, self.rank)
             tensors = stand_ins.plain
         if count and overwrites_inputs(
             call, tensors[:count], tensors[count:], self.rank, self.size
         ):
-            self._executor.follow_overlapping(tensors[:count], staged=True)
+            executor.follow_overlapping(tensors[:count], has_stand_ins=True)
             stand_ins = stand_ins or stand_ins_for(call, inputs, outputs, None, backend, self.rank)
             tensors = stand_ins.plain
             tensors[:count] = [tensor.detach().clone() for tensor in tensors[:count]]
-            self._has_staged = True
+        if stand_ins or not executor.in_flight:
+            self._has_stand_ins_in_flight = bool(stand_ins)
         return tensors, stand_ins
-
-    def _launch(
-        self,
-        form: _Form,
-        tensors: list[Tensor],
-        stand_ins: StandIns | None,
-        wait: bool,
-        timeout: float | None,
-    ) -> tuple[Pending, ...]:
-        with self._lock:
-            if self._in_call:
-                self._refuse()
-                raise ValueError(
-                    f"a signal handler on {self.health.me} interrupted a collective, and so cannot "
-                    "make another in its group; set a flag there, and make the call later"
-                )
-            try:
-                # Set first, so that a signal handler's call cannot take this one's number.
-                self._in_call = True
-                if self._closed_at or _core.guard_failure(self.health.guard):
-                    self._refuse()
-                known = self._routines.get(form) or self._plan(form[0])
-                return self._start(form, known, tensors, stand_ins, wait, timeout)
-            finally:
-                self._in_call = False
-
-    def _start(
-        self,
-        form: _Form,
-        known: _Routine | Plan,
-        tensors: list[Tensor],
-        stand_ins: StandIns | None,
-        wait: bool,
-        timeout: float | None,
-    ) -> tuple[Pending, ...]:
-        """Numbers the call and hands it to the executor. From here on, an error fails the group."""
-        call = form[0]
-        try:
-            self._calls = number = self._calls + 1
-            self._note(call.signature() if isinstance(known, Plan) else known.signature)
-            if timeout:
-                _core.guard_time_call(self.health.guard, number, timeout)
-            if call.sends:
-                self.monitor.recorder.note_exchange(number, call)
-            if number > self.monitor.last_possible:
-                self.monitor.fail_for_leaver()
-                raise self.health.error()
-            routine = self._compile(form, known) if isinstance(known, Plan) else known
-            pending = self._executor.launch(routine.compiled, tensors, stand_ins, number, wait)
-        except BaseException as error:
-            # The peers are in this call, and would wait for the rest of it.
-            self._executor.fail_on(error)
-            if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
-                raise self.health.error() from error
-            raise
-        self._stats.add(
-            routine.tally, self.on_device and not (stand_ins and stand_ins.has_cpu_tensors)
-        )
-        return pending
-
-    def _plan(self, call: Call) -> Plan:
-        for domain in self.topology.domains:
-            mine = self.rank in domain.ranks
-            if mine and domain.library and not domain.library.serves(call.fold_op, call.dtype):
-                warn_once(
-                    f"{domain.library.name} has no {call.op} of {call.dtype}, so hetccl's own "
-                    f"channels carry that inside domain {domain.name!r}"
-                )
-        return plan(self.topology, call, self.rank)
-
-    def _compile(self, form: _Form, planned: Plan) -> _Routine:
-        call, inputs, outputs = form
-        peers = sorted({*planned.traffic("sources"), *planned.traffic("targets")})
-        links = {peer: self.links.needed(peer, planned.lane) for peer in peers}
-        binding = Binding(call, planned, links, self.rank, self.size, inputs, outputs)
-        tally = tally_of_plan(planned, links, self.health.me.domain, call.itemsize)
-        by_library = not any(isinstance(step, Fold) for step in planned.steps)
-        if len(self._routines) >= _CACHED_PLANS:
-            del self._routines[next(iter(self._routines))]
-        compiled = self._executor.compile(binding)
-        self._routines[form] = _Routine(compiled, sys.intern(call.signature()), tally, by_library)
-        return self._routines[form]
 
     def _capture(
         self,
-        call: Call,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
+        routine: Routine,
+        tensors: list[Tensor],
+        counts: Counts | None,
         emulated_op: EmulatedOp | None,
     ) -> tuple[()]:
-        """A replayed graph would wait for counter values long past, so only a library's can."""
+        """Records a call in a CUDA graph, if the vendor's library does all of it.
+
+        hetccl's own steps wait for counters to reach values that would be long past at a replay.
+        """
         assert isinstance(self._executor, StreamExecutor)
         self._refuse()
-        routine = self._routines.get((call, len(inputs), len(outputs)))
-        tensors = inputs + outputs
         plain = not emulated_op and all(
             not tensor.numel() or is_plain(tensor, self.backend, self.device) for tensor in tensors
         )
-        if not (routine and routine.by_library and plain and len(self.topology.domains) == 1):
-            raise _uncapturable(call.kind)
-        self._executor.capture(routine.compiled, tensors)
+        steps = routine.binding.plan.steps if routine.compiled else None
+        by_library = steps is not None and not any(isinstance(step, Fold) for step in steps)
+        if not (by_library and plain and len(self.topology.domains) == 1):
+            raise _uncapturable(routine.call.kind)
+        self._executor.capture(routine.compiled, tensors, counts)
         return ()
+
+    def _refuse_handler(self) -> NoReturn:
+        self._refuse()
+        raise ValueError(
+            f"a signal handler on {self.health.me} interrupted a collective, and so cannot make "
+            "another in its group; set a flag there, and make the call later"
+        )
 
     def _refuse(self) -> None:
         """Raises if the group can take no more calls."""

@@ -23,9 +23,10 @@ from ..bootstrap.rendezvous import name_of, without_prefixes
 from ..common import exiting
 from ..common.log import log
 from ..common.settings import dump_folder, parse_path
+from ..common.torch_internals import warn_if_untested
 from ..errors import HetcclError
 from ..executor.futures import await_callbacks
-from ..executor.vendor import free_stranded
+from ..executor.libraries import free_stranded
 from ..fault import dumps
 from ..fault.roll_call import Last
 from ..link.budget import Budget, Bytes, budget
@@ -94,6 +95,7 @@ class Job:
         one_launch: bool,
     ) -> None:
         """Meets the other `ranks` on the store. Those of `one_launch` share a default group."""
+        warn_if_untested()
         self._rank, self._pid = rank, os.getpid()
         self._groups: dict[str, Communicator] = {}
         self._undestroyed: dict[str, Communicator] = {}

@@ -1,6 +1,6 @@
 """Every private name of torch's that hetccl uses, so that a new torch is checked in one place.
 
-Private methods that hetccl overrides, such as `ProcessGroup._allgather_base`, stay in their classes.
+Private methods that hetccl overrides, such as `ProcessGroup._allgather_base`, are not here.
 """
 
 from __future__ import annotations

@@ -1,5 +1,7 @@
 #include "queue.h"
 
+#include <string.h>
+
 /* On x86-64 and Arm an integer or a pointer takes one word, and spare arguments are ignored. */
 typedef int Function(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
                      uint64_t, uint64_t, uint64_t);
@@ -12,9 +14,8 @@ typedef struct {
 typedef struct {
     Queue *queue;
     const Script *script;
-    char *const *tensors;
+    const Task *task;
     Cursor *cursors;
-    uint32_t stamp;
 } Walk;
 
 bool queue_call(Queue *queue, const Call *call, const uint64_t *values, const uint64_t *on_device) {
@@ -27,7 +28,8 @@ bool queue_call(Queue *queue, const Call *call, const uint64_t *values, const ui
                : hole == STREAM ? queue->stream
                                 : (uintptr_t)parameters;
     }
-    if (call->is_copy && a[0] == a[1]) return true;
+    if (call->omission == IF_SAME_PLACES ? a[0] == a[1] : call->omission == IF_EMPTY && !a[1])
+        return true;
     Function *function = (Function *)(uintptr_t)call->function;
     int status = function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
     if (status && !queue->failed) {
@@ -53,13 +55,12 @@ static bool await_slot(const Walk *walk, int64_t index, bool receives) {
 }
 
 static bool hand_over(const Walk *walk, const Operand *part, int64_t bytes, bool receives,
-                      const char *length) {
+                      uint64_t stamp, const char *length) {
     const Signals *signals = walk->queue->signals;
     Link *link = walk->script->program->links[part->link];
     Cursor *cursor = &walk->cursors[part->link];
     if (receives)
         return signal_at(walk, &signals->set, part->link, &link->rx->drained, ++cursor->taken);
-    uint64_t stamp = walk->stamp + (uint32_t)part->salt;
     if (walk->script->uses[part->link].described) {
         Descriptor *descriptor = ring_descriptor(link->tx, cursor->sent);
         uint64_t whole = stamp << 32 | (uint64_t)part_end(part, bytes);
@@ -88,13 +89,18 @@ static bool act(const Walk *walk, size_t index, int64_t chunk, const uint64_t *p
 static bool queue_step(const Walk *walk, size_t index, int64_t chunk) {
     const Program *program = walk->script->program;
     const Step *step = &program->steps[index];
-    const Operand *operands = program->operands + step->operands;
-    int64_t count = step->sources + step->targets;
-    uint64_t places[count + 1], on_device[count + KERNEL_PLACES];
+    const Task *task = walk->task;
+    const Operand *operands = operands_of(task, step);
+    int64_t count = step->sources + step->targets, itemsize = (int64_t)program->arithmetic.itemsize;
+    int64_t bytes = step->sources ? chunk_count(task, step, chunk) * itemsize : 0;
+    /* The operands' addresses, and then their lengths. */
+    uint64_t places[2 * count + 1], on_device[count + KERNEL_PLACES];
     for (int64_t i = 0; i < count; i++) {
         const Operand *operand = &operands[i];
+        bool is_block = task->counts && !step->sources;
+        places[count + i] = (uint64_t)(is_block ? task->counts[operand->tensor] * itemsize : bytes);
         if (operand->link < 0) {
-            on_device[i] = places[i] = (uintptr_t)local_place(walk->tensors, operand, chunk);
+            on_device[i] = places[i] = (uintptr_t)local_place(task, operand, chunk);
             continue;
         }
         bool receives = i < step->sources;
@@ -106,34 +112,53 @@ static bool queue_step(const Walk *walk, size_t index, int64_t chunk) {
         places[i] = (uintptr_t)slot + (uint64_t)operand->offset;
         on_device[i] = places[i] + (uint64_t)walk->script->uses[operand->link].slot_shift;
     }
-    if (!act(walk, index, chunk, places, on_device, (size_t)count)) return false;
-    int64_t bytes = step->count * (int64_t)program->arithmetic.itemsize;
-    char *length = step->counted ? local_place(walk->tensors, &operands[count], chunk) : NULL;
-    for (int64_t i = count - 1; i >= 0; i--)
-        if (operands[i].last && !hand_over(walk, &operands[i], bytes, i < step->sources, length))
+    if (!act(walk, index, chunk, places, on_device, 2 * (size_t)count)) return false;
+    char *length = step->counted ? local_place(task, &operands[count], chunk) : NULL;
+    for (int64_t i = count - 1; i >= 0; i--) {
+        bool receives = i < step->sources;
+        if (operands[i].last &&
+            !hand_over(walk, &operands[i], bytes, receives, step_stamp(task, step), length))
             return false;
+    }
     return true;
 }
 
-bool queue_run(Queue *queue, const Script *script, uint32_t number, char *const *tensors) {
-    const Program *program = script->program;
-    Cursor cursors[program->link_count + 1];
-    /* Booked first: a long plan can fill the driver's queue, and movers must be emptying it. */
+/* Takes the numbers of all the task's messages, and leaves each link's first in `cursors`.
+ *
+ * This comes first, since a long plan can fill the driver's queue, and pumps and proxies must
+ * already be emptying it. */
+static void book_messages(const Task *task, Cursor *cursors) {
+    const Program *program = task->program;
+    memset(cursors, 0, program->link_count * sizeof *cursors);
+    for (const Step *step = program->steps; step < program->steps + program->step_count; step++) {
+        const Operand *operands = operands_of(task, step);
+        for (int64_t i = 0; i < step->sources + step->targets; i++) {
+            if (!operands[i].last) continue;
+            Cursor *total = &cursors[operands[i].link];
+            *(i < step->sources ? &total->taken : &total->sent) +=
+                (uint32_t)(end_chunk(task, step) - step->first_chunk);
+        }
+    }
     for (size_t index = 0; index < program->link_count; index++) {
         Link *link = program->links[index];
-        const LinkUse *use = &script->uses[index];
+        Cursor total = cursors[index];
         link->streamed = true;
-        cursors[index] = (Cursor){atomic_fetch_add(&link->sent, (uint32_t)use->sends),
-                                  atomic_fetch_add(&link->received, (uint32_t)use->receives)};
-        if (use->sends) link_ring_doorbell(link);
+        cursors[index] = (Cursor){atomic_fetch_add(&link->sent, total.sent),
+                                  atomic_fetch_add(&link->received, total.taken)};
+        if (total.sent) link_ring_doorbell(link);
     }
-    Walk walk = {queue, script, tensors, cursors, call_stamp(program->signature, number)};
-    for (int64_t tick = program->first_tick; tick < program->end_tick; tick++) {
+}
+
+bool queue_run(Queue *queue, const Script *script, const Task *task) {
+    const Program *program = script->program;
+    Cursor cursors[program->link_count + 1];
+    book_messages(task, cursors);
+    Walk walk = {queue, script, task, cursors};
+    for (int64_t tick = program->first_tick, end = end_tick(task); tick < end; tick++) {
         for (size_t index = 0; index < program->step_count; index++) {
             const Step *step = &program->steps[index];
             int64_t chunk = tick - step->lag;
-            if (chunk < step->first_chunk || chunk >= step->end_chunk) continue;
-            if (!queue_step(&walk, index, chunk)) return false;
+            if (has_chunk(task, step, chunk) && !queue_step(&walk, index, chunk)) return false;
         }
     }
     return true;

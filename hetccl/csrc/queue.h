@@ -1,20 +1,25 @@
-/* Queues plans on a device's stream, through functions that the backend names. No vendor is known
- * here: a call is an address, and arguments with holes to fill. hetccl/foreign.py lays them out. */
+/* Enqueues tasks on a device's stream, through C functions that the backend names.
+ *
+ * No vendor is known here. A call is a function's address, and arguments with holes to fill.
+ * hetccl/device/native_call.py lays calls out. */
 #pragma once
-#include "runner.h"
+#include "program.h"
 
 enum { CALL_ARGUMENTS = 11, KERNEL_PLACES = 24 };
 
 typedef enum {
     CONSTANT,
-    VALUE, /* one of those given with the call: in a step, an operand's address */
+    VALUE, /* one of the values given: a step's are its operands' addresses, then their lengths */
     STREAM,
     PARAMETERS, /* a kernel's two: all the values, and the recipe */
 } Hole;
 
+/* When a call would do nothing, and so is left out. */
+typedef enum { NEVER, IF_SAME_PLACES, IF_EMPTY } Omission;
+
 typedef struct {
     uint64_t function; /* takes integers and pointers, and returns 0 for success */
-    uint64_t is_copy;  /* then it is left out if its first two arguments are the same */
+    uint64_t omission; /* it looks at the first two arguments: two places, or a place and a size */
     struct {
         uint64_t hole, value;
     } arguments[CALL_ARGUMENTS];
@@ -33,8 +38,7 @@ typedef struct {
 } Action;
 
 typedef struct {
-    int64_t sends, receives; /* messages in the whole plan */
-    int64_t counter_shift;   /* from a host address to the one at which the device sees it */
+    int64_t counter_shift; /* from a host address to the one at which the device sees it */
     int64_t slot_shift;
     int64_t described; /* whether the other end reads descriptors */
 } LinkUse;
@@ -63,4 +67,4 @@ typedef struct {
 bool queue_call(Queue *queue, const Call *call, const uint64_t *values, const uint64_t *on_device);
 
 /* Stops early, and returns false, if a call, a step or the guard fails. */
-bool queue_run(Queue *queue, const Script *script, uint32_t number, char *const *tensors);
+bool queue_run(Queue *queue, const Script *script, const Task *task);

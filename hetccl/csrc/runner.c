@@ -1,31 +1,66 @@
 #include "runner.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "bypass.h"
 #include "pump.h"
 
 /* A shorter message is cheaper to copy than to wait for. */
 enum { LEND_BYTES = 64 << 10 };
+/* A caller that waits for a brief task runs it, unless a peer is later than this. */
+#define HELP_NS (50 * MICROSECOND)
+/* A brief task that no caller runs for this long goes to the runner's thread. */
+#define STAND_BY_NS (200 * MICROSECOND)
+
+/* What must have happened before a step can use one of its links. */
+static Counter *slot_counter(Link *link, bool receives, uint32_t *target) {
+    *target = receives ? link_message_target(link) : link_room_target(link);
+    return receives ? &link->rx->filled : &link->tx->drained;
+}
+
+/* Whether the step's slots are all ready within `ns`. It changes nothing. */
+static bool is_ready(const Task *task, const Step *step, int64_t ns) {
+    const Operand *operands = operands_of(task, step);
+    int64_t deadline = 0;
+    for (int64_t i = 0; i < step->sources + step->targets; i++) {
+        if (operands[i].link < 0 || operands[i].offset) continue;
+        Link *link = task->program->links[operands[i].link];
+        uint32_t target;
+        Counter *counter = slot_counter(link, i < step->sources, &target);
+        while (!reached(counter->value, target)) {
+            if (!deadline) deadline = now_ns() + ns;
+            if (now_ns() > deadline) return false;
+            if (link->driven)
+                pump_drive(link, counter, target, 0);
+            else if (link->spins)
+                cpu_pause();
+            else
+                sched_yield();
+        }
+    }
+    return true;
+}
 
 /* Waits for each slot in which the step has the first part, and checks what has arrived. */
 static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32_t stamp,
                         int64_t bytes, const Interrupt *interrupt) {
-    const Operand *operands = task->program->operands + step->operands;
+    const Operand *operands = operands_of(task, step);
     for (int64_t i = 0; i < step->sources + step->targets; i++) {
         if (operands[i].link < 0) continue;
         Link *link = task->program->links[operands[i].link];
         bool receives = i < step->sources;
         if (!operands[i].offset) {
-            Counter *counter = receives ? &link->rx->filled : &link->tx->drained;
-            uint32_t target = receives ? link_message_target(link) : link_room_target(link);
+            uint32_t target;
+            Counter *counter = slot_counter(link, receives, &target);
             if (guard_wait_link(guard, link, counter, target, interrupt)) break;
         }
         if (!receives) continue;
         const Descriptor *got = ring_descriptor(link->rx, link->received);
         int64_t end = part_end(&operands[i], bytes);
-        if (got->stamp != stamp + (uint32_t)operands[i].salt ||
+        if (got->stamp != stamp ||
             (operands[i].last && (step->counted ? got->length > end : got->length != end))) {
             guard_fail(guard, MISMATCH, link->peer);
             break;
@@ -48,24 +83,28 @@ static void hand_over(Link *link, Descriptor descriptor) {
     if (!pushed && !link->driven) link_ring_doorbell(link);
 }
 
-static int64_t counted_length(const Task *task, const Step *step, int64_t chunk) {
-    const Operand *operands = task->program->operands + step->operands;
+/* How much of a counted step's chunk must move: what the sender's table says, or what has come. */
+static int64_t counted_length(const Task *task, const Step *step, int64_t chunk, int64_t most) {
+    const Operand *operands = operands_of(task, step);
     uint32_t length;
     if (operands[0].link < 0) {
-        memcpy(&length, local_place(task->tensors, &operands[2], chunk), sizeof length);
+        memcpy(&length, local_place(task, &operands[2], chunk), sizeof length);
     } else {
         Link *link = task->program->links[operands[0].link];
         length = ring_descriptor(link->rx, link->received)->length;
     }
-    return length < step->count ? length : step->count;
+    return length < most ? length : most;
 }
 
-/* A reduction writes where it has just read, and a mover or a device reads slots in its own way. */
-static bool bypasses_cache(const Program *program, const Step *step, int64_t bytes) {
-    const Operand *operands = program->operands + step->operands;
-    if (program->arithmetic.combine || step->counted ||
-        !bypass_pays((size_t)(bytes * (step->end_chunk - step->first_chunk))))
-        return false;
+/* Whether a long copy should write past the cache. A reduction should not, since it writes where it
+ * has just read. Nor should a step whose slots a pump or a device reads. */
+static bool bypasses_cache(const Task *task, const Step *step, int64_t bytes) {
+    const Program *program = task->program;
+    const Operand *operands = operands_of(task, step);
+    if (program->arithmetic.combine || step->counted) return false;
+    int64_t total = task->counts ? block_count(task, step) * (int64_t)program->arithmetic.itemsize
+                                 : bytes * (step->end_chunk - step->first_chunk);
+    if (!bypass_pays((size_t)total)) return false;
     for (int64_t i = 0; i < step->sources + step->targets; i++) {
         const Link *link = operands[i].link < 0 ? NULL : program->links[operands[i].link];
         if (link && (!link->trades || (i >= step->sources && link->traded))) return false;
@@ -76,13 +115,13 @@ static bool bypasses_cache(const Program *program, const Step *step, int64_t byt
 static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t chunk,
                       const Interrupt *interrupt) {
     const Program *program = task->program;
-    const Operand *operands = program->operands + step->operands;
+    const Operand *operands = operands_of(task, step);
     int64_t operand_count = step->sources + step->targets;
-    int64_t bytes = step->count * (int64_t)program->arithmetic.itemsize;
-    uint32_t stamp = call_stamp(program->signature, task->number);
+    int64_t count = chunk_count(task, step, chunk);
+    int64_t bytes = count * (int64_t)program->arithmetic.itemsize;
+    uint32_t stamp = step_stamp(task, step);
     if (open_slots(guard, task, step, stamp, bytes, interrupt)) return guard_cause(guard);
-    int64_t count = step->count;
-    if (step->counted) count = bytes = counted_length(task, step, chunk);
+    if (step->counted) count = bytes = counted_length(task, step, chunk, count);
 
     char *places[operand_count];
     bool scaled[operand_count], halved[operand_count], any_halved = false;
@@ -93,7 +132,7 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
         scaled[i] = operand->scaled;
         any_halved |= halved[placed] = operand->halved;
         if (!link) {
-            places[placed++] = local_place(task->tensors, operand, chunk);
+            places[placed++] = local_place(task, operand, chunk);
         } else if (i < step->sources) {
             places[placed++] = link_rx_slot(link) + operand->offset;
             trade_slot(link, operand);
@@ -108,7 +147,7 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
     }
     fold_run(&(Fold){&program->arithmetic, (size_t)count, (int)step->sources,
                      placed - (int)step->sources, places, scaled, step->divide, program->ranks,
-                     any_halved ? halved : NULL, bypasses_cache(program, step, bytes)});
+                     any_halved ? halved : NULL, bypasses_cache(task, step, bytes)});
 
     /* A failed peer's released stream may have overwritten a slot while it was being read. */
     for (int64_t i = 0; i < step->sources; i++) {
@@ -123,29 +162,34 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
         if (i < step->sources)
             link_release(link);
         else
-            hand_over(link, (Descriptor){length, stamp + (uint32_t)operands[i].salt, 0, 0, 0});
+            hand_over(link, (Descriptor){length, stamp, 0, 0, 0});
     }
     return OK;
 }
 
-static bool run_program(Guard *guard, const Task *task, const Hooks *hooks) {
+typedef enum { COMPLETED, FAILED, PAUSED } Outcome;
+
+/* Goes on from where the task has got to. With no hooks, it pauses before a wait of over `ns`. */
+static Outcome run_program(Guard *guard, Task *task, const Hooks *hooks, int64_t ns) {
     const Program *program = task->program;
-    const Interrupt *interrupt = &hooks->interrupt;
-    if (guard->failure) return false;
-    for (int64_t tick = program->first_tick; tick < program->end_tick; tick++) {
-        for (size_t index = 0; index < program->step_count; index++) {
-            const Step *step = &program->steps[index];
-            int64_t chunk = tick - step->lag;
-            if (chunk < step->first_chunk || chunk >= step->end_chunk) continue;
+    const Interrupt *interrupt = hooks ? &hooks->interrupt : NULL;
+    if (guard->failure) return FAILED;
+    int64_t ticks = end_tick(task) - program->first_tick;
+    for (; task->ticks_done < ticks; task->ticks_done++, task->steps_done = 0) {
+        for (; task->steps_done < program->step_count; task->steps_done++) {
+            const Step *step = &program->steps[task->steps_done];
+            int64_t chunk = program->first_tick + task->ticks_done - step->lag;
+            if (!has_chunk(task, step, chunk)) continue;
+            if (!hooks && !(step->sources && is_ready(task, step, ns))) return PAUSED;
             if (step->sources) {
-                if (run_fold(guard, task, step, chunk, interrupt)) return false;
-            } else if (!hooks->vendor(hooks->interrupt.context, task->number, index, chunk)) {
+                if (run_fold(guard, task, step, chunk, interrupt)) return FAILED;
+            } else if (!hooks->python(interrupt->context, task->number, task->steps_done, chunk)) {
                 guard_fail(guard, INTERRUPTED, -1);
-                return false;
+                return FAILED;
             }
         }
     }
-    return true;
+    return COMPLETED;
 }
 
 /* The caller gets its tensors back only when no mover reads them any more. */
@@ -181,21 +225,44 @@ Cause stamps_agree(Guard *guard, Link *after, Link *before, uint32_t stamp,
 void runner_init(Runner *runner, Guard *guard) {
     runner->guard = guard;
     pthread_mutex_init(&runner->lock, NULL);
-    pthread_cond_init(&runner->wakeup, NULL);
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&runner->wakeup, &monotonic);
+    pthread_condattr_destroy(&monotonic);
 }
 
-void runner_execute(Runner *runner, const Task *task, const Hooks *hooks) {
-    bool ran = run_program(runner->guard, task, hooks);
-    ran = recall_loans(runner->guard, task->program, &hooks->interrupt) && ran;
-    if (ran && task->copies_back)
-        ran = hooks->vendor(hooks->interrupt.context, task->number, task->program->step_count, 0);
-    if (ran) runner->succeeded = task->number;
-    for (size_t index = 0; index < task->program->link_count; index++) {
-        Link *link = task->program->links[index];
+/* Returns whether the task has ended. */
+static bool advance(Runner *runner, Task *task, const Hooks *hooks, int64_t ns) {
+    const Program *program = task->program;
+    Outcome outcome = run_program(runner->guard, task, hooks, ns);
+    if (outcome != PAUSED) {
+        bool ran = recall_loans(runner->guard, program, hooks ? &hooks->interrupt : NULL) &&
+                   outcome == COMPLETED;
+        if (ran && task->copies_back)
+            ran = hooks->python(hooks->interrupt.context, task->number, program->step_count, 0);
+        if (ran) runner->succeeded = task->number;
+    }
+    /* This thread will not wait on the links again soon, so their pumps must send what is left. */
+    for (size_t index = 0; index < program->link_count; index++) {
+        Link *link = program->links[index];
         if (link->driven && link->tx->drained.value != link->sent) link_ring_doorbell(link);
     }
+    if (outcome == PAUSED) return false;
     atomic_store_explicit(&runner->guard->retired, task->number, memory_order_relaxed);
     counter_set(&runner->retired, task->number);
+    return true;
+}
+
+void runner_execute(Runner *runner, Task *task, const Hooks *hooks) {
+    advance(runner, task, hooks, 0);
+}
+
+bool runner_try(Runner *runner, Task *task, int64_t ns) { return advance(runner, task, NULL, ns); }
+
+static void wake_locked(Runner *runner) {
+    runner->is_wanted = true;
+    pthread_cond_signal(&runner->wakeup);
 }
 
 void runner_submit(Runner *runner, Task *task) {
@@ -203,22 +270,66 @@ void runner_submit(Runner *runner, Task *task) {
     pthread_mutex_lock(&runner->lock);
     *(runner->first ? &runner->last->next : &runner->first) = task;
     runner->last = task;
-    pthread_cond_signal(&runner->wakeup);
+    runner->submitted++;
+    if (!task->is_brief) {
+        wake_locked(runner);
+    } else if (!runner->stands_by) {
+        runner->stands_by = true;
+        pthread_cond_signal(&runner->wakeup);
+    }
     pthread_mutex_unlock(&runner->lock);
 }
 
-void runner_serve(Runner *runner, const Hooks *hooks) {
-    for (;;) {
-        pthread_mutex_lock(&runner->lock);
-        while (!runner->first && !runner->stopping)
-            pthread_cond_wait(&runner->wakeup, &runner->lock);
-        Task *task = runner->first;
-        if (task) runner->first = task->next;
-        pthread_mutex_unlock(&runner->lock);
-        if (!task) return;
-        runner_execute(runner, task, hooks);
-        free(task);
+/* Advances the first task, with the lock let go meanwhile. Returns whether the task has ended. */
+static bool advance_first(Runner *runner, const Hooks *hooks, int64_t ns) {
+    Task *task = runner->first;
+    runner->is_taken = true;
+    pthread_mutex_unlock(&runner->lock);
+    bool ended = advance(runner, task, hooks, ns);
+    pthread_mutex_lock(&runner->lock);
+    runner->is_taken = false;
+    if (!ended) return false;
+    runner->first = task->next;
+    runner->is_wanted &= !!runner->first;
+    free(task);
+    return true;
+}
+
+bool runner_wait(Runner *runner, uint32_t number, int64_t ns) {
+    pthread_mutex_lock(&runner->lock);
+    while (runner->first && runner->first->is_brief && !runner->is_taken &&
+           !reached(runner->retired.value, number) && advance_first(runner, NULL, HELP_NS)) {
     }
+    /* The runner's thread may also have found the task taken, and be waiting for its turn. */
+    bool is_due = !reached(runner->retired.value, number) || runner->is_wanted;
+    if ((runner->first && is_due) || runner->stopping) wake_locked(runner);
+    pthread_mutex_unlock(&runner->lock);
+    return counter_wait(&runner->retired, number, false, ns);
+}
+
+static void stand_by(Runner *runner) {
+    uint32_t submitted = runner->submitted, retired = runner->retired.value;
+    bool had_task = runner->first;
+    int64_t until = now_ns() + STAND_BY_NS;
+    struct timespec deadline = {until / (1000 * MILLISECOND), until % (1000 * MILLISECOND)};
+    pthread_cond_timedwait(&runner->wakeup, &runner->lock, &deadline);
+    if (runner->first)
+        runner->is_wanted |= had_task && runner->retired.value == retired;
+    else
+        runner->stands_by = runner->submitted != submitted;
+}
+
+void runner_serve(Runner *runner, const Hooks *hooks) {
+    pthread_mutex_lock(&runner->lock);
+    while (runner->first || !runner->stopping) {
+        if (runner->first && !runner->is_taken && (runner->is_wanted || runner->stopping))
+            advance_first(runner, hooks, 0);
+        else if (runner->stands_by)
+            stand_by(runner);
+        else
+            pthread_cond_wait(&runner->wakeup, &runner->lock);
+    }
+    pthread_mutex_unlock(&runner->lock);
 }
 
 void runner_stop(Runner *runner) {

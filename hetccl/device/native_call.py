@@ -1,6 +1,6 @@
-"""Calls into a vendor's C libraries, described so that the core can make them without Python.
+"""Calls of a vendor's C functions, described so that the core can make them without Python.
 
-The layout is hetccl/csrc/queue.h's.
+hetccl/csrc/queue.h has the layout into which they are packed.
 """
 
 from __future__ import annotations
@@ -17,29 +17,33 @@ from ..planner.steps import Fold
 
 
 class Hole(IntEnum):
+    """An argument that the core fills in when it makes the call."""
+
     STREAM = 2
-    # A kernel's two: the addresses of all the step's operands, and the call's recipe.
+    # A kernel's two parameters: the addresses of all the step's operands, and the call's recipe.
     PARAMETERS = 3
 
 
 class Given(NamedTuple):
-    """One of the values that come with each call. In a step, they are its operands' addresses."""
+    """An argument that differs each time. A step gives its operands' addresses, then lengths."""
 
     position: int
 
 
 class NativeCall(NamedTuple):
-    """The function takes only integers and pointers, and returns 0 for success."""
+    """A call of a C function that takes only integers and pointers, and returns 0 for success."""
 
     name: str
     function: int
     arguments: tuple[int | Hole | Given, ...]
-    # Then it is left out if its first two arguments are the same.
+    # A copy is left out if its first two arguments are the same place.
     is_copy: bool = False
+    # A send or receive is left out if its second argument, a length, is 0.
+    is_transfer: bool = False
     recipe: bytes = b""
 
     def packed(self) -> bytes:
-        words = [self.function, self.is_copy]
+        words = [self.function, 1 if self.is_copy else 2 * self.is_transfer]
         for argument in self.arguments:
             if isinstance(argument, Given):
                 words += 1, argument.position
@@ -54,11 +58,12 @@ MISSING = NativeCall("nothing", 0, ())
 
 
 class Signals:
-    """How a stream uses counters, which are words in pinned host memory.
+    """The calls by which a stream uses counters, which are words in pinned host memory.
 
-    `wait` holds it until COUNTER is at least VALUE; it is called only where the backend `can_wait`.
-    `set` writes VALUE once all earlier writes are visible. `write_64` writes a long VALUE, after
-    the last wait and before the next `set`. `copy_32` copies a word to Given(0) from Given(1).
+    `wait` holds the stream until COUNTER is at least VALUE, and is used only if the backend
+    `can_wait`. `set` writes VALUE once all earlier writes are visible. `write_64` writes a 64-bit
+    VALUE, at any time between the last `wait` and the next `set`. `copy_32` copies one word to
+    Given(0) from Given(1).
     """
 
     def __init__(
@@ -77,22 +82,22 @@ def address_of(function: Any) -> int:
 
 
 class DriverCalls(ABC):
-    """Lets the core queue a step without Python. Operands go by their position in the step."""
+    """The calls of a device's driver that carry out steps. Operands go by their index there."""
 
     signals: Signals
 
     @abstractmethod
-    def copy(self, target: int, source: int, nbytes: int) -> NativeCall: ...
+    def copy(self, target: int, source: int, nbytes: int | Given) -> NativeCall: ...
 
     def sum(
         self, dtype: str, step: Fold, halved: Sequence[bool], ranks: int, on_device: bool
     ) -> NativeCall | None:
-        """One kernel for the whole step, if there is one. `halved` has an entry an operand."""
+        """One kernel for the whole step, if any. `halved` says which operands are bfloat16."""
         return None
 
 
 class LibraryCalls(ABC):
-    """The same for one communicator of the vendor's library. Ranks are its own."""
+    """The calls of one communicator of the vendor's library. Ranks are the communicator's own."""
 
     @abstractmethod
     def check(self) -> None:
@@ -102,8 +107,8 @@ class LibraryCalls(ABC):
     def collective(
         self, verb: str, length: int, dtype: str, op: str | None, root: int | None
     ) -> NativeCall:
-        """From operand 0 to operand 1."""
+        """A collective that reads operand 0 and writes operand 1."""
 
     @abstractmethod
-    def exchange(self, sends: Sequence[int], receives: Sequence[int]) -> list[NativeCall]:
-        """Bytes by rank. The operands are the blocks that are not empty, in that order."""
+    def exchange(self, ranks: int) -> list[NativeCall]:
+        """An all-to-all. The operands are the blocks to send, and then those to receive."""

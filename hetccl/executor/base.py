@@ -1,52 +1,43 @@
-"""What the two executors share: calls in flight keep their tensors alive until they end."""
+"""What the host's and the device's executors share."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from ..device.contract import Backend
 from ..fault.health import Health
+from ..planner.call import Counts
 from .aliasing import share_memory
 from .binding import Binding
 from .futures import Completer
+from .libraries import Libraries
 from .pending import Pending
 from .stand_ins import StandIns
-from .vendor import VendorCalls
 from .workspace import Workspace
 
-# Counters, and so the numbers of calls in the core, wrap.
+# The core's counters, and so its numbers for calls, wrap at 32 bits.
 MASK = 0xFFFFFFFF
 
 
 class Queued(Pending):
-    """A collective. Until it ends it has its plain tensors, and its staging if it has one."""
+    """A collective in flight. It keeps its tensors alive, even if the user drops its Work."""
 
     tensors: list[Tensor]
     stand_ins: StandIns | None
 
 
-class Shortcut(NamedTuple):
-    """A blocking call without the bookkeeping of one in flight."""
-
-    is_barred: Callable[[], object]
-    # Takes the call's number, and its tensors' addresses. False on failure.
-    run: Callable[[int, list[int]], object]
-
-
 class Executor(ABC):
-    """Runs a group's calls in the order of their numbers, which count from 1."""
+    """Runs a group's collectives in the order of their numbers, which count from 1."""
 
     def __init__(
-        self, backend: Backend, scratch_bytes: int, health: Health, vendor: VendorCalls
+        self, backend: Backend, scratch_bytes: int, health: Health, libraries: Libraries
     ) -> None:
-        self.health, self.vendor = health, vendor
+        self.health, self.libraries = health, libraries
         self.completer = Completer(backend, health)
         self.scratch = Workspace(backend.device, scratch_bytes)
         self.in_flight: deque[Queued] = deque()
@@ -54,22 +45,20 @@ class Executor(ABC):
 
     @abstractmethod
     def compile(self, binding: Binding) -> Any:
-        """Whatever `launch` needs, prepared once."""
+        """Prepares a plan for `launch`. This is done once for each kind of call."""
 
     @abstractmethod
     def launch(
         self,
         compiled: Any,
         tensors: list[Tensor],
+        addresses: list[int],
+        counts: Counts | None,
         stand_ins: StandIns | None,
         number: int,
         wait: bool,
     ) -> tuple[Pending, ...]:
-        """Starts a call that the caller may be about to `wait` for. Empty if it is complete."""
-
-    def shortcut(self, compiled: Any) -> Shortcut | None:
-        """For an all-reduce, if it can have one."""
-        return None
+        """Starts a call, and returns what is left to wait for. `wait` says that it is blocking."""
 
     @abstractmethod
     def close(self) -> bool:
@@ -84,22 +73,27 @@ class Executor(ABC):
     def has_succeeded(self, number: int) -> bool:
         """Whether that call ended before any failure."""
 
-    def follow_overlapping(self, tensors: list[Tensor], staged: bool) -> None:
-        """Staging copies outside the queue's order, so a call first waits for those it needs."""
+    def follow_overlapping(self, tensors: list[Tensor], has_stand_ins: bool) -> None:
+        """Waits for the calls in flight that share memory with `tensors`, if either has stand-ins.
+
+        A stand-in is filled by its caller, and so outside the order in which calls run.
+        """
         for call in self.in_flight.copy():
             stand_ins = call.stand_ins
-            if (staged or stand_ins) and share_memory(
+            if (has_stand_ins or stand_ins) and share_memory(
                 tensors, stand_ins.originals if stand_ins else call.tensors
             ):
                 call.wait(math.inf)
 
     def reap(self) -> None:
-        """Copies back the outputs of calls that have ended, and lets go of their tensors."""
+        """Lets go of the tensors of the calls that have ended."""
+        in_flight = self.in_flight
         # Another thread, or a signal handler, may be doing the same.
-        with suppress(IndexError):
-            while self.in_flight and (call := self.in_flight[0]).ended():
-                with suppress(ValueError):
-                    self.in_flight.remove(call)
+        try:
+            while in_flight and (call := in_flight[0]).ended():
+                in_flight.remove(call)
+        except (IndexError, ValueError):
+            pass
 
     def reap_soon(self) -> None:
         """Has another thread reap, if there is anything to.
@@ -119,7 +113,7 @@ class Executor(ABC):
             self.health.fail_on(error, "copying a result back")
 
     def fail_on(self, error: BaseException) -> None:
-        """A library often notices a dead peer first, and cannot say which."""
+        """Fails the group. After a library's error it first waits for news of a dead peer."""
         if isinstance(error, RuntimeError) and not self.health.failed:
             cause = f"{self.health.me} failed in a collective: {error}"
             self.health.fail_unless_explained(cause)

@@ -1,9 +1,9 @@
-"""A plan tied to a group's links and to the way a call's tensors are passed."""
+"""A binding ties a plan to a group's links, and to the tensors that a call passes."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -11,14 +11,16 @@ from torch import Tensor
 
 from ..device.views import window
 from ..link.link import Link
-from ..planner.call import Call
-from ..planner.steps import SCRATCH, Buffer, Operand, Part, Plan, Span
+from ..planner.call import Call, Counts
+from ..planner.steps import SCRATCH, Buffer, Fold, Operand, Part, Plan, Span
 
 
 class Binding:
-    """A call runs on a list of plain tensors: the inputs, the outputs, and last the scratch.
+    """Finds a plan's operands in a call's plain tensors: the inputs, the outputs, then the scratch.
 
-    A buffer is one tensor with its blocks end to end, or one tensor a block.
+    An input or output is one tensor with its blocks end to end, or a list with a tensor for each
+    block. An open plan learns the size of each block only with the call, from `counts`: the
+    elements that it sends to each rank, and then those that it receives from each.
     """
 
     def __init__(
@@ -33,7 +35,15 @@ class Binding:
     ) -> None:
         self.call, self.plan, self.links, self.size = call, plan, links, size
         self.signature = zlib.crc32(call.signature().encode())
-        self.tensor_count = inputs + outputs + any(plan.scratch)
+        self.is_open, self.needs_scratch = plan.algorithm == "pairwise", any(plan.scratch)
+        self.uses_library = not all(isinstance(step, Fold) for step in plan.steps)
+        # How many addresses the core has. For an open plan it has one for each block.
+        self.place_count = 2 * size if self.is_open else inputs + outputs + self.needs_scratch
+        # The core finds the blocks by itself in one input and one output, and in two lists.
+        self.needs_block_addresses = self.is_open and (inputs, outputs) not in (
+            (1, 1),
+            (size, size),
+        )
         # Data that is only moved is moved as bytes, which every library and device has.
         self.dtype: torch.dtype = getattr(torch, call.dtype) if call.op else torch.uint8
         self._tensors = {
@@ -48,32 +58,39 @@ class Binding:
             self._tensors[buffer] = range(inputs + outputs, inputs + outputs + 1)
             self._starts[buffer] = [start]
 
+    def tensor_of(self, span: Span) -> int:
+        """The index of the call's tensor that holds the span."""
+        return self._tensors[span.buffer][span.block if self.is_listed(span.buffer) else 0]
+
     def locate(self, span: Span) -> tuple[int, int]:
-        """Which tensor, and the offset there in bytes, for the first chunk."""
-        tensors = self._tensors[span.buffer]
-        if len(tensors) > 1:
-            return tensors[span.block], span.offset * self.call.itemsize
-        return tensors[0], (
-            self._starts[span.buffer][span.block] + span.offset
-        ) * self.call.itemsize
+        """Which of the core's addresses the span's first chunk is at, and how many bytes on."""
+        if self.is_open:
+            return span.buffer * self.size + span.block, span.offset * self.call.itemsize
+        start = 0 if self.is_listed(span.buffer) else self._starts[span.buffer][span.block]
+        return self.tensor_of(span), (start + span.offset) * self.call.itemsize
 
     def view(self, tensors: Sequence[Tensor], span: Span, chunk: int, length: int) -> Tensor:
+        """`length` elements from where the span is in that chunk, in a plan that is not open."""
         index, offset = self.locate(span)
         itemsize = self.call.itemsize
         offset += span.advance(chunk) * itemsize
         return window(tensors[index], offset, length * itemsize, self.dtype)
+
+    def blocks(self, counts: Counts) -> Iterator[tuple[int, int, int]]:
+        """For each block of an open plan: its tensor's index, and its offset and size in bytes."""
+        for buffer in (Buffer.INPUT, Buffer.OUTPUT):
+            offset = 0
+            for block in range(self.size):
+                nbytes = counts[buffer * self.size + block] * self.call.itemsize
+                # A rank that gathers or scatters nothing has no tensor for these empty blocks.
+                yield self.tensor_of(Span(buffer, block, 0)) if nbytes else 0, offset, nbytes
+                offset += 0 if self.is_listed(buffer) else nbytes
 
     def is_halved(self, operand: Operand) -> bool:
         return isinstance(operand, Part) and operand.peer in self.plan.halved
 
     def itemsize_to(self, peer: int) -> int:
         return self.plan.itemsize_to(peer, self.call.itemsize)
-
-    def salt(self, operand: Operand, sends: bool) -> int:
-        """An all-to-all's signature has no sizes, so each pair adds its own to the stamp."""
-        if self.call.kind != "all_to_all" or isinstance(operand, Span):
-            return 0
-        return (self.call.sends if sends else self.call.receives)[operand.peer] & 0xFFFFFFFF
 
     def is_listed(self, buffer: Buffer) -> bool:
         return len(self._tensors[buffer]) > 1

@@ -1,15 +1,15 @@
-"""A group's futures. They end away from the threads that move data, since callbacks run there.
+"""The futures of a group's calls. Their callbacks run on a thread that moves no data.
 
-With NCCL a future is complete at once, so its callback runs as it is attached, and the collectives
-that it makes (as PowerSGD's do) come before the thread's next. Here a callback may run later, on
-another thread, so that next collective waits for it. All ranks then make theirs in one order.
+With NCCL a future is complete at once, so a callback runs as soon as it is attached. Collectives
+that the callback makes, as PowerSGD's does, thus come before the attaching thread's next. Here a
+callback may run later and on another thread. So the attaching thread's next collective waits for
+the callback, and all ranks still make their collectives in one order.
 """
 
 from __future__ import annotations
 
 import itertools
 import os
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -22,14 +22,18 @@ from torch.futures import Future
 
 from ..common.constants import SLICE_SECONDS
 from ..common.latch import Latch
-from ..common.torch_internals import never_traced
+from ..common.torch_internals import never_traced, raise_on_read
+from ..common.worker import Worker
 from ..device.contract import Backend, DeviceBackend
 from ..errors import HetcclError
 from ..fault.health import Deadline, Health
 
 
 class _Failure:
-    """A failed future's value. DDP would crash on an exception, but raises if pickling does."""
+    """The value of a failed future.
+
+    DDP would crash on a future that holds an exception. It pickles this object, which raises.
+    """
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -39,6 +43,8 @@ class _Failure:
 
 
 class _Turn(NamedTuple):
+    """A collective's future's place in the order of its group's futures."""
+
     owner: Completer
     number: int
     # Set once the future has ended and its callbacks have returned.
@@ -54,6 +60,8 @@ class _Turn(NamedTuple):
 
 
 class _Debts(threading.local):
+    """The callbacks that a thread must wait for before its next collective."""
+
     def __init__(self) -> None:
         # The futures to which this thread has attached callbacks that may be yet to run.
         self.turns: deque[_Turn] = deque()
@@ -71,7 +79,7 @@ def await_callbacks() -> None:
 
 @never_traced
 class _InTurn(Future[list[Tensor]]):
-    """Keeps a thread's callbacks in the order in which it attaches them."""
+    """A future that runs a thread's callbacks in the order in which the thread attaches them."""
 
     turn: _Turn
 
@@ -94,7 +102,7 @@ class _InTurn(Future[list[Tensor]]):
                     await_callbacks()
 
         def run(future: Any) -> Any:
-            # Left so, for the callbacks that are chained to this one.
+            # Not restored afterwards, since callbacks that are chained to this one need it too.
             torch.set_grad_enabled(with_grad)
             return callback(future)
 
@@ -102,16 +110,19 @@ class _InTurn(Future[list[Tensor]]):
 
 
 class Completer:
+    """Makes a group's futures, and completes them."""
+
     def __init__(self, backend: Backend, health: Health) -> None:
         self._device = backend if isinstance(backend, DeviceBackend) else None
         self.health, self._numbers = health, itertools.count()
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._serving = self._closed = False
+        # Collectives' futures share the first. Any other may wait for ever, and so has its own.
+        self._in_turn = Worker("future", self._enter_thread)
+        self._others: set[Worker] = set()
+        self._closed = False
         self._lock = threading.RLock()
 
     def completed(self, result: list[Tensor]) -> Future[list[Tensor]]:
-        """On a device, its consumers follow the current stream."""
+        """A future that is complete. On a device, its consumers wait for the current stream."""
         future: Future[list[Tensor]] = self._new(Future)
         future.set_result(result)
         return future
@@ -129,7 +140,7 @@ class Completer:
             try:
                 finish()
             except Exception as error:
-                future._set_unwrap_func(_Failure.__reduce__)
+                raise_on_read(future, _Failure.__reduce__)
                 future.set_result(_Failure(error))
             else:
                 future.set_result(result)
@@ -142,45 +153,33 @@ class Completer:
         elif in_turn:
             self.soon(settle)
         else:
-            with self._lock:
-                self._start(settle)
+            self._run_apart(settle)
         return future
 
     def soon(self, work: Callable[[], None]) -> None:
         """Calls `work` on the group's thread for futures, after those that are already due."""
         with self._lock:
-            if self._closed:
-                return self._start(work)
-            self._queue.put(work)
-            starts, self._serving = not self._serving, True
-            if starts:
-                self._start(self._serve)
+            (self._run_apart if self._closed else self._in_turn.submit)(work)
 
     def close(self) -> None:
-        """Waits for callbacks: a thread that is inside torch at exit aborts the process."""
+        """Waits for callbacks, since a thread that is inside torch at exit aborts the process."""
         with self._lock:
             self._closed = True
-            self._queue.put(None)
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join()
+        for worker in (self._in_turn, *self._others):
+            worker.close()
 
     def _new(self, kind: Any) -> Any:
         return kind(devices=self._device.future_devices()) if self._device else kind()
 
-    def _start(self, work: Callable[[], None]) -> None:
-        def run() -> None:
-            debts.runs_callbacks = True
-            if self._device:
-                self._device.enter_thread()
-            work()
+    def _run_apart(self, work: Callable[[], None]) -> None:
+        def end(error: Exception | None) -> None:
+            self._others.discard(worker)
+            worker.close()
 
-        thread = threading.Thread(target=run, name="hetccl-future", daemon=True)
-        thread.start()
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._others.add(worker := Worker("future", self._enter_thread))
+        worker.submit(work, end)
 
-    def _serve(self) -> None:
-        while settle := self._queue.get():
-            settle()
-            # It holds the call's tensors.
-            del settle
+    def _enter_thread(self) -> None:
+        debts.runs_callbacks = True
+        if self._device:
+            self._device.enter_thread()

@@ -1,9 +1,8 @@
-"""The host executor: a plan becomes an array of steps that the C core runs without the GIL."""
+"""The executor of a CPU rank. The C core runs each plan, and needs the GIL only for a library."""
 
 from __future__ import annotations
 
 import threading
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,25 +12,33 @@ from .. import _core
 from ..common.constants import SLICE_SECONDS
 from ..device.contract import Backend
 from ..fault.health import Health
+from ..planner.call import IN_PLACE, Counts
 from ..planner.steps import Fold
-from .base import MASK, Executor, Queued, Shortcut
+from .base import MASK, Executor, Queued
 from .binding import Binding
+from .libraries import Libraries
+from .library_steps import run_step
 from .pending import Pending
 from .program import program_of
 from .stand_ins import StandIns
-from .vendor import VendorCalls
+
+# A call that moves no more than this takes less time than it does to wake the runner's thread.
+_BRIEF_BYTES = 32 << 10
 
 
 class _Compiled(NamedTuple):
     program: _core.Program
     binding: Binding
+    # The most elements that a block of a brief call has.
+    brief_count: int
 
 
 class _Queued(Queued):
-    def __init__(self, executor: HostExecutor, number: int, stand_ins: StandIns | None) -> None:
-        super().__init__(executor.health)
-        self._executor, self._number = executor, number
-        self.tensors, self.stand_ins = executor.running[number][1], stand_ins
+    def __init__(
+        self, executor: HostExecutor, number: int, tensors: list[Tensor], stand_ins: StandIns | None
+    ) -> None:
+        self.health, self._executor, self._number = executor.health, executor, number
+        self.tensors, self.stand_ins = tensors, stand_ins
 
     def ended(self, limit: float = 0.0) -> bool:
         if not _core.runner_wait(self._executor.runner, self._number, limit):
@@ -48,86 +55,81 @@ class _Queued(Queued):
 
 class HostExecutor(Executor):
     def __init__(
-        self, backend: Backend, scratch_bytes: int, health: Health, vendor: VendorCalls
+        self, backend: Backend, scratch_bytes: int, health: Health, libraries: Libraries
     ) -> None:
-        super().__init__(backend, scratch_bytes, health, vendor)
+        super().__init__(backend, scratch_bytes, health, libraries)
         self.runner = _core.runner_new(health.guard)
-        # The core holds only addresses; these keep a call's program and tensors alive.
-        self.running: dict[int, tuple[_Compiled, list[Tensor], StandIns | None]] = {}
-        self._server: threading.Thread | None = None
+        # By number, what each call that has not ended needs. The core holds only addresses.
+        self.running: dict[int, tuple[_Compiled, list[Tensor], Counts | None, StandIns | None]] = {}
+        self._thread: threading.Thread | None = None
 
     def compile(self, binding: Binding) -> _Compiled:
-        return _Compiled(program_of(binding, folds=True), binding)
+        blocks = 1 if binding.call.kind in IN_PLACE else binding.size
+        brief_count = (
+            -1 if binding.uses_library else _BRIEF_BYTES // binding.call.itemsize // blocks
+        )
+        return _Compiled(program_of(binding, folds=True), binding, brief_count)
 
     def launch(
         self,
         compiled: _Compiled,
         tensors: list[Tensor],
+        addresses: list[int],
+        counts: Counts | None,
         stand_ins: StandIns | None,
         number: int,
         wait: bool,
     ) -> tuple[Pending, ...]:
         number &= MASK
-        if len(tensors) < compiled.binding.tensor_count:
-            tensors = [*tensors, self.scratch.tensor()]
-        self.running[number] = compiled, tensors, stand_ins
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        copies_back = bool(stand_ins and stand_ins.writes_back)
+        program, binding, brief_count = compiled
+        self.running[number] = compiled, tensors, counts, stand_ins
+        is_brief = not wait and (max(counts) if counts else binding.call.count) <= brief_count
         succeeded = _core.runner_launch(
-            self.runner, compiled.program, wait, self._vendor_step, number, addresses, copies_back
-        )
-        if succeeded is None:
-            return (self._queued(number, stand_ins),)
-        del self.running[number]
-        if not succeeded:
+            self.runner, program, wait, self._run_in_python, number, addresses, counts,
+            stand_ins and stand_ins.writes_back, is_brief,
+        )  # fmt: skip
+        if succeeded:
+            del self.running[number]
+            return ()
+        # The call is queued, or has failed. Either way its wait will tell.
+        self.in_flight.append(call := _Queued(self, number, tensors, stand_ins))
+        if succeeded is None and self._thread is None:
+            # It lives in the core, and returns to Python only through `_run_in_python`.
+            self._thread = threading.Thread(
+                target=_core.runner_serve,
+                args=(self.runner, self._run_in_python),
+                name="hetccl-runner",
+                daemon=True,
+            )
+            self._thread.start()
+        self.reap()
+        if wait and succeeded is False:
             raise self.health.error()
-        return ()
-
-    def shortcut(self, compiled: _Compiled) -> Shortcut | None:
-        """The core runs it alone, if it needs no scratch or vendor and no call is in flight."""
-        plan = compiled.binding.plan
-        if any(plan.scratch) or not all(isinstance(step, Fold) for step in plan.steps):
-            return None
-        run = partial(_core.runner_launch, self.runner, compiled.program, True, self._vendor_step)
-        return Shortcut(self.in_flight.__len__, run)
+        return (call,)
 
     def has_succeeded(self, number: int) -> bool:
         return _core.runner_succeeded(self.runner, number & MASK)
 
     def close(self) -> bool:
         _core.runner_stop(self.runner)
-        while self._server and self._server.is_alive():
-            self._server.join(SLICE_SECONDS)
+        while self._thread and self._thread.is_alive():
+            self._thread.join(SLICE_SECONDS)
         self.reap()
         self.scratch.release()
         return True
 
-    def _queued(self, number: int, stand_ins: StandIns | None) -> _Queued:
-        pending = _Queued(self, number, stand_ins)
-        self.in_flight.append(pending)
-        if self._server is None:
-            # A Python thread that lives in the core, and comes out only for a vendor's call.
-            self._server = threading.Thread(
-                target=_core.runner_serve,
-                args=(self.runner, self._vendor_step),
-                name="hetccl-runner",
-                daemon=True,
-            )
-            self._server.start()
-        self.reap()
-        return pending
-
-    def _vendor_step(self, number: int, index: int, chunk: int) -> bool:
-        (_, binding), tensors, stand_ins = self.running[number]
+    def _run_in_python(self, number: int, index: int, chunk: int) -> bool:
+        """Makes a step's call of the library or, after the last step, copies the results back."""
+        (_, binding, _), tensors, counts, stand_ins = self.running[number]
         try:
             if stand_ins and index == len(binding.plan.steps):
                 stand_ins.finish()
                 return True
             step = binding.plan.steps[index]
             assert not isinstance(step, Fold)
-            self.vendor.agree(step.members, binding.signature, number)
+            self.libraries.agree(step.members, binding.signature, number)
             with torch.inference_mode():
-                self.vendor.run(step, chunk, binding, tensors)
+                run_step(self.libraries, step, chunk, binding, tensors, counts)
         except Exception as error:
             self.fail_on(error)
             return False

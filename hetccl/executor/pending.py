@@ -19,13 +19,13 @@ _AS_USUAL = nullcontext()
 
 
 class Pending(ABC):
+    """A collective, send or receive that the communicator has started."""
+
+    health: Health
     # The rank that a receive got its data from.
     source: int | None = None
     # Whether it ends after the group's earlier collectives, and before its later ones.
     in_turn = True
-
-    def __init__(self, health: Health) -> None:
-        self.health = health
 
     @abstractmethod
     def ended(self) -> bool:
@@ -52,6 +52,8 @@ class Pending(ABC):
         health, deadline = self.health, time.monotonic() + limit
         if health.is_inherited:
             raise health.error()
+        if limit > SLICE_SECONDS and poll(SLICE_SECONDS):
+            return
         is_longer = self.in_turn and health.timeout < limit < math.inf
         with health.without_timeout() if is_longer else _AS_USUAL:
             while not poll(max(0.0, min(SLICE_SECONDS, deadline - time.monotonic()))):

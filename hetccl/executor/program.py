@@ -1,4 +1,4 @@
-"""Lays a plan out as hetccl/csrc/runner.h expects."""
+"""Turns a plan into a program: the arrays that hetccl/csrc/program.h describes."""
 
 from __future__ import annotations
 
@@ -10,22 +10,20 @@ from .binding import Binding
 
 
 def operands_of(step: Step) -> tuple[Operand, ...]:
-    """An exchange has the blocks that it sends, and then those that it receives; none is empty."""
+    """A step's sources, and then its targets."""
     if isinstance(step, Fold):
         return *step.sources, *step.targets
     if isinstance(step, Exchange):
-        sides = (Buffer.INPUT, step.sends), (Buffer.OUTPUT, step.receives)
         return tuple(
             Span(buffer, member, 0)
-            for buffer, lengths in sides
-            for member, length in zip(step.members, lengths, strict=True)
-            if length
+            for buffer in (Buffer.INPUT, Buffer.OUTPUT)
+            for member in step.members
         )
     return step.source, step.target
 
 
 def program_of(binding: Binding, folds: bool) -> _core.Program:
-    """`folds` says whether the core does the arithmetic."""
+    """`folds` says whether the core does the arithmetic, as it does on a CPU rank."""
     call, plan = binding.call, binding.plan
     link_index = {peer: index for index, peer in enumerate(binding.links)}
     steps, operands, count = array("q"), array("q"), 0
@@ -48,15 +46,13 @@ def program_of(binding: Binding, folds: bool) -> _core.Program:
             sends, halved = position >= sources, binding.is_halved(operand)
             lender = plan.lender(fold, operand) if fold and sends and not halved else None
             operands.append(fold is not None and position in fold.scaled)
-            operands.extend(
-                (-1 if lender is None else lender, binding.salt(operand, sends), halved)
-            )
+            operands.extend((-1 if lender is None else lender, halved))
         count += len(own)
     return _core.program_new(
         steps.tobytes(),
         operands.tobytes(),
         tuple(link.core for link in binding.links.values()),
-        binding.tensor_count,
+        binding.place_count,
         plan.ticks.start,
         plan.ticks.stop,
         call.dtype,

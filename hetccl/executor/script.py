@@ -1,4 +1,4 @@
-"""A plan as the calls that queue it on a device. The core makes those that need no Python."""
+"""A script is a plan as the calls that enqueue it on a device's stream."""
 
 from __future__ import annotations
 
@@ -9,34 +9,33 @@ from torch import Tensor
 from .. import _core
 from ..device.contract import DeviceBackend, Stream
 from ..device.memory import Place
-from ..device.native_call import LibraryCalls, NativeCall
-from ..planner.steps import Buffer, Exchange, Fold, Operand, Part, Step, Traffic
+from ..device.native_call import Given, LibraryCalls, NativeCall
+from ..planner.call import Counts
+from ..planner.steps import Buffer, Exchange, Fold, Operand, Part, Step
 from .binding import Binding
 from .device_fold import DeviceFolder, load_kernels
+from .libraries import Libraries
+from .library_steps import run_step
 from .program import operands_of, program_of
-from .vendor import VendorCalls
 from .workspace import Workspace
 
 
 class Script:
+    """The core makes native calls for most steps, and calls `queue_step` for those `in_python`."""
+
     def __init__(
-        self, binding: Binding, backend: DeviceBackend, vendor: VendorCalls, workspace: Workspace
+        self, binding: Binding, backend: DeviceBackend, libraries: Libraries, workspace: Workspace
     ) -> None:
         self.binding, self._backend = binding, backend
-        self._vendor, self._workspace = vendor, workspace
-        plan, links = binding.plan, binding.links
-        sent, taken = plan.traffic("targets"), plan.traffic("sources")
-        # The messages that it sends and takes, by link.
-        self.messages = {
-            link: (sent.get(peer, Traffic()).messages, taken.get(peer, Traffic()).messages)
-            for peer, link in links.items()
-        }
-        self.uses_library = not all(isinstance(step, Fold) for step in plan.steps)
+        self._libraries, self._workspace = libraries, workspace
+        plan = binding.plan
+        traffic = *plan.traffic("targets").values(), *plan.traffic("sources").values()
+        self._messages = max((each.messages for each in traffic), default=0)
         uses, actions = array("q"), array("q")
         calls: list[bytes] = []
-        for link, counts in self.messages.items():
+        for link in binding.links.values():
             shift = link.device_shift
-            uses.extend((*counts, shift, 0 if link.direct else shift, link.needs_descriptors))
+            uses.extend((shift, 0 if link.direct else shift, link.needs_descriptors))
         self.in_python: list[Step] = []
         for step in plan.steps:
             own = self._calls_of(step)
@@ -47,28 +46,45 @@ class Script:
         program = program_of(binding, folds=False)
         self.core = _core.script_new(program, actions.tobytes(), b"".join(calls), uses.tobytes())
 
+    def most_messages(self, counts: Counts | None, slot_bytes: int) -> int:
+        """An upper bound on the messages that one call sends or receives over a link."""
+        if counts is None:
+            return self._messages
+        return max(counts) // (slot_bytes // self.binding.call.itemsize) + 1
+
     def load_kernels(self, stream: Stream) -> None:
         if self._backend.can_fold(self.binding.dtype):
             folds = [step for step in self.in_python if isinstance(step, Fold)]
             load_kernels(stream, self._backend.device, self.binding, folds)
 
     def queue_step(
-        self, stream: Stream, tensors: list[Tensor], index: int, chunk: int, addresses: bytes
+        self,
+        stream: Stream,
+        tensors: list[Tensor],
+        counts: Counts | None,
+        index: int,
+        chunk: int,
+        values: bytes,
     ) -> None:
-        """One of those `in_python`, on the current stream."""
+        """Enqueues a step with torch. `values` has its operands' addresses, then their lengths."""
         binding, step = self.binding, self.binding.plan.steps[index]
         if not isinstance(step, Fold):
-            return self._vendor.run(step, chunk, binding, tensors)
+            return run_step(self._libraries, step, chunk, binding, tensors, counts)
+
+        sources = len(step.sources)
 
         def base(operand: Operand) -> Tensor | None:
             if isinstance(operand, Part):
                 link = binding.links[operand.peer]
-                return (link.rx if len(places) < len(step.sources) else link.tx).base
-            return tensors[binding.locate(operand)[0]]
+                return (link.rx if len(places) < sources else link.tx).base
+            return tensors[binding.tensor_of(operand)]
 
         places: list[Place] = []
-        for operand, address in zip(operands_of(step), array("Q", addresses), strict=True):
+        numbers = array("Q", values)
+        for operand, address in zip(operands_of(step), numbers, strict=False):
             places.append(Place(address, base(operand)))
+        if binding.is_open:
+            step = step._replace(length=numbers[-1] // binding.call.itemsize)
         folder = DeviceFolder(stream, self._workspace)
         on_device = step.copies or self._backend.can_fold(binding.dtype)
         fold = folder.fold if on_device else folder.fold_on_host
@@ -77,7 +93,7 @@ class Script:
     def _calls_of(self, step: Step) -> list[NativeCall]:
         if isinstance(step, Fold):
             return self._fold_calls(step)
-        library = self._vendor.native_calls(step.members)
+        library = self._libraries.native_calls(step.members)
         return self._library_calls(library, step) if library else []
 
     def _fold_calls(self, step: Fold) -> list[NativeCall]:
@@ -92,7 +108,7 @@ class Script:
             first = on_device.index(True) if any(on_device) else 0
             copies = [(first, 0)] * bool(first)
             copies += [(target, first) for target in range(1, len(operands)) if target != first]
-            return [driver.copy(*ends, step.length * call.itemsize) for ends in copies]
+            return [driver.copy(*ends, Given(len(operands))) for ends in copies]
         if call.fold_op != "sum" or step.divide:
             return []
         kernel = driver.sum(call.dtype, step, halved, binding.size, all(on_device))
@@ -101,8 +117,7 @@ class Script:
     def _library_calls(self, library: LibraryCalls, step: Step) -> list[NativeCall]:
         binding, call = self.binding, self.binding.call
         if isinstance(step, Exchange):
-            sizes = ([n * call.itemsize for n in side] for side in (step.sends, step.receives))
-            return library.exchange(*sizes)
+            return library.exchange(len(step.members))
         assert not isinstance(step, Fold)
         if step.whole and any(map(binding.is_listed, (Buffer.INPUT, Buffer.OUTPUT))):
             return []

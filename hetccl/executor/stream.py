@@ -1,9 +1,9 @@
-"""The device executor: the caller queues a whole plan on a stream, and returns.
+"""The executor of a device rank. The caller enqueues a whole plan on a stream, and returns.
 
-A counter wait stalls the device's hardware queue, and with it the copies that a send or receive
-still has to issue. So while one of those is outstanding, a thread drives collectives instead,
-waiting on the host and queuing only steps that can run. The same thread serves a device whose
-streams cannot wait. Each group has such a thread, and they take turns to enter vendors' libraries.
+The stream then waits for each slot by itself, on the slot's counter. Such a wait stalls the
+device's hardware queue, and so any copy that a send or receive has yet to issue. While one of those
+is outstanding, collectives are therefore deferred to the group's submit thread, which waits on the
+host instead. So are all collectives of a device whose streams cannot wait for a counter.
 """
 
 from __future__ import annotations
@@ -26,24 +26,32 @@ from ..device.memory import PAGE, HostMemory
 from ..errors import HetcclError
 from ..fault.health import Health
 from ..link.budget import WORKSPACE_SLOTS
+from ..planner.call import Counts
 from ..planner.steps import Fold
 from ..planner.topology import RING_SLOTS, Topology
-from .base import MASK, Executor, Queued, Shortcut
+from .base import MASK, Executor, Queued
 from .binding import Binding
+from .libraries import Libraries
+from .library_steps import run_step
 from .pending import Pending
 from .script import Script
 from .stand_ins import StandIns
 from .submit_thread import SubmitThread, calls_ahead, unissued
-from .vendor import VendorCalls
 from .workspace import Workspace
 
 _RELEASE_SECONDS = 10.0
 _NOTHING = nullcontext()
-# Calls that are queued on the caller's thread use this, since they never wait for the driver.
+# Calls that their caller enqueues use this, since they never wait for the submit thread.
 _ALREADY_ENQUEUED = Latch(is_set=True)
+
+# A call as `launch` got it: its script, tensors, addresses, counts and number.
+_Task = tuple[Script, list[Tensor], list[int], Counts | None, int]
 
 
 class _Queued(Queued):
+    # An event that the stream records after the call, once the call has been enqueued.
+    end: Event | None = None
+
     def __init__(
         self,
         executor: StreamExecutor,
@@ -52,12 +60,10 @@ class _Queued(Queued):
         stand_ins: StandIns | None,
         enqueued: Latch,
     ) -> None:
-        super().__init__(executor.health)
-        self._executor, self.number = executor, number
-        self.tensors, self.stand_ins = tensors, stand_ins
-        self.waits_for_end = bool(stand_ins and stand_ins.has_cpu_tensors)
-        self.enqueued = enqueued
-        self.end: Event | None = None
+        self.health, self._executor, self.number = executor.health, executor, number
+        self.tensors, self.stand_ins, self.enqueued = tensors, stand_ins, enqueued
+        # Whether `wait` blocks the host, and does not only order the caller's stream.
+        self.waits_for_end = stand_ins is not None and stand_ins.has_cpu_tensors
 
     def ended(self, limit: float = 0.0) -> bool:
         is_queued = self.end is not None or self.enqueued.wait(limit)
@@ -66,7 +72,7 @@ class _Queued(Queued):
             if limit:
                 self.health.check()
             return False
-        if not self.health.failed:
+        if self._executor.bound_for_host and not self.health.failed:
             self._executor.copy_back_to_host(self)
             if stand_ins := self.stand_ins:
                 stand_ins.finish()
@@ -81,19 +87,20 @@ class _Queued(Queued):
         self.health.check()
         assert self.end is not None
         self._executor.backend.wait_event(self.end)
-        self._executor.copy_back_to_host(self)
-        self.health.check()
+        if self._executor.bound_for_host:
+            self._executor.copy_back_to_host(self)
+            self.health.check()
         # The caller's stream now comes after the call, so its allocator may reuse the memory.
         # Stand-ins stay until the call ends, since they may be from another stream's pool.
         self.tensors = []
 
     def _is_enqueued(self, limit: float) -> bool:
-        # The thread that queues it may be stuck in the driver until the library is aborted.
+        # The submit thread may be stuck in the driver until the library is aborted.
         self.health.check()
         return self.enqueued.wait(limit)
 
     def finish(self) -> None:
-        # Not `wait`: another thread's stream orders nothing that frees the caller's tensors.
+        # Not `wait`, which would order only this thread's stream, and then free the tensors.
         self.await_end()
         self.health.check()
 
@@ -114,9 +121,9 @@ class _Queued(Queued):
 
 class StreamExecutor(Executor):
     def __init__(
-        self, backend: DeviceBackend, topology: Topology, health: Health, vendor: VendorCalls
+        self, backend: DeviceBackend, topology: Topology, health: Health, libraries: Libraries
     ) -> None:
-        super().__init__(backend, topology.scratch_bytes, health, vendor)
+        super().__init__(backend, topology.scratch_bytes, health, libraries)
         self.backend = backend
         self._resources = ExitStack()
         self.stream = self._resources.enter_context(backend.stream(health.fail_on_device))
@@ -127,110 +134,89 @@ class StreamExecutor(Executor):
         self._finished_on_device = self._resources.enter_context(backend.pinned(self._finished))
         _core.guard_watch_stream(health.guard, self._finished.address, self._finished)
         self._last_number = self._succeeded = 0
-        # Where the last call was queued, and its end. A blocking one may have no event.
+        # The stream of the last call, and the event at its end. A blocking call may have no event.
         self._last_stream: Stream | None = None
         self._last_end: Event | None = None
-        self._submit_thread = SubmitThread(backend.enter_thread)
+        self._submit_thread = SubmitThread(backend.enter_thread, health.fail_on_device)
         self._always_waits = backend.can_wait(-1, MASK + 1)
         # The calls whose outputs are CPU tensors, which the host fills once the call has ended.
-        self._bound_for_host: deque[_Queued] = deque()
+        self.bound_for_host: deque[_Queued] = deque()
 
     def compile(self, binding: Binding) -> Script:
         with self.backend.active():
             steps = binding.plan.steps
             for members in dict.fromkeys(s.members for s in steps if not isinstance(s, Fold)):
-                if not self.vendor.has_joined(members):
+                if not self.libraries.has_joined(members):
                     # Joining makes a first call.
                     self._await_turn(calls_ahead())
-                    self.vendor.join(members)
-            script = Script(binding, self.backend, self.vendor, self.workspace)
+                    self.libraries.join(members)
+            script = Script(binding, self.backend, self.libraries, self.workspace)
         if script.in_python:
             with self._using_torch(self.stream):
                 script.load_kernels(self.stream)
         return script
 
-    def capture(self, script: Script, tensors: list[Tensor]) -> None:
-        """Records a call that is all the library's in the graph of the current stream."""
+    def capture(self, script: Script, tensors: list[Tensor], counts: Counts | None) -> None:
+        """Records a call that has only library steps in the graph of the current stream."""
         with torch.inference_mode():
             for step in script.binding.plan.steps:
                 assert not isinstance(step, Fold)
-                self.vendor.run(step, 0, script.binding, tensors)
+                run_step(self.libraries, step, 0, script.binding, tensors, counts)
 
     def launch(
         self,
         compiled: Script,
         tensors: list[Tensor],
+        addresses: list[int],
+        counts: Counts | None,
         stand_ins: StandIns | None,
         number: int,
         wait: bool,
     ) -> tuple[Pending, ...]:
-        if len(tensors) < compiled.binding.tensor_count:
-            tensors = [*tensors, self.scratch.tensor()]
         self._last_number = number = number & MASK
         if self.in_flight:
             self.reap()
-        deferred = bool(unissued or not self._always_waits) and self._needs_submit_thread(compiled)
-        # Nothing could overlap a blocking call, so this saves two hand-overs between streams.
+        task = compiled, tensors, addresses, counts, number
+        may_defer = unissued or not self._always_waits
+        deferred = may_defer and self._needs_submit_thread(compiled, counts)
+        # Nothing could overlap a blocking call, so the caller's stream saves it two events.
         callers = self.backend.callers_stream() if wait and not deferred else None
         if callers and not stand_ins and self.backend.can_wait(number, number):
-            self._enqueue(compiled, tensors, number, callers)
-            if self._bound_for_host:
+            self._enqueue(task, callers)
+            if self.bound_for_host:
                 self.copy_back_to_host()
             self.health.check()
             return ()
         call = _Queued(self, number, tensors, stand_ins, Latch() if deferred else _ALREADY_ENQUEUED)
         if stand_ins and stand_ins.writes_to_host:
-            self._bound_for_host.append(call)
+            self.bound_for_host.append(call)
             if not wait:
                 self.completer.soon(call.await_end)
         start = None if callers else self.backend.record_event()
-        if deferred:
-            # A stream that followed a call which cannot be aborted would be stuck with it.
-            call.waits_for_end |= not self.backend.can_abort
-            ahead = calls_ahead() if compiled.uses_library else []
-            self._submit_thread.defer(
-                partial(self._submit, compiled, call, start, ahead), call.enqueued
-            )
-            self.in_flight.append(call)
-            return (call,)
         try:
-            self._enqueue(compiled, tensors, number, callers or self.stream, start, call)
+            if deferred:
+                # A stream that waited for a call which cannot be aborted would be stuck with it.
+                call.waits_for_end |= not self.backend.can_abort
+                ahead = calls_ahead() if compiled.binding.uses_library else []
+                submit = partial(self._submit, task, call, start, ahead)
+                self._submit_thread.defer(submit, call.enqueued)
+            else:
+                self._enqueue(task, callers or self.stream, start, call)
         finally:
             self.in_flight.append(call)
         return (call,)
-
-    def shortcut(self, compiled: Script) -> Shortcut | None:
-        """For a call that is all the library's, which the core makes on the caller's stream."""
-        backend = self.backend
-        if compiled.in_python or compiled.messages or compiled.binding.tensor_count > 1:
-            return None
-
-        def is_barred() -> object:
-            is_busy = self.in_flight or unissued
-            return is_busy or not backend.is_active() or backend.capturing()
-
-        def run(number: int, addresses: list[int]) -> bool:
-            self._last_number, stream = number & MASK, backend.callers_stream()
-            assert stream
-            self._enqueue(compiled, [], self._last_number, stream, addresses=addresses)
-            return not self.health.failed
-
-        return Shortcut(is_barred, run) if self._always_waits and backend.callers_stream() else None
 
     @property
     def busy(self) -> bool:
         return super().busy or not self.wait_finished(self._last_number, 0.0)
 
     def wait_finished(self, number: int, limit: float) -> bool:
-        """Afterwards the group's health shows whether a peer that fed the call had failed."""
-        finished = _core.counter_wait(self._finished.address, number, limit)
-        if finished:
-            _core.guard_poll(self.health.guard)
-        return finished
+        """Waits for the stream to finish a call. The health then shows if a peer had failed."""
+        return _core.guard_wait_stream(self.health.guard, self._finished.address, number, limit)
 
     def copy_back_to_host(self, last: _Queued | None = None) -> None:
         """Fills the CPU outputs of the calls before `last`, or else of all that were made."""
-        for call in self._bound_for_host.copy():
+        for call in self.bound_for_host.copy():
             if last and (call.number - last.number) & MASK < MASK // 2:
                 break
             if call.stand_ins:
@@ -238,10 +224,10 @@ class StreamExecutor(Executor):
 
     def reap(self) -> None:
         super().reap()
-        for call in self._bound_for_host.copy() if self._bound_for_host else ():
+        for call in self.bound_for_host.copy() if self.bound_for_host else ():
             if not call.stand_ins:
                 with suppress(ValueError):
-                    self._bound_for_host.remove(call)
+                    self.bound_for_host.remove(call)
 
     def has_succeeded(self, number: int) -> bool:
         # Remembered, since a failed stream is released, and then finishes all its calls.
@@ -252,7 +238,7 @@ class StreamExecutor(Executor):
     def close(self) -> bool:
         while not self.wait_finished(self._last_number, SLICE_SECONDS):
             if self.health.failed:
-                self.vendor.abort()
+                self.libraries.abort()
                 if not self.wait_finished(self._last_number, _RELEASE_SECONDS):
                     return False
         self._submit_thread.close()
@@ -262,19 +248,20 @@ class StreamExecutor(Executor):
         self.workspace.release()
         return True
 
-    def _needs_submit_thread(self, script: Script) -> bool:
-        """Whether the group's thread must issue the call, because the caller's may not."""
-        # A call with no messages waits for no counter, and need only keep its place in the order.
-        if unissued and (script.messages or calls_ahead()):
+    def _needs_submit_thread(self, script: Script, counts: Counts | None) -> bool:
+        links = script.binding.links.values()
+        # A call with no links waits for no counter, and need only keep its place in the order.
+        if unissued and (links or calls_ahead()):
             return True
-        for link, messages in script.messages.items():
-            for first, count in zip(_core.link_counts(link.core), messages, strict=True):
-                if not self.backend.can_wait(first - RING_SLOTS, first + count + RING_SLOTS):
+        for link in links:
+            ahead = script.most_messages(counts, link.slot_bytes) + RING_SLOTS
+            for first in _core.link_counts(link.core):
+                if not self.backend.can_wait(first - RING_SLOTS, first + ahead):
                     return True
         return False
 
     def _await_turn(self, ahead: list[Latch]) -> None:
-        """Each of those calls is issued in the end, if only because its group times out."""
+        """Waits until the calls `ahead` are enqueued. Each will be, if only at its timeout."""
         for issued in ahead:
             while not (issued.wait(SLICE_SECONDS) or self.health.failed):
                 pass
@@ -284,26 +271,22 @@ class StreamExecutor(Executor):
         with self.backend.active(), stream.current(), torch.inference_mode():
             yield
 
-    def _submit(
-        self, script: Script, call: _Queued, start: Event | None, ahead: list[Latch]
-    ) -> None:
+    def _submit(self, task: _Task, call: _Queued, start: Event | None, ahead: list[Latch]) -> None:
         # The call's timeout runs while it waits for its turn.
         _core.guard_enqueued(self.health.guard, call.number)
         self._await_turn(ahead)
-        self._enqueue(script, call.tensors, call.number, self.stream, start, call, True)
+        self._enqueue(task, self.stream, start, call, by_host=True)
 
     def _enqueue(
         self,
-        script: Script,
-        tensors: list[Tensor],
-        number: int,
+        task: _Task,
         stream: Stream,
         start: Event | None = None,
         call: _Queued | None = None,
         by_host: bool = False,
-        addresses: list[int] | None = None,
     ) -> None:
-        """With `by_host`, this thread waits for each slot, and the stream never does."""
+        """Enqueues a call after `start`. With `by_host`, this thread waits for each slot."""
+        script, tensors, addresses, counts, number = task
         guard, stand_ins, signals = self.health.guard, call and call.stand_ins, stream.signals
         is_native = not (script.in_python or stand_ins) and self.backend.is_active()
         with _NOTHING if is_native else self._using_torch(stream):
@@ -313,12 +296,11 @@ class StreamExecutor(Executor):
                     self._follow_last_call(stream, number)
                 if start:
                     stream.wait_event(start)
-                self.vendor.check_exposed()
-                step = None if is_native else partial(script.queue_step, stream, tensors)
-                addresses = addresses or [tensor.data_ptr() for tensor in tensors]
+                self.libraries.check_exposed()
+                step = None if is_native else partial(script.queue_step, stream, tensors, counts)
                 queued = _core.queue_run(
                     guard, script.core, signals.packed, stream.handle, by_host, step, number,
-                    addresses,
+                    addresses, counts,
                 )  # fmt: skip
                 if queued and stand_ins:
                     stand_ins.return_on_stream(self.backend)
@@ -331,6 +313,7 @@ class StreamExecutor(Executor):
                     self._last_end = call.end = stream.record_event()
 
     def _follow_last_call(self, stream: Stream, number: int) -> None:
+        """Orders `stream` after the group's last call, which was on another stream."""
         if self._last_end:
             stream.wait_event(self._last_end)
         elif self._last_stream:

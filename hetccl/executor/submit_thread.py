@@ -1,19 +1,22 @@
-"""Device work that a host thread issues, because a stream must not or cannot wait for it."""
+"""The submit thread enqueues the collectives that their caller must not, or cannot, enqueue.
+
+Such a call is deferred. The thread waits on the host for each slot, and gives the stream only steps
+that can run at once. hetccl/executor/stream.py says when that is needed.
+"""
 
 from __future__ import annotations
 
 import os
-import queue
-import threading
 from collections.abc import Callable
 
 from ..common.latch import Latch
+from ..common.worker import Worker
 
 # The sends, receives and collectives that a host thread has yet to issue, in all of the process's
 # groups. While there are any, no counter wait may go on a stream: it could stall the hardware queue
 # that they need.
 unissued: set[object] = set()
-# For each driver that is running, a latch that is set once it has issued all that it was given.
+# For each submit thread that is running, a latch that is set once it has issued its last call.
 _last_calls: dict[SubmitThread, Latch] = {}
 
 os.register_at_fork(after_in_child=unissued.clear)
@@ -30,38 +33,25 @@ def calls_ahead() -> list[Latch]:
 
 
 class SubmitThread:
-    """A group's thread for issuing collectives, in the order given. It starts with the first."""
+    """One group's submit thread."""
 
-    def __init__(self, enter_thread: Callable[[], None]) -> None:
-        self._enter_thread = enter_thread
-        self._calls: queue.SimpleQueue[tuple[Callable[[], None], Latch] | None]
-        self._calls = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+    def __init__(
+        self, enter_thread: Callable[[], None], on_error: Callable[[Exception], None]
+    ) -> None:
+        self._worker, self._on_error = Worker("submit", enter_thread), on_error
 
     def defer(self, issue: Callable[[], None], issued: Latch) -> None:
-        if self._thread is None:
-            thread = threading.Thread(target=self._run, name="hetccl-submit", daemon=True)
-            thread.start()
-            self._thread = thread
+        def note_issued(error: Exception | None) -> None:
+            if error:
+                self._on_error(error)
+            unissued.discard(issued)
+            issued.set()
+
         unissued.add(issued)
         _last_calls[self] = issued
-        self._calls.put((issue, issued))
+        self._worker.submit(issue, note_issued)
 
     def close(self) -> None:
         """Waits until all calls have been issued."""
-        if self._thread:
-            self._calls.put(None)
-            self._thread.join()
+        self._worker.close()
         _last_calls.pop(self, None)
-
-    def _run(self) -> None:
-        self._enter_thread()
-        while call := self._calls.get():
-            issue, issued = call
-            try:
-                issue()
-            finally:
-                # They hold the call's tensors.
-                del call, issue
-                unissued.discard(issued)
-                issued.set()

@@ -1,45 +1,48 @@
-"""The collectives that this rank has made in one group. Their numbers count from 1."""
+"""The flight recorder keeps the collectives that this rank has made in one group."""
 
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 
-from ..planner.call import Call
+from ..planner.call import Counts
 
 RECENT_CALLS = 256
-_RECENT_EXCHANGES = 1024
+_RECENT_ALL_TO_ALLS = 1024
 
 
 class FlightRecorder:
+    """Calls are numbered from 1. A caller only appends to the two lists, and takes no lock."""
+
     def __init__(self) -> None:
-        # A call costs its maker one append to this, of its signature.
+        # The signatures of the calls that have not been compared with the other ranks' yet.
         self.unreported: list[str] = []
-        # By number, all-to-alls, whose splits are not in their signatures.
-        self.exchanges: OrderedDict[int, Call] = OrderedDict()
-        self._unreported_exchanges: list[tuple[int, Call]] = []
+        # The same for the numbers and counts of all-to-alls, whose signatures have no sizes.
+        self.counts: list[tuple[int, Counts]] = []
         self._reported: deque[str] = deque(maxlen=RECENT_CALLS)
+        self._reported_counts: deque[tuple[int, Counts]] = deque(maxlen=_RECENT_ALL_TO_ALLS)
         self._reported_count = 0
         self._lock = threading.RLock()
 
-    def note_exchange(self, number: int, call: Call) -> None:
-        with self._lock:
-            self._unreported_exchanges.append((number, call))
-            self.exchanges[number] = call
-            if len(self.exchanges) > _RECENT_EXCHANGES:
-                self.exchanges.popitem(last=False)
-
-    def take_news(self) -> tuple[int, list[str], list[tuple[int, Call]]]:
-        """Since the last time: the number of the first call, the signatures, and the exchanges."""
+    def take_news(self) -> tuple[int, list[str], list[tuple[int, Counts]]]:
+        """The calls since the last time: the first one's number, the signatures, and the counts."""
         with self._lock:
             first, signatures = self._reported_count + 1, self.unreported.copy()
             del self.unreported[: len(signatures)]
             self._reported.extend(signatures[-RECENT_CALLS:])
             self._reported_count += len(signatures)
-            exchanges, self._unreported_exchanges = self._unreported_exchanges, []
-        return first, signatures, exchanges
+            counts = self.counts.copy()
+            del self.counts[: len(counts)]
+            self._reported_counts.extend(counts)
+        return first, signatures, counts
+
+    def counts_of(self, number: int) -> Counts | None:
+        """The counts of a call, if it is a recent all-to-all."""
+        with self._lock:
+            return dict([*self._reported_counts, *self.counts]).get(number)
 
     def recent(self, most: int = RECENT_CALLS) -> list[tuple[int, str]]:
+        """The numbers and signatures of the latest calls, the oldest first."""
         with self._lock:
             newer = self.unreported.copy()
             signatures = [*self._reported, *newer[-most:]][-most:]

@@ -49,18 +49,13 @@ class Monitor:
 
     def report(self) -> None:
         """Sends the calls made since the last time to be compared with the other ranks'."""
-        first, signatures, exchanges = self.recorder.take_news()
+        first, signatures, all_to_alls = self.recorder.take_news()
+        size = len(self._peer_infos)
         if signatures and len(self._peer_infos) > 1:
             self._control.report_calls(self._name, Run(self.health.me.rank, first, signatures))
         self._control.add_balances(
-            (
-                self._name,
-                len(self._peer_infos),
-                n,
-                1,
-                balance(self._rank, call.sends, call.receives),
-            )
-            for n, call in exchanges
+            (self._name, size, number, 1, balance(self._rank, counts[:size], counts[size:]))
+            for number, counts in all_to_alls
         )
 
     def leave(self, sent: dict[int, int]) -> None:
@@ -112,7 +107,7 @@ class Monitor:
 
     def on_mismatch(self) -> None:
         self.report()
-        if (number := self.unfinished() or self.recorder.last()[0]) in self.recorder.exchanges:
+        if self.recorder.counts_of(number := self.unfinished() or self.recorder.last()[0]):
             self._announce("unbalanced", number=number)
 
     def on_timeout(self, lead: str, suspects: Sequence[int]) -> None:
@@ -162,23 +157,21 @@ class Monitor:
             self.fail_for_leaver()
 
     def _on_unbalanced(self, number: int) -> None:
-        if call := self.recorder.exchanges.get(number):
-            self._announce("splits", number=number, member=self._rank, sends=list(call.sends),
-                           receives=list(call.receives))  # fmt: skip
+        """Tells the peers this rank's side of an all-to-all whose sizes do not add up."""
+        if counts := self.recorder.counts_of(number):
+            self._announce("splits", number=number, member=self._rank, counts=list(counts))
         cause = f"ranks disagree on the split sizes of the group's call number {number}, all_to_all"
         self.health.suspect(Failure.of(MismatchError, cause, ()), EXPLANATION_SECONDS)
 
     def _on_splits(self, notice: Message) -> None:
-        call, member, me = (
-            self.recorder.exchanges.get(notice["number"]),
-            notice["member"],
-            self._rank,
-        )
-        if not call:
+        """Compares a peer's side of such an all-to-all with this rank's."""
+        mine, theirs = self.recorder.counts_of(notice["number"]), notice["counts"]
+        member, me, size = notice["member"], self._rank, len(self._peer_infos)
+        if not mine:
             return
         for sender, receiver, sent, expected in (
-            (member, me, notice["sends"][me], call.receives[member]),
-            (me, member, call.sends[member], notice["receives"][me]),
+            (member, me, theirs[me], mine[size + member]),
+            (me, member, mine[member], theirs[size + me]),
         ):
             if sent != expected:
                 pair = self._peer_infos[sender], self._peer_infos[receiver]

@@ -1,33 +1,55 @@
-"""What `hetccl.stats` counts."""
+"""The traffic that `hetccl.stats` reports."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import compress
 from typing import NamedTuple
 
+from ..planner.call import Counts
 from ..planner.steps import Plan, Vendor
 from .link import Link
 
 
 class Tally(NamedTuple):
+    """An amount of traffic. The fields are keys of `hetccl.stats`."""
+
     cross_domain_bytes_sent: int = 0
     host_staged_bytes: int = 0
     border_reductions: int = 0
 
 
-class Stats:
-    def __init__(self) -> None:
-        self.crossed = self.staged = self.border_reductions = 0
+class TallyOfBlocks:
+    """Finds the traffic of a pairwise call, which depends on the sizes of its blocks."""
 
-    def add(self, tally: Tally, device_data: bool) -> None:
+    def __init__(self, links: Mapping[int, Link], domain: str, size: int, itemsize: int) -> None:
+        self._crosses = [
+            peer in links and links[peer].peer.domain != domain for peer in range(size)
+        ]
+        self._is_staged = 2 * [peer in links and not links[peer].direct for peer in range(size)]
+        self._itemsize = itemsize
+
+    def of(self, counts: Counts, device_data: bool) -> tuple[int, int, int]:
+        staged = sum(compress(counts, self._is_staged)) if device_data else 0
+        return sum(compress(counts, self._crosses)) * self._itemsize, staged * self._itemsize, 0
+
+
+class Stats:
+    """A group's traffic so far, on this rank."""
+
+    def __init__(self) -> None:
+        self._crossed = self._staged = self._border_reductions = 0
+
+    def add(self, tally: tuple[int, int, int], device_data: bool) -> None:
+        """Only `device_data` counts as staged. A CPU tensor is in host memory anyway."""
         crossed, staged, border_reductions = tally
-        self.crossed += crossed
-        self.border_reductions += border_reductions
+        self._crossed += crossed
+        self._border_reductions += border_reductions
         if device_data:
-            self.staged += staged
+            self._staged += staged
 
     def total(self) -> Tally:
-        return Tally(self.crossed, self.staged, self.border_reductions)
+        return Tally(self._crossed, self._staged, self._border_reductions)
 
 
 def tally_of_transfer(link: Link, domain: str, sent: int, received: int) -> Tally:

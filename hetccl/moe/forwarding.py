@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..c10d.arguments import movement
 from ..c10d.own_group import wait_for
 from ..comm.communicator import Communicator
+from ..comm.requests import ALL_GATHER
 from ..planner.topology import Domain
 from .layouts import counts_of
 from .peers import Peers
@@ -129,7 +129,7 @@ class Forwarder:
             torch.aminmax(ids.long(), out=(figures[1], figures[2]))
             own[head : head + min(len(ids), room) * width] = ids[:room].flatten()
         every = own.new_empty(peers.size, len(own))
-        wait_for(peers.everyone.collective(movement("all_gather", own), [own], [every], True))
+        wait_for(peers.everyone.collective(ALL_GATHER, [own], [every], True))
         chosen = self._placement.safe(every[:, head : head + room * width])
         return every[:, :head].view(torch.int64), chosen.reshape(-1, width)
 

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..c10d.arguments import reduction
 from ..c10d.gathering import member_of
 from ..c10d.own_group import agree, wait_for
+from ..comm.requests import SUM
 from ..common.torch_internals import never_traced
 from . import cargo, layouts
 from .errand import ROWS, WEIGHTS, Errand
@@ -229,9 +229,8 @@ class Group:
         """How many tokens each expert of every rank has been sent. It waits for the device."""
         every = torch.zeros(self._placement.count, dtype=torch.int64, device="cpu")
         every[list(self.local_experts)] = self._load.cpu()
-        call, _ = reduction("all_reduce", every, dist.AllreduceOptions(), self._peers.size)
         self.check()
-        wait_for(self._peers.everyone.collective(call, [], [every], True))
+        wait_for(self._peers.everyone.collective(SUM, [], [every], True))
         if reset:
             self._load = torch.zeros_like(self._load)
         return every

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..c10d.own_group import OwnGroups
 from ..comm.communicator import Communicator
+from ..comm.requests import Extras, Request
 from ..device.contract import DeviceBackend
 from ..errors import HetcclError, MismatchError
 from ..executor.pending import Pending
-from ..planner.call import Call
 from .kernels import FusedRows, rows_for
 
 # For the slots of each of the two groups.
@@ -86,6 +86,6 @@ def exchange(
 ) -> tuple[Pending, ...]:
     """Starts an all-to-all of rows of bytes. Unless it `overlaps` work, it stays on this stream."""
     row = outgoing.shape[1]
-    splits = tuple(rows * row for rows in sends), tuple(rows * row for rows in receives)
-    call = Call("all_to_all", 0, "uint8", 1, None, None, *splits, label, counted)
-    return group.collective(call, [outgoing], [incoming], not overlaps)
+    counts = tuple(rows * row for rows in (*sends, *receives))
+    request: Request = "all_to_all", None, None, Extras(label, counted)
+    return group.collective(request, [outgoing], [incoming], not overlaps, counts=counts)

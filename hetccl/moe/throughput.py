@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor
 
-from ..c10d.arguments import movement
 from ..c10d.own_group import wait_for
+from ..comm.requests import ALL_GATHER
 from ..executor.pending import Pending
 from .errand import GRAD_MODE, Errand
 from .forwarding import Forwarding, Hop
@@ -107,7 +107,7 @@ class ThroughputRoute(Route):
             return lambda: None
         own = torch.full((1,), errand.needs, dtype=torch.int32, device=self.peers.device)
         every = own.new_empty(self.peers.size)
-        parts = self.peers.everyone.collective(movement("all_gather", own), [own], [every], False)
+        parts = self.peers.everyone.collective(ALL_GATHER, [own], [every], False)
 
         def hear() -> None:
             wait_for(parts)

@@ -34,8 +34,7 @@ class _Posted(Pending):
     in_turn = False
 
     def __init__(self, owner: PointToPoint, transfer: Transfer) -> None:
-        super().__init__(owner.health)
-        self._owner, self._transfer = owner, transfer
+        self.health, self._owner, self._transfer = owner.health, owner, transfer
 
     def ended(self) -> bool:
         transfer = self._transfer

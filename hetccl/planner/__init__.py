@@ -1,4 +1,8 @@
-"""Turns a call into one rank's steps. Pure: no I/O, no torch, and nothing a peer does not know."""
+"""Turns a collective into one rank's steps.
+
+The planner does no I/O, does not import torch, and uses only what every rank of the group knows.
+So all ranks make plans that fit together, with no messages.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from .topology import Lane, Topology
 
 
 def plan(topology: Topology, call: Call, rank: int, way: Way | None = None) -> Plan:
-    """By the quickest way, unless one is given."""
+    """The rank's plan, by the algorithm that the cost model prefers unless `way` names one."""
     if call.kind in PAIRWISE:
         return pairwise(topology, call, rank)
     if not call.count:

@@ -13,10 +13,15 @@ Kind = Literal[
 
 IN_PLACE = ("all_reduce", "reduce", "broadcast", "barrier")
 PAIRWISE = ("gather", "scatter", "all_to_all")
+# For a pairwise call: the elements that a rank sends to each rank, and then receives from each.
+Counts = tuple[int, ...]
 
 
 class Call(NamedTuple):
-    """`count` is the elements in one block; a buffer has one block, or one per rank."""
+    """A collective and its arguments. An input or output has one block, or one for each rank.
+
+    `count` is the number of elements in a block.
+    """
 
     kind: Kind
     count: int  # type: ignore[assignment]  # hides tuple.count, which nothing needs
@@ -24,13 +29,13 @@ class Call(NamedTuple):
     itemsize: int
     op: str | None = None
     root: int | None = None
-    # All-to-all only: this rank's own splits.
+    # For an all-to-all: the elements that this rank sends to each rank, and receives from each.
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
-    # The count, dtype and op as the user gave them, where others carry the call.
+    # The count, dtype and op that the user gave, which differ from those above for an emulated op.
     given: tuple[int, str, str] | None = None
-    # An all-to-all of bytes whose blocks begin with a table of int32. Its entry k + 1 has how much
-    # of the block's slot-sized chunk k must arrive, and the rest of that chunk need not.
+    # Whether it is an all-to-all of bytes whose blocks need not move whole. Each block then begins
+    # with a table of int32, whose entry k + 1 is how many bytes of chunk k must arrive.
     counted: bool = False
     # A block's shape, in a group that compares shapes.
     shape: tuple[int, ...] | None = None

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import cast
 
-from .builder import Builder, Run, cut
+from .builder import Builder, cut
 from .call import Call
-from .steps import Buffer, Exchange, Fold, Operand, Part, Plan, Span, Vendor, Verb
+from .steps import Buffer, Exchange, Fold, Part, Plan, Span, Step, Vendor, Verb
 from .topology import Lane, Topology
 
-# Work at home comes once the first messages are on their way.
+# The stages. Copies inside a rank or its domain come last, once the first messages have left.
 SEND, RECEIVE, EXCHANGE = range(3)
 _ONCE = range(1)
+# A chunk that is longer than any block.
+_WHOLE_BLOCK = 1 << 56
 
 
 def whole_call(topology: Topology, call: Call) -> Plan:
-    """The group is one library's domain, so the library does it all."""
+    """The plan for a group that is one domain: its library gets the user's call as it is."""
     verb = "all_reduce" if call.kind == "barrier" else cast(Verb, call.kind)
     target = Span(Buffer.OUTPUT, 0, 0)
     source = Span(Buffer.INPUT, 0, 0) if verb in ("reduce_scatter", "all_gather") else target
@@ -25,7 +29,10 @@ def whole_call(topology: Topology, call: Call) -> Plan:
 
 
 def one_step_all_reduce(topology: Topology, call: Call, rank: int, lane: Lane) -> Plan:
-    """Every rank sends to all and folds in rank order: more bytes, but a single crossing."""
+    """The plan for a short all-reduce: every rank sends to all, and reduces in rank order.
+
+    It moves more bytes than the hierarchical plan, but waits for only one message from each peer.
+    """
     builder, ranks = Builder(), range(topology.size)
     averages = call.op == "avg"
     scaled = ranks if averages and call.floating else ()
@@ -37,47 +44,63 @@ def one_step_all_reduce(topology: Topology, call: Call, rank: int, lane: Lane) -
     return Plan("latency", lane, builder.steps())
 
 
-def pairwise(topology: Topology, call: Call, rank: int) -> Plan:
-    """All-to-all, gather and scatter. Each pair cuts its own chunks, knowing no other's split."""
-    size = topology.size
-    sends, receives = call.input_blocks(rank, size), call.output_blocks(rank, size)
-    domain = topology.domains[topology.domain_of[rank]]
+def open_pairwise(topology: Topology, call: Call, rank: int, peers: Container[int]) -> Plan:
+    """The plan of an all-to-all, gather or scatter, for blocks of any size.
+
+    Each copy's `length` is only that of a full chunk. The executor takes the size of each block
+    with the call, so new split sizes need no new plan. Blocks to and from ranks other than `peers`
+    must be empty, unless the library carries them.
+    """
+    size, domain = topology.size, topology.domains[topology.domain_of[rank]]
     by_library = (
         domain.library is not None
         and not call.counted
         and "exchange" not in domain.library.lacks
         and (call.root is None or call.root in domain.ranks)
     )
-    joined = set(domain.ranks) if by_library else {rank}
+    at_home = set(domain.ranks) if by_library else {rank}
     slot = topology.mesh_slot_bytes // call.itemsize
-    builder = Builder()
 
-    def copy(stage: int, run: Run, source: Operand, target: Operand, table: Span) -> None:
-        limit = table if call.counted else None
-        builder.add(Fold(stage, run.chunks, run.length, (source,), (target,), limit=limit))
+    def message(stage: int, buffer: Buffer, peer: int) -> Fold:
+        block, part = (Span(buffer, peer, 0, slot),), (Part(peer, last=True),)
+        table = Span(buffer, peer, 4, 4) if call.counted else None
+        if stage == SEND:
+            return Fold(stage, _ONCE, slot, block, part, limit=table)
+        return Fold(stage, _ONCE, slot, part, block, limit=table)
 
     # Each rank starts with a different peer, so that no rank gets every first message.
-    for distance in range(1, size):
-        peer = (rank + distance) % size
-        for run in cut(sends[peer], slot) if peer not in joined else ():
-            copy(
-                SEND, run, run.span(Buffer.INPUT, peer), Part(peer), Span(Buffer.INPUT, peer, 4, 4)
-            )
-        peer = (rank - distance) % size
-        for run in cut(receives[peer], slot) if peer not in joined else ():
-            copy(
-                RECEIVE,
-                run,
-                Part(peer),
-                run.span(Buffer.OUTPUT, peer),
-                Span(Buffer.OUTPUT, peer, 4, 4),
-            )
+    onwards = [(rank + distance) % size for distance in range(1, size)]
+    others = [peer for peer in onwards if peer in peers and peer not in at_home]
+    steps: list[Step] = [message(SEND, Buffer.INPUT, peer) for peer in others]
+    steps += [message(RECEIVE, Buffer.OUTPUT, peer) for peer in reversed(others)]
     if by_library:
-        among = domain.ranks
-        sizes = tuple(sends[r] for r in among), tuple(receives[r] for r in among)
-        builder.add(Exchange(EXCHANGE, _ONCE, among, *sizes))
+        steps.append(Exchange(EXCHANGE, _ONCE, domain.ranks))
     else:
-        own = Run(_ONCE, 0, sends[rank])
-        spans = [own.span(Buffer.INPUT, rank)], [own.span(Buffer.OUTPUT, rank)]
-        builder.fold(EXCHANGE, own, own.length, *spans)
-    return Plan("pairwise", Lane.MESH, builder.steps())
+        own = (Span(Buffer.INPUT, rank, 0),), (Span(Buffer.OUTPUT, rank, 0),)
+        steps.append(Fold(EXCHANGE, _ONCE, _WHOLE_BLOCK, *own))
+    return Plan("pairwise", Lane.MESH, tuple(steps))
+
+
+def pairwise(topology: Topology, call: Call, rank: int) -> Plan:
+    """What `open_pairwise` comes to for the call's own sizes. The checker proves this plan."""
+    size = topology.size
+    sends, receives = call.input_blocks(rank, size), call.output_blocks(rank, size)
+    counts = {Buffer.INPUT: sends, Buffer.OUTPUT: receives}
+
+    def sized(step: Step) -> Iterator[Step]:
+        if isinstance(step, Exchange):
+            among = step.members
+            yield step._replace(
+                sends=tuple(sends[r] for r in among), receives=tuple(receives[r] for r in among)
+            )
+        elif isinstance(step, Fold):
+            block = next(each for each in step.sources + step.targets if isinstance(each, Span))
+            for run in cut(counts[block.buffer][block.block], step.length):
+                sources, targets = (
+                    tuple(run.span(*each[:2]) if isinstance(each, Span) else each for each in side)
+                    for side in (step.sources, step.targets)
+                )
+                yield Fold(step.lag, run.chunks, run.length, sources, targets, limit=step.limit)
+
+    template = open_pairwise(topology, call, rank, range(size))
+    return replace(template, steps=tuple(each for step in template.steps for each in sized(step)))

@@ -1,7 +1,8 @@
-"""The plan as data. Offsets and lengths count elements.
+"""A plan: the steps by which one rank takes part in one collective, as plain data.
 
-A plan runs in ticks. In tick t each step, in list order, handles chunk t - lag if that is one of
-its chunks. So a step with a greater lag works on an older chunk, and the stages overlap.
+A tensor is cut into chunks, and a plan runs in ticks. In tick t each step, in list order, handles
+chunk t - lag, if that is one of its chunks. So a step with a greater lag works on an older chunk,
+and the stages of the collective overlap. Offsets and lengths count elements.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from .topology import Lane
 
 
 class Buffer(IntEnum):
+    """A rank's memory in a call. The input and output are the user's, and the rest is scratch."""
+
     INPUT = 0
     OUTPUT = 1
     PARTIAL = 2  # a domain's sum, waiting for the other domains'
@@ -26,7 +29,10 @@ SCRATCH = (Buffer.PARTIAL, Buffer.PACK, Buffer.BORDER)
 
 
 class Span(NamedTuple):
-    """A place in a local buffer, which moves on by `stride` each chunk, modulo `wrap` chunks."""
+    """A place in a block of a local buffer.
+
+    It moves on by `stride` with each chunk. If `wrap` is not 0, it starts again after that many.
+    """
 
     buffer: Buffer
     block: int
@@ -44,7 +50,8 @@ class Span(NamedTuple):
 class Part(NamedTuple):
     """A place in a message from or to `peer`.
 
-    The part at offset 0 waits for the slot, and the last part hands it over.
+    Several steps may share one message. The step with the part at offset 0 waits for the message's
+    slot, and the step with the `last` part hands the slot to the peer.
     """
 
     peer: int
@@ -56,7 +63,7 @@ Operand = Span | Part
 
 
 class Fold(NamedTuple):
-    """Combines the sources in order and writes the result to every target.
+    """A step that reduces its sources in order, and writes the result to every target.
 
     With one source this is a copy, a send or a receive. For an average, `scaled` lists the float
     sources to multiply by 1/size first, and `divide` divides an integer result by size.
@@ -99,13 +106,14 @@ class Vendor(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """The library's all-to-all: each member's input and output block, whatever their sizes."""
+    """A step in which the domain's library does an all-to-all of the blocks of `members`."""
 
     lag: int
     chunks: range
     members: tuple[int, ...]
-    sends: tuple[int, ...]
-    receives: tuple[int, ...]
+    # The elements in each member's blocks. An open plan leaves them out.
+    sends: tuple[int, ...] = ()
+    receives: tuple[int, ...] = ()
 
 
 Step = Fold | Vendor | Exchange
@@ -119,12 +127,15 @@ class Traffic(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """One rank's steps, and the lane of the links that they use."""
+
     algorithm: Algorithm
     lane: Lane
     steps: tuple[Step, ...]
     # The size of each buffer in SCRATCH.
     scratch: tuple[int, ...] = (0, 0, 0)
-    # The peers with whom float32 travels as bfloat16. A fold that sends one rounds all its targets.
+    # The peers with whom float32 travels as bfloat16. A fold that sends to one of them rounds all
+    # of its targets, so that every rank ends with the same bits.
     halved: frozenset[int] = frozenset()
 
     def itemsize_to(self, peer: int, itemsize: int) -> int:
@@ -145,10 +156,10 @@ class Plan:
                     yield index, tick - step.lag
 
     def lender(self, step: Fold, target: Operand) -> int | None:
-        """The operand, among the step's sources and targets, from which a mover may send `target`.
+        """The index of the operand from which a pump may send `target` without a copy, if any.
 
-        That is a place in the output which holds the whole message, and keeps it until the peer
-        has read it. Inputs never lend, since a caller's output may overlap them anywhere.
+        That operand must be a place in the output which holds the whole message, and keeps it until
+        the peer has read it. An input never serves, since the caller's output may overlap it.
         """
         whole = isinstance(target, Part) and target.last and not target.offset
         if not whole or self.algorithm != "hierarchical":

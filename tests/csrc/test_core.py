@@ -64,12 +64,12 @@ def pumped_links(held, sockets):
 
 def sending_script(link):
     """One step, which Python is to carry out, fills a slot."""
-    steps, operands = array("q", [0, 0, 1, 1, 1, 1, 0, 0, 0]), array("q", [0] * 20)
-    operands[0], operands[15] = -1, True
+    steps, operands = array("q", [0, 0, 1, 1, 1, 1, 0, 0, 0]), array("q", [0] * 18)
+    operands[0], operands[14] = -1, True
     program = _core.program_new(
         steps.tobytes(), operands.tobytes(), (link,), 1, 0, 1, "uint8", None, 1, 0, 2
     )
-    return _core.script_new(program, bytes(16), b"", array("q", [1, 0, 0, 0, 0]).tobytes())
+    return _core.script_new(program, bytes(16), b"", array("q", [0, 0, 0]).tobytes())
 
 
 def signals_that(body):
@@ -127,8 +127,8 @@ def eventfds():
 
 
 def operand(link=-1, tensor=0):
-    """As Operand in runner.h."""
-    return [link, tensor, 0, 0, 0, link >= 0, 0, -1, 0, 0]
+    """As Operand in program.h."""
+    return [link, tensor, 0, 0, 0, link >= 0, 0, -1, 0]
 
 
 def program(links, count, *steps):
@@ -243,7 +243,7 @@ def test_waits_end():
     _core.guard_wait_activity(guard, seen, 0, float("inf"))
     assert _core.guard_activity(guard) != seen
     for limit in (float("-inf"), 0, 0.002):
-        assert not _core.counter_wait(counter.address, 1, limit)
+        assert not _core.guard_wait_stream(_core.guard_new(PATIENCE), counter.address, 1, limit)
     queued = [queue_a_send(guard, link, by_host=True)[0] for _ in range(_core.RING_SLOTS + 1)]
     assert queued == [True] * _core.RING_SLOTS + [False]
     assert _core.guard_failure(guard) == (_core.TIMED_OUT, 7)

@@ -9,6 +9,7 @@
 
 #include "../queue.h"
 #include "../relay.h"
+#include "../runner.h"
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 #define FUNCTION(name) static PyObject *py_##name(PyObject *module, PyObject *args)
@@ -35,8 +36,9 @@ int as_script(PyObject *capsule, Script **out);
 int as_address(PyObject *number, void **out);
 int as_ns(PyObject *seconds, int64_t *out);
 
-/* The first `count` numbers of a list. */
-bool read_addresses(PyObject *list, char **out, size_t count);
+/* A task for the caller to free, or NULL with an exception set. _core.pyi has the arguments. */
+Task *task_new(const Program *program, uint32_t number, PyObject *addresses, PyObject *counts);
+int tensors_init(void);
 
 /* What a hook needs to get back into Python. An exception stays set for the caller. */
 typedef struct {
@@ -47,8 +49,5 @@ typedef struct {
 /* A capsule around `size` zeroed bytes, which holds a reference to `keep`. */
 PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
 
-/* counter_wait, without the GIL if it has to wait. */
-PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t limit);
-
 extern PyMethodDef link_functions[], guard_functions[], queue_functions[], relay_functions[],
-    runner_functions[], sum_functions[];
+    runner_functions[], sum_functions[], tensor_functions[];

@@ -38,13 +38,6 @@ FUNCTION(guard_timeout) {
     return Py_BuildValue("Id", guard_oldest_call(guard), (double)guard_timeout(guard) / 1e9);
 }
 
-FUNCTION(guard_poll) {
-    Guard *guard;
-    PARSE("O&", as_guard, &guard);
-    guard_poll(guard);
-    Py_RETURN_NONE;
-}
-
 static int guard_keep(PyObject *args, PyObject *object) {
     return PyList_Append(PyCapsule_GetContext(PyTuple_GetItem(args, 0)), object);
 }
@@ -131,19 +124,23 @@ FUNCTION(counter_set) {
     Py_RETURN_NONE;
 }
 
-FUNCTION(counter_wait) {
-    void *counter;
+FUNCTION(guard_wait_stream) {
+    Guard *guard;
+    Counter *counter;
     unsigned target;
     int64_t limit;
-    PARSE("O&IO&", as_address, &counter, &target, as_ns, &limit);
-    return wait_released(counter, target, true, limit);
+    PARSE("O&O&IO&", as_guard, &guard, as_address, &counter, &target, as_ns, &limit);
+    bool done = reached(counter->value, target);
+    if (!done && limit > 0) WITHOUT_GIL(done = counter_wait(counter, target, true, limit));
+    if (done) guard_poll(guard);
+    return PyBool_FromLong(done);
 }
 
 PyMethodDef guard_functions[] = {
     METHOD(guard_new),           METHOD(guard_add),     METHOD(guard_watch_stream),
     METHOD(guard_enqueued),      METHOD(guard_fail),    METHOD(guard_failure),
     METHOD(guard_close),         METHOD(guard_ring),    METHOD(guard_activity),
-    METHOD(guard_wait_activity), METHOD(counter_set),   METHOD(counter_wait),
+    METHOD(guard_wait_activity), METHOD(counter_set),
     METHOD(guard_set_timeout),   METHOD(guard_timeout), METHOD(guard_time_call),
-    METHOD(guard_poll),          {NULL, NULL, 0, NULL},
+    METHOD(guard_wait_stream),   {NULL, NULL, 0, NULL},
 };

@@ -20,14 +20,6 @@ int as_address(PyObject *number, void **out) {
     return *out || !PyErr_Occurred();
 }
 
-bool read_addresses(PyObject *list, char **out, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        PyObject *address = PyList_GetItem(list, (Py_ssize_t)i);
-        if (!address || !as_address(address, (void **)&out[i])) return false;
-    }
-    return true;
-}
-
 int as_ns(PyObject *number, int64_t *out) {
     double seconds = PyFloat_AsDouble(number);
     *out = (int64_t)((seconds < 0 ? 0 : seconds < 1e9 ? seconds : 1e9) * 1e9);
@@ -60,14 +52,6 @@ PyObject *create(const char *type, size_t size, PyObject *keep, void *out) {
     return capsule;
 }
 
-PyObject *wait_released(Counter *counter, uint32_t target, bool polled, int64_t limit) {
-    bool done = reached(counter->value, target);
-    if (!done && limit > 0) {
-        WITHOUT_GIL(done = counter_wait(counter, target, polled, limit));
-    }
-    return PyBool_FromLong(done);
-}
-
 static void in_forked_child(void) {
     guard_forget_all();
     pool_forget_all();
@@ -85,7 +69,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     /* A second pump_before_fork would wait for the first's lock. */
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    if (PyModule_AddFunctions(module, link_functions) ||
+    if (tensors_init() || PyModule_AddFunctions(module, tensor_functions) ||
+        PyModule_AddFunctions(module, link_functions) ||
         PyModule_AddFunctions(module, guard_functions) ||
         PyModule_AddFunctions(module, queue_functions) ||
         PyModule_AddFunctions(module, relay_functions) ||

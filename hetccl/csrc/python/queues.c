@@ -37,17 +37,18 @@ FUNCTION(queue_run) {
     unsigned long long stream;
     unsigned number;
     int by_host;
-    PyObject *addresses;
-    PARSE("O&O&y#KpOIO!", as_guard, &queue.guard, as_script, &script, &queue.signals,
+    PyObject *addresses, *counts = Py_None;
+    PARSE("O&O&y#KpOIO!|O", as_guard, &queue.guard, as_script, &script, &queue.signals,
           &(Py_ssize_t){0}, &stream, &by_host, &reentry.function, &number, &PyList_Type,
-          &addresses);
+          &addresses, &counts);
     queue.stream = stream;
     queue.by_host = by_host;
-    char *tensors[script->program->tensor_count + 1];
-    if (!read_addresses(addresses, tensors, script->program->tensor_count)) return NULL;
+    Task *task = task_new(script->program, number, addresses, counts);
+    if (!task) return NULL;
     reentry.thread = PyEval_SaveThread();
-    bool succeeded = queue_run(&queue, script, number, tensors);
+    bool succeeded = queue_run(&queue, script, task);
     PyEval_RestoreThread(reentry.thread);
+    free(task);
     return outcome(&queue, succeeded);
 }
 

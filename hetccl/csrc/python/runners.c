@@ -2,6 +2,9 @@
 
 #include "../pool.h"
 
+/* A brief async call waits this long for its peers, since most are only just behind it. */
+#define LAUNCH_NS (3 * MICROSECOND)
+
 FUNCTION(pool_resize) {
     int threads;
     PARSE("i", &threads);
@@ -57,7 +60,7 @@ static bool signal_raised(void *context) {
     return raised;
 }
 
-static bool call_vendor(void *context, uint32_t number, size_t step, int64_t chunk) {
+static bool call_python(void *context, uint32_t number, size_t step, int64_t chunk) {
     Reentry *reentry = context;
     PyEval_RestoreThread(reentry->thread);
     PyObject *result =
@@ -93,27 +96,26 @@ FUNCTION(runner_launch) {
     Runner *runner;
     Program *program;
     unsigned number;
-    int blocking, copies_back = 0;
-    PyObject *addresses;
+    int blocking, copies_back = false, is_brief = false;
+    PyObject *addresses, *counts = Py_None;
     Reentry reentry;
-    PARSE("O&O&pOIO!|p", as_runner, &runner, as_program, &program, &blocking, &reentry.function,
-          &number, &PyList_Type, &addresses, &copies_back);
-    Task *task = malloc(sizeof *task + program->tensor_count * sizeof(char *));
-    if (!task) return PyErr_NoMemory();
-    task->program = program;
-    task->number = number;
+    PARSE("O&O&pOIO!|Opp", as_runner, &runner, as_program, &program, &blocking, &reentry.function,
+          &number, &PyList_Type, &addresses, &counts, &copies_back, &is_brief);
+    Task *task = task_new(program, number, addresses, counts);
+    if (!task) return NULL;
     task->copies_back = copies_back;
-    if (!read_addresses(addresses, task->tensors, program->tensor_count)) {
-        free(task);
-        return NULL;
+    task->is_brief = is_brief && !copies_back;
+    bool ended = false;
+    if (runner->retired.value == number - 1 && (blocking || task->is_brief)) {
+        reentry.thread = PyEval_SaveThread();
+        if (blocking) runner_execute(runner, task, &(Hooks){{signal_raised, &reentry}, call_python});
+        ended = blocking || runner_try(runner, task, LAUNCH_NS);
+        PyEval_RestoreThread(reentry.thread);
     }
-    if (!blocking || runner->retired.value != number - 1) {
+    if (!ended) {
         runner_submit(runner, task);
         Py_RETURN_NONE;
     }
-    reentry.thread = PyEval_SaveThread();
-    runner_execute(runner, task, &(Hooks){{signal_raised, &reentry}, call_vendor});
-    PyEval_RestoreThread(reentry.thread);
     free(task);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(runner->succeeded == number);
 }
@@ -123,7 +125,9 @@ FUNCTION(runner_wait) {
     unsigned number;
     int64_t limit;
     PARSE("O&IO&", as_runner, &runner, &number, as_ns, &limit);
-    return wait_released(&runner->retired, number, false, limit);
+    bool ended = reached(runner->retired.value, number);
+    if (!ended && limit > 0) WITHOUT_GIL(ended = runner_wait(runner, number, limit));
+    return PyBool_FromLong(ended);
 }
 
 FUNCTION(runner_succeeded) {
@@ -138,7 +142,7 @@ FUNCTION(runner_serve) {
     Reentry reentry;
     PARSE("O&O", as_runner, &runner, &reentry.function);
     reentry.thread = PyEval_SaveThread();
-    runner_serve(runner, &(Hooks){{NULL, &reentry}, call_vendor});
+    runner_serve(runner, &(Hooks){{NULL, &reentry}, call_python});
     PyEval_RestoreThread(reentry.thread);
     if (PyErr_Occurred()) return NULL;
     Py_RETURN_NONE;
