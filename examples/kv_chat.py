@@ -3,23 +3,26 @@
     python examples/kv_chat.py                     # two local ranks
     python examples/kv_chat.py --devices cuda,cpu  # prefill on a GPU, and decode on the CPU
     torchrun --nproc-per-node 2 examples/kv_chat.py --store /shared/kv
+    srun -n 2 hetccl run examples/kv_chat.py --store /shared/kv  # or mpirun, or mpiexec
 
-Rank 0 prefills and rank 1 decodes. The turns take the two read paths in turn, and each answer must
-be the one that a single process gives.
+Rank 0 prefills and rank 1 decodes. They take turns to read the cached KV from the store, so both
+read paths are used. Each answer is checked against the answer that a single process gives.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import tempfile
 from typing import Any
 
+import local_launch
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hetccl import kv, launch
+from hetccl import kv
 from hetccl.kv import transformers as adaptor
 
 QUESTIONS = [
@@ -32,14 +35,16 @@ GREEDY = {"max_new_tokens": 24, "do_sample": False}
 
 
 def prefill_turn(model: Any, connector: kv.Connector, prompt: list[int], path: str) -> str:
+    """Prefills `prompt` for the decode rank. Returns a line that says how much was cached."""
     with connector.start_load(prompt, decode=1, path=path) as request:
         logits = adaptor.prefill(model, request)
+        # The note tells the decode rank the first token of the answer.
         request.wait_for_saves(note=int(logits.argmax()))
     return f"{request.cached} of {len(prompt)} tokens cached, read by the {request.path} rank"
 
 
 def decode_turn(model: Any, connector: kv.Connector) -> list[int]:
-    """Returns the prompt and its answer."""
+    """Answers the next prefilled prompt, and stores its KV. Returns the prompt and the answer."""
     handover = connector.accept()
     assert handover
     tokens, cache = [*handover.tokens, handover.note], adaptor.cache_of(handover.layers)
@@ -56,6 +61,7 @@ def generate(model: Any, tokens: list[int], **options: Any) -> list[int]:
 
 
 def chat(model: Any, tokenizer: Any, folder: str) -> None:
+    """Asks each question. Rank 1 sends its answer back, so that rank 0 can print and check it."""
     store, talk = kv.Store(folder, adaptor.layout_of(model, block_tokens=16), limit="1G"), []
     with kv.Connector(store, prefill=[0], decode=[1], memory="256M") as connector:
         model.to(connector.device)
@@ -79,18 +85,24 @@ def chat(model: Any, tokenizer: Any, folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--store", help="a folder that both ranks share (a temporary one)")
-    parser.add_argument("--devices", default="cpu,cpu", help="of the two local ranks")
+    parser.add_argument("--store", help="a folder that both ranks share (default: a temporary one)")
+    parser.add_argument("--devices", help="the prefill and the decode device (run alone: cpu,cpu)")
     flags = parser.parse_args()
-    if not launch.under_launcher():
-        roles = zip(("prefill", "decode"), flags.devices.split(","), strict=True)
-        ranks = [{"HETCCL_DOMAIN": role, "HETCCL_DEVICE": device} for role, device in roles]
+    if flags.devices and flags.devices.count(",") != 1:
+        parser.error(f"--devices {flags.devices} must name two devices, such as cuda,cpu")
+    if not local_launch.has_launcher():
         with tempfile.TemporaryDirectory() as folder:
-            sys.exit(launch.run_local_ranks([*sys.argv, "--store", flags.store or folder], ranks))
+            defaults = ["--devices=cpu,cpu", f"--store={folder}"]
+            local_launch.torchrun(2, __file__, *defaults, *sys.argv[1:])
+        return
     if not flags.store:
         parser.error("under a launcher, name a shared folder with --store")
-    launch.init_world()
-    # In 16 bits, two orders of one sum can differ by enough to choose another token.
+    if flags.devices:
+        rank = int(os.environ["RANK"])
+        os.environ["HETCCL_DOMAIN"] = ("prefill", "decode")[rank]
+        os.environ["HETCCL_DEVICE"] = flags.devices.split(",")[rank]
+    dist.init_process_group("hetccl")
+    # With 16-bit floats, summing in another order can change a logit enough to change the token.
     model = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
     chat(model, AutoTokenizer.from_pretrained(flags.model), flags.store)
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
-"""Ways to spread a Hugging Face Llama over ranks. Nothing here knows which backend it runs on.
+"""Five ways to spread a Hugging Face Llama over ranks. They are plain torch, and use no hetccl.
 
-Each takes a grid of ranks whose rows lie inside domains, so that its columns cross the borders.
+Each function takes the model and a grid: a matrix of ranks in which every row lies inside one
+domain. Traffic along a row therefore stays in a domain, and traffic along a column may leave it.
 """
 
 from __future__ import annotations
@@ -19,8 +20,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class Spread(NamedTuple):
+    """This rank's part of the model, and the function that runs a training step on it."""
+
     module: nn.Module
-    # Takes the global batch, and leaves its gradients. The mean of the ranks' results is its loss.
+    # Runs forward and backward on this rank's share of a global batch. The mean of the values that
+    # it returns on all ranks is the loss of the batch.
     backward: Callable[[Tensor], Tensor]
 
 
@@ -35,13 +39,17 @@ def fsdp(model: Any, grid: Tensor) -> Spread:
 
 
 def hsdp(model: Any, grid: Tensor) -> Spread:
-    """Shards along rows, so only gradients cross the borders."""
+    """Shards the model along each row, so only gradients pass between domains."""
     _shard(model, _mesh(model, grid))
     return _data_parallel(model, dist.get_rank(), grid.numel())
 
 
 def tensor_parallel(model: Any, grid: Tensor) -> Spread:
-    """Splits each layer among as many of a row's ranks as its heads allow, or else among two."""
+    """Splits each layer among as many ranks of a row as its heads allow, with FSDP2 on top.
+
+    If the heads cannot be split inside a row, each layer is split between two neighbouring ranks,
+    which may be in different domains.
+    """
     heads = model.config.num_key_value_heads
     width = max(n for n in range(1, heads + 1) if heads % n == grid.shape[1] % n == 0)
     if width == 1 and heads % 2 == grid.numel() % 2 == 0:
@@ -59,11 +67,15 @@ def tensor_parallel(model: Any, grid: Tensor) -> Spread:
 
 
 def pipeline(model: Any, grid: Tensor) -> Spread:
-    """Each row is a stage, so activations cross the borders, and gradients stay at home."""
+    """Makes each row a stage: activations pass between domains, and gradients are averaged inside.
+
+    A grid of one row is turned on its side, so that each rank is a stage.
+    """
     grid = grid if len(grid) > 1 else grid.t()
     mesh, device, stages = _mesh(model, grid), model.device, len(grid)
     row, column = mesh["row"], mesh["column"]
     tied = model.config.tie_word_embeddings and stages > 1
+    # The first and the last stage each hold a copy of tied weights, and must sum their gradients.
     ends = dist.new_subgroups_by_enumeration(grid[[0, -1]].t().tolist())[0] if tied else None
     module = _Stage(model, column.get_local_rank(), stages)
     stage = PipelineStage(module, column.get_local_rank(), stages, device, group=column.get_group())
@@ -91,6 +103,8 @@ MODES = {"ddp": ddp, "fsdp": fsdp, "hsdp": hsdp, "tp": tensor_parallel, "pipelin
 
 
 class _Stage(nn.Module):
+    """One pipeline stage: its layers, with the embedding if it is first and the head if last."""
+
     def __init__(self, model: Any, index: int, stages: int) -> None:
         super().__init__()
         self.body, layers = model.model, len(model.model.layers)
@@ -127,6 +141,7 @@ def _shard(model: Any, mesh: DeviceMesh) -> None:
 
 
 def _data_parallel(module: nn.Module, replica: int, replicas: int) -> Spread:
+    """Gives `module` share number `replica` of each global batch."""
     device = next(module.parameters()).device
 
     def backward(batch: Tensor) -> Tensor:

@@ -1,26 +1,29 @@
-"""transformers' Qwen3-MoE with its experts spread over the ranks: logits, training and generation.
+"""Runs transformers' Qwen3-MoE with its experts spread over the ranks.
 
     python examples/moe_qwen.py                  # 3+1 local ranks in two domains
     torchrun --nproc-per-node 8 examples/moe_qwen.py
+    srun hetccl run examples/moe_qwen.py         # or mpirun, or mpiexec
 
-The model is small and starts from random weights. Each rank also runs the whole of it alone, on the
-whole batch, and all three results must agree with that.
+The model is small and starts from random weights. Each rank also runs the whole model by itself, on
+the global batch. The spread model must give the same logits, training losses and generated text.
 """
 
 from __future__ import annotations
 
+import argparse
 import copy
-import sys
+import os
 from pydoc_data.topics import topics
 from typing import Any
 
+import local_launch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import hetccl
-from hetccl import launch, moe
+from hetccl import moe
 
 LENGTH, BATCH, STEPS = 32, 2, 8
 CONFIG: dict[str, Any] = {
@@ -30,7 +33,7 @@ CONFIG: dict[str, Any] = {
 
 
 class SpreadExperts(nn.Module):
-    """Takes the place of a layer's experts, and keeps only this rank's."""
+    """Replaces a layer's experts. It holds only this rank's, and reaches the rest by dispatch."""
 
     def __init__(self, whole: Any, group: moe.Group) -> None:
         super().__init__()
@@ -42,7 +45,7 @@ class SpreadExperts(nn.Module):
     def forward(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         rows, counts, handle = self.group.dispatch(tokens, ids, weights)
         assert isinstance(rows, Tensor)
-        # In low-latency mode, rows of zeros follow the last expert's.
+        # In low-latency mode, `rows` is padded with zeros after the last expert's rows.
         *parts, rest = rows.split([*counts.tolist(), len(rows) - int(counts.sum())])
         for expert, part in enumerate(parts):
             gate, up = (part @ self.gate_up[expert].T).chunk(2, dim=-1)
@@ -51,7 +54,11 @@ class SpreadExperts(nn.Module):
 
 
 def train(model: Any, batches: Tensor, shared: list[nn.Parameter], ranks: int) -> list[float]:
-    """`shared` are on every rank. An expert's gradient already has every rank's tokens in it."""
+    """Trains on `batches`, and returns each step's loss over the global batch.
+
+    Only the `shared` parameters, which every rank holds, need an all-reduce. An expert's gradient
+    already covers the tokens of all ranks.
+    """
     optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.03), []
     for batch in batches:
         loss = model(batch, labels=batch).loss / ranks
@@ -65,6 +72,7 @@ def train(model: Any, batches: Tensor, shared: list[nn.Parameter], ranks: int) -
 
 
 def compare(mode: str = "auto") -> list[str]:
+    """Checks the spread model against the whole model, and returns the lines of a report."""
     rank, ranks, device = dist.get_rank(), dist.get_world_size(), hetccl.stats()["device"]
     torch.manual_seed(0)
     whole: Any = Qwen3MoeForCausalLM(Qwen3MoeConfig(**CONFIG))
@@ -86,9 +94,9 @@ def compare(mode: str = "auto") -> list[str]:
     losses, alone = train(spread, own, shared, ranks), train(whole, batches.flatten(1, 2), [], 1)
     torch.testing.assert_close(losses, alone, rtol=1e-3, atol=0)
     assert losses[-1] < losses[0], f"the loss did not fall: {losses}"
-    # Every rank must make as many calls, so none may stop early.
+    # Every rank must make the same number of dispatches, so no rank may stop generating early.
     greedy = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}
-    # So young a model would only repeat its commonest byte, which compares little.
+    # A barely trained model would repeat its commonest byte, which would be a weak comparison.
     greedy["no_repeat_ngram_size"] = 2
     written, wanted = (model.generate(own[0, :1], **greedy) for model in (spread, whole))
     assert written.equal(wanted), "the generated text differs"
@@ -101,9 +109,18 @@ def compare(mode: str = "auto") -> list[str]:
 
 
 def main() -> None:
-    if not launch.under_launcher():
-        sys.exit(launch.run_local_ranks(sys.argv, [{"HETCCL_DOMAIN": name} for name in "aaab"]))
-    launch.init_world()
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--domains", nargs="+", help="each rank's domain (run alone: a a a b)")
+    domains = parser.parse_args().domains
+    if not local_launch.has_launcher():
+        domains = domains or ["a", "a", "a", "b"]
+        local_launch.torchrun(len(domains), __file__, "--domains", *domains)
+        return
+    if domains:
+        if len(domains) != int(os.environ["WORLD_SIZE"]):
+            parser.error(f"--domains must name one for each of {os.environ['WORLD_SIZE']} ranks")
+        os.environ["HETCCL_DOMAIN"] = domains[int(os.environ["RANK"])]
+    dist.init_process_group("hetccl")
     lines = [*compare("high_throughput"), *compare("low_latency")]
     if dist.get_rank() == 0:
         print(*lines, sep="\n")

@@ -28,7 +28,7 @@ TEXT = torch.tensor(list("\n".join(topics.values()).encode()))
 VOCABULARY, WIDTH, LENGTH, BATCH = 256, 64, 32, 4
 # Both jobs run their model on these tokens, to compare the logits.
 PROBE = TEXT[: BATCH * LENGTH].view(BATCH, LENGTH)
-# Two kinds of device round differently. One step of training moves the logits far more.
+# Allows for devices that round differently. One step of training moves the logits by far more.
 TOLERANCE = 1e-3
 TIMEOUT = timedelta(minutes=5)
 
@@ -55,7 +55,7 @@ class Model(nn.Module):
 
 
 def device_of(group: dist.ProcessGroup | None) -> torch.device:
-    """The device that hetccl has chosen for this rank, which becomes the current one."""
+    """Returns the device that hetccl has chosen for this rank, and makes it the current device."""
     device = torch.device(hetccl.stats(group)["device"])
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
@@ -63,7 +63,10 @@ def device_of(group: dist.ProcessGroup | None) -> torch.device:
 
 
 def open_bridge(options: argparse.Namespace) -> hetccl.ProcessGroupHetccl:
-    """The trainer's rank 0 holds the bridge's store, and is rank 0 there. The engine's follow."""
+    """Joins the bridge. The trainer's rank 0 hosts the store and is the bridge's rank 0.
+
+    The engine's ranks are numbered from 1. They tell the trainer their number through the store.
+    """
     is_trainer = options.role == "trainer"
     store = dist.TCPStore(
         options.host, options.port, is_master=is_trainer, timeout=TIMEOUT, wait_for_workers=False
@@ -75,16 +78,17 @@ def open_bridge(options: argparse.Namespace) -> hetccl.ProcessGroupHetccl:
 
 
 def broadcast(bridge: hetccl.ProcessGroupHetccl, tensor: Tensor) -> Tensor:
-    # `src=` would be a rank of the world, which the bridge knows nothing of.
+    # `src=` means a rank of the world, and the bridge has no world, so `group_src=` is needed.
     dist.broadcast(tensor, None, bridge, group_src=0)
     return tensor
 
 
 def train(options: argparse.Namespace) -> None:
+    """The trainer: takes a step, and then broadcasts its weights and logits over the bridge."""
     dist.init_process_group("hetccl")
     device, rank = device_of(None), dist.get_rank()
     bridge = open_bridge(options) if rank == 0 else None
-    # Made on the CPU, since one seed gives other weights on another kind of device.
+    # The model is built on the CPU, since one seed gives different weights on different devices.
     torch.manual_seed(0)
     model = Model().to(device)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
@@ -114,7 +118,7 @@ def train(options: argparse.Namespace) -> None:
             print(f"trainer step {step}: loss {loss.item():.3f}", flush=True)
             broadcast(bridge, logits)
     if bridge:
-        # Raises if the engine has refused the last step's weights.
+        # The barrier raises if the engine has exited because the last step's weights were wrong.
         dist.barrier(bridge)
         bridge.shutdown()
     dist.destroy_process_group()
@@ -122,7 +126,8 @@ def train(options: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def serve(options: argparse.Namespace) -> None:
-    # The engine's own world need not be hetccl's.
+    """The engine: receives each step's weights, and checks that they give the trainer's logits."""
+    # The engine's own world can use any c10d backend.
     dist.init_process_group("gloo")
     bridge = open_bridge(options)
     device = device_of(bridge)
@@ -134,7 +139,7 @@ def serve(options: argparse.Namespace) -> None:
             broadcast(bridge, weight)
         fresh, wanted = model(probe), broadcast(bridge, torch.empty_like(stale))
         errors = torch.stack([(logits - wanted).abs().max() for logits in (stale, fresh)])
-        # MAX may drop a NaN.
+        # MAX may drop a NaN, so NaN is turned into infinity first.
         errors = errors.nan_to_num(torch.inf).cpu()
         dist.all_reduce(errors, dist.ReduceOp.MAX)
         before, after = errors.tolist()
@@ -161,8 +166,8 @@ def main() -> None:
     add = parser.add_argument
     add("role", choices=("trainer", "engine"))
     add("--host", default="127.0.0.1", help="the host of the trainer's rank 0")
-    add("--port", type=int, default=29600, help="a free port there, for the bridge's store")
-    add("--steps", type=int, default=5, help="the trainer's; the engine follows")
+    add("--port", type=int, default=29600, help="a free port on that host, for the bridge's store")
+    add("--steps", type=int, default=5, help="training steps; the trainer tells the engine")
     options = parser.parse_args()
     (train if options.role == "trainer" else serve)(options)
 

@@ -1,9 +1,9 @@
-"""A rank is killed in mid-training, and the others go on without it, in the same processes.
+"""A rank is killed during training, and the other ranks go on without it, in the same processes.
 
     python examples/survive.py
 
-The store lives in the launcher, so that any rank may die. torchrun would not do here, since it
-ends all workers when one fails.
+The parent process hosts the store, so that any rank may die. The example does not use torchrun,
+which ends all workers when one fails.
 """
 
 from __future__ import annotations
@@ -22,15 +22,17 @@ WORKERS, STEPS, VICTIM, FATAL_STEP = 4, 10, 0, 4
 
 
 def join(port: int, workers: list[int], me: int) -> None:
+    """Makes a world of the listed workers. A worker's rank is its position in the list."""
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("hetccl", store=store, rank=workers.index(me), world_size=len(workers))
 
 
 def work(port: int, me: int) -> None:
+    """Trains as worker `me`, and forms a smaller world whenever a peer dies."""
     os.environ.update(HETCCL_DOMAIN="ab"[me % 2], HETCCL_DEVICE="cpu")
     workers = list(range(WORKERS))
     join(port, workers, me)
-    # The step and the weight. Each worker pulls the weight towards its own number.
+    # The state is the step and one weight. Each worker pulls the weight towards its own number.
     state = torch.zeros(2)
     while state[0] < STEPS:
         if (me, int(state[0])) == (VICTIM, FATAL_STEP):
@@ -44,7 +46,7 @@ def work(port: int, me: int) -> None:
             dist.destroy_process_group()
             workers = [worker for rank, worker in enumerate(workers) if rank not in error.ranks]
             join(port, workers, me)
-            # Some may have finished the step in which the others failed.
+            # Some workers may have finished the step in which others failed, so agree on the state.
             dist.broadcast(state, 0)
     print(f"worker {me} ended step {state[0]:.0f} among {workers}, at {state[1]:.1f}", flush=True)
     dist.destroy_process_group()

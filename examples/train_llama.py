@@ -1,4 +1,4 @@
-"""Trains a Llama over hetccl, and then the same again over Gloo.
+"""Trains a Llama over hetccl, and then repeats the training over Gloo for comparison.
 
     python examples/train_llama.py                      # 4 local ranks in two domains
     python examples/train_llama.py --mode pipeline      # or fsdp, hsdp, tp
@@ -7,7 +7,8 @@
     torchrun --nnodes 2 --nproc-per-node 8 ... examples/train_llama.py --text corpus.txt
     srun hetccl run examples/train_llama.py             # or mpirun, or mpiexec
 
-Training needs one line of hetccl: init_process_group("hetccl"). The import is to see the domains.
+Training needs only init_process_group("hetccl"). The example imports hetccl to call hetccl.stats,
+which tells it the rank's device and the job's domains.
 """
 
 from __future__ import annotations
@@ -24,14 +25,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import local_launch
 import torch
 import torch.distributed as dist
-import torch.distributed.run
 from llama_modes import MODES
 
 import hetccl
 
-# These start from random weights and read the text as bytes.
+# Built-in models. They start from random weights, and take each byte of the text as a token.
 SHAPES: dict[str, dict[str, Any]] = {
     "tiny": {
         "vocab_size": 256,
@@ -60,6 +61,7 @@ def positive(text: str) -> int:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
+    """The flags, plus `corpus` (the text) and `domains` (each rank's domain, as a number)."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -68,12 +70,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--mode", choices=MODES, default="ddp", help="how the model is spread (default: ddp)")
     add("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
     add("--steps", type=positive, default=40)
-    add("--batch", type=positive, default=2, help="sequences a rank")
-    add("--length", type=positive, default=64, help="tokens a sequence")
+    add("--batch", type=positive, default=2, help="sequences per rank")
+    add("--length", type=positive, default=64, help="tokens per sequence")
     add("--lr", type=float, help="default: 1e-3 for tiny, else 5e-5")
     add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 for llama-3.2-1b")
     add("--layout", help="ranks in each domain (run alone: 2+2; under torchrun: by vendor)")
-    add("--devices", help="each domain's device, as cuda,cpu")
+    add("--devices", help="each domain's device, such as cuda,cpu")
     add("--no-gloo", action="store_true", help="skip the comparison")
     options = parser.parse_args(arguments)
     if options.model.lower() in SHAPES:
@@ -125,6 +127,7 @@ def load_model(options: argparse.Namespace, device: torch.device) -> Any:
 def global_batches(
     tokens: torch.Tensor, options: argparse.Namespace, ranks: int
 ) -> Iterator[torch.Tensor]:
+    """Yields each step's global batch. The seed is fixed, so all ranks see the same batches."""
     generator = torch.Generator().manual_seed(0)
     for _ in range(options.steps):
         shape = (ranks * options.batch, 1)
@@ -133,7 +136,7 @@ def global_batches(
 
 
 def grid_of_ranks() -> torch.Tensor:
-    """The longest rows that each lie inside one domain."""
+    """All ranks as a matrix, with the longest rows for which each row lies inside one domain."""
     domains = [domain["ranks"] for domain in hetccl.stats()["domains"].values()]
     ranks = torch.tensor([rank for ranks in domains for rank in ranks])
     return ranks.view(-1, math.gcd(*map(len, domains)))
@@ -142,13 +145,13 @@ def grid_of_ranks() -> torch.Tensor:
 def train(
     options: argparse.Namespace, tokens: torch.Tensor, device: torch.device, grid: torch.Tensor
 ) -> Iterator[tuple[float, float]]:
-    """Yields each step's loss over the global batch, and its seconds."""
+    """Yields each step's loss over the global batch, and the seconds that the step took."""
     model = load_model(options, device)
-    # One seed gives other weights on another kind of device, and only DDP mends that itself.
+    # One seed gives different weights on different kinds of device, and only DDP broadcasts them.
     for parameter in model.parameters():
         dist.broadcast(parameter.detach(), 0)
     module, backward = MODES[options.mode](model, grid)
-    # A fused step takes parameters of one mesh.
+    # The fused optimizer needs all the parameters of a group to be on the same mesh.
     by_mesh = defaultdict(list)
     for parameter in module.parameters():
         by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
@@ -180,12 +183,8 @@ def show_domains_and_links() -> None:
 
 def main(arguments: list[str]) -> None:
     options = parse(arguments)
-    if "RANK" not in os.environ:
-        ranks = len(options.domains)
-        threads = max(1, len(os.sched_getaffinity(0)) // ranks)
-        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-        launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--"]
-        torch.distributed.run.main([*launch, __file__, "--layout=2+2", *arguments])
+    if not local_launch.has_launcher():
+        local_launch.torchrun(len(options.domains), __file__, "--layout=2+2", *arguments)
         return
     if options.layout or options.devices:
         if len(options.domains) != int(os.environ["WORLD_SIZE"]):
@@ -218,7 +217,7 @@ def main(arguments: list[str]) -> None:
                 show_domains_and_links()
             if step in (1, options.steps) or step % max(1, options.steps // 8) == 0:
                 show(f"{name:6} step {step:4}  loss {loss:.4f}")
-        # The first steps connect links and rebuild DDP's buckets.
+        # The first two steps are left out, since they connect links and rebuild DDP's buckets.
         seconds[name] = statistics.median(times[min(2, len(times) - 1) :])
     report = ", ".join(f"{name} {1000 * median:.1f} ms" for name, median in seconds.items())
     ratio = f" ({seconds['gloo'] / seconds['hetccl']:.2f}x)" if "gloo" in seconds else ""

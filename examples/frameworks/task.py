@@ -1,4 +1,7 @@
-"""What the recipes train. The global batch is fixed, so the losses do not depend on the ranks."""
+"""The model and data that every recipe trains on.
+
+The global batch is fixed, so the losses do not depend on the number of ranks.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ def samples() -> torch.Tensor:
 
 
 def own_batches(rank: int, ranks: int) -> list[torch.Tensor]:
+    """This rank's share of each step's global batch."""
     return [batch.chunk(ranks)[rank] for batch in samples().split(BATCH)]
 
 
@@ -41,13 +45,13 @@ def on_cpu() -> bool:
 
 
 def make_group_on_cpu() -> None:
-    """Accelerate and DeepSpeed ask for Gloo by name on CPUs, unless there is a group already."""
+    """On CPUs, makes the default group before Accelerate or DeepSpeed can ask for Gloo by name."""
     if on_cpu() and "RANK" in os.environ:
         dist.init_process_group()
 
 
 def finish(losses: list[float]) -> None:
-    """Prints each step's loss over the global batch, and what carried the gradients."""
+    """Prints the c10d backend and each step's loss over the global batch, and ends the job."""
     backend = dist.get_backend() if dist.is_initialized() else "one process"
     if backend == "hetccl":
         import hetccl

@@ -1,4 +1,4 @@
-"""A loop of one's own under Accelerate."""
+"""Trains with a plain training loop under Accelerate."""
 
 # mypy: disable-error-code="import-untyped"
 import task

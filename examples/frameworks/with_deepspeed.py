@@ -1,4 +1,4 @@
-"""DeepSpeed's engine, at the ZeRO stage that --stage gives."""
+"""Trains with DeepSpeed's engine, at the ZeRO stage that --stage gives."""
 
 # mypy: disable-error-code="import-not-found"
 import argparse

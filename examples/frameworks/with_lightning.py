@@ -1,4 +1,4 @@
-"""Lightning's Trainer. Flags: --strategy, --devices and --nodes, as its own."""
+"""Trains with Lightning. --strategy, --devices and --nodes are passed to its Trainer."""
 
 # mypy: disable-error-code="import-not-found", allow-subclassing-any
 import argparse
@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 
 class Module(lightning.LightningModule):
+    """The task's Llama. It records each step's loss over the global batch."""
+
     def __init__(self) -> None:
         super().__init__()
         self.model = task.llama()

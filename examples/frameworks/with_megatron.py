@@ -1,4 +1,4 @@
-"""Megatron Core's GPT on GPUs: data parallel, or split by --tensor and --pipeline."""
+"""Trains Megatron Core's GPT on GPUs: data parallel, or split by --tensor and --pipeline."""
 
 # mypy: disable-error-code="import-not-found"
 import argparse
@@ -54,11 +54,12 @@ def build(tensor: int, pipeline: int) -> Any:
 
 
 def same_weights(weight: torch.Tensor) -> torch.Tensor:
-    """Seeded by shape, so that a layer starts alike whichever rank builds it."""
+    """Seeds each weight by its size, so that it starts the same whichever rank builds it."""
     return torch.nn.init.normal_(weight, 0, 0.02, torch.Generator().manual_seed(weight.numel()))
 
 
 def forward(batches: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Any]:
+    """Megatron's forward step: returns the output, and the function that makes a loss of it."""
     tokens = next(batches).cuda()
     positions = torch.arange(task.LENGTH, device="cuda").expand_as(tokens)
     future = torch.ones(1, 1, task.LENGTH, task.LENGTH, dtype=torch.bool, device="cuda").triu(1)

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer."""
+"""Trains with Hugging Face's Trainer."""
 
 import tempfile
 
@@ -7,6 +7,7 @@ from transformers import Trainer, TrainingArguments
 
 
 def train() -> list[float]:
+    """Returns each step's loss, followed by the evaluation loss."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
