@@ -1,10 +1,10 @@
-"""What a failed group raises. Bad arguments and settings raise ValueError instead."""
+"""The errors that a failed group raises. Bad arguments and settings raise ValueError instead."""
 
 from torch.distributed import DistBackendError
 
 
 class HetcclError(DistBackendError):
-    """The group cannot complete the call."""
+    """The group cannot complete the call. This is the base class of the errors below."""
 
     # The world ranks at fault, as far as they are known.
     ranks: tuple[int, ...] = ()

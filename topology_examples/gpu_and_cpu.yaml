@@ -1,4 +1,4 @@
-# One host under torchrun --nproc-per-node 4. The file gives each rank its kind of device.
+# One host under torchrun --nproc-per-node 4. The file chooses the kind of device for each rank.
 version: 1
 domains:
   gpu:

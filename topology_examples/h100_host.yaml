@@ -1,5 +1,5 @@
 # One host of eight H100s. The two figures are fitted to NCCL's published times for 8 B and 16 GiB.
-# The bandwidth is above NVLink's, since the switch does part of the adding.
+# The bandwidth is higher than that of NVLink, because the switch does part of the reduction.
 version: 1
 domains:
   nvidia:

@@ -1,4 +1,4 @@
-# 128 hosts on eight rails: NIC i of every host is on switch i, and serves the host's card i.
+# 128 hosts on eight rails: NIC i of every host is on switch i, and serves the host's GPU i.
 version: 1
 defaults:
   rails: &rails

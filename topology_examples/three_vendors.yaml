@@ -1,4 +1,4 @@
-# Unequal domains, with unequal NICs. Ascend's border is the slowest, so it owns least of each sum.
+# Unequal domains, with unequal NICs. Ascend has the slowest border, so it owns the least of each sum.
 version: 1
 domains:
   nvidia:

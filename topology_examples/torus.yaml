@@ -1,4 +1,4 @@
-# A pod whose 64 devices form a torus of their own, beside switched hosts. Only the border uses NICs.
+# A pod of 64 devices in a torus, beside switched hosts. Only traffic between domains uses the pod's NICs.
 version: 1
 domains:
   pod:

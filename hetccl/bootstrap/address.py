@@ -1,4 +1,4 @@
-"""Where this process is, and the address on which its peers can reach it."""
+"""Identifies this process's machine, and finds the address on which its peers can reach it."""
 
 from __future__ import annotations
 
@@ -15,17 +15,22 @@ _PROBE_SECONDS = 0.5
 
 
 def machine_identity() -> str:
+    """A name that is the same for processes with one hostname under one running kernel."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{socket.gethostname()}/{boot.read_text().strip() if boot.exists() else ''}"
 
 
 def network_identity() -> str:
-    """Abstract Unix sockets reach exactly the processes of one network namespace."""
+    """A name that is the same for processes in one network namespace of one machine.
+
+    Exactly these processes can reach each other over abstract Unix sockets.
+    """
     return f"{machine_identity()}/{os.readlink('/proc/self/ns/net')}"
 
 
 def has_gone(address: str, port: int, network: str) -> bool:
-    """Whether a rank that was listening there no longer is."""
+    """Whether a rank's listener now refuses connections. Any doubt gives False."""
+    # Another namespace's loopback address cannot be tested from here.
     if ip_address(address).is_loopback and network != network_identity():
         return False
     try:
@@ -40,6 +45,7 @@ def interfaces() -> list[str]:
 
 
 def address_of_interface(name: str) -> str:
+    """An interface's IPv4 address, or else its first IPv6 address that is not link-local."""
     if name not in (names := interfaces()):
         raise ValueError(f"HETCCL_SOCKET_IFNAME={name!r} is not one of: {', '.join(names)}")
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
@@ -55,12 +61,13 @@ def address_of_interface(name: str) -> str:
 
 
 def address_towards(host: str) -> str:
-    """The local address that routes to `host`. Connecting a datagram socket sends nothing."""
+    """The local address that routes to `host`. No packet is sent to `host` to find it."""
     with suppress(socket.gaierror):
         routes = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
         for family, kind, _, _, target in sorted(routes, key=lambda r: r[0] != socket.AF_INET):
             with suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(target)
                 return str(probe.getsockname()[0])
-    # Right for one host. Ranks on several are told to name an interface.
+    # With no route, assume a job on one host. If it has several, `check_addresses` will ask the
+    # user to name an interface.
     return "127.0.0.1"

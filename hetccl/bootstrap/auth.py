@@ -1,4 +1,8 @@
-"""Each end proves the job's secret with a keyed hash of two nonces. The dialer proves it first."""
+"""Authenticates a new connection: each end proves that it knows the job's secret.
+
+Each end sends a random nonce, and then a keyed hash of both nonces. The dialer gives its proof
+first, so a stranger who dials learns nothing.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +18,19 @@ _NONCE_BYTES = _PROOF_BYTES = 32
 
 
 class Dropped(ConnectionError):
-    """The listener hung up: on a wrong proof, or because strangers were crowding it."""
+    """The listener hung up, because the proof was wrong or too many callers were waiting."""
 
 
 def key_of(secret: bytes, address: str, port: int, local_name: str) -> bytes:
-    """Each listener has its own, so a proof that is passed on to another is worth nothing."""
+    """Derives one listener's key from the job's secret.
+
+    Every listener has its own key, so a proof that is relayed to another listener is useless.
+    """
     return hmac.digest(secret, f"{address} {port} {local_name}".encode(), "sha256")
 
 
 def prove(connection: Connection, key: bytes) -> None:
+    """The dialer's side of the exchange. Raises ConnectionError unless both proofs are accepted."""
     mine = secrets.token_bytes(_NONCE_BYTES)
     try:
         nonces = mine + connection.read(_NONCE_BYTES)
@@ -35,18 +43,21 @@ def prove(connection: Connection, key: bytes) -> None:
 
 
 class Challenge:
-    """The listener's side, which never blocks."""
+    """The listener's side of the exchange with one caller. No method blocks."""
 
     def __init__(self, sock: socket.socket, key: bytes) -> None:
         self.socket, self.start = sock, time.monotonic()
         self._key, self._nonce, self._reply = key, secrets.token_bytes(_NONCE_BYTES), b""
         sock.setblocking(False)
-        # If it has gone already, reading will show that.
+        # If the caller has already gone, the first read will show that.
         with suppress(OSError):
             sock.send(self._nonce, socket.MSG_NOSIGNAL)
 
     def is_met(self) -> bool:
-        """Reads what has come. Raises OSError if that ends the caller's chance."""
+        """Reads what has arrived, and returns whether the caller has now proved the secret.
+
+        Raises OSError if the proof is wrong or the caller has hung up.
+        """
         wanted = _NONCE_BYTES + _PROOF_BYTES
         try:
             more = self.socket.recv(wanted - len(self._reply))

@@ -1,4 +1,4 @@
-"""Length-prefixed JSON over a socket."""
+"""Connections between ranks: sockets that carry JSON messages, each prefixed by its length."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def own(sock: socket.socket) -> socket.socket:
-    """Closes the socket in forked children, which would otherwise hide this process's death."""
+    """Registers a socket to be closed in forked children, and returns it.
+
+    A child that kept the socket open would hide this process's death from the peer.
+    """
     _open_sockets.add(sock)
     return sock
 
@@ -42,7 +45,7 @@ def encode(message: Message) -> bytes:
 
 
 def take_message(buffer: bytearray) -> Message | None:
-    """Removes the first message from `buffer`, if all of it is there."""
+    """Removes and returns the first message in `buffer`, or returns None if it is incomplete."""
     if len(buffer) < _LENGTH.size:
         return None
     end = _LENGTH.size + _checked_length(buffer)
@@ -64,7 +67,8 @@ def _parse(body: bytes | bytearray) -> Message:
 
 
 def _checked_integer(digits: str) -> int:
-    # Conversion takes quadratic time, and Python's own limit is recent and can be lifted.
+    # Parsing an integer takes quadratic time. Python's own limit on the digits is missing from
+    # older releases, and a program can turn it off.
     if len(digits) > 100:
         raise ValueError(f"an integer has {len(digits)} digits")
     return int(digits)
@@ -78,7 +82,11 @@ def _checked_length(header: bytes | bytearray) -> int:
 
 
 class Connection:
-    """A connection whose reads give up after `timeout`, or as soon as `check` raises."""
+    """A socket that carries JSON messages and, if it is a Unix socket, file descriptors.
+
+    A read gives up after `timeout` seconds. While it waits it keeps calling `check`, which the
+    owner can set to a function that raises when the group has failed.
+    """
 
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.socket = own(sock)
@@ -86,7 +94,8 @@ class Connection:
         self.check: Callable[[], None] = lambda: None
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # So that a firewall remembers an idle link. Only the timeout is to give up on one.
+            # Keep-alives stop a firewall from forgetting an idle connection. Their limits are
+            # generous, so that only the group's timeout gives up on a silent peer.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
                 sock.setsockopt(socket.IPPROTO_TCP, option, 120)
@@ -99,7 +108,7 @@ class Connection:
         self.socket.close()
 
     def twin(self) -> socket.socket:
-        """A second handle, which keeps the connection open after this wire is closed."""
+        """A duplicate of the socket, which stays open after this object has been closed."""
         return own(self.socket.dup())
 
     def send(self, **message: Any) -> None:
@@ -114,7 +123,7 @@ class Connection:
     def receive_descriptor(self) -> int:
         data, fds, _, _ = self._patiently(lambda: socket.recv_fds(self.socket, 1, 1))
         if not fds:
-            # The kernel drops one for which there is no room.
+            # The kernel drops a descriptor if the process has too many open files.
             if data:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             raise ConnectionError("the connection was closed")
@@ -122,6 +131,7 @@ class Connection:
         return int(fds[0])
 
     def read(self, count: int) -> bytes:
+        """Reads exactly `count` raw bytes."""
         data = bytearray()
         while len(data) < count:
             more = self._patiently(partial(self.socket.recv, count - len(data)))
@@ -131,6 +141,7 @@ class Connection:
         return bytes(data)
 
     def _patiently(self, read: Callable[[], Any]) -> Any:
+        """Retries `read` until the timeout, and calls `check` between the tries."""
         deadline = time.monotonic() + self.timeout
         while True:
             try:

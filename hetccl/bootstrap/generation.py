@@ -1,8 +1,13 @@
-"""Finds this start's own keys, in a store that may hold those of earlier ones.
+"""Tells this start of a job from earlier starts that used the same store.
 
-No count of restarts will do, since torchrun's can differ between hosts. Instead each rank takes a
-ticket as it arrives, and the first rank keeps showing the last ticket that it has seen. A rank
-believes it only once that is its own or later, which no earlier first rank can have seen.
+When torchrun restarts a job, the store still holds the keys of the earlier starts. So each start,
+or *generation*, keeps its keys under a random name that the first rank chooses. The other ranks
+must learn the current name and not an old one. torchrun's count of restarts is no help, since it
+can differ between hosts.
+
+Instead, each rank takes a ticket from a number in the store that only grows. The first rank keeps
+publishing the name together with the highest ticket that it has seen. A rank accepts a name only if
+that ticket is its own or a later one, which no earlier generation can have seen.
 """
 
 from __future__ import annotations
@@ -32,15 +37,19 @@ from .rendezvous import (
     without_prefixes,
 )
 
-# A first rank that is starting shows a ticket well within this, and one pause.
+# A live first rank answers a ticket well within this time plus one pause.
 _ANSWER_SECONDS = 0.4
-# How long a first rank that has failed waits for the others: after a bad setting, and otherwise.
+# How long a first rank that has failed waits for the others to read why: after a bad setting, and
+# after any other error.
 _SETTING_SECONDS, _FAULT_SECONDS = 5.0, 0.5
-# A first rank may still be showing the attempt that a rank of this process has only just left.
-_left: set[tuple[str, int]] = set()
+# The (generation, rank) pairs that this process has joined. A rank that starts again at once must
+# not rejoin a generation that the first rank is still publishing.
+_joined: set[tuple[str, int]] = set()
 
 
 class Generation(NamedTuple):
+    """One start of a job: its name, its secret, and its own part of the store."""
+
     name: str
     secret: str
     store: Store
@@ -50,42 +59,51 @@ class Generation(NamedTuple):
 def generation(
     given: Store, ranks: Sequence[int], rank: int, timeout: float
 ) -> Iterator[Generation]:
-    """Ranks can join it until the first rank leaves this block."""
+    """Starts a new generation on the first rank, and joins it on the others.
+
+    Ranks can join until the first rank leaves the `with` block. An error in the block is left in
+    the store, so that ranks which arrive later raise it too.
+    """
     store = PrefixStore(f"hetccl/{name_of(ranks)}", given)
     done = threading.Event()
     with losing_the_store(store, rank, lambda: None):
         _check_methods(store, rank)
-        # For ranks that come after their attempt has failed, and its first rank has gone.
+        # The key under which a failure is left, for ranks that arrive after the generation has
+        # failed and its first rank has gone.
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         failed = f"failed/{restarts}/{store.add(f'starts/{restarts}/{rank}', 1)}"
         if rank == ranks[0]:
             name, secret = secrets.token_hex(6), secrets.token_hex(16)
-            beacon = threading.Thread(
-                target=_show, args=(store, name, secret, len(ranks), done), daemon=True
+            publisher = threading.Thread(
+                target=_publish, args=(store, name, secret, len(ranks), done), daemon=True
             )
-            beacon.start()
+            publisher.start()
         else:
             name, secret = _await_first_rank(store, failed, ranks, rank, timeout)
-    _left.add((name, rank))
+    _joined.add((name, rank))
     try:
         yield Generation(name, secret, PrefixStore(name, store))
     except Exception as error:
         with suppress(DistError):
-            # A rank that missed one start could take its timeout for that of the next.
+            # A timeout is not recorded, because the rank that missed this start could take it for
+            # the failure of the next.
             if not isinstance(error, CallTimeoutError):
                 store.set(failed, json.dumps([time.time(), refusal_of(error, rank)]))
             store.add(f"{failed}/heard", 1)
             if rank == ranks[0] and store_host(store):
-                _await_listeners(store, f"{failed}/heard", len(ranks), error, timeout)
+                _await_readers(store, f"{failed}/heard", len(ranks), error, timeout)
         raise
     finally:
         done.set()
         if rank == ranks[0]:
-            beacon.join()
+            publisher.join()
 
 
 def _check_methods(store: Store, rank: int) -> None:
-    """Refuses a store written in Python that lacks a method, on every rank and before any waits."""
+    """Raises ValueError for a store, written in Python, that lacks a method hetccl needs.
+
+    Every rank checks before it waits for any other, so none is left waiting.
+    """
     probes: dict[str, Callable[[], object]] = {
         "check": lambda: store.check(["probe"]),
         "compare_set": lambda: store.compare_set("probe", "", "1"),
@@ -102,32 +120,33 @@ def _check_methods(store: Store, rank: int) -> None:
             ) from error
 
 
-def _await_listeners(store: Store, heard: str, ranks: int, error: Exception, most: float) -> None:
-    """Keeps the first rank, which may host the store, until the others have read why it failed."""
+def _await_readers(store: Store, heard: str, ranks: int, error: Exception, most: float) -> None:
+    """Holds back the first rank, which may host the store, until the others have read its error."""
     patience = _SETTING_SECONDS if isinstance(error, ValueError) else _FAULT_SECONDS
-    # A rank that is dead or absent will never read it.
-    listeners = ranks - len(error.ranks if isinstance(error, HetcclError) else ())
+    # The ranks that the error blames are dead or absent, and will never read it.
+    readers = ranks - len(error.ranks if isinstance(error, HetcclError) else ())
     start = time.monotonic()
-    while store.add(heard, 0) < listeners:
+    while store.add(heard, 0) < readers:
         if (waited := time.monotonic() - start) > min(patience, most):
             return
         time.sleep(pause(waited, ranks))
 
 
-def _show(store: Store, name: str, secret: str, ranks: int, done: threading.Event) -> None:
-    shown, since = None, time.monotonic()
+def _publish(store: Store, name: str, secret: str, ranks: int, done: threading.Event) -> None:
+    """Publishes the generation with the latest ticket, until `done`. It runs on the first rank."""
+    published, since = None, time.monotonic()
     with suppress(DistError):
         while not done.wait(pause(time.monotonic() - since, ranks)):
-            if (ticket := store.add("tickets", 0)) != shown:
+            if (ticket := store.add("tickets", 0)) != published:
                 store.set("attempt", json.dumps([name, secret, ticket]))
-                shown = ticket
+                published = ticket
 
 
 def _read(store: Store, key: str) -> Any:
     return json.loads(store.get(key)) if store.check([key]) else None
 
 
-def _birth() -> float:
+def _process_start_time() -> float:
     """When this process began, by the wall clock."""
     ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
@@ -137,15 +156,17 @@ def _birth() -> float:
 def _await_first_rank(
     store: Store, failed: str, ranks: Sequence[int], rank: int, timeout: float
 ) -> tuple[str, str]:
+    """Returns the current generation's name and secret, or raises the error that ended it."""
     first, ticket, start = ranks[0], store.add("tickets", 1), time.monotonic()
     while (waited := time.monotonic() - start) < timeout:
         name, secret, seen = _read(store, "attempt") or ("", "", -1)
         when, told = _read(store, failed) or (0, "")
-        # A process that is younger than the failure belongs to a later start.
-        refusal = json.loads(told) if told and when > _birth() else {}
-        # Ranks that mend a bad setting and try again must keep in step.
+        # A process that began after the failure belongs to a later start, and ignores it.
+        refusal = json.loads(told) if told and when > _process_start_time() else {}
+        # Every rank must raise a bad setting, even if it could join a newer generation. Ranks that
+        # correct the setting and try again then all count the same number of starts.
         is_setting = refusal.get("error") == ValueError.__name__
-        if seen >= ticket and (name, rank) not in _left and not is_setting:
+        if seen >= ticket and (name, rank) not in _joined and not is_setting:
             return name, secret
         if is_setting or (refusal and waited > _ANSWER_SECONDS + pause(math.inf, len(ranks))):
             with suppress(DistError):

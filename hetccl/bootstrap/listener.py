@@ -1,4 +1,4 @@
-"""The process's listening sockets: authenticates callers and hands them to whom they ask for."""
+"""Accepts connections from other ranks, authenticates them, and passes each to its handler."""
 
 from __future__ import annotations
 
@@ -20,12 +20,18 @@ Handler = Callable[[Connection, Message], None]
 
 _CONNECT_SECONDS = _HELLO_SECONDS = 30.0
 _DIALS = 4
-# A stranger costs a descriptor and no thread. When they fill the room, the oldest must go.
+# A caller that has not yet proved the secret costs a file descriptor but no thread. When this many
+# are waiting, the oldest is dropped once it has had _CROWDED_SECONDS.
 _MOST_UNPROVEN = 128
 _CROWDED_SECONDS = 0.1
 
 
 class Listener:
+    """A rank's listening sockets, one TCP and one Unix. It also dials other ranks' listeners.
+
+    A caller's first message, the "hello", names the handler that it wants in its "to" field.
+    """
+
     def __init__(self, address: str) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self.address, self.local_name = address, f"hetccl-{secrets.token_hex(12)}"
@@ -35,16 +41,18 @@ class Listener:
         ]
         self.port: int = self._servers[0].getsockname()[1]
         self._secret = self._key = b""
-        # By the "to" of a caller's first message. A handler runs on a thread of its own.
+        # The handlers, by the name that a hello gives. Each call of a handler gets its own thread.
         self.handlers: dict[str, Handler] = {}
-        # Hears that a caller cannot be taken, who would otherwise wait for its timeout.
+        # Called when the process has no file descriptor left for a caller, so that the job can fail
+        # at once and not at the caller's timeout.
         self.on_error: Callable[[OSError], None] = lambda error: None
-        # By descriptor, the oldest first.
+        # The callers that have yet to prove the secret, by file descriptor, the oldest first.
         self._unproven: dict[int, Challenge] = {}
         self._closed = False
         self._thread = threading.Thread(target=self._listen, name="hetccl-listen", daemon=True)
 
     def open(self, secret: bytes) -> None:
+        """Starts accepting callers that know `secret`."""
         self._secret = secret
         self._key = key_of(secret, self.address, self.port, self.local_name)
         self._thread.start()
@@ -57,6 +65,11 @@ class Listener:
         check: Callable[[], None] = lambda: None,
         **hello: Any,
     ) -> Connection:
+        """Opens an authenticated connection to `peer`, and sends `hello`.
+
+        `local` chooses the peer's Unix socket over TCP. The dial is tried several times, since a
+        crowded listener may drop a genuine caller.
+        """
         for _ in range(_DIALS - 1):
             with suppress(Dropped):
                 return self._dial(peer, local, timeout, check, hello)
@@ -91,20 +104,20 @@ class Listener:
         return connection
 
     def _listen(self) -> None:
-        listeners = {server.fileno(): server for server in self._servers}
+        servers = {server.fileno(): server for server in self._servers}
         for server in self._servers:
             server.setblocking(False)
         while not self._closed:
             self._drop_the_oldest()
             has_room = len(self._unproven) < _MOST_UNPROVEN
             poller = select.poll()
-            for fd in (*self._unproven, *(listeners if has_room else ())):
+            for fd in (*self._unproven, *(servers if has_room else ())):
                 poller.register(fd, select.POLLIN)
             for fd, _ in poller.poll(1000 if has_room else 20):
-                if fd in listeners:
-                    self._accept(listeners[fd])
+                if fd in servers:
+                    self._accept(servers[fd])
                 elif fd in self._unproven:
-                    self._examine(fd)
+                    self._check_proof(fd)
 
     def _drop_the_oldest(self) -> None:
         for fd, oldest in list(self._unproven.items()):
@@ -125,7 +138,8 @@ class Listener:
             return
         self._unproven[sock.fileno()] = Challenge(sock, self._key)
 
-    def _examine(self, fd: int) -> None:
+    def _check_proof(self, fd: int) -> None:
+        """Reads from an unproven caller. Once it has proved the secret, starts its thread."""
         try:
             if self._unproven[fd].is_met():
                 connection = Connection(self._unproven[fd].socket, _HELLO_SECONDS)

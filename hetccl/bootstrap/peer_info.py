@@ -10,6 +10,8 @@ from ..planner.topology import FabricKind
 
 
 class Nic(NamedTuple):
+    """A network interface or RDMA port that a rank uses. A speed of 0 means that it is unknown."""
+
     name: str = ""
     bandwidth: float = 0.0  # bytes a second
     latency: float = 0.0
@@ -17,13 +19,18 @@ class Nic(NamedTuple):
 
 
 class Stated(NamedTuple):
-    """What the topology file says of a rank. A pair is a bandwidth and a latency; 0 is unstated."""
+    """What the topology file states about one rank. The defaults mean that nothing is stated.
 
-    digest: str = ""
+    Each pair of floats is a bandwidth in bytes a second and a latency in seconds, with 0 for either
+    if the file does not give it.
+    """
+
+    digest: str = ""  # of the whole file, to check that all ranks have the same one
     nics: tuple[Nic, ...] = ()
     is_border: bool = False
+    # The rank's path to other domains, where that is not a NIC.
     link: tuple[float, float] = (0.0, 0.0)
-    # Its domain's fabric.
+    # The fabric of the rank's domain, as in `planner.topology.Fabric`.
     kind: FabricKind = "switched"
     inside: tuple[float, float] = (0.0, 0.0)
     between_hosts: tuple[float, float] = (0.0, 0.0)
@@ -32,13 +39,15 @@ class Stated(NamedTuple):
 
 @dataclass(frozen=True)
 class Contact:
+    """Where a rank listens. Ranks exchange this first, so that they can connect to each other."""
+
     rank: int  # in the world
-    version: str
+    version: str  # of hetccl
     host: str
-    network: str  # the same for ranks that can pass each other descriptors
+    network: str  # the same for ranks that can reach each other over Unix sockets
     address: str
     port: int
-    local_name: str  # of its Unix socket
+    local_name: str  # the name of the rank's Unix socket
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.host}"
@@ -46,29 +55,35 @@ class Contact:
 
 @dataclass(frozen=True)
 class PeerInfo(Contact):
+    """Everything that other ranks need to know about a rank: its machine, device and settings.
+
+    Every rank has every rank's peer info, and works out domains and transports from that alone.
+    """
+
     machine: str  # the same for ranks under one running kernel
-    cores: int  # that it may run on; once the job has met, that it has to itself
+    # At first, the cores that the rank may run on. Once the job has met, its fair share of them.
+    cores: int
     machine_cores: int
 
     vendor: str
     architecture: str
-    device: str  # unique to the card; empty for a CPU rank
-    reaches: list[str]  # the devices whose memory it can map
-    seat: str  # the vendor's library takes one rank a seat
+    device: str  # unique to the physical device; empty for a CPU rank
+    reaches: list[str]  # the devices whose memory the rank can map
+    seat: str  # the library refuses two ranks with the same seat, as NCCL does on one GPU
     library: str
     library_version: str
     library_lacks: list[str]
-    adverts: dict[str, Any]  # by transport: what that needs to know of it
+    adverts: dict[str, Any]  # what each transport's `advertise` returned
 
-    # Its settings, where they concern others.
+    # The rank's HETCCL_* settings, as far as they concern other ranks.
     domain: str
     wants_library: str
     wants_transport: str
     wants_reduce: str
     wire_dtype: str
     require_direct: bool
-    threads: int  # 0 until the job has met, unless set
-    sockets: int  # likewise
+    threads: int  # Unless the user set them, these two are 0 until the job has met.
+    sockets: int
     stated: Stated
 
     @classmethod
@@ -81,6 +96,7 @@ class PeerInfo(Contact):
 def require_same(
     peer_infos: Sequence[PeerInfo], what: str, value: Callable[[PeerInfo], str], cure: str
 ) -> None:
+    """Raises ValueError, naming two ranks and the `cure`, unless `value` is equal for all ranks."""
     for info in peer_infos:
         if value(info) != value(peer_infos[0]):
             raise ValueError(

@@ -1,4 +1,8 @@
-"""Meeting through torch's store, which hetccl uses only while it makes a job or a group."""
+"""Exchanges values through torch's store, which hetccl uses only while it makes a job or a group.
+
+A rank that fails during an exchange leaves a *refusal* in the store: its error, as JSON. The other
+ranks raise that error, and do not wait for their timeout.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,14 @@ from ..common.failure import Failure
 from ..errors import CallTimeoutError, HetcclError, PeerError
 
 _MOST_NAMED = 32
-_LOOKS_A_SECOND = 4000
+_POLLS_PER_SECOND = 4000
 _EXPLANATION_SECONDS = 1.0
-# An attribute of a ValueError that was read from the store, and so already says whose it is.
+# Marks a ValueError that was read from the store. Its message already names the rank at fault.
 _NAMES_ITS_RANK = "_names_its_rank"
 
 
 def name_of(ranks: Sequence[int]) -> str:
+    """A short name for a list of ranks, for use in the store's keys."""
     return hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:12]
 
 
@@ -38,14 +43,17 @@ def store_host(store: Store) -> str | None:
 
 
 def pause(waited: float, ranks: int) -> float:
-    """Between looks at the store, whose own wait could not be ended by a death or by Ctrl-C."""
-    # More ranks each look less often, so that the store's load does not grow with the job.
-    least = min(ranks / _LOOKS_A_SECOND, 1.0)
+    """The seconds to sleep before polling the store again, after `waited` seconds of waiting.
+
+    hetccl polls because neither a peer's death nor Ctrl-C could interrupt the store's own `wait`.
+    """
+    # In a larger job each rank polls less often, so that the load on the store stays the same.
+    least = min(ranks / _POLLS_PER_SECOND, 1.0)
     return min(least + waited / 4, max(least, 0.25))
 
 
 def refusal_of(error: BaseException, rank: int) -> str:
-    """What the other ranks are to raise."""
+    """Encodes this rank's error as a refusal for the other ranks to raise."""
     if isinstance(error, ValueError) and hasattr(error, _NAMES_ITS_RANK):
         failure = Failure.of(ValueError, str(error), ())
     elif isinstance(error, HetcclError):
@@ -58,6 +66,7 @@ def refusal_of(error: BaseException, rank: int) -> str:
 
 
 def refused(message: dict[str, Any]) -> Exception:
+    """The exception to raise for a refusal that was read from the store."""
     failure = Failure.read(message)
     if failure.error != ValueError.__name__:
         return failure.raised()
@@ -68,10 +77,11 @@ def refused(message: dict[str, Any]) -> Exception:
 
 @contextmanager
 def losing_the_store(store: Store, rank: int, check: Callable[[], None]) -> Iterator[None]:
+    """Turns the loss of the store into a PeerError, unless `check` raises a better error."""
     try:
         yield
     except DistNetworkError as error:
-        # The news of why it went is likely on its way.
+        # The store's host has probably failed, and the cause may be about to arrive.
         deadline = time.monotonic() + _EXPLANATION_SECONDS
         while time.monotonic() < deadline:
             check()
@@ -83,7 +93,10 @@ def losing_the_store(store: Store, rank: int, check: Callable[[], None]) -> Iter
 
 
 class Rendezvous:
-    """An all-gather of JSON values. The first rank collects, so the others make few requests."""
+    """An all-gather of JSON values over the store.
+
+    The first rank collects all values under one key, so each other rank makes only a few requests.
+    """
 
     def __init__(
         self,
@@ -94,13 +107,16 @@ class Rendezvous:
         check: Callable[[], None] = lambda: None,
         peer_infos: Mapping[int, object] | None = None,
     ) -> None:
-        """`cards` say where the ranks are, once the job has met."""
+        """`check` is called during waits, and may raise.
+
+        `peer_infos` lets a timeout name the hosts.
+        """
         self._peer_infos = peer_infos
         self._store, self._ranks, self._rank = store, ranks, rank
         self._timeout, self._check = timeout, check
 
     def exchange(self, prepare: Callable[[], Any]) -> list[Any]:
-        """Every rank's `prepare()`. If one raises, so does every rank, and none is left waiting."""
+        """Returns every rank's result of `prepare()`. If it raises on any rank, all ranks raise."""
         with losing_the_store(self._store, self._rank, self._check):
             try:
                 values = self._gather(prepare)
@@ -109,20 +125,23 @@ class Rendezvous:
             except BaseException as error:
                 refusal = refusal_of(error, self._rank)
                 with suppress(DistNetworkError):
-                    # The first cause stands: a later one is most likely its effect.
+                    # Keep the first refusal, since a later one is most likely its effect.
                     first = json.loads(self._store.compare_set("all", "", refusal))
                     is_own = first == json.loads(refusal) and not isinstance(error, OSError)
                     if isinstance(first, dict) and isinstance(error, Exception) and not is_own:
                         raise refused(first) from error
                 raise
-            # The store may live in the first rank, so that one goes on only when all have read it.
+            # The first rank may host the store, so it must not go on until all ranks have read.
             self._store.set(f"read/{self._rank}", "")
             if self._rank == self._ranks[0]:
                 self._wait([f"read/{rank}" for rank in self._ranks], unless=None)
             return values
 
     def read(self, key: str) -> Any:
-        """For `prepare`: the JSON that another rank's `prepare` sets."""
+        """Waits for a key, and returns its JSON value.
+
+        `prepare` may use this to hear from other ranks.
+        """
         self._wait([key])
         return json.loads(self._store.get(key))
 
@@ -143,6 +162,7 @@ class Rendezvous:
         return outcome
 
     def _wait(self, keys: list[str], unless: str | None = "all") -> None:
+        """Waits for all `keys`, but raises as soon as the key `unless` holds a refusal."""
         start = time.monotonic()
         while not self._store.check(keys):
             if unless and self._store.check([unless]):
@@ -158,15 +178,13 @@ class Rendezvous:
             has = self._store.check
             return [rank for rank in self._ranks if not any(has([f"{k}{rank}"]) for k in keys)]
 
-        # A rank may also have frozen halfway: before it read the others' values, or collected them.
+        # Blame the ranks that got least far. If all have written their values, then some froze
+        # before reading the result, or the first rank froze before collecting it.
         absent = without("", "contact/") or without("")
         absent = absent or (without("read/") if self._store.check(["all"]) else [self._ranks[0]])
         named = absent[:_MOST_NAMED]
-        where = (
-            f" ({', '.join(str(self._peer_infos[rank]) for rank in named)})"
-            if self._peer_infos
-            else ""
-        )
+        peers = self._peer_infos
+        where = f" ({', '.join(str(peers[rank]) for rank in named)})" if peers else ""
         cause = (
             f"hetccl rank {self._rank}: ranks {named} did not join the group within "
             f"{self._timeout:g} s{where}; every member must make the call that creates it"

@@ -1,1 +1,1 @@
-"""The `hetccl` command."""
+"""The `hetccl` command and its subcommands: run, bench, doctor, plan and simulate."""

@@ -1,4 +1,4 @@
-"""Readers for the values of the commands' flags, and a check on the files that they write."""
+"""Parsers for the values of the commands' flags, and checks on the files that commands write."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ COLLECTIVES = (
 
 
 class Parser(argparse.ArgumentParser):
-    """An ArgumentParser whose errors cannot pass an argument's control characters to a terminal."""
+    """An ArgumentParser that escapes control characters when an error quotes an argument."""
 
     def error(self, message: str) -> NoReturn:
         super().error(escaped(message))
 
 
 def collective(text: str) -> str:
-    """Also as nccl-tests names its programs, such as alltoall_perf."""
+    """Normalises a collective's name. It accepts nccl-tests' names, such as alltoall_perf."""
     bare = text.lower().removesuffix("_perf").replace("_", "").replace("-", "")
     return next(
         (name for name in (*COLLECTIVES, "sendrecv") if name.replace("_", "") == bare), text
@@ -64,7 +64,10 @@ def picture(text: str) -> Path:
 
 
 def check_outputs(*files: Path | None, plot: Path | None = None) -> None:
-    """Before the work, whose results would be lost."""
+    """Raises ValueError if an output cannot be written.
+
+    Call it first, so that no results are lost.
+    """
     for file in filter(None, (*files, plot)):
         if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
             raise ValueError(f"cannot write {str(file)!r}; name a file in a folder that exists")
@@ -74,7 +77,10 @@ def check_outputs(*files: Path | None, plot: Path | None = None) -> None:
 
 @contextmanager
 def writing(file: Path) -> Iterator[None]:
-    """For a block that writes `file`. A failure names the file, and leaves no part of a new one."""
+    """Wraps a block that writes `file`.
+
+    On failure, it names the file and removes it if it was new.
+    """
     is_new = not os.path.lexists(file)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The `hetccl` command."""
+"""The entry point of the `hetccl` command, which hands over to the chosen subcommand."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from .forecast import options as forecast
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a subcommand, and returns its exit status. A bad argument or file gives status 2."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = Parser(prog="hetccl", description="Collectives across vendors.")
     parser.add_argument("--version", action="version", version=f"hetccl {VERSION}")
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return simulate(flags)
         return _bench(flags, arguments)
     except BrokenPipeError:
-        return 1  # The reader, such as head, has had enough.
+        return 1  # The reader of our output, such as `head`, has closed it.
     except (ValueError, OSError) as error:
         print(escaped(f"hetccl {arguments[0]}: error: {error}"), file=sys.stderr)
         return 2
@@ -70,6 +71,7 @@ def _bench(flags: argparse.Namespace, arguments: list[str]) -> int:
 
 
 def _bench_layer(arguments: list[str]) -> int:
+    """Runs `hetccl bench moe` or `hetccl bench kv`, which have flags of their own."""
     layer = import_module(f".bench.{arguments[1]}", __package__)
     parser = Parser(f"hetccl bench {arguments[1]}", description=layer.__doc__)
     layer.add_to(parser)

@@ -1,4 +1,4 @@
-"""Bandwidth and time against size, as a picture."""
+"""Draws bandwidth and time against size, for `hetccl bench` and `hetccl simulate`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from .flags import writing
 def plot_sweep(
     curves: Mapping[str, Sequence[tuple[int, float, float]]], title: str, path: Path
 ) -> None:
-    """A point is a size, a bus bandwidth in GB/s, and seconds."""
+    """Draws one labelled line for each curve.
+
+    A point is (bytes, bus bandwidth in GB/s, seconds).
+    """
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     bandwidth, latency = figure.subplots(1, 2)
     for label, points in curves.items():
@@ -37,7 +40,11 @@ def plot_sweep(
 
 
 def save(figure: Figure, path: Path) -> None:
-    """Draws in memory first, since matplotlib's PDF writer turns a full disk into a zlib error."""
+    """Saves a figure.
+
+    It is drawn in memory first, because matplotlib's PDF writer would report a full disk as a zlib
+    error.
+    """
     figure.savefig(drawn := io.BytesIO(), format=path.suffix[1:])
     with writing(path):
         path.write_bytes(drawn.getvalue())

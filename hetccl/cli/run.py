@@ -1,4 +1,4 @@
-"""`hetccl run`: prepares the environment, and then becomes the program."""
+"""`hetccl run`: prepares the environment, and then replaces itself with the user's program."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     _check_that_torch_will_load_hetccl()
     launch.export()
     os.environ[REDIRECTING] = "1"
-    # Python ignores these, and a shell script would inherit that.
+    # Python ignores these signals, and the program would inherit that across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -42,7 +42,7 @@ def _command(arguments: list[str]) -> list[str]:
     )
     parser.add_argument("-m", action="store_true", help="TARGET is a module, as for python -m")
     parser.add_argument("TARGET", help="a Python file, or any command; ARGS go to it untouched")
-    # argparse sees nothing after the target, since it would drop a "--" there.
+    # Show argparse nothing after the target, since it would drop a "--" there.
     end = next((at for at, word in enumerate(arguments, 1) if not word.startswith("-")), None)
     own, rest = arguments[:end], arguments[end:] if end else []
     flags = parser.parse_args(own)
@@ -52,10 +52,11 @@ def _command(arguments: list[str]) -> list[str]:
 
 
 def _program(target: str) -> list[str]:
+    """The command that starts `target`: a Python file, an executable, or a command's name."""
     if os.path.isfile(target):
         is_python = target.endswith((".py", ".pyc", ".pyz")) or not os.access(target, os.X_OK)
         return [*_python(), target] if is_python else [os.path.join(os.curdir, target)]
-    # This environment's commands come first, active or not: it is the one that has hetccl.
+    # Search this Python environment first, even if it is not activated, since it has hetccl.
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if found := shutil.which(target, path=folders):
         return [found]
@@ -65,14 +66,17 @@ def _program(target: str) -> list[str]:
 
 
 def _python() -> list[str]:
-    """This interpreter, with its flags. torchrun gives it -u, which `sys.flags` does not record."""
+    """The command for this interpreter, with the flags that it was started with.
+
+    torchrun passes -u, which `sys.flags` does not record, so that flag is inferred from stdout.
+    """
     flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     unbuffered = ["-u"] if getattr(sys.stdout, "write_through", False) else []
     return [sys.executable, *flags, *unbuffered]
 
 
 def _check_that_torch_will_load_hetccl() -> None:
-    """Otherwise the program would get NCCL, and nothing would say so."""
+    """Without this check the program could silently run on NCCL instead."""
     autoload = os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1")
     if autoload != "1":
         raise ValueError(

@@ -1,1 +1,1 @@
-"""Topology files: what an operator says of a cluster. docs/topology.md has the format."""
+"""Reads topology files, in which a user describes a cluster. docs/topology.md has the format."""

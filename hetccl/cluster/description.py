@@ -1,4 +1,4 @@
-"""A topology file that has been read, and that does not contradict itself."""
+"""Loads a topology file, and checks that it does not contradict itself."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from . import schema
 from .document import Document, Key
 
 MOST_HOSTS = 1 << 16
+# Plainer words for some of pydantic's types of error.
 _CAUSES = {
     "missing": "this key is needed",
     "dict_type": "it needs a key for each domain's name, with the domain's own keys beneath that",
@@ -28,7 +29,9 @@ _CAUSES = {
 
 
 class Host(NamedTuple):
-    name: str  # or a pattern
+    """A host of a domain, or a pattern for several, with any ranks and NICs of its own."""
+
+    name: str
     ranks: tuple[range, ...]
     nics: tuple[schema.Nic, ...]
 
@@ -37,7 +40,10 @@ class Host(NamedTuple):
         return "*" in self.name or "?" in self.name
 
     def matches(self, hostname: str) -> bool:
-        """A name with no dot is the same host as that name in any network domain."""
+        """Whether `hostname` is this host.
+
+        A short name matches a fully qualified one, and the reverse.
+        """
         given, own = hostname.lower(), self.name.lower()
         short = given.partition(".")[0]
         return fnmatchcase(given, own) or fnmatchcase(short, own) or given == own.partition(".")[0]
@@ -48,10 +54,16 @@ def has(spans: Iterable[range], rank: int) -> bool:
 
 
 def listed(spans: Iterable[range]) -> list[int]:
+    """All the ranks in `spans`, sorted."""
     return sorted(rank for span in spans for rank in span)
 
 
 class Description:
+    """A checked topology file.
+
+    `domains`, `hosts` and `ranks` are all keyed by the domain's name.
+    """
+
     def __init__(self, path: Path) -> None:
         self._document = document = Document(parse_path(path))
         self.path = document.path
@@ -64,15 +76,16 @@ class Description:
             self.domains = schema.File.model_validate(content).domains
         except ValidationError as error:
             raise self._invalid(error) from None
-        # Of the meaning, so that copies with other line ends or comments agree.
+        # A hash of the parsed content, so that copies with other line ends or comments agree.
         self.digest = hashlib.sha256(repr(self.domains).encode()).hexdigest()[:12]
         self.hosts: dict[str, list[Host]] = {}
         self.ranks: dict[str, tuple[range, ...]] = {}
         for name in self.domains:
             self.hosts[name] = self._hosts(name)
             self.ranks[name] = self._ranks(name)
-        self._check_once([(span, (name,)) for name, own in self.ranks.items() for span in own])
-        # Only now, since this lists the ranks, which overlapping domains would multiply.
+        self._check_disjoint([(span, (name,)) for name, own in self.ranks.items() for span in own])
+        # This check lists every rank, so it comes after the check for overlaps. Overlapping domains
+        # could make those lists huge.
         for name, spans in self.ranks.items():
             borders = listed(self.domains[name].border_ranks) if spans else ()
             if borders and (strays := set(borders) - set(listed(spans))):
@@ -80,11 +93,15 @@ class Description:
                 raise self.error((name, "border_ranks"), cause)
 
     def error(self, key: Key, cause: str) -> ValueError:
-        """`key` is beneath `domains`."""
+        """An error that points at `key`, which is a path beneath the file's `domains`."""
         return self._document.error(("domains", *key), cause)
 
     def stated(self, name: str, host: Host | None, rank: int, place: int, count: int) -> Stated:
-        """For a rank that is at `place` among `count` on its host. That is 0 if it is not known."""
+        """What the file states about a rank of domain `name`.
+
+        The rank is number `place` of the domain's `count` ranks on its host. `count` is 0 if
+        unknown.
+        """
         domain, fabric = self.domains[name], self.domains[name].fabric
         return Stated(
             self.digest,
@@ -126,12 +143,12 @@ class Description:
     def _ranks(self, name: str) -> tuple[range, ...]:
         domain, hosts = self.domains[name], self.hosts[name]
         on_hosts = [(span, (name, "hosts")) for host in hosts for span in host.ranks]
-        self._check_once(on_hosts)
+        self._check_disjoint(on_hosts)
         if on_hosts and (domain.ranks or not all(host.ranks for host in hosts)):
             raise self.error((name, "hosts"), "give ranks to every host, or else to the domain")
         spans = domain.ranks or tuple(span for span, _ in on_hosts)
-        self._check_once([(span, (name, "ranks")) for span in spans])
-        self._check_once([(span, (name, "border_ranks")) for span in domain.border_ranks])
+        self._check_disjoint([(span, (name, "ranks")) for span in spans])
+        self._check_disjoint([(span, (name, "border_ranks")) for span in domain.border_ranks])
         size = sum(map(len, spans))
         named = 0 if any(host.is_pattern for host in hosts) else len(hosts)
         room = named * domain.ranks_per_host
@@ -144,7 +161,8 @@ class Description:
             raise self.error((name, "fabric", "shape"), cause)
         return spans
 
-    def _check_once(self, spans: Sequence[tuple[range, Key]]) -> None:
+    def _check_disjoint(self, spans: Sequence[tuple[range, Key]]) -> None:
+        """Raises ValueError if any two spans share a rank."""
         for (one, first), (other, key) in pairwise(sorted(spans, key=lambda pair: pair[0].start)):
             if other.start < one.stop:
                 where = "listed twice" if first == key else f"also in domain {first[0]!r}"
@@ -152,7 +170,11 @@ class Description:
 
 
 def _dealt(entries: Sequence[schema.Nic], place: int, count: int) -> tuple[Nic, ...]:
-    """The NICs of one rank. Those that name no ranks are dealt out in the order of their rails."""
+    """The NICs of the rank that is number `place` of `count` on its host.
+
+    These are the NICs whose `local_ranks` name it. If there are none, the NICs without
+    `local_ranks` are dealt out evenly over the host's ranks, in the order of their rails.
+    """
     own, free = [], []
     every = [(entry, step, name) for entry in entries for step, name in enumerate(entry.names)]
     for index, (entry, step, name) in enumerate(every):

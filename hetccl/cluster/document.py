@@ -1,6 +1,6 @@
-"""A YAML file as plain values, each with its line.
+"""Reads a YAML file into plain values, and remembers each value's line for error messages.
 
-Every scalar stays text, since YAML would read the host `no` as false and the rank `010` as 8.
+Every scalar stays a string, since YAML would read the host `no` as false and the rank `010` as 8.
 """
 
 from __future__ import annotations
@@ -17,10 +17,16 @@ MOST_VALUES = 200_000
 _DEEPEST = 16
 _LONGEST_PART = 400
 
+# The path to a value: the keys and list indices that lead to it.
 Key = tuple[str | int, ...]
 
 
 class Document:
+    """A YAML file's `content`.
+
+    Its size and depth are limited, so that no file can exhaust memory.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[Key, int] = {}
@@ -40,6 +46,7 @@ class Document:
         self.content = root and self._plain(root, ())
 
     def error(self, key: Key, cause: str) -> ValueError:
+        """An error that names the file, the line of `key`, the key itself and the cause."""
         known = (key[:length] for length in range(len(key), 0, -1))
         line = next((self._lines[each] for each in known if each in self._lines), None)
         name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)
@@ -47,6 +54,7 @@ class Document:
         return ValueError(escaped(": ".join(filter(None, (where, _cut(name[1:]), _cut(cause))))))
 
     def _malformed(self, error: yaml.YAMLError) -> ValueError:
+        """Rewords a YAML syntax error, with advice for the common mistakes."""
         if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
             return self.error((), "it is not text in UTF-8; save it as that")
         cause = " ".join(filter(None, (error.context, error.problem)))
@@ -75,7 +83,10 @@ class Document:
         return None if is_bare and node.value.lower() in ("", "~", "null") else node.value
 
     def _pairs(self, node: yaml.Node, key: Key, depth: int) -> dict[str, tuple[int, yaml.Node]]:
-        """With those that `<<` merges in, which the mapping's own override."""
+        """A mapping's entries as (line, node), including any that `<<` merges in.
+
+        Its own entries win.
+        """
         if not isinstance(node, yaml.MappingNode) or depth > _DEEPEST:
             raise self.error(key, "<< must name another mapping, as in <<: *defaults")
         own: dict[str, tuple[int, yaml.Node]] = {}
@@ -96,6 +107,7 @@ class Document:
         return own
 
     def _count(self, key: Key, more: int) -> None:
+        """Counts one value, plus `more` for a long one, and enforces the size and depth limits."""
         self._values += 1 + more
         if len(key) > _DEEPEST:
             raise self.error(key[:2], f"it nests more than {_DEEPEST} deep, or contains itself")
@@ -104,6 +116,6 @@ class Document:
 
 
 def _cut(text: str) -> str:
-    """A long text without its middle. A cause begins with the value and ends with the cure."""
+    """Shortens a long text by dropping its middle, since a cause ends with the cure."""
     half = _LONGEST_PART // 2
     return text if len(text) <= _LONGEST_PART else f"{text[:half]}...{text[-half:]}"

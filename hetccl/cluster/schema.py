@@ -1,4 +1,4 @@
-"""The keys of a topology file, and what each takes."""
+"""The keys and values of a topology file, as pydantic models. docs/topology.md explains them."""
 
 from __future__ import annotations
 
@@ -28,13 +28,15 @@ _Value = TypeVar("_Value")
 
 
 class UnknownKeyError(ValueError):
+    """A mapping has a key that the format does not define."""
+
     def __init__(self, key: str, known: list[str]) -> None:
         super().__init__(f"there is no such key; {_hint(key, known)}")
         self.key = key
 
 
 def vendor_names() -> dict[str, str]:
-    """Each name that a file may use, and the backend that it means."""
+    """Maps each vendor name that a file may use to the name of its backend."""
     return _ALSO_CALLED | {
         entry.name: entry.name for entry in entry_points(group="hetccl.backends")
     }
@@ -46,6 +48,8 @@ def _hint(word: str, known: list[str]) -> str:
 
 
 def _one_of(choices: Callable[[], dict[str, str]]) -> Callable[[str], str]:
+    """A parser for one word out of `choices()`. Case, spaces and underscores do not matter."""
+
     def choose(text: str) -> str:
         word = "-".join(text.lower().replace("_", " ").split())
         known = {name.replace("_", "-"): meaning for name, meaning in choices().items()}
@@ -57,6 +61,8 @@ def _one_of(choices: Callable[[], dict[str, str]]) -> Callable[[str], str]:
 
 
 def _text(parse: Callable[[str], _Value], takes_a_list: bool = False) -> PlainValidator:
+    """A validator that applies `parse` to a string. With `takes_a_list`, a list is joined first."""
+
     def validate(value: Any) -> _Value:
         if takes_a_list and isinstance(value, list) and all(isinstance(v, str) for v in value):
             value = ",".join(value)
@@ -68,7 +74,7 @@ def _text(parse: Callable[[str], _Value], takes_a_list: bool = False) -> PlainVa
 
 
 def _entries(value: Any) -> Any:
-    """One entry needs no list around it, and one that has only a name needs no key."""
+    """Expands two shorthands: one entry without a list, and a bare name for `{name: ...}`."""
     listed = value if isinstance(value, list) else [value]
     return [{"name": each} if isinstance(each, str) else each for each in listed]
 
@@ -78,7 +84,7 @@ Names = Annotated[str, _text(str, takes_a_list=True)]
 
 
 class Entry(BaseModel):
-    """Zero, or nothing, means that a key is not stated."""
+    """A mapping in the file. It refuses unknown keys. A zero or empty field was not stated."""
 
     @model_validator(mode="before")
     @classmethod
@@ -92,11 +98,15 @@ class Entry(BaseModel):
 
 
 class Link(Entry):
+    """A bandwidth and a latency: a domain's `link`, or a fabric's `between_hosts`."""
+
     bandwidth: Annotated[float, _text(units.bandwidth)] = 0.0
     latency: Annotated[float, _text(units.latency)] = 0.0
 
 
 class Nic(Link):
+    """An entry of `nics`, which describes one NIC or several that are alike."""
+
     name: Names = ""
     count: Annotated[int, Field(ge=1, le=MOST_NICS)] = 1
     rail: Annotated[int, Field(ge=0)] | None = None
@@ -117,12 +127,16 @@ Nics = Annotated[tuple[Nic, ...], BeforeValidator(_entries), Field(max_length=MO
 
 
 class Host(Entry):
+    """An entry of `hosts`, whose name may expand to several hosts."""
+
     name: Names
     ranks: Ranks = ()
     nics: Nics = ()
 
 
 class Fabric(Link):
+    """A domain's `fabric`: the interconnect among its own ranks."""
+
     kind: Annotated[FabricKind, _text(_one_of(_FABRICS.copy))] = "switched"
     shape: Annotated[tuple[int, ...], _text(units.shape, takes_a_list=True)] = ()
     between_hosts: Link = Link()
@@ -135,6 +149,8 @@ class Fabric(Link):
 
 
 class Domain(Entry):
+    """An entry of `domains`."""
+
     vendor: Annotated[str, _text(_one_of(vendor_names))] = ""
     hosts: Annotated[tuple[Host, ...], BeforeValidator(_entries)] = ()
     ranks: Ranks = ()
@@ -148,10 +164,12 @@ class Domain(Entry):
 
 
 class File(Entry):
+    """The top level of the file."""
+
     version: int
     domains: Annotated[
         dict[str, Annotated[Domain, BeforeValidator(lambda given: given or {})]],
         Field(min_length=1, max_length=1024),
     ]
-    # A place for anchors, which is not read.
+    # A place for users to define YAML anchors. hetccl does not read it.
     defaults: Any = None

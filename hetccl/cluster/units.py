@@ -1,4 +1,4 @@
-"""Bandwidths, times and lists of ranks, as people type them."""
+"""Parses and prints bandwidths, times, sizes and lists of ranks, in the forms that people type."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _SECONDS = {"n": 1e-9, "u": 1e-6, "\N{GREEK SMALL LETTER MU}": 1e-6, "m": 1e-3, 
 
 
 def bandwidth(text: str) -> float:
-    """In bytes a second."""
+    """Parses a bandwidth such as `400Gb/s`, `100GbE` or `50 GB/s` into bytes a second."""
     unit = r"([kmgt]?)(i?)(b|bits?|bytes?)\s*(/\s*s(?:ec)?|ps|e|)"
     match = re.fullmatch(rf"{_NUMBER}\s*{unit}", _single_spaced(text), re.I)
     if not match:
@@ -25,7 +25,7 @@ def bandwidth(text: str) -> float:
 
 
 def latency(text: str) -> float:
-    """In seconds."""
+    """Parses a time such as `2us` into seconds."""
     match = re.fullmatch(
         rf"{_NUMBER}\s*([{''.join(_SECONDS)}]?)s(?:ecs?)?", _single_spaced(text).casefold()
     )
@@ -35,6 +35,7 @@ def latency(text: str) -> float:
 
 
 def ranks(text: str) -> tuple[range, ...]:
+    """Parses a list of ranks such as `0-7, 12` into sorted ranges."""
     spans = []
     bare = re.sub(r" ?(?:[-\N{EN DASH}]|\.\.) ?", "-", _single_spaced(text))
     for piece in bare.replace(",", " ").split():
@@ -52,6 +53,7 @@ def ranks(text: str) -> tuple[range, ...]:
 
 
 def shape(text: str) -> tuple[int, ...]:
+    """Parses the shape of a torus, such as `4x4x8`."""
     axes = re.split(r" ?[x\N{MULTIPLICATION SIGN}*,] ?", _single_spaced(text).lower())
     if len(axes) > 6 or not all(re.fullmatch(r"[1-9]\d{0,5}", axis) for axis in axes):
         raise ValueError(f"{text!r} is not a shape of up to six axes; write it like 4x4x8")
@@ -59,7 +61,7 @@ def shape(text: str) -> tuple[int, ...]:
 
 
 def spell_ranks(listed: list[int]) -> str:
-    """Sorted ranks, in the form that `ranks` reads."""
+    """Writes sorted ranks in the form that `ranks` parses."""
     spans: list[list[int]] = []
     for rank in listed:
         if spans and spans[-1][1] == rank - 1:
@@ -87,7 +89,7 @@ def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
 
 
 def _single_spaced(text: str) -> str:
-    """A search for optional spaces takes quadratic time in a long run of them, so runs go first."""
+    """Collapses runs of spaces, which would make the patterns above take quadratic time."""
     return " ".join(text.split())
 
 

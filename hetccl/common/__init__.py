@@ -1,1 +1,1 @@
-"""What every package may use: constants, settings, the log, and the form of a failure."""
+"""Small parts that every other package may use, such as constants, settings and the log."""

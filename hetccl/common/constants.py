@@ -1,8 +1,9 @@
-"""The names and limits that several packages share. It imports nothing."""
+"""Names and limits that several packages share. This module imports nothing."""
 
 NAME = "hetccl"
 VERSION = "0.1.0"
-# Private. `hetccl run` sets this variable, so that every process of the program redirects.
+# A private environment variable. `hetccl run` sets it, and every process of the program then sends
+# its default, nccl and hccl groups to hetccl.
 REDIRECTING = "_HETCCL_RUN"
 
 # The defaults of HETCCL_DEVICE_MEMORY and HETCCL_HOST_MEMORY.

@@ -1,7 +1,8 @@
 """Runs hetccl's clean-up after everything else that a process does as it ends.
 
-Other threads and exit handlers may still make calls, as `dcp.async_save` does. So there are two
-stages. The first comes when the main program has ended, and the last when nothing else is left.
+Other threads and exit handlers may still make calls after the main program has ended, as
+`dcp.async_save` does. So there are two stages: `after_main` runs when the main program has ended,
+and `at_the_end` runs when nothing else is left.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ import threading
 import traceback
 from collections.abc import Callable
 
-# The functions of multiprocessing under which a child runs, and whether they skip atexit.
+# The functions under which multiprocessing runs a child, and whether that child skips atexit.
 _SKIPS_ATEXIT = {"spawn_main": False, "_launch": True, "_serve_one": True}
 
-# Each stage's callbacks, called latest first. The first stage's get the uncaught exception, if any.
+# Each stage's callbacks, which are called in reverse order. Those of the first stage are passed the
+# uncaught exception, or None.
 after_main: list[Callable[[BaseException | None], None]] = []
 at_the_end: list[Callable[[], None]] = []
 _watched_pid = 0
@@ -41,13 +43,17 @@ def watch() -> None:
 
 
 def cancel(callback: Callable[[], None]) -> None:
-    """Takes a callback out of the last stage, unless that has already begun to call it."""
+    """Removes a callback from the last stage, unless it has already been called."""
     if callback in at_the_end:
         at_the_end.remove(callback)
 
 
 class _Hooks:
-    """atexit lets go of its handlers once it has run them all, so `__del__` comes after any."""
+    """Runs the first stage from atexit, and the last stage when atexit releases this object.
+
+    atexit releases its handlers only after running all of them, so `__del__` comes after every
+    other exit handler.
+    """
 
     def __init__(self) -> None:
         self._pid, self._has_run = os.getpid(), False
@@ -55,7 +61,7 @@ class _Hooks:
     def on_atexit(self) -> None:
         if self._pid == os.getpid():
             self._has_run = True
-            # A prompt keeps the last exception that it has shown, and goes on.
+            # At an interactive prompt, `last_value` is an old exception that ended nothing.
             uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
             _first_stage(_unless_success(uncaught))
 
@@ -65,17 +71,22 @@ class _Hooks:
 
 
 def _on_multiprocessing_exit() -> None:
-    """A child calls this when its function ends, and only then waits for its other threads."""
+    """Runs the stages in a child of multiprocessing.
+
+    The child calls this when its target function ends, before it waits for its other threads.
+    """
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     starter = next((name for name in callers if name in _SKIPS_ATEXIT), None)
     if starter:
         _first_stage(error_in_hand())
-    # From Python 3.13 every child runs atexit, and calls this from there.
+    # From Python 3.13 every child runs atexit, and calls this function from there. The main thread
+    # has then ended, and `_Hooks` runs the last stage.
     if starter and _SKIPS_ATEXIT[starter] and threading.main_thread().is_alive():
         threading.Thread(target=_outlast_threads, name="hetccl-exit", daemon=False).start()
 
 
 def _outlast_threads() -> None:
+    """Runs the last stage once all other non-daemon threads have ended."""
     me = threading.current_thread()
     while others := [t for t in threading.enumerate() if t is not me and _holds_up_exit(t)]:
         others[0].join()

@@ -1,4 +1,4 @@
-"""Why a group or a job failed, in the form that ranks pass to each other."""
+"""Why a group or a job failed, in a form that ranks can send to each other."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ _LONGEST_CAUSE = 3000
 
 
 class Failure(NamedTuple):
-    error: str  # the name of its class
+    """An error as plain data, which can travel as JSON and be raised on another rank."""
+
+    error: str  # the name of the exception's class
     cause: str
     ranks: list[int]  # the world ranks at fault, as far as they are known
 
@@ -29,13 +31,14 @@ class Failure(NamedTuple):
         return cls(*(message[field] for field in cls._fields))
 
     def raised(self, prefix: str = "") -> HetcclError:
+        """The exception to raise for this failure."""
         error = _KINDS[self.error](prefix + self.cause)
         error.ranks = tuple(self.ranks)
         return error
 
 
 def _cure(cause: str) -> str:
-    """For the one that can come from any call that opens anything."""
+    """Advice to append if the cause is "Too many open files", which any call can run into."""
     if os.strerror(errno.EMFILE) not in cause or "ulimit" in cause:
         return ""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -1,4 +1,4 @@
-"""Lists of names as Slurm writes them, such as `amd-1,nv[09-10,12],rack[1-2]n[1-4]`."""
+"""Expands lists of names as Slurm writes them, such as `amd-1,nv[09-10,12],rack[1-2]n[1-4]`."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import re
 
 _RANGES = r"\[\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*\]"
 _NAME = rf"(?:[\w.:*?-]|{_RANGES})+"
-_LONGEST = 255  # as for a host in DNS
+_LONGEST = 255  # the limit on a host's name in DNS
 
 
 def expand(text: str, most: int) -> list[str]:
+    """All the names in a list. Raises ValueError if it is malformed, or has more than `most`."""
     bare = re.sub(r"\s*([,\[-])\s*", r"\1", " ".join(text.split())).replace(" ]", "]").rstrip(",")
     if not re.fullmatch(f"{_NAME}(?:[ ,]{_NAME})*", bare):
         raise ValueError(f"{text!r} is not a list of names; write it like gpu1, gpu[02-08]")
@@ -30,7 +31,7 @@ def expand(text: str, most: int) -> list[str]:
 
 
 def _span(text: str) -> tuple[range, int]:
-    """The numbers, and how many digits they take."""
+    """The numbers in a range such as `09-12`, and the width to which they are padded with zeros."""
     ends = text.split("-")
     if int(ends[0]) > int(ends[-1]):
         raise ValueError(f"[{text}] runs backwards; put the lower number first")

@@ -1,4 +1,4 @@
-"""hetccl's log: warnings always, and the reasons for its choices with HETCCL_DEBUG=info."""
+"""hetccl's logger. It always shows warnings, and explains its choices with HETCCL_DEBUG=info."""
 
 import logging
 from functools import cache
@@ -15,7 +15,11 @@ def show_info() -> None:
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
-    """Of the messages on one `topic`, such as one for each peer, only the first is a warning."""
+    """Logs a warning, unless it is a repeat.
+
+    Messages that share a `topic`, such as one for each peer, count as repeats of the first, and are
+    logged at the info level.
+    """
     if (topic or message) not in _warned:
         _warned.add(topic or message)
         log.warning("hetccl: %s", message)

@@ -24,7 +24,7 @@ _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
 def parse_bytes(size: str) -> int:
-    """A size such as 4096, 256M, 1.5 GiB or 64kb. Units are binary, as in nccl-tests."""
+    """Parses a size such as 4096, 256M, 1.5 GiB or 64kb. Units are binary, as in nccl-tests."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", size.strip().lower())
     if not match:
         raise ValueError(f"{size!r} is not a size; write it like 4096, 64K, 256M or 1G")
@@ -44,6 +44,8 @@ def parse_path(path: str | os.PathLike[str]) -> Path:
 
 @dataclass(frozen=True)
 class Settings:
+    """One rank's checked settings. docs/reference.md says what each one means."""
+
     domain: str
     device: str
     library: str
@@ -56,7 +58,7 @@ class Settings:
     secret: str
     device_memory: int
     host_memory: int
-    threads: int  # 0: decided from the cores
+    threads: int  # 0, here and for sockets, means to choose from the number of cores
     sockets: int
     dump_folder: Path | None
     topology: str
@@ -64,7 +66,10 @@ class Settings:
 
     @classmethod
     def from_environment(cls, transports: Mapping[str, Iterable[str]]) -> Settings:
-        """`transports` has the names of each one's own settings."""
+        """Reads the settings.
+
+        `transports` maps each installed transport to the settings it reads.
+        """
         for complaint in unknown(transports):
             warn_once(complaint)
         return cls(
@@ -89,6 +94,7 @@ class Settings:
 
 
 def unknown(transports: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    """Yields a complaint for each HETCCL_* variable that nothing reads, which is likely a typo."""
     known = [f"HETCCL_{name}" for own in (_NAMES, *transports.values()) for name in own]
     for name in sorted(os.environ):
         if name.startswith("HETCCL_") and name not in known:
@@ -98,6 +104,7 @@ def unknown(transports: Mapping[str, Iterable[str]]) -> Iterator[str]:
 
 
 def text(name: str) -> str:
+    """The value of HETCCL_`name`, or "" if it is unset."""
     return os.environ.get(f"HETCCL_{name}", "").strip()
 
 
@@ -109,7 +116,7 @@ def dump_folder() -> Path | None:
 
 
 def _choice(name: str, choices: list[str]) -> str:
-    """The first choice is the default."""
+    """The value of HETCCL_`name`, which must be one of `choices`. The first is the default."""
     value = text(name).lower() or choices[0]
     if value not in choices:
         raise ValueError(f"HETCCL_{name}={text(name)!r} is not one of: {', '.join(choices)}")
@@ -124,6 +131,7 @@ def _size(name: str, default: int) -> int:
 
 
 def number(name: str, least: int, most: int, default: int) -> int:
+    """The value of HETCCL_`name` as a decimal or hexadecimal integer from `least` to `most`."""
     given = text(name)
     if not given:
         return default

@@ -1,8 +1,8 @@
-"""Users' text, made safe to show in a message."""
+"""Makes text that came from a user safe to show in a message."""
 
 from __future__ import annotations
 
 
 def escaped(text: str) -> str:
-    """Text for one line of a message, with its control characters spelled as Python spells them."""
+    """Replaces control characters with Python's escapes, so that the text stays on one line."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

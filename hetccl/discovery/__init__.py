@@ -1,1 +1,1 @@
-"""From what each rank says of itself to the group's domains, border ranks and slot sizes."""
+"""Works out a group's domains, border ranks and slot sizes from its ranks' peer infos."""

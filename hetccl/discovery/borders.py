@@ -1,4 +1,4 @@
-"""Which ranks of each domain carry the traffic between domains: how much, and how fast."""
+"""Chooses each domain's border ranks and their weights, and works out the domain's speeds."""
 
 from __future__ import annotations
 
@@ -13,13 +13,18 @@ from ..link.contract import Transport, Uplink
 from ..planner import topology
 from ..planner.topology import Border, Domain, Fabric, Library, Speed
 
-# Unequal shares cost a library one call for each, so links this close count as equal.
+# With unequal weights, a library must make one call for each border rank. So speeds within this
+# ratio of each other count as equal.
 _NEARLY_EQUAL = 1.1
 _WEIGHT_STEPS = 720
 
 
 class Seat(NamedTuple):
-    """Where a rank is, and its ways out. Each NIC's name is unique in the job."""
+    """Where a rank sits in the cluster, and the NICs by which it reaches other hosts.
+
+    A running job takes these from its peer infos, and `hetccl plan` from a topology file. Each
+    NIC's name is unique in the whole job.
+    """
 
     rank: int
     host: str  # the same for ranks that need no network between them
@@ -29,7 +34,7 @@ class Seat(NamedTuple):
 
 
 def stated_nics(host: str, stated: Stated) -> list[Nic]:
-    """None, unless the topology file gives the bandwidth of them all."""
+    """A rank's NICs from the topology file, or none unless the file gives a bandwidth for each."""
     nics = [nic._replace(name=f"{host}/{nic.name or nic.rail}") for nic in stated.nics]
     return nics if all(nic.bandwidth for nic in nics) else []
 
@@ -39,7 +44,11 @@ def find_seats(
     members: Mapping[str, Sequence[int]],
     transports: Iterable[Transport],
 ) -> dict[str, list[Seat]]:
-    """With the NICs that are stated, or else those of a transport that joins all the domains."""
+    """The seats of each domain's ranks. `members` has those ranks, by the domain's name.
+
+    A domain's NICs are the ones that the topology file states. If it states none, they are those of
+    the first transport that joins all the domains.
+    """
     found: dict[int, list[Uplink]] = {}
     for transport in transports:
         uplinks = {name: _nearest(peer_infos, ranks, transport) for name, ranks in members.items()}
@@ -48,17 +57,13 @@ def find_seats(
             break
 
     def seats(ranks: Sequence[int]) -> list[Seat]:
-        nics = {
-            rank: stated_nics(peer_infos[rank].network, peer_infos[rank].stated) for rank in ranks
-        }
+        peers = {rank: peer_infos[rank] for rank in ranks}
+        nics = {rank: stated_nics(peer.network, peer.stated) for rank, peer in peers.items()}
         if not any(nics.values()):
-            nics = {
-                rank: [_nic(peer_infos[rank], each) for each in found.get(rank, ())]
-                for rank in ranks
-            }
+            nics = {rank: [_nic(peers[rank], up) for up in found.get(rank, ())] for rank in ranks}
         return [
-            Seat(r, peer_infos[r].network, peer_infos[r].machine, nics[r], peer_infos[r].stated)
-            for r in ranks
+            Seat(rank, peer.network, peer.machine, nics[rank], peer.stated)
+            for rank, peer in peers.items()
         ]
 
     return {name: seats(ranks) for name, ranks in members.items()}
@@ -67,11 +72,15 @@ def find_seats(
 def outline(
     name: str, seats: Sequence[Seat], library: Library | None, on_device: bool, over_network: bool
 ) -> Domain:
-    """Through the kernel, or with no NIC known, every rank is an equal."""
+    """Builds a `Domain` from its ranks' seats: its border ranks, their weights, and its speeds.
+
+    The border ranks are those that the topology file names, or else those that have a known NIC. If
+    the job is on one host, or no NIC is known, all ranks are border ranks of equal weight.
+    """
     stated, hosts = seats[0].stated, len({seat.host for seat in seats})
     chosen = [seat for seat in seats if seat.stated.is_border]
     chosen = chosen or [seat for seat in seats if over_network and seat.nics] or list(seats)
-    nics = _of_a_host(seats, hosts)
+    nics = _host_nic_speed(seats, hosts)
     speeds = [1.0] * len(chosen)
     if not over_network:
         border = topology.THROUGH_MEMORY
@@ -85,7 +94,7 @@ def outline(
     if not (over_network and chosen[0].nics):
         border = _or_else(stated.link, border)
     inside = topology.BETWEEN_DEVICES if on_device else topology.THROUGH_MEMORY
-    # A group with part of a torus is taken for a line of it.
+    # A group that has only part of a torus is modelled as a single axis.
     shape = stated.shape if math.prod(stated.shape) == len(seats) else (len(seats),)
     between = _or_else(stated.between_hosts, nics) if any(stated.between_hosts) else None
     return Domain(
@@ -104,8 +113,8 @@ def _or_else(stated: tuple[float, float], usual: Speed) -> Speed:
     return Speed(stated[0] or usual.bandwidth, stated[1] or usual.latency)
 
 
-def _of_a_host(seats: Sequence[Seat], hosts: int) -> Speed:
-    """All of an average host's NICs."""
+def _host_nic_speed(seats: Sequence[Seat], hosts: int) -> Speed:
+    """The combined speed of all the NICs of an average host."""
     nics = {nic.name: nic.bandwidth for seat in seats for nic in seat.nics}
     latency = max(nic.latency for seat in seats for nic in (*seat.stated.nics, Nic()))
     if not nics:
@@ -114,6 +123,7 @@ def _of_a_host(seats: Sequence[Seat], hosts: int) -> Speed:
 
 
 def _weights(speeds: list[float]) -> list[int]:
+    """Small whole numbers in about the proportion of `speeds`."""
     fastest = max(speeds)
     if fastest <= _NEARLY_EQUAL * min(speeds):
         return [1] * len(speeds)
@@ -122,14 +132,18 @@ def _weights(speeds: list[float]) -> list[int]:
     return [each // unit for each in steps]
 
 
-def _nic(info: PeerInfo, uplink: Uplink) -> Nic:
-    return Nic(f"{info.machine}/{uplink.name}", uplink.gigabits * 1e9 / 8)
+def _nic(peer: PeerInfo, uplink: Uplink) -> Nic:
+    return Nic(f"{peer.machine}/{uplink.name}", uplink.gigabits * 1e9 / 8)
 
 
 def _nearest(
     peer_infos: Sequence[PeerInfo], ranks: Sequence[int], transport: Transport
 ) -> dict[int, list[Uplink]]:
-    """The ranks that reach a NIC, except those that are far from it while a neighbour is near."""
+    """The NICs of each rank that should carry traffic between domains.
+
+    A rank that is far from its NIC is left out if another rank of its machine is near one, unless
+    the topology file makes it a border rank.
+    """
     uplinks = {rank: nics for rank in ranks if (nics := transport.uplinks(peer_infos[rank]))}
     served = {peer_infos[rank].machine for rank, nics in uplinks.items() if nics[0].near}
     return {
@@ -146,10 +160,11 @@ def _joins(
     uplinks: Mapping[str, Mapping[int, list[Uplink]]],
     transport: Transport,
 ) -> bool:
+    """Whether `transport` can, and may, join all the domains. It tests one rank of each."""
     if len(uplinks) < 2 or not all(uplinks.values()):
         return False
     firsts = [peer_infos[min(own)] for own in uplinks.values()]
-    forced = {info.wants_transport for info in peer_infos} - {"auto"}
+    forced = {peer.wants_transport for peer in peer_infos} - {"auto"}
     return forced <= {transport.name} and not any(
         transport.refusal(one, other) for one, other in combinations(firsts, 2)
     )

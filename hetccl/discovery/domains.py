@@ -1,4 +1,7 @@
-"""From the ranks' cards to domains and links. Every rank draws the same conclusions."""
+"""Divides ranks into domains, and chooses each domain's library.
+
+Everything here depends only on the ranks' peer infos, so every rank reaches the same result.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,13 @@ from ..planner.topology import Domain, Library
 from .borders import find_seats, outline
 
 _MOST_THREADS = 8
-# It takes this many to keep a device's PCIe link busy.
+# A CPU rank needs this many threads to keep up with a device's PCIe link.
 _MOST_THREADS_BESIDE_DEVICES = 12
 _MOST_SOCKETS = 4
 
 
 def check_addresses(ranks: Sequence[Contact]) -> None:
+    """Raises ValueError if a rank listens on loopback in a job that has several hosts."""
     if len({rank.network for rank in ranks}) > 1:
         for rank in ranks:
             if ip_address(rank.address).is_loopback:
@@ -31,7 +35,7 @@ def check_addresses(ranks: Sequence[Contact]) -> None:
 def require_one_topology_file(peer_infos: Sequence[PeerInfo]) -> None:
     require_same(
         peer_infos, "the digest of HETCCL_TOPOLOGY's file",
-        lambda info: info.stated.digest or "none", "give every rank the same file, or none",
+        lambda peer: peer.stated.digest or "none", "give every rank the same file, or none",
     )  # fmt: skip
 
 
@@ -39,85 +43,87 @@ def reconcile(peer_infos: Sequence[PeerInfo]) -> list[PeerInfo]:
     """Checks that the ranks can form one job, and fills in what their settings leave open."""
     check_addresses(peer_infos)
     require_same(
-        peer_infos, "HETCCL_WIRE_DTYPE", lambda info: info.wire_dtype, "set it on all or none"
+        peer_infos, "HETCCL_WIRE_DTYPE", lambda peer: peer.wire_dtype, "set it on all or none"
     )
     versions = defaultdict(set)
-    for info in peer_infos:
-        versions[info.vendor].add(info.library_version)
+    for peer in peer_infos:
+        versions[peer.vendor].add(peer.library_version)
 
-    tenants = Counter(info.machine for info in peer_infos)
-    devices = Counter(info.machine for info in peer_infos if info.device)
+    ranks_on = Counter(peer.machine for peer in peer_infos)
+    devices = Counter(peer.machine for peer in peer_infos if peer.device)
 
-    def threads(info: PeerInfo, cores: int) -> int:
-        beside = devices[info.machine]
-        if info.device or not beside:
+    def threads(peer: PeerInfo, cores: int) -> int:
+        device_ranks = devices[peer.machine]
+        if peer.device or not device_ranks:
             return min(cores, _MOST_THREADS)
-        # A device does its rank's folds, so the CPU ranks take half of that rank's cores.
-        spare = cores * beside // (2 * (tenants[info.machine] - beside))
-        return min(cores + spare, info.cores, _MOST_THREADS_BESIDE_DEVICES)
+        # Device ranks need few cores, since their devices do the folds. So the CPU ranks on the
+        # same machine also share half of the device ranks' cores.
+        spare = cores * device_ranks // (2 * (ranks_on[peer.machine] - device_ranks))
+        return min(cores + spare, peer.cores, _MOST_THREADS_BESIDE_DEVICES)
 
-    def completed(info: PeerInfo) -> PeerInfo:
-        several = len(versions[info.vendor]) > 1
-        cores = min(info.cores, info.machine_cores // tenants[info.machine])
+    def completed(peer: PeerInfo) -> PeerInfo:
+        suffix = f"-{peer.library_version}" if len(versions[peer.vendor]) > 1 else ""
+        cores = min(peer.cores, peer.machine_cores // ranks_on[peer.machine])
         return replace(
-            info,
-            domain=info.domain or info.vendor + (f"-{info.library_version}" if several else ""),
+            peer,
+            domain=peer.domain or peer.vendor + suffix,
             cores=cores,
-            threads=info.threads or max(1, threads(info, cores)),
+            threads=peer.threads or max(1, threads(peer, cores)),
             # Each socket has a sending and a receiving thread.
-            sockets=info.sockets or min(max(1, cores // 2), _MOST_SOCKETS),
+            sockets=peer.sockets or min(max(1, cores // 2), _MOST_SOCKETS),
         )
 
-    return [completed(info) for info in peer_infos]
+    return [completed(peer) for peer in peer_infos]
 
 
 def find_domains(
     peer_infos: Sequence[PeerInfo], transports: Mapping[str, Transport]
 ) -> tuple[tuple[Domain, ...], dict[str, str]]:
-    """The domains among a group's cards, and for each the reason for its library."""
+    """A group's domains and, by domain name, the reason for each one's choice of library."""
     members = defaultdict(list)
-    for rank, info in enumerate(peer_infos):
-        members[info.domain].append(rank)
+    for rank, peer in enumerate(peer_infos):
+        members[peer.domain].append(rank)
     seats = find_seats(peer_infos, members, transports.values())
-    forced = (transports.get(info.wants_transport) for info in peer_infos)
-    over_network = len({info.network for info in peer_infos}) > 1 or any(
+    forced = (transports.get(peer.wants_transport) for peer in peer_infos)
+    over_network = len({peer.network for peer in peer_infos}) > 1 or any(
         t and not t.local for t in forced
     )
     domains, reasons = [], {}
     for name, ranks in members.items():
         own = [peer_infos[rank] for rank in ranks]
-        split = f"give them different HETCCL_DOMAIN values than {name!r}"
-        require_same(own, "the vendor", lambda info: info.vendor, split)
-        require_same(own, "HETCCL_LIBRARY", lambda info: info.wants_library, split)
-        require_same(own, "HETCCL_REDUCE", lambda info: info.wants_reduce, split)
+        cure = f"give them different HETCCL_DOMAIN values than {name!r}"
+        require_same(own, "the vendor", lambda peer: peer.vendor, cure)
+        require_same(own, "HETCCL_LIBRARY", lambda peer: peer.wants_library, cure)
+        require_same(own, "HETCCL_REDUCE", lambda peer: peer.wants_reduce, cure)
         library, reasons[name] = _choose_library(own)
         if library:
-            require_same(own, f"{library.name}'s version", lambda c: c.library_version, split)
+            require_same(own, f"{library.name}'s version", lambda peer: peer.library_version, cure)
         domain = outline(name, seats[name], library, bool(own[0].device), over_network)
         domains.append(replace(domain, border_reduce=own[0].wants_reduce != "local"))
     return tuple(domains), reasons
 
 
 def _choose_library(peer_infos: Sequence[PeerInfo]) -> tuple[Library | None, str]:
+    """One domain's library, or None for hetccl's own channels, and the reason for the choice."""
     first = peer_infos[0]
     library = Library(
-        first.library, frozenset(lack for info in peer_infos for lack in info.library_lacks)
+        first.library, frozenset(lack for peer in peer_infos for lack in peer.library_lacks)
     )
     if len(peer_infos) == 1:
         return None, "it has one rank"
     if first.wants_library == "builtin":
         return None, "HETCCL_LIBRARY=builtin"
     seated: dict[str, PeerInfo] = {}
-    for info in peer_infos if first.device else ():
-        if (rival := seated.setdefault(info.seat, info)) is not info:
+    for peer in peer_infos if first.device else ():
+        if (rival := seated.setdefault(peer.seat, peer)) is not peer:
             clash = (
-                f"ranks {rival.rank} and {info.rank} share a device, which {library.name} refuses"
+                f"ranks {rival.rank} and {peer.rank} share a device, which {library.name} refuses"
             )
             if first.wants_library == "auto":
                 return None, clash
             raise ValueError(f"HETCCL_LIBRARY={first.wants_library}, but {clash}; use auto")
     if first.wants_library != "auto":
         return library, f"HETCCL_LIBRARY={first.wants_library}"
-    if not first.device and len({info.network for info in peer_infos}) == 1:
+    if not first.device and len({peer.network for peer in peer_infos}) == 1:
         return None, "shared memory joins the ranks of one host"
     return library, "it is the vendor's own"

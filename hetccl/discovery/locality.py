@@ -1,4 +1,4 @@
-"""A rank's domain, device and NICs: by its settings, and by the topology file if it has one."""
+"""Finds this rank's domain, device and NICs, from its settings and any topology file."""
 
 from __future__ import annotations
 
@@ -21,13 +21,21 @@ if TYPE_CHECKING:
 
 
 class Locality:
+    """This rank's place in the cluster, which is found in two steps.
+
+    The constructor looks the rank up in the topology file by its number and its host, since the
+    file may choose its interface and its device. `open_backend` then opens the device, and places a
+    rank that the file identifies only by its vendor.
+    """
+
     def __init__(self, settings: Settings, rank: int, ranks: int) -> None:
         self._settings, self._rank = settings, rank
         self.domain, self.interface, self.stated = settings.domain, settings.interface, Stated()
         self._finder: Finder | None = None
         self._placement: Placement | None = None
         if settings.topology:
-            # Here, so that a job with no file does not wait for their libraries to load.
+            # Imported late, so that a job without a file does not wait for YAML and pydantic to
+            # load.
             from ..cluster import description, placement
 
             file = description.Description(Path(settings.topology))
@@ -36,6 +44,7 @@ class Locality:
                 self._take(found)
 
     def open_backend(self, device_id: torch.device | None) -> tuple[str, Backend]:
+        """Opens this rank's device, and returns the vendor's name and its backend."""
         finder, early, device = self._finder, self._placement, self._settings.device
         if finder and early and early.vendor and not (device or device_id):
             device = early.vendor
@@ -53,6 +62,7 @@ class Locality:
         return vendor, backend
 
     def _take(self, placement: Placement) -> None:
+        """Adopts a placement, after checking that this host has the NICs that it names."""
         assert self._finder
         self._placement, self.domain, self.stated = placement, placement.domain, placement.stated
         named = [nic.name for nic in self.stated.nics if nic.name]

@@ -1,4 +1,4 @@
-"""One rank's view of a new group: its domains, each peer's transport, and the slots it affords."""
+"""Lets a new group's ranks agree on its topology, including the sizes of its buffers."""
 
 from __future__ import annotations
 
@@ -15,12 +15,16 @@ from ..planner.layout import wide_peers
 from ..planner.topology import FEWEST_ROUTED, Topology
 from .domains import find_domains
 
-# A library's call costs far more than a channel's, so it wants long chunks even over quick links.
+# A library's call costs far more than a message on a channel. So a domain with a library wants
+# slots of at least this size, even if smaller ones would suit its links.
 _LIBRARY_SLOT_BYTES = 2 << 20
 
 
 class Offer(NamedTuple):
-    """What suits one rank. The group takes the least of each."""
+    """The buffer sizes that one rank wants and can afford.
+
+    The group takes the minimum of each field.
+    """
 
     wide_slot_bytes: int
     mesh_slot_bytes: int
@@ -29,6 +33,12 @@ class Offer(NamedTuple):
 
 
 class Negotiation:
+    """One rank's side of making a group.
+
+    The constructor finds the domains, and the transport to each peer. The ranks then exchange the
+    results of `offer`, and each passes all the offers to `agree`.
+    """
+
     def __init__(self, peer_infos: Sequence[PeerInfo], rank: int, budget: Budget) -> None:
         self.budget = budget
         self._peer_infos, self._me = peer_infos, peer_infos[rank]
@@ -48,12 +58,16 @@ class Negotiation:
         self._check_direct()
 
     def offer(self) -> Offer:
+        """This rank's offer.
+
+        Raises ValueError if even small buffers would exceed its memory limits.
+        """
         stated = sum(nic.bandwidth for nic in self._me.stated.nics)
-        leaves = any(not self.transports[peer].local for peer in self._wide_peers)
-        wide = suited_to(stated * leaves, self._best(self._wide_peers))
+        uses_network = any(not self.transports[peer].local for peer in self._wide_peers)
+        wide = suited_to(stated * uses_network, self._best_slot_bytes(self._wide_peers))
         if self._domain.library:
             wide = max(wide, _LIBRARY_SLOT_BYTES)
-        mesh = self._best(self.transports)
+        mesh = self._best_slot_bytes(self.transports)
         counts = self._slots(self._wide_peers), self._scratch(SCRATCH_SLOTS)
         wide, scratch = self.budget.wide_bytes(*counts, wide or mesh)
         mesh = self.budget.slot_bytes(self._slots(self.transports), mesh, self.budget.mesh_share)
@@ -65,7 +79,7 @@ class Negotiation:
         return Offer(wide, mesh, scratch, take_turns)
 
     def agree(self, offers: Sequence[Sequence[int]]) -> tuple[Topology, Bytes]:
-        """The topology that suits every offer, and the most memory that it takes here."""
+        """The topology that suits every offer, and the most memory that this rank needs for it."""
         wide, mesh, scratch, take_turns = map(min, zip(*offers, strict=True))
         topology = replace(
             self._shape,
@@ -81,34 +95,36 @@ class Negotiation:
         links = Bytes().plus(self._slots(self._wide_peers), wide)
         return links.plus(self._slots(self.transports), mesh).plus(self._scratch(scratch))
 
-    def _best(self, peers: Iterable[int]) -> int:
-        return max(
-            (
-                self.transports[peer].best_slot_bytes(self._me, self._peer_infos[peer])
-                for peer in peers
-            ),
-            default=0,
-        )
+    def _best_slot_bytes(self, peers: Iterable[int]) -> int:
+        """The largest slot size that the transport to any of `peers` would gain from."""
+        me, infos = self._me, self._peer_infos
+        sizes = (self.transports[peer].best_slot_bytes(me, infos[peer]) for peer in peers)
+        return max(sizes, default=0)
 
     def _slots(self, peers: Iterable[int]) -> Bytes:
+        """How many slots the links to `peers` take, together with a device's workspace."""
         total = Bytes(device=WORKSPACE_SLOTS if self._me.device else 0)
         for peer in peers:
             total = total.plus(slots_of_link(self.transports[peer], self._me))
         return total
 
     def _scratch(self, amount: int) -> Bytes:
-        # A small group of one domain needs it only on a route, but then needs it all.
-        is_alone = len(self._domain.ranks) < (
+        """Charges `amount` of scratch to device or host memory, if this rank can need any."""
+        # The only rank of a domain needs no scratch. A small group of one domain without a library
+        # needs it only if it is large enough to use a route.
+        needs_none = len(self._domain.ranks) < (
             FEWEST_ROUTED if self._shape.planned is not self._shape else 2
         )
-        return Bytes() if is_alone else Bytes(amount, 0) if self._me.device else Bytes(0, amount)
+        return Bytes() if needs_none else Bytes(amount, 0) if self._me.device else Bytes(0, amount)
 
     def _check_direct(self) -> None:
+        """Applies HETCCL_REQUIRE_DIRECT to every peer that the library does not reach."""
         for peer, choice in self.choices.items():
             if not (self._domain.library and self._peer_infos[peer].domain == self._me.domain):
                 require_direct(self._me, self._peer_infos[peer], choice)
 
     def _explain(self, topology: Topology) -> None:
+        """Logs what was chosen, and warns if HETCCL_REDUCE=border cannot be honoured."""
         me, domain = self._me, self._domain
         team = topology.teams.get(self._rank)
         if me.wants_reduce == "border" and not team and len(topology.domains) > 1:

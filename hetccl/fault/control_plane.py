@@ -1,4 +1,4 @@
-"""A job's control traffic: what goes over the tree, and the questions that peers dial in with."""
+"""Handles a job's control messages, whether they come over the control tree or by a direct dial."""
 
 from __future__ import annotations
 
@@ -16,16 +16,28 @@ from .tree import Tree
 
 
 class Groups(Protocol):
-    def on_notice(self, notice: Message) -> None: ...
+    """What the control plane needs from the job, which knows this process's groups by name."""
 
-    def on_tick(self) -> None: ...
+    def on_notice(self, notice: Message) -> None:
+        """Takes news for the whole job, such as a rank's death or a group's failure."""
 
-    def last_call(self, group: str) -> Last: ...
+    def on_tick(self) -> None:
+        """Is called several times a second, on the control tree's thread."""
 
-    def partners(self, group: str) -> list[int]: ...
+    def last_call(self, group: str) -> Last:
+        """The number and signature of this rank's last collective in the group."""
+
+    def partners(self, group: str) -> list[int]:
+        """The world ranks with which this rank has a send or receive outstanding."""
 
 
 class ControlPlane:
+    """One process's part in the checks that run beside the data path.
+
+    It owns the control tree, compares the calls and the all-to-all splits that climb the tree, and
+    answers other ranks' roll calls.
+    """
+
     def __init__(self, me: Contact, listener: Listener, groups: Groups) -> None:
         self._listener, self._groups = listener, groups
         self._peer_infos: Sequence[PeerInfo] = ()
@@ -37,6 +49,7 @@ class ControlPlane:
         self.tree.start()
 
     def meet(self, peer_infos: Sequence[PeerInfo]) -> None:
+        """Takes every rank's peer info, once the job has exchanged them."""
         self._peer_infos = peer_infos
         self.tree.meet(peer_infos)
 
@@ -44,10 +57,12 @@ class ControlPlane:
         return RollCall(self._listener, self._peer_infos, group)
 
     def report_calls(self, group: str, own: Run) -> None:
+        """Submits this rank's latest calls for comparison, and tells its neighbours of the last."""
         self.tree.tell_neighbours(group, (own.end - 1, own.signatures[-1]))
         self.compare(group, own)
 
     def compare(self, group: str, run: Run) -> None:
+        """Checks calls against those seen before. Announces a mismatch, or passes new calls up."""
         outcome = self._signatures.compare(group, run)
         if isinstance(outcome, Failure):
             return self.announce({"type": "failed", "group": group, **outcome._asdict()})
@@ -56,6 +71,7 @@ class ControlPlane:
                 self.tree.report(report)
 
     def add_balances(self, entries: Iterable[Entry]) -> None:
+        """Adds up all-to-all balances, and announces each group's first call with bad splits."""
         first_of_each = dict(reversed(self._balances.add(entries)))
         for group, number in first_of_each.items():
             self.announce({"type": "unbalanced", "group": group, "number": number})

@@ -1,4 +1,7 @@
-"""A rank's recent calls and its groups' state, as JSON. docs/faults.md has the format."""
+"""Writes and reads dumps: a rank's recent calls and its groups' state, as JSON.
+
+`hetccl doctor DUMP_DIR` reads them after a failure. docs/faults.md has the format.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +18,14 @@ MOST_BYTES = 64 << 20
 
 
 class GroupState(NamedTuple):
+    """One group, as one rank saw it when it wrote its dump."""
+
     ranks: list[int]
-    calls: dict[int, str]
-    waiting_in: int | None
-    # The call, the peer (none for any) and the tag.
+    calls: dict[int, str]  # the signatures of recent calls, by number
+    waiting_in: int | None  # the number of the collective that had not finished
+    # The outstanding sends and receives: the call, the peer (None for any) and the tag.
     transfers: list[tuple[str, int | None, int]]
-    # The error's class, its cause, and the ranks that it blames.
+    # The name of the error's class, its cause, and the ranks that it blames.
     failure: tuple[str, str, list[int]] | None
 
     @property
@@ -29,6 +34,8 @@ class GroupState(NamedTuple):
 
 
 class Dump(NamedTuple):
+    """The contents of one rank's dump file."""
+
     job: str
     time: float
     rank: int
@@ -37,6 +44,7 @@ class Dump(NamedTuple):
 
 
 def write(folder: Path, job: str, me: Contact, groups: list[dict[str, Any]]) -> Path:
+    """Writes this rank's dump into `folder`, replacing any earlier one, and returns its path."""
     dump = {
         "format": FORMAT,
         "version": FORMAT_VERSION,
@@ -49,14 +57,14 @@ def write(folder: Path, job: str, me: Contact, groups: list[dict[str, Any]]) -> 
     }
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"hetccl-{job}-rank{me.rank}.json"
-    # A rank that is killed while it writes must leave its last dump whole.
+    # Write and then rename, so that a rank killed halfway leaves its previous dump intact.
     draft = path.with_suffix(".draft")
     draft.write_text(json.dumps(dump, indent=1), "utf-8")
     return draft.replace(path)
 
 
 def read(path: Path) -> Dump:
-    """Raises ValueError, with the cause, for a file that is not a whole dump."""
+    """Reads a dump. Raises ValueError, with the reason, if the file is not a complete dump."""
     try:
         if path.stat().st_size > MOST_BYTES:
             raise ValueError(f"it is over {MOST_BYTES >> 20} MiB")

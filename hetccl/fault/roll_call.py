@@ -1,6 +1,6 @@
-"""After a timeout, asks a group's ranks for their last calls, to name those that are missing.
+"""After a timeout, asks a group's ranks for their last calls, to find out who is missing.
 
-They are dialed directly, since a frozen rank cuts the control tree in two.
+The ranks are dialed directly, because a frozen rank cuts the control tree in two.
 """
 
 from __future__ import annotations
@@ -16,76 +16,90 @@ from ..bootstrap.peer_info import PeerInfo
 from .tree import neighbours_of
 
 _ANSWER_SECONDS = 1.0
-_CALLERS = 64
-# When hundreds are silent, naming some in time is worth more than naming all.
+_MOST_THREADS = 64
+# The limit on one round of dials. If hundreds of ranks are silent, it is better to name some of
+# them soon than all of them late.
 _ROUND_SECONDS = 1.5
 _MOST_NAMED = 8
 
-# A call's number and signature. Number 0 is no call.
+# The number and signature of a rank's last collective. Number 0 means that it has made none.
 Last = tuple[int, str]
 
 
 class RollCall:
+    """One round of questions to a group's ranks, and the answers.
+
+    All ranks here are world ranks.
+    """
+
     def __init__(self, listener: Listener, job: Sequence[PeerInfo], group: str) -> None:
         self._listener, self._job, self._group = listener, job, group
-        # By world rank: what each said of itself, and what its neighbours last heard from it.
+        # By rank: its last call as it reported it, and as its neighbours in the tree last heard.
         self.answers: dict[int, Last] = {}
         self.hearsay: dict[int, Last] = {}
-        # By world rank: the ranks with which it has a send or receive outstanding.
+        # By rank: the ranks with which it has a send or receive outstanding.
         self.partners: dict[int, list[int]] = {}
         self._asked: set[int] = set()
 
     def silent(self, members: Iterable[PeerInfo]) -> list[PeerInfo]:
-        return [c for c in members if c.rank in self._asked and c.rank not in self.answers]
+        """The members that were asked and did not answer."""
+        return [
+            peer for peer in members if peer.rank in self._asked and peer.rank not in self.answers
+        ]
 
     def holding_up(self, ranks: Iterable[int]) -> set[int]:
-        """These ranks, and all that they wait for through a chain of sends and receives."""
+        """The given ranks, and all that they wait for through a chain of sends and receives."""
         found = set(ranks)
         while more := {other for rank in found for other in self.partners.get(rank, ())} - found:
             found |= more
         return found
 
     def ask(self, members: Iterable[PeerInfo]) -> None:
+        """Asks the members, and then the tree neighbours of any that stay silent."""
         members = list(members)
         self._call_all(members, self._ask)
         near = self._neighbours(self.silent(members))
-        self._call_all([info for info in near if info.rank not in self._asked], self._ask)
+        self._call_all([peer for peer in near if peer.rank not in self._asked], self._ask)
 
     def tell_the_cut_off(self, members: Iterable[PeerInfo], notice: Mapping[str, object]) -> None:
-        """Each part of the tree then hears the notice from one of its own."""
+        """Sends a notice directly to the silent ranks' neighbours in the control tree.
 
-        def tell(info: PeerInfo) -> None:
-            with self._listener.dial(info, False, _ANSWER_SECONDS, to="notice", notice=notice):
+        The notice then reaches the parts of the tree that the silent ranks have cut off.
+        """
+
+        def tell(peer: PeerInfo) -> None:
+            with self._listener.dial(peer, False, _ANSWER_SECONDS, to="notice", notice=notice):
                 pass
 
         near = self._neighbours(self.silent(members))
-        self._call_all([info for info in near if info.rank in self.answers], tell)
+        self._call_all([peer for peer in near if peer.rank in self.answers], tell)
 
-    def _ask(self, info: PeerInfo) -> None:
-        self._asked.add(info.rank)
+    def _ask(self, peer: PeerInfo) -> None:
+        self._asked.add(peer.rank)
         dial = self._listener.dial
-        with dial(info, False, _ANSWER_SECONDS, to="roll", group=self._group) as connection:
+        with dial(peer, False, _ANSWER_SECONDS, to="roll", group=self._group) as connection:
             reply = connection.receive()
-        self.answers[info.rank], self.partners[info.rank] = tuple(reply["last"]), reply["partners"]
+        self.answers[peer.rank], self.partners[peer.rank] = tuple(reply["last"]), reply["partners"]
         for rank, *last in reply["neighbours"]:
             self.hearsay[rank] = max(tuple(last), self.hearsay.get(rank, (0, "")))
 
     def _neighbours(self, peer_infos: Iterable[PeerInfo]) -> list[PeerInfo]:
-        places = {info.rank: index for index, info in enumerate(self._job)}
+        places = {peer.rank: index for index, peer in enumerate(self._job)}
         size = len(self._job)
-        near = {at for info in peer_infos for at in neighbours_of(places[info.rank], size)}
+        near = {at for peer in peer_infos for at in neighbours_of(places[peer.rank], size)}
         return [self._job[at] for at in near]
 
     def _call_all(self, peer_infos: Iterable[PeerInfo], call: Callable[[PeerInfo], None]) -> None:
+        """Runs `call` for each rank on a few threads, ignoring ranks that cannot be reached."""
         waiting, deadline = deque(peer_infos), time.monotonic() + _ROUND_SECONDS
 
         def work() -> None:
             with suppress(IndexError):
-                while time.monotonic() < deadline and (info := waiting.popleft()):
+                while time.monotonic() < deadline and (peer := waiting.popleft()):
                     with suppress(OSError):
-                        call(info)
+                        call(peer)
 
-        threads = [threading.Thread(target=work, daemon=True) for _ in waiting][:_CALLERS]
+        threads = [threading.Thread(target=work, daemon=True) for _ in waiting][:_MOST_THREADS]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -99,35 +113,43 @@ def verdict(
     made_by_all: Last,
     suspects: Sequence[int],
 ) -> tuple[str, list[int]]:
-    """Who keeps call number `stuck` from ending, in words, and the ranks most at fault."""
+    """Explains why call number `stuck` does not end. Returns the text and the ranks most at fault.
+
+    `made_by_all` is the last call that every rank is known to have made. `suspects` are the ranks
+    that the caller knows it is waiting for, if it knows any.
+    """
     chain = roll.holding_up(suspects)
-    silent = [info for info in roll.silent(members) if not suspects or info.rank in chain]
-    answered = [info for info in members if info.rank in roll.answers]
-    behind = [c for c in answered if c.rank in suspects or roll.answers[c.rank][0] < stuck]
-    behind.sort(key=lambda info: roll.answers[info.rank])
+    silent = [peer for peer in roll.silent(members) if not suspects or peer.rank in chain]
+    answered = [peer for peer in members if peer.rank in roll.answers]
+    behind = [
+        peer for peer in answered if peer.rank in suspects or roll.answers[peer.rank][0] < stuck
+    ]
+    behind.sort(key=lambda peer: roll.answers[peer.rank])
     if behind and not suspects:
-        # These have made the call, and are likelier busy than at fault.
-        silent = [info for info in silent if roll.hearsay.get(info.rank, (0, ""))[0] < stuck]
+        # A silent rank that is known to have made the call is more likely busy than at fault.
+        silent = [peer for peer in silent if roll.hearsay.get(peer.rank, (0, ""))[0] < stuck]
     lines = [
-        f"{info} does not answer, so it is frozen or cut off, and "
-        + _last(max(roll.hearsay.get(info.rank, (0, "")), made_by_all), "known ")
-        for info in silent[:_MOST_NAMED]
+        f"{peer} does not answer, so it is frozen or cut off, and "
+        + _describe_last(max(roll.hearsay.get(peer.rank, (0, "")), made_by_all), "known ")
+        for peer in silent[:_MOST_NAMED]
     ]
     lines += [
-        f"{info} is alive, and {_last(roll.answers[info.rank])}"
-        for info in behind[: _MOST_NAMED - len(lines)]
+        f"{peer} is alive, and {_describe_last(roll.answers[peer.rank])}"
+        for peer in behind[: _MOST_NAMED - len(lines)]
     ]
     if not lines:
         cure = "check the link between them, and whether a device is stuck or slow"
         return f"Every rank has made the call; {cure}", []
     unnamed = len(silent) + len(behind) - len(lines)
     lines += [f"and {unnamed} more"] * bool(unnamed)
-    furthest = [c for c in behind if roll.answers[c.rank][0] == roll.answers[behind[0].rank][0]]
+    furthest = [
+        peer for peer in behind if roll.answers[peer.rank][0] == roll.answers[behind[0].rank][0]
+    ]
     cure = "Check that every rank makes the call, or raise the timeout to allow for slow ones"
-    return f"Missing: {'; '.join(lines)}. {cure}", [info.rank for info in silent or furthest]
+    return f"Missing: {'; '.join(lines)}. {cure}", [peer.rank for peer in silent or furthest]
 
 
-def _last(last: Last, known: str = "") -> str:
+def _describe_last(last: Last, known: str = "") -> str:
     number, signature = last
     if not number:
         return f"has made no {known}collective in the group"

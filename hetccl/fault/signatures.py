@@ -1,6 +1,8 @@
-"""Compares every call that ranks make, off the data path.
+"""Checks that all ranks of a group make the same calls, without slowing the calls down.
 
-Ranks report their calls up the control tree. Two that differ meet at a common ancestor.
+A call's *signature* is the text of what must match on every rank, such as its kind, count and
+dtype. Ranks send their signatures up the control tree in the background. If two ranks differ, their
+reports meet at a common ancestor, which announces the mismatch.
 """
 
 from __future__ import annotations
@@ -15,7 +17,8 @@ from ..bootstrap.connection import Message
 from ..common.failure import Failure
 from ..errors import MismatchError
 
-# Some seconds of the shortest calls, which is far more than two reports of one call lie apart.
+# This holds several seconds of even the shortest calls. Two ranks' reports of one call arrive far
+# closer together than that.
 _REMEMBERED_CALLS = 1 << 18
 _REMEMBERED_RUNS = 256
 _REMEMBERED_GROUPS = 1024
@@ -24,7 +27,7 @@ _LETTERS = "".join(map(chr, range(ord("0"), ord("0") + _CALLS_A_REPORT)))
 
 
 class Run(NamedTuple):
-    """Consecutive calls of one rank."""
+    """The signatures of consecutive calls of one rank, beginning with call number `first`."""
 
     rank: int
     first: int
@@ -38,7 +41,11 @@ class Run(NamedTuple):
         return self.signatures[first - self.first : end - self.first]
 
     def reports(self, group: str) -> Iterator[Message]:
-        """Programs repeat a few calls, so a signature is sent once, and a call as a letter."""
+        """Encodes the run as messages.
+
+        Programs repeat a few calls, so a message has a table of the distinct signatures, and one
+        letter for each call.
+        """
         for first in range(self.first, self.end, _CALLS_A_REPORT):
             signatures = self.between(first, first + _CALLS_A_REPORT)
             table = dict(zip(dict.fromkeys(signatures), _LETTERS, strict=False))
@@ -50,18 +57,21 @@ class Run(NamedTuple):
 
     @classmethod
     def read(cls, report: Message) -> Run:
+        """Decodes one message that `reports` made."""
         table = dict(zip(_LETTERS, map(sys.intern, report["table"]), strict=False))
         return cls(report["rank"], report["first"], list(map(table.__getitem__, report["calls"])))
 
 
 class Signatures:
+    """The recent calls of each group, as first reported by this rank or any rank below it."""
+
     def __init__(self) -> None:
         self._groups: OrderedDict[str, deque[Run]] = OrderedDict()
         self._calls = 0
         self._lock = threading.Lock()
 
     def compare(self, group: str, run: Run) -> Run | Failure:
-        """The part of the run that is news to this subtree, or else a disagreement."""
+        """Returns a Failure if `run` contradicts a known call, or else the part that is new."""
         with self._lock:
             known = self._groups.setdefault(group, deque())
             self._groups.move_to_end(group)
@@ -79,6 +89,7 @@ class Signatures:
             return news
 
     def _trim(self, newest: deque[Run]) -> None:
+        """Forgets the oldest calls, beginning with the group that has been quiet longest."""
         if len(newest) > _REMEMBERED_RUNS:
             self._calls -= len(newest.popleft().signatures)
         while self._calls > _REMEMBERED_CALLS or len(self._groups) > _REMEMBERED_GROUPS:
@@ -90,6 +101,7 @@ class Signatures:
 
 
 def _disagreement(one: Run, other: Run) -> Failure | None:
+    """A MismatchError for the first call in which two runs differ, if there is such a call."""
     first, end = max(one.first, other.first), min(one.end, other.end)
     if first >= end or one.between(first, end) == other.between(first, end):
         return None

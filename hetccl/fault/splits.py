@@ -1,7 +1,8 @@
-"""Checks the splits of all-to-alls, though each rank knows only its own.
+"""Checks that the split sizes of an all-to-all match, although each rank knows only its own.
 
-A rank adds a hash for each block that it sends, and takes one away for each that it expects. The
-sums meet on their way up the control tree, and the group's is zero if every pair agrees.
+A rank's *balance* adds a hash for each block that it sends, and subtracts one for each block that
+it expects. Balances are summed on their way up the control tree. If every sender and receiver
+agree, the group's sum is zero.
 """
 
 from __future__ import annotations
@@ -14,27 +15,35 @@ _MODULUS = (1 << 61) - 1
 _REMEMBERED_CALLS = 1 << 15
 _CALLS_A_REPORT = 4096
 
-# The group's name and size, the call's number, how many ranks are in the sum, and the sum.
+# A partial sum: the group's name and size, the call's number, how many ranks are in the sum, and
+# the sum itself.
 Entry = tuple[str, int, int, int, int]
 
 
 def balance(rank: int, sends: Sequence[int], receives: Sequence[int]) -> int:
+    """One rank's balance for one all-to-all. A block is hashed as (sender, receiver, length)."""
     sent = _digest(zip(repeat(rank), count(), sends))
     return (sent - _digest(zip(count(), repeat(rank), receives))) % _MODULUS
 
 
 def _digest(blocks: Iterable[tuple[int, int, int]]) -> int:
-    # A tuple's hash is nearly linear in its last item, so swapped lengths would cancel.
+    # A tuple's hash is nearly linear in its last item, so two swapped lengths would cancel out.
+    # Cubing the hashes prevents that.
     return sum(map(pow, map(hash, blocks), repeat(3)))
 
 
 class Balances:
+    """The sums of balances that do not yet include every rank of their group."""
+
     def __init__(self) -> None:
         self._open: dict[tuple[str, int, int], tuple[int, int]] = {}
         self._lock = threading.Lock()
 
     def add(self, entries: Iterable[Entry]) -> list[tuple[str, int]]:
-        """Returns the group and number of each call that is now known not to balance."""
+        """Adds partial sums.
+
+        Returns (group, number) for each call whose complete sum is not zero.
+        """
         wrong = []
         with self._lock:
             for group, size, number, more_ranks, more in entries:
@@ -49,7 +58,7 @@ class Balances:
         return wrong
 
     def take_open(self) -> list[list[Entry]]:
-        """For the parent, in lots that fit a message."""
+        """Removes the incomplete sums, and returns them in lists that each fit one report."""
         with self._lock:
             entries = [(*key, *value) for key, value in self._open.items()]
             self._open.clear()

@@ -1,7 +1,9 @@
-"""One tree of connections over the job's processes. It needs no store.
+"""The control tree: one tree of connections over all of a job's processes. It needs no store.
 
-A notice floods the whole tree. A report climbs towards the root. A connection that ends without a
-goodbye means that the process at its other end died, and the tree heals around any that goes.
+Two kinds of message travel on it. A *notice*, such as a group's failure, floods the whole tree. A
+*report* climbs towards the root. A rank that leaves says goodbye with an "exited" notice, so a
+connection that ends without one means that the rank at its other end has died. Either way, that
+rank's children find a new parent.
 """
 
 from __future__ import annotations
@@ -30,10 +32,12 @@ _REMEMBERED_NOTICES = 1 << 15
 _REMEMBERED_GROUPS = 1024
 _GOODBYE_SECONDS = 1.0
 _HEAL_SECONDS = 10.0
-_INQUEST_SECONDS = 0.2
+_PROBE_DELAY_SECONDS = 0.2
 
 
 class TreeObserver(Protocol):
+    """Receives the tree's notices and reports, and a tick every TICK_SECONDS."""
+
     def on_notice(self, notice: Message) -> None: ...
 
     def on_report(self, report: Message) -> None: ...
@@ -43,18 +47,21 @@ class TreeObserver(Protocol):
 
 @dataclass(eq=False)
 class _Neighbour:
+    """The connection to this rank's parent, or to one of its children."""
+
     rank: int
     host: str
     socket: socket.socket
     inbox: bytearray = field(default_factory=bytearray)
     outbox: bytearray = field(default_factory=bytearray)
-    # By group, the number and signature of the last call that it told of.
+    # By group: the number and signature of the last call that the neighbour reported making.
     progress: dict[str, tuple[int, str]] = field(default_factory=dict)
-    # Until it has greeted, it may have been leaving as we connected.
+    # Whether any message has arrived. If the connection ends before that, the neighbour may have
+    # been leaving just as we connected, so it is not reported dead.
     greeted: bool = False
 
     def flush(self) -> None:
-        # Only reading tells whether a broken connection had a goodbye in it.
+        # A failed send is not taken for a death: only reading shows whether a goodbye came first.
         try:
             del self.outbox[: self.socket.send(self.outbox, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
@@ -68,7 +75,10 @@ class _Neighbour:
         self.socket.shutdown(socket.SHUT_WR)
 
     def await_hang_up(self, deadline: float) -> None:
-        """Closing with input unread would reset the connection, and could lose the goodbye."""
+        """Reads until the neighbour closes its end.
+
+        Closing with unread input would reset the connection, and our goodbye could be lost.
+        """
         while (left := deadline - time.monotonic()) > 0:
             self.socket.settimeout(left)
             if not self.socket.recv(1 << 16):
@@ -76,12 +86,14 @@ class _Neighbour:
 
 
 def neighbours_of(index: int, size: int) -> list[int]:
-    """The parent, if there is one, and then the children, in a tree that has lost no rank."""
+    """The parent, if any, and then the children of a position, in a tree that has lost no rank."""
     children = range(index * FAN_OUT + 1, min(size, (index + 1) * FAN_OUT + 1))
     return [*[(index - 1) // FAN_OUT] * bool(index), *children]
 
 
 class Tree:
+    """This process's node of the control tree, with the thread that serves its connections."""
+
     def __init__(self, me: Contact, listener: Listener, observer: TreeObserver) -> None:
         self._me, self._listener, self._observer = me, listener, observer
         self._everyone: Sequence[Contact] = ()
@@ -89,11 +101,13 @@ class Tree:
         self._neighbours: list[_Neighbour] = []
         self._parent: _Neighbour | None = None
         self.ever_joined: set[int] = set()
+        # Recent notices, by their JSON. They stop repeats, and bring new neighbours up to date.
         self._notices: dict[str, Message] = {}
         self._gone: set[int] = set()
         self._closing = False
         self._healer: threading.Thread | None = None
-        self._alarm, self._bell = map(own, socket.socketpair())
+        # A byte written to the second socket wakes the tree's thread from its poll.
+        self._wake_reader, self._wake_writer = map(own, socket.socketpair())
         self._thread = threading.Thread(target=self._run, name="hetccl-control", daemon=True)
 
     def start(self) -> None:
@@ -105,22 +119,24 @@ class Tree:
         return self._parent is not None
 
     def attach(self, parent: Contact, timeout: float) -> None:
+        """Connects to `parent`, and becomes its child."""
         hello: Message = {"to": "tree", "rank": self._me.rank, "host": self._me.host}
         with self._listener.dial(parent, False, timeout, **hello) as connection:
             self._add(connection, parent.rank, parent.host, is_parent=True)
 
     def meet(self, everyone: Sequence[Contact]) -> None:
-        """The tree can heal from here on."""
+        """Takes every rank's address. The tree needs them in order to heal around a lost rank."""
         self._everyone = everyone
 
     def tell_neighbours(self, group: str, last_call: tuple[int, str]) -> None:
-        """So that they can say how far this rank had got, should it freeze."""
+        """Tells the neighbours this rank's last call, so that they can report it if it freezes."""
         with self._lock:
             for neighbour in self._neighbours:
                 if not neighbour.outbox:
                     self._send(neighbour, {"progress": [group, *last_call]})
 
     def heard_of(self, group: str) -> list[tuple[int, int, str]]:
+        """The (rank, call number, signature) of each neighbour that has reported on the group."""
         with self._lock:
             return [(n.rank, *n.progress[group]) for n in self._neighbours if group in n.progress]
 
@@ -129,6 +145,7 @@ class Tree:
             return list(self._notices.values())
 
     def announce(self, notice: Message, origin: _Neighbour | None = None) -> None:
+        """Floods a notice to the whole tree and to this rank's observer, unless it is a repeat."""
         key = json.dumps(notice, sort_keys=True)
         with self._lock:
             if key in self._notices:
@@ -144,19 +161,20 @@ class Tree:
         self._observer.on_notice(notice)
 
     def report(self, report: Message) -> None:
-        """To the parent, unless that has stopped reading."""
+        """Sends a report to the parent. The report is dropped if the parent has stopped reading."""
         with self._lock:
             if self._parent and len(self._parent.outbox) < MAX_MESSAGE_BYTES:
                 self._send(self._parent, {"report": report})
 
     def close(self) -> None:
+        """Says goodbye, and closes every connection."""
         self.announce({"type": "exited", "rank": self._me.rank})
-        # With no parent, the goodbye would not reach the rest of the tree.
+        # Wait for a new parent, or the goodbye would not reach the rest of the tree.
         if self._healer and self._everyone:
             self._healer.join(_GOODBYE_SECONDS)
         with self._lock:
             self._closing = True
-            self._bell.send(b"\0")
+            self._wake_writer.send(b"\0")
         if self._thread.is_alive():
             self._thread.join()
         deadline = time.monotonic() + _GOODBYE_SECONDS
@@ -168,8 +186,8 @@ class Tree:
             neighbour.socket.close()
         self._neighbours.clear()
         self._parent = None
-        self._alarm.close()
-        self._bell.close()
+        self._wake_reader.close()
+        self._wake_writer.close()
 
     def _send(self, neighbour: _Neighbour, message: Message) -> None:
         neighbour.outbox += encode(message)
@@ -188,18 +206,24 @@ class Tree:
             self.ever_joined.add(rank)
             if is_parent:
                 self._parent = neighbour
-            # This rank may leave before all of these have gone, so what matters most is first.
+            # Replay the known notices. This rank may leave before all are sent, so the ones that
+            # matter least, other ranks' goodbyes, go last.
             for notice in sorted(self._notices.values(), key=self._is_anothers_goodbye):
                 neighbour.outbox += encode({"notice": notice})
+            # The empty message is the greeting.
             self._send(neighbour, {})
-            self._bell.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def _is_anothers_goodbye(self, notice: Message) -> bool:
         return notice["type"] in ("left", "exited") and notice["rank"] != self._me.rank
 
     def _heal(self) -> None:
-        """Joins the nearest ancestor that is left, else any earlier rank; so no loop can form."""
-        # At the end of a job all ranks leave at about the same time, and need not reconnect.
+        """Finds a new parent: the nearest ancestor that is left, or else any earlier rank.
+
+        A parent always comes earlier in the job than its child, so no loop can form.
+        """
+        # At the end of a job all ranks leave at about the same time. Waiting a moment saves them
+        # from reconnecting.
         time.sleep(0.05)
         while not self._everyone:
             if self._closing:
@@ -218,11 +242,14 @@ class Tree:
                     if self._everyone[index].rank not in self._gone:
                         return self.attach(self._everyone[index], _HEAL_SECONDS)
                 except TimeoutError:
-                    candidates.append(index)  # It may only be busy.
+                    candidates.append(index)  # The rank may only be busy.
 
-    def _inquire_around(self, dead: int) -> None:
-        """Ranks that died together with all their neighbours have nobody else to report them."""
-        time.sleep(_INQUEST_SECONDS)
+    def _probe_neighbours_of(self, dead: int) -> None:
+        """Probes a dead rank's other neighbours, and theirs in turn if they are dead too.
+
+        A rank that died together with all its neighbours has nobody else to report its death.
+        """
+        time.sleep(_PROBE_DELAY_SECONDS)
         everyone = self._everyone
         found = [index for index, contact in enumerate(everyone) if contact.rank == dead]
         for index in found:
@@ -239,7 +266,7 @@ class Tree:
         next_tick = 0.0
         while not self._closing:
             poller = select.poll()
-            poller.register(self._alarm, select.POLLIN)
+            poller.register(self._wake_reader, select.POLLIN)
             with self._lock:
                 neighbours = {n.socket.fileno(): n for n in self._neighbours}
                 for fd, neighbour in neighbours.items():
@@ -248,7 +275,7 @@ class Tree:
                 if fd in neighbours:
                     _despite_errors(partial(self._serve, neighbours[fd]))
                 else:
-                    self._alarm.recv(4096)
+                    self._wake_reader.recv(4096)
             if time.monotonic() >= next_tick:
                 _despite_errors(self._observer.on_tick)
                 next_tick = time.monotonic() + TICK_SECONDS
@@ -286,6 +313,7 @@ class Tree:
                     del sender.progress[next(iter(sender.progress))]
 
     def _lose(self, neighbour: _Neighbour) -> None:
+        """Drops a neighbour whose connection has ended. Without a goodbye, that is a death."""
         with self._lock:
             self._neighbours.remove(neighbour)
             neighbour.socket.close()
@@ -296,12 +324,12 @@ class Tree:
                 self._healer = healer
         if neighbour.greeted and neighbour.rank not in self._gone:
             self.announce({"type": "died", "rank": neighbour.rank, "host": neighbour.host})
-            inquest = partial(self._inquire_around, neighbour.rank)
-            threading.Thread(target=inquest, name="hetccl-inquest", daemon=True).start()
+            probe = partial(self._probe_neighbours_of, neighbour.rank)
+            threading.Thread(target=probe, name="hetccl-inquest", daemon=True).start()
 
 
 def _despite_errors(work: Callable[[], None]) -> None:
-    """If the tree's thread ended, no failure would be heard of again."""
+    """Logs an error and carries on. If the tree's thread ended, no failure would be reported."""
     try:
         work()
     except Exception:

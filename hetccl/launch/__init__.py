@@ -1,4 +1,4 @@
-"""This process's place in its job, from whichever launcher started it. Imports no torch."""
+"""Finds this process's rank under torchrun, mpirun, mpiexec or srun, without importing torch."""
 
 from __future__ import annotations
 
@@ -20,12 +20,16 @@ _DEVICE_LISTS = (
 
 
 def find() -> Place | None:
-    """Where launchers nest, the innermost: torchrun runs under MPI, and both run under Slurm."""
-    outer = _scheduled()
+    """This process's place in its job, or None if no launcher started it.
+
+    Launchers can nest: torchrun may run under MPI, and either may run under Slurm. The innermost
+    one decides.
+    """
+    outer = _outer_place()
     if number("RANK") is None:
         return outer
     if outer and number("WORLD_SIZE") in (None, outer.size) and not number("LOCAL_WORLD_SIZE"):
-        # No inner launcher is at work, so RANK can only repeat the outer one's.
+        # No inner launcher is running, so RANK must be a copy of the outer launcher's rank.
         if number("RANK") != outer.rank:
             raise ValueError(
                 f"RANK={number('RANK')}, but {outer.launcher} made this rank {outer.rank}; "
@@ -38,7 +42,8 @@ def find() -> Place | None:
     return replace(place, meet=outer.meet) if outer and same else place
 
 
-def _scheduled() -> Place | None:
+def _outer_place() -> Place | None:
+    """The place that MPI's launcher or Slurm gave this process."""
     return mpi.find_open_mpi() or mpi.find_mpich() or slurm.find()
 
 
@@ -47,15 +52,20 @@ def under_launcher() -> bool:
 
 
 def local_rank() -> int | None:
-    # Some programs set only this for their workers, and some set it to -1 for "not distributed".
+    """This process's index among the ranks of its host, if any launcher has given one."""
+    # Some programs set LOCAL_RANK for their workers without setting RANK, and some set it to -1 to
+    # mean "not distributed".
     if os.environ.get("LOCAL_RANK") != "-1" and (given := number("LOCAL_RANK")) is not None:
         return given
-    outer = _scheduled()
+    outer = _outer_place()
     return outer.local_rank if outer else None
 
 
 def export() -> None:
-    """Sets the variables that torchrun would have set. Without a launcher it sets none."""
+    """Sets the environment variables that torchrun would have set.
+
+    Does nothing without a launcher.
+    """
     place = find()
     if place is None:
         return
@@ -80,7 +90,11 @@ def export() -> None:
 
 
 def _device_index(local: int) -> int:
-    """Programs index their devices by LOCAL_RANK, and a task may be shown only its own."""
+    """Wraps a local rank to the number of visible devices.
+
+    Programs use LOCAL_RANK as a device index, but a scheduler may show each task only its own
+    device.
+    """
     if os.environ.get("HETCCL_DEVICE", "").strip().lower() == "cpu":
         return local
     lists = [os.environ.get(name, "").strip(", ") for name in _DEVICE_LISTS]
@@ -89,7 +103,7 @@ def _device_index(local: int) -> int:
 
 
 def init_world() -> None:
-    """Makes hetccl's default group from whichever launcher started this process."""
+    """Makes a default process group on hetccl, under whichever launcher started this process."""
     export()
     import torch.distributed as dist
 

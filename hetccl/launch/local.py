@@ -1,4 +1,4 @@
-"""Starting a job's ranks on this host, where no launcher has."""
+"""Starts a job's ranks on this host, for commands that were run without a launcher."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
-# How long the other ranks get to report a failure before they are ended.
+# After one rank fails, how long the others get to report their errors before they are killed.
 _GRACE_SECONDS = 10.0
 
 
 def run_local_ranks(arguments: Sequence[str], settings: Sequence[Mapping[str, str]]) -> int:
-    """Runs Python with `arguments` once for each entry of `settings`. Returns an exit status."""
+    """Runs one rank of Python with `arguments` for each set of environment variables in `settings`.
+
+    Returns the exit status: 1 if any rank failed.
+    """
     from torch.distributed import TCPStore
 
-    # Held here, as torchrun's agent holds it, so that no rank has to find a free port.
+    # This process hosts the store, as torchrun's agent does, so no rank has to find a free port.
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     threads = max(1, len(os.sched_getaffinity(0)) // len(settings))
     shared = {

@@ -1,4 +1,4 @@
-"""A process of Open MPI's mpirun, or of MPICH's mpiexec."""
+"""Finds the place of a process that Open MPI's mpirun or MPICH's mpiexec started."""
 
 from __future__ import annotations
 
@@ -24,18 +24,21 @@ def find_open_mpi() -> Place | None:
 
 
 def find_mpich() -> Place | None:
-    # `srun --mpi=pmi2` sets PMI_RANK too, and Slurm's own variables then say more.
+    # `srun --mpi=pmi2` also sets PMI_RANK, but Slurm's own variables then give more information.
     by_srun = "SLURM_STEP_ID" in os.environ and "MPI_LOCALRANKID" not in os.environ
     if "PMI_RANK" not in os.environ or by_srun:
         return None
     ranks = rank_within("PMI_RANK", "PMI_SIZE")
     place = Place("mpiexec", *ranks, number("MPI_LOCALRANKID"), number("MPI_LOCALNRANKS", least=1))
-    job = _proxy_process if place.local_size == place.size else str
+    job = _pmi_server_pid if place.local_size == place.size else str
     return replace(place, meet=partial(_meet, place, job))
 
 
-def _proxy_process() -> str:
-    """MPICH exports no name for a job. On one host, the process behind PMI_FD stands for it."""
+def _pmi_server_pid() -> str:
+    """A name for an MPICH job on one host: the id of the process at the other end of PMI_FD.
+
+    MPICH itself exports no name for a job.
+    """
     descriptor = number("PMI_FD")
     if descriptor is not None:
         with (
@@ -48,15 +51,21 @@ def _proxy_process() -> str:
 
 
 def _meet(place: Place, job: Callable[[], str], address: str) -> tuple[str, int]:
-    # Open MPI cannot start twice in a rank, so MPI is left to the program wherever possible.
+    """The address and port of rank 0's store.
+
+    `job` returns a name that all the job's ranks share.
+    """
+    # Open MPI cannot be initialised twice in one rank, and the user's program may need it. So use
+    # MPI only when rank 0's host cannot be found otherwise.
     if address or place.local_size == place.size:
         return address or LOOPBACK, port_of(job())
     return _ask_rank_zero(place)
 
 
 def _ask_rank_zero(place: Place) -> tuple[str, int]:
+    """Has rank 0 broadcast its host and a free port through mpi4py."""
     cure = f"or have {place.launcher} export MASTER_ADDR as rank 0's host"
-    ours = "mpi4py.MPI" not in sys.modules
+    we_start_mpi = "mpi4py.MPI" not in sys.modules
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -74,6 +83,6 @@ def _ask_rank_zero(place: Place) -> tuple[str, int]:
         host, port = MPI.COMM_WORLD.bcast(own)
         return host, port
     finally:
-        # The launcher ends the job if a rank that has started MPI exits without ending it.
-        if ours:
+        # The launcher kills the job if a rank that initialised MPI exits without finalising it.
+        if we_start_mpi:
             MPI.Finalize()

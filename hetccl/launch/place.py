@@ -1,4 +1,4 @@
-"""What every launcher tells a process, and the parts that reading it has in common."""
+"""A process's place in its job, and helpers for reading it from a launcher's variables."""
 
 from __future__ import annotations
 
@@ -9,23 +9,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 LOOPBACK = "127.0.0.1"
-# Below the kernel's ephemeral ports, and below torch's default.
+# The ports for a store: below the kernel's ephemeral range, and below torch's default of 29500.
 _PORTS = range(20000, 29400)
 
 
 @dataclass(frozen=True)
 class Place:
+    """What a launcher tells a process: its rank in the job and on its host, and both sizes."""
+
     launcher: str
     rank: int
     size: int
     local_rank: int | None
     local_size: int | None
-    # The address and port of rank 0's store, given MASTER_ADDR or "". May wait for the other ranks.
+    # Takes MASTER_ADDR, or "" if that is unset, and returns the address and port of rank 0's store.
+    # It may wait for the other ranks.
     meet: Callable[[str], tuple[str, int]] | None = None
 
 
 def number(name: str, least: int = 0, most: int = 2**31 - 1) -> int | None:
-    """The variable's value, or None if it is unset or empty."""
+    """An environment variable as a whole number, or None if it is unset or empty."""
     text = os.environ.get(name, "").strip()
     if not text:
         return None
@@ -37,6 +40,7 @@ def number(name: str, least: int = 0, most: int = 2**31 - 1) -> int | None:
 
 
 def rank_within(rank_name: str, size_name: str) -> tuple[int, int]:
+    """Reads a rank and a size from the two named variables, and checks that they agree."""
     rank, size = number(rank_name), number(size_name, least=1)
     if rank is None or size is None:
         missing = rank_name if rank is None else size_name
@@ -47,7 +51,10 @@ def rank_within(rank_name: str, size_name: str) -> tuple[int, int]:
 
 
 def port_of(job: str) -> int:
-    """One that a job's ranks agree on without talking, and that another job is unlikely to have."""
+    """A port derived from the job's name.
+
+    The job's ranks all get the same port without talking, and another job is unlikely to get it.
+    """
     return _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
 
 

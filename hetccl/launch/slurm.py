@@ -1,4 +1,4 @@
-"""A task of srun."""
+"""Finds the place of a process that Slurm's srun started."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from functools import partial
 from ..common import hostlist
 from .place import LOOPBACK, Place, number, port_of, rank_within
 
-# Slurm numbers its own steps, such as salloc's shell, from here.
+# Slurm numbers its special steps, such as salloc's shell, from this value up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _MOST_NODES = 1 << 20
 
 
 def find() -> Place | None:
-    # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it runs only once.
+    # Require a step: a batch script also has SLURM_PROCID and SLURM_NTASKS, but runs only once.
     step = os.environ.get("SLURM_STEP_ID", "")
     if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _typed_in_a_shell():
         return None
-    # In a step over several components, these two count over all of them.
+    # In a heterogeneous step, these two variables count over all of its components.
     rank, size = rank_within("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     neighbours = os.environ.get("SLURM_GTIDS")
     local_size = len(neighbours.split(",")) if neighbours else None
@@ -26,10 +26,10 @@ def find() -> Place | None:
 
 
 def _typed_in_a_shell() -> bool:
-    """Under `srun --pty bash`, where the step's other tasks do not run the command."""
+    """Whether the command was typed under `srun --pty bash`, so that no other task runs it."""
     if "SLURM_PTY_PORT" not in os.environ or number("SLURM_TASK_PID") == os.getpid():
         return False
-    # The tasks of an srun typed in that shell inherit the variable, but not the terminal.
+    # The tasks of an srun typed in that shell inherit SLURM_PTY_PORT, but not the terminal.
     try:
         os.close(os.open(os.ctermid(), os.O_RDONLY))
     except OSError:
@@ -43,10 +43,11 @@ def _meet(rank: int, address: str) -> tuple[str, int]:
 
 
 def _first_node(rank: int) -> str:
+    """The host of rank 0, as every rank can work it out from Slurm's variables."""
     nodes = _nodes("SLURM_STEP_NODELIST")
     if len(nodes) == 1:
         return LOOPBACK
-    # A heterogeneous step's list is sorted by name, but its ranks are dealt by component.
+    # A heterogeneous step lists its nodes by name, but numbers its ranks by component.
     in_step = set(nodes)
     first = next(node for node in (*_nodes_by_component(), *nodes) if node in in_step)
     here = os.environ.get("SLURMD_NODENAME", first)
@@ -61,7 +62,7 @@ def _first_node(rank: int) -> str:
 def _nodes_by_component() -> list[str]:
     nodes: list[str] = []
     for component in range(number("SLURM_HET_SIZE") or 0):
-        # An srun that makes its own allocation may set only the older spelling.
+        # An srun that makes its own allocation may set only the older name, with PACK.
         names = [f"SLURM_JOB_NODELIST_{kind}_GROUP_{component}" for kind in ("HET", "PACK")]
         nodes += next((_nodes(name) for name in names if name in os.environ), [])
     return nodes

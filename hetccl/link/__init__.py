@@ -1,1 +1,1 @@
-"""Links between ranks: the contract that a transport meets, and the buffers that links take."""
+"""Links between ranks: the interface of a transport, and how links are chosen, sized and made."""

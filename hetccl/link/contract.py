@@ -1,4 +1,4 @@
-"""What a transport implements: one for each kind of link, such as `shm` or `rdma`."""
+"""The interface that a transport plug-in implements, such as `shm` or `rdma`."""
 
 from __future__ import annotations
 
@@ -14,72 +14,100 @@ from .link import Link, Meeting
 class Uplink(NamedTuple):
     """A NIC through which a rank reaches other hosts."""
 
-    name: str  # unique to the port
+    name: str  # unique to the NIC's port
     gigabits: float
-    near: bool  # reached without crossing between processors
-    label: str  # what the host calls it
+    near: bool  # whether the rank reaches it without crossing between CPU sockets
+    label: str  # the NIC's name on its host
 
 
 class Remark(NamedTuple):
+    """One line that `hetccl doctor` prints about a transport."""
+
     text: str
-    # Then the text has the cure.
+    # The text of a problem also says how to cure it.
     is_problem: bool = False
 
 
 class Transport(ABC):
+    """One way of moving data between two ranks. A process has one instance of each transport.
+
+    Methods that take `PeerInfo` must answer from it alone, so that all ranks reach the same choice.
+    """
+
     name: str
-    # With HETCCL_TRANSPORT=auto, a pair of ranks takes the highest that can join them.
+    # With HETCCL_TRANSPORT=auto, two ranks use the transport of highest preference that can join
+    # them.
     preference: int
-    # Whether its ends meet over a Unix socket, which can carry descriptors.
+    # Whether the two ends connect over a Unix socket, which can pass file descriptors.
     local: bool
-    # How many rings of slots each end pays for.
+    # How many rings of slots each end of a link allocates.
     rings: int
-    # Whether `connect` can raise LinkError, and so leave its slots to one that stages.
+    # Whether `connect` can raise LinkError. Host memory is then also reserved for each link, in
+    # case a transport that stages has to take over.
     fallible = False
-    # The HETCCL_* variables that it reads.
+    # The HETCCL_* variables that the transport reads, without the prefix.
     settings: tuple[str, ...] = ()
 
     def nics(self) -> list[str]:
-        """The names of this host's NICs that it could use."""
+        """The names of this host's NICs that the transport could use."""
         return []
 
     def advertise(self, backend: Backend, wanted: str, nics: Sequence[str] = ()) -> Any:
-        """JSON for this rank's card, under `adverts[name]`.
+        """What other ranks need to know of this rank, as JSON.
 
-        `wanted` is its HETCCL_TRANSPORT, and `nics` are those that a topology file gives it.
+        They find it in `PeerInfo.adverts[name]`.
+
+        `wanted` is the rank's HETCCL_TRANSPORT, and `nics` are the NICs that a topology file gives
+        it.
         """
         return None
 
     def examine(self, backend: Backend) -> list[Remark]:
-        """What `hetccl doctor` says of this host."""
+        """What `hetccl doctor` should report about the transport on this host."""
         return []
 
     def direct(self, info: PeerInfo) -> bool:
-        """Whether the slots at that rank's end are device memory."""
+        """Whether the slots at the given rank's end of a link are in device memory."""
         return False
 
     def staging(self, info: PeerInfo) -> str | None:
-        """Why they are not, and the cure, if the transport itself is not the reason."""
+        """Why the given rank must stage its data through host memory, and how to cure that.
+
+        Returns None if the rank does not stage, or if the transport always does.
+        """
         return None
 
     def uplinks(self, info: PeerInfo) -> list[Uplink]:
+        """The NICs through which the transport would carry the given rank's traffic."""
         return []
 
     def expected(self, one: PeerInfo, other: PeerInfo) -> bool:
-        """Whether users would take its use for granted, and so must hear of a refusal."""
+        """Whether users would expect the transport between these ranks.
+
+        If so, a refusal is a warning.
+        """
         return False
 
     def free_unused(self) -> None:  # noqa: B027
-        """Frees what closed links had to leave behind. It may wait for the device's streams."""
+        """Frees memory that closed links could not free at once.
+
+        May wait for the device's streams.
+        """
 
     @abstractmethod
     def refusal(self, one: PeerInfo, other: PeerInfo) -> str | None:
-        """Why it cannot join two ranks, if it cannot. The same for either order."""
+        """Why the transport cannot join two ranks, or None if it can.
+
+        Their order must not matter.
+        """
 
     @abstractmethod
     def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:
-        """The slot beyond which it gets no faster."""
+        """The slot size beyond which a link between these ranks gets no faster."""
 
     @abstractmethod
     def connect(self, meeting: Meeting) -> Link:
-        """Called at both ends at once. If it raises LinkError at one, it does at both."""
+        """Makes this end of a link, while the peer makes the other.
+
+        If it raises LinkError at one end, it must raise LinkError at both.
+        """

@@ -1,4 +1,4 @@
-"""A link: one channel in each direction between two ranks, as a transport builds it."""
+"""A link joins two ranks with one channel in each direction. Transports build links from here."""
 
 from __future__ import annotations
 
@@ -18,29 +18,30 @@ MoreConnections = Callable[[int], list[Connection]]
 
 
 class LinkError(Exception):
-    """The transport cannot join the two ends after all, and both know. Another may be tried."""
+    """The transport failed to join two ranks, and both ends know it. Another may be tried."""
 
 
 @dataclass
 class Meeting:
-    """One end of a link that is being made."""
+    """Everything that `Transport.connect` needs in order to make one end of a link."""
 
     connection: Connection
+    # Whether this end opened the connection. Exactly one end did.
     dialed: bool
     backend: Backend
     me: PeerInfo
     peer: PeerInfo
     lane: Lane
     slot_bytes: int
-    # Opens further authenticated connections; both ends get them in the same order.
+    # Opens that many more authenticated connections. Both ends get them in the same order.
     more_connections: MoreConnections
-    # Fails the group, for a cause that a mover has found.
+    # Fails the group with the given cause. A transport calls this when a working link breaks.
     fail: Callable[[str], None]
-    # Whether the core runs the rank's calls on it, and those wait for no other kind of link.
+    # Whether the C core runs this rank's calls, and they wait on links of this transport only.
     is_the_only_kind: bool
-    # Whether it has a traffic class of its own, and yields to the others.
+    # Whether the link is in the bulk traffic class, which yields to all other traffic.
     is_bulk: bool
-    # Whatever the link holds, released when it closes or fails to be made.
+    # Whatever the link holds. It is released when the link closes, or if it cannot be made.
     resources: ExitStack = field(default_factory=ExitStack)
 
     @property
@@ -48,13 +49,16 @@ class Meeting:
         return RING_SLOTS * self.slot_bytes
 
     def private_memory(self, nbytes: int) -> HostMemory:
-        """Host memory that begins with a link's page of counters."""
+        """Allocates host memory for this end alone. Its first page holds the link's counters."""
         memory = HostMemory(nbytes)
         _core.page_init(memory.address)
         return memory
 
     def shared_memory(self, nbytes: int) -> HostMemory:
-        """The same, mapped by both ends. It has no name, so nothing outlives the two."""
+        """Allocates host memory that both ends map. Its first page holds the link's counters.
+
+        Both ends must call this. The memory has no name, so it cannot outlive the two processes.
+        """
         fd = os.memfd_create("hetccl") if self.dialed else self.connection.receive_descriptor()
         try:
             if not self.dialed:
@@ -69,6 +73,13 @@ class Meeting:
 
 
 class Link:
+    """One rank's end of a link: a ring of slots to send from, another to receive in, and counters.
+
+    A link may have a *mover*: a thread or process that carries slots to the peer on this rank's
+    behalf, as the TCP pump and the RDMA proxy do. The rank then shares its counters with the mover.
+    Without a mover, the two ranks share the slots and counters directly.
+    """
+
     def __init__(
         self,
         meeting: Meeting,
@@ -79,25 +90,26 @@ class Link:
         mover: bool,
         driven: bool = False,
     ) -> None:
-        """`memory` begins with the counters; `tx` and `rx` are the first slots of the two rings.
+        """`memory` begins with the counters. `tx` and `rx` are the first slots of the two rings.
 
-        With a `mover`, the counters' other user works for this rank; without, it is the peer.
-        If it is `driven`, the rank's own waits do the mover's work.
+        `driven` means that the mover has no thread: the rank does the mover's work while it waits.
         """
         self.peer, self.slot_bytes, self.tx, self.rx = meeting.peer, meeting.slot_bytes, tx, rx
         self.direct = tx.base is not None
-        # For the statistics and the log.
+        # The transport's name and its own remarks, for the stats and the log.
         self.transport = self.details = ""
         self._resources = meeting.resources
-        # What to add to a counter's address for a device stream to reach it.
+        # Added to a counter's host address, this gives the address that a device's stream must use.
         self.device_shift = 0
         if isinstance(meeting.backend, DeviceBackend):
             pinned = self._resources.enter_context(meeting.backend.pinned(memory))
             self.device_shift = pinned - memory.address
         by_stream = bool(meeting.peer.device) and meeting.lane is not Lane.P2P
         by_core = not (meeting.me.device or meeting.peer.device)
-        # A device's stream cannot read descriptors, so a link between two of them has none.
+        # A slot's descriptor holds its length and its call's stamp. A device's stream cannot read
+        # descriptors, so they are left out when the peer's stream reads the slots directly.
         self.needs_descriptors = mover or not by_stream
+        # The core watches this socket to see the peer go. A mover does that by itself.
         lifeline = (
             -1 if mover else self._resources.enter_context(meeting.connection.twin()).fileno()
         )
@@ -109,7 +121,8 @@ class Link:
             meeting.slot_bytes,
             meeting.peer.rank,
             by_stream and not mover,
-            # A host library's own threads need the core while its ranks compare stamps.
+            # Spin while waiting only with a core to spare, and never on the stamp lane: there the
+            # CPU library's own threads need the core.
             meeting.me.cores > (mover and not driven) and meeting.lane is not Lane.STAMP,
             by_core and not mover and abs(tx.address - rx.address) == meeting.ring_bytes,
             lifeline,
@@ -118,5 +131,8 @@ class Link:
         )
 
     def close(self) -> None:
-        """The peer can still read what was sent. Its guard must have been closed."""
+        """Releases this end.
+
+        The peer can still read what was sent. Close the group's guard first.
+        """
         self._resources.close()

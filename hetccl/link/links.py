@@ -1,7 +1,7 @@
-"""A group's links, each made on first use.
+"""A group's links to its other ranks, each made when it is first used.
 
-Either end may dial. The other end answers on a thread of its own, so a call never waits for its
-peer's call in order to connect.
+Either end may dial. The other end answers on a thread of the listener's, so connecting never has to
+wait until the peer makes a call.
 """
 
 from __future__ import annotations
@@ -28,13 +28,18 @@ from .budget import Bytes, budget, slots_of_link
 from .link import Link, LinkError, Meeting, MoreConnections
 from .selection import Choice, choose_transport, require_direct
 
+# The share of the budget's next allowance that one link for send and receive may take.
 _P2P_SHARE = 0.25
 _STAMP_SLOT_BYTES = 1024
+# How long a rank whose dial failed waits to see whether the peer's own dial has succeeded.
 _RACE_SECONDS = 0.1
+# A bulk link's ring holds this much traffic at most, which bounds how long it delays other traffic.
 _BULK_SECONDS_IN_FLIGHT = 1e-3
 
 
 class Links:
+    """One rank's links in one group, by peer and lane. Peers are ranks within the group."""
+
     def __init__(
         self,
         name: str,
@@ -52,7 +57,7 @@ class Links:
         self._health, self._is_bulk = health, is_bulk
         domain = topology.domains[topology.domain_of[rank]]
         transports = [choice.transport for choice in choices.values()]
-        # A transport that can fail may leave some pairs to another.
+        # A transport that can fail to connect may be replaced by another for some peers.
         self._has_one_kind = (
             not (health.me.device or domain.library)
             and len({each.name for each in transports}) == 1
@@ -60,9 +65,10 @@ class Links:
         )
         self._changed = threading.Condition()
         self._links: dict[tuple[int, Lane], Link] = {}
-        # Links that exist or are being made.
+        # The links that exist or are being made.
         self._claimed: set[tuple[int, Lane]] = set()
-        # SimpleQueue.get can miss its timeout, in some releases of Python.
+        # Connections that the peer opened with `connection()`. This is not a SimpleQueue, whose
+        # `get` can miss its timeout in some releases of Python.
         self._connections: queue.Queue[Connection] = queue.Queue()
         self._closed = False
 
@@ -70,7 +76,10 @@ class Links:
         return self._links.copy()
 
     def get(self, peer: int, lane: Lane) -> Link:
-        """Raises OSError if the peer cannot be reached, and ValueError if a limit forbids it."""
+        """Returns the link to `peer` on `lane`, and makes it first if need be.
+
+        Raises OSError if the peer cannot be reached, and ValueError if a limit forbids the link.
+        """
         key = peer, lane
         timeout = self._health.timeout if lane is Lane.P2P else self._health.timeout_in_force
         with self._changed:
@@ -81,7 +90,8 @@ class Links:
                 self._dial(peer, lane, timeout)
         except BaseException as error:
             with self._changed:
-                # The peer's own dial may have won, and the peer have sent all it had and left.
+                # The peer may have dialed at the same time, made the link, sent its data and left.
+                # Our own dial then fails, although the link is good.
                 lost_race = isinstance(error, OSError) and self._changed.wait_for(
                     lambda: key in self._links, _RACE_SECONDS
                 )
@@ -97,41 +107,45 @@ class Links:
             return self._links[key]
 
     def needed(self, peer: int, lane: Lane) -> Link:
-        """The same, but a peer that cannot be reached fails the group."""
+        """Like `get`, but fails the whole group if the peer cannot be reached."""
         try:
             return self._links.get((peer, lane)) or self.get(peer, lane)
         except OSError as error:
-            info = self._peer_infos[peer]
+            peer_info = self._peer_infos[peer]
             if error.errno == errno.EMFILE:
-                self._health.fail_on(error, f"connecting to {info}")
+                self._health.fail_on(error, f"connecting to {peer_info}")
             if isinstance(error, TimeoutError) and not self._closed:
-                self._health.time_out(f"{info} to answer a connection")
-            cause = f"{self._health.me} cannot reach {info}: {error}"
-            raise self._health.fail_unless_explained(cause, [info.rank]) from None
+                self._health.time_out(f"{peer_info} to answer a connection")
+            cause = f"{self._health.me} cannot reach {peer_info}: {error}"
+            raise self._health.fail_unless_explained(cause, [peer_info.rank]) from None
 
     def connection(self, peer: int) -> Connection:
-        """In a group of two: a connection for the caller's own messages. Both ends ask for it."""
-        health, info, local = (
-            self._health,
-            self._peer_infos[peer],
-            self._choices[peer].transport.local,
-        )
+        """Opens a connection for the caller's own messages, in a group of two.
+
+        Both ranks must call.
+        """
+        health, peer_info = self._health, self._peer_infos[peer]
+        local = self._choices[peer].transport.local
         if self._rank < peer:
             hello = {"to": "link", "group": self._name, "lane": None}
             try:
-                return self._listener.dial(info, local, health.timeout, health.check, **hello)
+                return self._listener.dial(peer_info, local, health.timeout, health.check, **hello)
             except OSError as error:
-                cause = f"{health.me} cannot reach {info}: {error}"
-                raise health.fail_unless_explained(cause, [info.rank]) from None
+                cause = f"{health.me} cannot reach {peer_info}: {error}"
+                raise health.fail_unless_explained(cause, [peer_info.rank]) from None
         deadline = time.monotonic() + health.timeout
         while True:
             with suppress(queue.Empty):
                 return self._connections.get(timeout=0.1)
             if time.monotonic() > deadline:
-                health.time_out(f"{info} to connect", health.timeout, [info.rank])
+                health.time_out(f"{peer_info} to connect", health.timeout, [peer_info.rank])
             health.check()
 
     def answer(self, connection: Connection, hello: Message) -> None:
+        """Handles a peer's dial, on a thread of the listener's.
+
+        `hello` is the peer's first message.
+        """
         if hello["lane"] is None:
             kept = Connection(connection.twin(), self._health.timeout)
             kept.check = self._health.check
@@ -139,7 +153,7 @@ class Links:
         peer, lane = hello["rank"], Lane(hello["lane"])
         connection.timeout, connection.check = self._health.timeout, self._health.check
         with self._changed:
-            # When both ends dial at once, the lower rank's call goes through.
+            # When both ends dial at once, the lower rank's dial wins.
             if (peer, lane) in self._claimed and self._rank < peer:
                 return connection.send(slot_bytes=None)
             self._claimed.add((peer, lane))
@@ -150,7 +164,7 @@ class Links:
             further.put((greeting["index"], Connection(extra.twin(), connection.timeout)))
 
         def more_connections(count: int) -> list[Connection]:
-            # The dialer writes this once it has opened them all, or hangs up.
+            # The dialer sends this message once it has opened all the connections.
             connection.receive()
             arrived = dict(further.get(timeout=connection.timeout) for _ in range(count))
             return [arrived[index] for index in range(count)]
@@ -166,14 +180,14 @@ class Links:
             )
             connection.send()
         except (ConnectionError, TimeoutError):
-            raise  # The dialer, or the control tree, reports that.
+            raise  # The dialer or the control tree reports these failures.
         except Exception as error:
             self._health.fail_on(error, f"connecting to {self._peer_infos[peer]}")
         finally:
             del self._listener.handlers[token]
 
     def flush(self) -> None:
-        """Waits until movers have passed on all that was sent."""
+        """Waits, within the timeout, until the links' movers have passed on all that was sent."""
         deadline = time.monotonic() + self._health.timeout
         for link in self.existing().values():
             while not _core.link_flushed(link.core) and time.monotonic() < deadline:
@@ -190,11 +204,11 @@ class Links:
             transport.free_unused()
 
     def _dial(self, peer: int, lane: Lane, timeout: float) -> None:
-        info, local = self._peer_infos[peer], self._choices[peer].transport.local
+        peer_info, local = self._peer_infos[peer], self._choices[peer].transport.local
         slot_bytes = self._slot_bytes(peer, lane)
 
         def dial(**hello: object) -> Connection:
-            return self._listener.dial(info, local, timeout, self._health.check, **hello)
+            return self._listener.dial(peer_info, local, timeout, self._health.check, **hello)
 
         def more_connections(count: int) -> list[Connection]:
             connections = [dial(to=reply["token"], index=index) for index in range(count)]
@@ -211,13 +225,17 @@ class Links:
                 self._make(meeting, peer)
 
     def _slot_bytes(self, peer: int, lane: Lane) -> int:
-        choice, me, info = self._choices[peer], self._health.me, self._peer_infos[peer]
-        require_direct(me, info, choice)
+        """The slot size that this rank proposes for a link.
+
+        The two ends use the smaller proposal.
+        """
+        choice, me, peer_info = self._choices[peer], self._health.me, self._peer_infos[peer]
+        require_direct(me, peer_info, choice)
         if lane is Lane.STAMP:
             return _STAMP_SLOT_BYTES
         if lane is not Lane.P2P:
             return self._topology.slot_bytes(lane)
-        best = choice.transport.best_slot_bytes(me, info)
+        best = choice.transport.best_slot_bytes(me, peer_info)
         if self._is_bulk and (uplinks := choice.transport.uplinks(me)):
             rate = sum(uplink.gigabits for uplink in uplinks) * 1e9 / 8
             best = min(best, int(rate * _BULK_SECONDS_IN_FLIGHT / RING_SLOTS))
@@ -232,23 +250,26 @@ class Links:
         slot_bytes: int,
         more: MoreConnections,
     ) -> Meeting:
-        me, info = self._health.me, self._peer_infos[peer]
+        me, peer_info = self._health.me, self._peer_infos[peer]
 
         def fail(cause: str) -> None:
-            self._health.fail(PeerError, f"{me} lost its link to {info}: {cause}", [info.rank])
+            message = f"{me} lost its link to {peer_info}: {cause}"
+            self._health.fail(PeerError, message, [peer_info.rank])
 
-        alone = self._has_one_kind and lane is not Lane.P2P
+        is_the_only_kind = self._has_one_kind and lane is not Lane.P2P
         return Meeting(
-            connection, dialed, self._backend, me, info, lane, slot_bytes, more, fail, alone,
-            self._is_bulk,
+            connection, dialed, self._backend, me, peer_info, lane, slot_bytes, more, fail,
+            is_the_only_kind, self._is_bulk,
         )  # fmt: skip
 
     def _make(self, meeting: Meeting, peer: int) -> None:
+        """Builds this end of a link, and registers it with the group's guard."""
         with ExitStack() as on_error:
             on_error.enter_context(meeting.resources)
             link, choice = self._connect(meeting, self._choices[peer])
             if meeting.dialed:
-                # Once the peer has it too, it finds what we send even if we leave at once.
+                # Wait until the peer has registered the link too. It will then find what we send,
+                # even if we leave right after sending.
                 meeting.connection.receive()
             with self._changed:
                 if self._closed:
@@ -261,11 +282,14 @@ class Links:
         _report(meeting, link, choice)
 
     def _connect(self, meeting: Meeting, choice: Choice) -> tuple[Link, Choice]:
-        """Over the chosen transport or, if that proves useless, the next that can use the wire."""
-        me, info, first = meeting.me, meeting.peer, choice.transport
+        """Connects over the chosen transport, or over the next best if that raises LinkError.
+
+        Only transports that meet over the same kind of socket can take over the open connection.
+        """
+        me, peer_info, first = meeting.me, meeting.peer, choice.transport
         others = {name: t for name, t in selection.transports().items() if t.local == first.local}
         failures: dict[str, str] = {}
-        # The group has already reserved for its other lanes.
+        # The group reserved memory for the other lanes when it was made.
         if meeting.lane is Lane.P2P:
             amount = Bytes().plus(slots_of_link(first, me), meeting.slot_bytes)
             budget.reserve(amount)
@@ -276,28 +300,31 @@ class Links:
                 link.transport = choice.transport.name
                 return link, choice
             except LinkError as error:
-                # What it took stays until the link closes: freeing waits for the device's streams.
+                # The failed transport's memory is kept until the link closes, because freeing it
+                # would wait for the device's streams.
                 failures[choice.transport.name] = str(error)
             try:
-                choice = choose_transport(me, info, others, failures)
-                require_direct(me, info, choice)
+                choice = choose_transport(me, peer_info, others, failures)
+                require_direct(me, peer_info, choice)
             except ValueError as error:
                 self._health.fail(HetcclError, str(error))
                 raise self._health.error() from None
 
 
 def _report(meeting: Meeting, link: Link, choice: Choice) -> None:
-    me, info, name = meeting.me, meeting.peer, link.transport
+    """Logs a new link, and warns if it stages data or misses the transport that users expect."""
+    me, peer_info, name = meeting.me, meeting.peer, link.transport
     log.info(
         "hetccl rank %d: %s link to rank %d over %s (%s), slots of %d bytes",
-        me.rank, meeting.lane.value, info.rank, name,
+        me.rank, meeting.lane.value, peer_info.rank, name,
         "; ".join(filter(None, (choice.reason, link.details))), meeting.slot_bytes,
     )  # fmt: skip
     staged = bool(me.device) and not link.direct
     cause = choice.transport.staging(me) if staged else None
-    if cause or (staged and info.device and not choice.forced):
+    if cause or (staged and peer_info.device and not choice.forced):
         cause = cause or choice.reason
         message = f"rank {me.rank} stages device data through the host over {name} ({cause})"
         warn_once(message, topic=f"staging over {name}")
     elif choice.regret:
-        warn_once(f"rank {me.rank} reaches {info} over {name}, and {choice.regret}", topic=name)
+        message = f"rank {me.rank} reaches {peer_info} over {name}, and {choice.regret}"
+        warn_once(message, topic=name)

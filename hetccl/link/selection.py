@@ -13,7 +13,7 @@ from .contract import Transport
 
 @cache
 def transports() -> dict[str, Transport]:
-    """By name, the preferred first."""
+    """The installed transports by name, the most preferred first."""
     found = [entry.load()() for entry in entry_points(group="hetccl.transports")]
     if not found:
         raise ValueError("hetccl is importable but not installed; run `python -m pip install .`")
@@ -21,14 +21,18 @@ def transports() -> dict[str, Transport]:
 
 
 def transport_settings() -> dict[str, tuple[str, ...]]:
+    """For each transport, the HETCCL_* variables that it reads."""
     return {name: transport.settings for name, transport in transports().items()}
 
 
 class Choice(NamedTuple):
+    """The transport chosen for a pair of ranks, and why."""
+
     transport: Transport
-    forced: bool
-    # Why the better ones were passed over, and of those the one that users expected.
+    forced: bool  # whether HETCCL_TRANSPORT named it
+    # Why the more preferred transports were passed over.
     reason: str
+    # Why a transport that users would expect was passed over, or "". It is shown as a warning.
     regret: str
 
 
@@ -38,12 +42,16 @@ def choose_transport(
     transports: Mapping[str, Transport],
     failures: Mapping[str, str] | None = None,
 ) -> Choice:
-    """The transport between two ranks. `failures` has those that were tried, and what happened."""
+    """Chooses the best transport that can join two ranks, or raises ValueError.
+
+    `failures` maps each transport that has already failed to connect them to its error.
+    HETCCL_TRANSPORT applies only between domains.
+    """
     forced = {one.wants_transport, other.wants_transport} - {"auto"}
     if one.domain == other.domain:
         forced = set()
     if len(forced) > 1:
-        require_same([one, other], "HETCCL_TRANSPORT", lambda c: c.wants_transport, "set one")
+        require_same([one, other], "HETCCL_TRANSPORT", lambda p: p.wants_transport, "set one")
     strict = [info for info in (one, other) if info.require_direct and info.device]
     reasons: list[str] = []
     regret = ""
@@ -64,7 +72,7 @@ def choose_transport(
 
 
 def require_direct(me: PeerInfo, peer: PeerInfo, choice: Choice) -> None:
-    """Refuses a link that stages device data, if the rank asked for that."""
+    """Raises ValueError if the link would stage device data although HETCCL_REQUIRE_DIRECT=1."""
     transport = choice.transport
     if me.require_direct and me.device and not transport.direct(me):
         raise ValueError(

@@ -1,8 +1,9 @@
-"""Chunking and pipelining, written once for every algorithm.
+"""Cuts a tensor into chunks, and assembles a pipelined plan from the steps for one chunk.
 
-An algorithm describes one chunk, stage by stage. All that a stage sends to one peer becomes one
-message, which the peer must read, in the same order, in its next stage. Run in lock step, no rank
-then waits for anything later than the tick before, so plans cannot deadlock.
+An algorithm describes what happens to one chunk, stage by stage. Everything that a stage sends to
+one peer becomes one message, and the peer must read the parts in the same order in its next stage.
+If all ranks ran in lock step, a rank would only ever wait for a message sent in the previous tick.
+That is why plans cannot deadlock.
 """
 
 from __future__ import annotations
@@ -13,18 +14,19 @@ from typing import NamedTuple
 
 from .steps import SCRATCH, Buffer, Fold, Operand, Part, Span, Step, Vendor
 
-# A length, its source and its target.
+# One local copy: its length, its source and its target.
 Move = tuple[int, Span, Span]
 
 
 class Run(NamedTuple):
-    """Consecutive chunks of one length, the first of them at element `start`."""
+    """Consecutive chunks of equal length. The first chunk begins at element `start`."""
 
     chunks: range
     start: int
     length: int
 
     def span(self, buffer: Buffer, block: int, offset: int = 0) -> Span:
+        """Where element `offset` of each of these chunks lies in a block of the user's buffer."""
         if len(self.chunks) == 1:
             return Span(buffer, block, self.start + offset)
         first = self.start - self.chunks.start * self.length
@@ -32,7 +34,11 @@ class Run(NamedTuple):
 
 
 def cut(count: int, chunk: int, quantum: int = 1) -> list[Run]:
-    """Full chunks, then the remaining multiple of `quantum`, then what is left."""
+    """Cuts `count` elements into at most three runs.
+
+    The runs are the full chunks, then the largest multiple of `quantum` that remains, then the
+    rest.
+    """
     full, rest = divmod(count, chunk)
     runs: list[Run] = []
     index = start = 0
@@ -44,7 +50,7 @@ def cut(count: int, chunk: int, quantum: int = 1) -> list[Run]:
 
 
 class Builder:
-    """Collects steps in any order, and lists them by stage."""
+    """Collects one rank's steps in any order of stages, and returns them sorted by stage."""
 
     def __init__(self) -> None:
         self._stages: dict[int, dict[range, list[Step]]] = defaultdict(lambda: defaultdict(list))
@@ -55,6 +61,7 @@ class Builder:
         return tuple(self._scratch.values())
 
     def reserve(self, buffer: Buffer, elements: int) -> None:
+        """Makes a scratch buffer at least `elements` long."""
         self._scratch[buffer] = max(self._scratch[buffer], elements)
 
     def add(self, step: Step) -> None:
@@ -72,6 +79,7 @@ class Builder:
         scaled: Sequence[int] = (),
         divide: bool = False,
     ) -> None:
+        """Adds a `Fold`, unless it is empty or would only copy a range onto itself."""
         if len(sources) == 1 and not scaled and not divide and isinstance(sources[0], Span):
             targets = [target for target in targets if target != sources[0]]
         if not (targets and length):
@@ -84,12 +92,17 @@ class Builder:
     def copies(
         self, stage: int, run: Run, moves: Iterable[Move], scaled: tuple[int, ...] = ()
     ) -> None:
-        """A `fold` for each move, more quickly: a large group has thousands of blocks to pack."""
+        """Adds a `Fold` for each move.
+
+        This is quicker than calling `fold` for each, which matters because a large group has
+        thousands of blocks to pack.
+        """
         steps, chunks = self._stages[stage][run.chunks], run.chunks
         for length, source, target in moves:
             _append(steps, Fold(stage, chunks, length, (source,), (target,), scaled))
 
     def steps(self) -> tuple[Step, ...]:
+        """The finished steps, with every `Part` given its offset in its message."""
         return tuple(
             step
             for stage in sorted(self._stages)
@@ -99,6 +112,7 @@ class Builder:
 
 
 def _append(steps: list[Step], step: Fold) -> None:
+    """Appends a fold, or lengthens the last fold if the new one continues it."""
     last = steps[-1] if steps else None
     if isinstance(last, Fold) and _continues(last, step):
         steps[-1] = last._replace(length=last.length + step.length)
@@ -107,7 +121,8 @@ def _append(steps: list[Step], step: Fold) -> None:
 
 
 def _continues(first: Fold, second: Fold) -> bool:
-    # The quickest way to tell most steps apart.
+    """Whether `second` does the same as `first` to the elements that come right after."""
+    # Most neighbouring steps differ in their block, so test that first.
     for one, other in (first.sources[0], second.sources[0]), (first.targets[0], second.targets[0]):
         if isinstance(one, Span) and isinstance(other, Span) and one.block != other.block:
             return False
@@ -120,7 +135,11 @@ def _continues(first: Fold, second: Fold) -> bool:
 
 
 def _frame(steps: list[Step], side: str) -> list[Step]:
-    """Lays one stage's parts end to end, in one message for those that are equal."""
+    """Packs one stage's parts into messages, on one `side`: "sources" or "targets".
+
+    Parts that compare equal go into the same message, end to end. Each part gets its offset there,
+    and the final part is marked `last`.
+    """
     totals: Counter[Part] = Counter()
     with_parts = set()
     for index, step in enumerate(steps):

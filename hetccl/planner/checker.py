@@ -1,7 +1,8 @@
-"""Proves a call's plans right without hardware, by running them on symbols.
+"""Proves that a call's plans are right, without hardware, by running them on symbols.
 
-Each rank runs its steps in list order on one queue. Rings have their real number of slots, and a
-vendor call blocks until all its members have made it. It works per element: keep counts small.
+Each simulated rank runs its steps in order on one queue. Channels have their real number of slots,
+and a library's call blocks until all its members have made it. Every element is tracked separately,
+so keep the counts small.
 """
 
 from __future__ import annotations
@@ -18,17 +19,22 @@ from .topology import RING_SLOTS, Lane, Topology
 
 
 class PlanError(AssertionError):
-    """The plans are wrong; the message says how."""
+    """The plans are wrong. The message says how."""
 
 
 class _Element(NamedTuple):
+    """A symbol for one element of one rank's input."""
+
     rank: int
     block: int
     position: int
 
 
 class _Applied(NamedTuple):
-    """Values are equal only if built by the same operations in the same order."""
+    """The result of an operation on symbols.
+
+    Two results are equal only if the same operations built them in the same order.
+    """
 
     operation: str
     arguments: tuple[_Value, ...]
@@ -38,7 +44,7 @@ _Value = _Element | _Applied | None  # None: never written
 
 
 def check(topology: Topology, calls: Sequence[Call], plans: Sequence[Plan]) -> None:
-    """Raises PlanError unless `plans` carry out `calls`. Both have one entry a rank."""
+    """Raises PlanError unless `plans` carry out `calls`. Both have one entry for each rank."""
     machine = _Machine(topology, calls, plans)
     machine.run()
     _check_results(machine)
@@ -54,7 +60,7 @@ def check(topology: Topology, calls: Sequence[Call], plans: Sequence[Plan]) -> N
 
 
 def crossing_bound(topology: Topology, calls: Sequence[Call]) -> int:
-    """The fewest elements that can cross between domains."""
+    """The fewest elements that any algorithm must send between domains for these calls."""
     call, home, size = calls[0], topology.domain_of, topology.size
     if call.kind in PAIRWISE:
         return sum(
@@ -68,18 +74,24 @@ def crossing_bound(topology: Topology, calls: Sequence[Call]) -> int:
 
 
 class _Machine:
+    """Simulates the memory, channels and library calls of all ranks."""
+
     def __init__(self, topology: Topology, calls: Sequence[Call], plans: Sequence[Plan]) -> None:
         self.topology, self.calls, self.plans = topology, calls, plans
         self.crossed = 0
         self.memory = [self.initial_memory(rank) for rank in range(topology.size)]
         self._rings: dict[tuple[int, int], deque[list[_Value]]] = defaultdict(deque)
+        # By (sender, receiver): the message that is still being written.
         self._drafts: dict[tuple[int, int], list[_Value]] = defaultdict(list)
+        # The ranks that wait in a library's call, each with its step and chunk.
         self._arrived: dict[int, tuple[Vendor | Exchange, int]] = {}
-        # Where a message lies that is sent in place, by the message's identity.
+        # For each message that may be sent straight from the output (see `Plan.lender`), by its id:
+        # the place and chunk that must stay unchanged until the message is read.
         self._loans: dict[int, tuple[Operand, int]] = {}
         self._serial = count()
 
     def initial_memory(self, rank: int) -> dict[tuple[Buffer, int], list[_Value]]:
+        """A rank's memory before the call, by (buffer, block)."""
         call, size = self.calls[rank], self.topology.size
         inputs = call.input_blocks(rank, size)
         memory: dict[tuple[Buffer, int], list[_Value]] = {
@@ -94,6 +106,7 @@ class _Machine:
         return memory
 
     def run(self) -> None:
+        """Runs all ranks to the end. Raises PlanError on a deadlock or an unread message."""
         queues = {rank: self._queue(rank) for rank in range(self.topology.size)}
         while queues:
             moved, waits = False, []
@@ -113,7 +126,10 @@ class _Machine:
                 raise PlanError("a message from rank {} to rank {} is never read".format(*ends))
 
     def _queue(self, rank: int) -> Iterator[str]:
-        """Yields what the rank waits for, or "" each time that it gets further."""
+        """Runs one rank's plan.
+
+        Yields what the rank waits for, or "" whenever it makes progress.
+        """
         plan = self.plans[rank]
         for index, chunk in plan.schedule():
             step = plan.steps[index]
@@ -129,6 +145,7 @@ class _Machine:
             yield ""
 
     def _obstacle(self, rank: int, step: Fold) -> str:
+        """What the fold must wait for, or "" if it can run."""
         for part in step.sources:
             if isinstance(part, Part) and not self._rings[part.peer, rank]:
                 return f"a message from rank {part.peer}"
@@ -187,6 +204,7 @@ class _Machine:
         return block, start
 
     def _arrive(self, rank: int, step: Vendor | Exchange, chunk: int) -> None:
+        """Enters a library's call, and carries the call out if `rank` is the last to enter."""
         if len({self.topology.domain_of[member] for member in step.members}) > 1:
             raise PlanError(f"a vendor call among {step.members} spans domains")
         self._arrived[rank] = step, chunk
@@ -254,7 +272,7 @@ def _apply(operation: str, columns: list[list[_Value]]) -> list[_Value]:
 def _terms(
     value: _Value, history: tuple[str, ...] = ()
 ) -> Iterator[tuple[_Value, tuple[str, ...]]]:
-    """Each contribution, with the scalings that it went through."""
+    """Yields each input element in `value`, with the scalings and divisions applied to it."""
     if not isinstance(value, _Applied):
         yield value, history
         return
@@ -267,6 +285,7 @@ def _terms(
 
 
 def _contributions(call: Call, size: int, rank: int, block: int, index: int) -> list[_Element]:
+    """The input elements that one element of a rank's output must be made of."""
     match call.kind:
         case "reduce_scatter":
             return [_Element(peer, rank, index) for peer in range(size)]

@@ -1,4 +1,4 @@
-"""The ways in which a group can make a call. Every rank lists the same, and takes the quickest."""
+"""Chooses the algorithm for a call. Every rank lists the same candidates and takes the quickest."""
 
 from __future__ import annotations
 
@@ -11,15 +11,20 @@ from .call import PAIRWISE, Call
 from .steps import Algorithm
 from .topology import FEWEST_ROUTED, MOST_DIRECT, Domain, Lane, Route, Topology
 
+# The limits of the latency algorithm: the bytes that one rank sends in all, and the group's size.
 LATENCY_BYTES = 32 << 10
 _LATENCY_RANKS = 8
 
 
 class Way(NamedTuple):
+    """One candidate for making a call: an algorithm, with the topology and lane to run it on."""
+
     algorithm: Algorithm
-    # The shape to plan for.
+    # The group's topology as this candidate sees it, with routes chosen and unusable libraries
+    # removed.
     topology: Topology
     lane: Lane
+    # Why the candidate suits the call, as `hetccl plan` prints it.
     reason: str
 
     @property
@@ -35,53 +40,64 @@ class Way(NamedTuple):
 
 
 def choose(topology: Topology, call: Call) -> Way:
+    """The candidate that the cost model expects to be quickest."""
     found = ways(topology, call)
     return found[0] if len(found) == 1 else min(found, key=lambda way: priced(way, call))
 
 
 def ways(topology: Topology, call: Call) -> list[Way]:
+    """The candidates worth pricing for a call. There is always at least one."""
     if call.kind in PAIRWISE:
         return [Way("pairwise", topology, Lane.MESH, "each block has one sender and one receiver")]
     library = topology.domains[0].library
     if len(topology.domains) == 1 and library and library.serves(call.op, call.dtype):
         return [Way("library", topology, Lane.WIDE, f"{library.name} joins all the ranks")]
-    able = _without_unable_libraries(topology, call)
-    # Channels that stand in for a library were not counted among the wide lane's few.
-    lane = Lane.WIDE if able is topology else Lane.MESH
-    all_pairs = lane if len(able.planned.domains) == able.size else Lane.MESH
-    if _suits_one_step(able, call, able.slot_bytes(all_pairs)):
+    usable = _without_unable_libraries(topology, call)
+    # If channels must replace a library for this call, they use the mesh lane: the group reserved
+    # no wide slots between ranks that the library joins.
+    lane = Lane.WIDE if usable is topology else Lane.MESH
+    all_pairs = lane if len(usable.planned.domains) == usable.size else Lane.MESH
+    if _suits_one_step(usable, call, usable.slot_bytes(all_pairs)):
         reason = "the group and the tensor are small, so one crossing beats two with fewer bytes"
-        return [Way("latency", able, all_pairs, reason)]
+        return [Way("latency", usable, all_pairs, reason)]
     reason = "each element crosses the borders as seldom as it can"
-    bare = [len(domain.ranks) for domain in able.domains if not domain.library]
+    no_library = [domain for domain in usable.domains if not domain.library]
+    largest = max((len(domain.ranks) for domain in no_library), default=0)
     found = []
-    if max(bare, default=0) <= MOST_DIRECT:
-        found.append(Way("hierarchical", able.planned, lane, reason))
-    routes: list[Route] = ["halving", "ring"] if max(bare, default=0) >= FEWEST_ROUTED else []
-    # Its one holder would need links to all the holders of a library's domain.
-    if routes and len(bare) == len(able.domains) and call.kind in ("all_reduce", "barrier"):
+    if largest <= MOST_DIRECT:
+        found.append(Way("hierarchical", usable.planned, lane, reason))
+    routes: list[Route] = ["halving", "ring"] if largest >= FEWEST_ROUTED else []
+    # A tree gives its domain a single border rank. Beside a domain that has a library, that rank
+    # would need a link to each of the other domain's border ranks.
+    if routes and len(no_library) == len(usable.domains) and call.kind in ("all_reduce", "barrier"):
         routes.append("tree")
     for route in routes:
-        routed = replace(able, domains=tuple(_routed(domain, route) for domain in able.domains))
+        routed = replace(usable, domains=tuple(_routed(domain, route) for domain in usable.domains))
         found.append(Way("hierarchical", routed, lane, f"{reason}, and no other route is quicker"))
     return found
 
 
 def is_halved(topology: Topology, call: Call) -> bool:
-    """Short sums, such as a loss or a count of tokens, would lose precision and gain no time."""
+    """Whether the call's float32 data crosses borders as bfloat16 (HETCCL_WIRE_DTYPE).
+
+    Short sums, such as a loss or a count of tokens, never do: they would lose precision and gain no
+    time.
+    """
     is_sum = call.fold_op == "sum" and call.dtype == "float32"
     is_long = call.count * call.itemsize > LATENCY_BYTES
     return topology.halves_floats and len(topology.domains) > 1 and is_sum and is_long
 
 
 def priced(way: Way, call: Call) -> float:
+    """The candidate's estimated time in seconds, or infinity if it cannot be used."""
     try:
         return way.estimate(call).seconds
     except ValueError:
-        return math.inf  # Its messages do not fit the slots.
+        return math.inf  # The candidate's messages do not fit the slots.
 
 
 def _routed(domain: Domain, route: Route) -> Domain:
+    """The domain as it is when it uses `route`. A tree keeps only the first border rank."""
     if domain.library or len(domain.ranks) == 1:
         return domain
     if route != "tree":
@@ -92,6 +108,10 @@ def _routed(domain: Domain, route: Route) -> Domain:
 
 
 def _without_unable_libraries(topology: Topology, call: Call) -> Topology:
+    """Removes the libraries that lack the call's reduction.
+
+    Returns `topology` itself if none does.
+    """
     domains = tuple(
         domain
         if domain.library is None or domain.library.serves(call.fold_op, call.dtype)
@@ -102,9 +122,11 @@ def _without_unable_libraries(topology: Topology, call: Call) -> Topology:
 
 
 def _suits_one_step(topology: Topology, call: Call, slot: int) -> bool:
+    """Whether to use the latency algorithm, in which every rank sends its whole input to all."""
     limit: float = min(slot, LATENCY_BYTES)
     if topology.size == 2:
-        # Two ranks send no more this way, so only the lost overlap counts against it.
+        # Two ranks send the same bytes by either algorithm, so the one-step algorithm loses only
+        # the pipeline's overlap. Ranks that share a device have no overlap to lose.
         limit = math.inf if topology.take_turns else slot // 8
     return (
         call.kind in ("all_reduce", "barrier")

@@ -1,6 +1,7 @@
-"""The cost model: what the planner chooses by, and what `hetccl simulate` prints.
+"""The cost model. The planner chooses algorithms by it, and `hetccl simulate` prints it.
 
-It prices a plan's real chunks and shares, without listing any rank's steps.
+The model uses a plan's real chunk sizes and shares, but never builds any rank's steps, so it stays
+quick for large groups. docs/planning.md has the formulas.
 """
 
 from __future__ import annotations
@@ -17,23 +18,27 @@ from .topology import Lane, Topology
 
 
 class Stage(NamedTuple):
+    """One stage of a pipeline, with its estimated time."""
+
     name: str
-    place: str  # "home" or "border"
+    place: str  # "home" (inside the domains) or "border" (between them)
     seconds: float  # for one chunk, in the slowest domain
 
 
 class Estimate(NamedTuple):
+    """A call's estimated time, and the stages that make it up."""
+
     seconds: float
     stages: tuple[Stage, ...]
     chunks: int = 1
-    # From one chunk to the next, once the pipeline is full.
+    # The seconds from one chunk's end to the next one's, once the pipeline is full.
     beat: float = 0.0
-    # The lengths of the last chunks, where those are short, as parts of a full one.
+    # The lengths of any short chunks at the end, as fractions of a full chunk.
     tails: tuple[float, ...] = ()
 
 
 class Crossing(NamedTuple):
-    """Bytes over one domain's border."""
+    """The bytes that one domain sends to the other domains, and receives from them."""
 
     sent: float
     received: float
@@ -43,13 +48,13 @@ class Crossing(NamedTuple):
 
 
 def whole_bytes(topology: Topology, call: Call) -> int:
-    """The call's size as nccl-tests counts it: that of its larger buffer."""
+    """The call's size as nccl-tests counts it: the bytes of the larger of its two buffers."""
     one_block = call.kind in ("all_reduce", "reduce", "broadcast", "barrier")
     return call.count * call.itemsize * (1 if one_block else topology.size)
 
 
 def crossings(topology: Topology, call: Call) -> dict[str, list[Crossing]]:
-    """For each stage at the border, and each domain."""
+    """The traffic between domains: for each border stage, by name, one `Crossing` a domain."""
     nbytes, others = whole_bytes(topology, call), len(topology.domains) - 1
     sizes = [len(domain.ranks) / topology.size for domain in topology.domains]
     if call.kind == "all_to_all":
@@ -77,11 +82,13 @@ def crossings(topology: Topology, call: Call) -> dict[str, list[Crossing]]:
 
 
 def by_library(topology: Topology, call: Call) -> Estimate:
+    """Prices the library algorithm, in which one library makes the whole call."""
     cost = fabrics.whole_call(topology.domains[0], call.kind, whole_bytes(topology, call))
     return _in_one_stage("the library's call", "home", cost.seconds)
 
 
 def in_one_step(topology: Topology, call: Call) -> Estimate:
+    """Prices the latency algorithm, in which every rank sends its whole input to all."""
     nbytes, size = call.count * call.itemsize, topology.size
     times = [fabrics.exchange(domain, nbytes).seconds for domain in topology.domains]
     for domain in topology.domains if len(topology.domains) > 1 else ():
@@ -91,7 +98,7 @@ def in_one_step(topology: Topology, call: Call) -> Estimate:
 
 
 def pairwise(topology: Topology, call: Call) -> Estimate:
-    """With blocks of one size, `call.count`."""
+    """Prices an all-to-all, gather or scatter, taking every block to be `call.count` elements."""
     block, (crossed,) = call.count * call.itemsize, crossings(topology, call).values()
     times = [0.0]
     for domain, crossing in zip(topology.domains, crossed, strict=True):
@@ -105,25 +112,26 @@ def pairwise(topology: Topology, call: Call) -> Estimate:
 
 
 def hierarchical(topology: Topology, call: Call, lane: Lane) -> Estimate:
+    """Prices the hierarchical algorithm: all stages for one chunk, and a beat for each other."""
     slot = topology.slot_bytes(lane) // call.itemsize
     runs = Sizing(topology, call, segments_of(topology, call), slot).runs()
-    stages, beat = _of_a_chunk(topology, call._replace(count=runs[0].length))
+    stages, beat = _price_chunk(topology, call._replace(count=runs[0].length))
     seconds = sum(stage.seconds for stage in stages) + beat * (len(runs[0].chunks) - 1)
     for tail in runs[1:]:
-        seconds += _of_a_chunk(topology, call._replace(count=tail.length))[1]
+        seconds += _price_chunk(topology, call._replace(count=tail.length))[1]
     tails = tuple(tail.length / runs[0].length for tail in runs[1:])
     return Estimate(seconds, stages, runs[-1].chunks.stop, beat, tails)
 
 
-def _of_a_chunk(topology: Topology, call: Call) -> tuple[tuple[Stage, ...], float]:
-    """Its stages, and how long it keeps the busiest fabric or border."""
+def _price_chunk(topology: Topology, call: Call) -> tuple[tuple[Stage, ...], float]:
+    """One chunk's stages, and its beat: the time for which it occupies the busiest resource."""
     domains, nbytes = topology.domains, whole_bytes(topology, call)
     homes = [fabrics.one_pass(domain, nbytes) for domain in domains]
     home = max(cost.seconds for cost in homes)
     stages = [Stage("reduce at home", "home", home)] * bool(call.op and home)
     totals = [Crossing(0, 0)] * len(domains)
     for name, crossed in crossings(topology, call).items() if len(domains) > 1 else ():
-        stages.append(Stage(name, "border", _at_the_border(topology, crossed)))
+        stages.append(Stage(name, "border", _border_seconds(topology, crossed)))
         totals = list(map(Crossing.plus, totals, crossed))
     if home and call.kind != "reduce_scatter":
         stages.append(Stage("share at home", "home", home))
@@ -132,11 +140,11 @@ def _of_a_chunk(topology: Topology, call: Call) -> tuple[tuple[Stage, ...], floa
         max(total) / domain.border.bandwidth + passes * cost.on_nics
         for domain, total, cost in zip(domains, totals, homes, strict=True)
     )
-    # A message is read in the tick after it is sent, so no stage can take longer than a beat.
+    # A message is read in the tick after it is sent, so a beat is at least the longest stage.
     return tuple(stages), max(passes * home, on_nics, *(stage.seconds for stage in stages))
 
 
-def _at_the_border(topology: Topology, crossed: Sequence[Crossing]) -> float:
+def _border_seconds(topology: Topology, crossed: Sequence[Crossing]) -> float:
     return (len(crossed) - 1) * MESSAGE_SECONDS + max(
         domain.border.time(max(crossing))
         for domain, crossing in zip(topology.domains, crossed, strict=True)

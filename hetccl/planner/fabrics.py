@@ -1,4 +1,4 @@
-"""The time of a collective inside one domain. docs/planning.md has the formulas."""
+"""Estimates the time of a collective inside one domain. docs/planning.md has the formulas."""
 
 from __future__ import annotations
 
@@ -8,24 +8,30 @@ from typing import NamedTuple
 from .routes import skips
 from .topology import Domain, Speed
 
-# What a library's call costs before its first hop, and a message on one of hetccl's channels.
+# The fixed cost of a library's call, and of one message on a hetccl channel.
 _LIBRARY_SECONDS = 6.6e-6
 MESSAGE_SECONDS = 1e-6
 
 
 class Cost(NamedTuple):
+    """The estimated time of a collective inside one domain."""
+
     seconds: float = 0.0
-    # Of those, how long the NICs are busy, if they are also the border's.
+    # The part of that time for which it occupies NICs that the traffic between domains also needs.
     on_nics: float = 0.0
 
 
 def pipelined(latency: float, flow: float) -> float:
-    """Over many hops, in pieces of the best size. Alone, each would take its own time."""
+    """The time of a transfer over many hops, when it is cut into pieces of the best size.
+
+    `latency` is the time that an empty message would take, and `flow` the time that the bytes would
+    take without any latency.
+    """
     return (math.sqrt(latency) + math.sqrt(flow)) ** 2
 
 
 def one_pass(domain: Domain, nbytes: float) -> Cost:
-    """A reduce-scatter or an all-gather, of `nbytes` in all."""
+    """The cost of one reduce-scatter or all-gather whose larger buffer has `nbytes`."""
     size = len(domain.ranks)
     if size == 1:
         return Cost()
@@ -38,21 +44,21 @@ def one_pass(domain: Domain, nbytes: float) -> Cost:
 
 
 def whole_call(domain: Domain, kind: str, nbytes: float) -> Cost:
-    """The library's own form of the call."""
+    """The cost of handing the user's call, unchanged, to the domain's library."""
     size, ring = len(domain.ranks), _ring_latency(domain)
     if kind in ("broadcast", "reduce"):
         return _by_library(domain, nbytes, ring)
     if kind != "all_reduce":
         return one_pass(domain, nbytes)
-    tree = (domain.ranks_a_host - 1) * domain.fabric.inside.latency
+    tree = (domain.ranks_per_host - 1) * domain.fabric.inside.latency
     tree += (domain.hosts - 1).bit_length() * domain.between_hosts.latency
     latency = ring if domain.fabric.kind == "torus" else min(ring, tree)
     return _by_library(domain, 2 * nbytes * (size - 1) / size, 2 * latency)
 
 
 def exchange(domain: Domain, block: float) -> Cost:
-    """Every rank sends `block` bytes to every other."""
-    size, local, fabric = len(domain.ranks), domain.ranks_a_host, domain.fabric
+    """The cost of an all-to-all in which every rank sends `block` bytes to every other."""
+    size, local, fabric = len(domain.ranks), domain.ranks_per_host, domain.fabric
     if size == 1:
         return Cost()
     if fabric.kind == "torus":
@@ -60,7 +66,8 @@ def exchange(domain: Domain, block: float) -> Cost:
         return Cost(_LIBRARY_SECONDS + _ring_latency(domain) + flow)
     inside, peers = block * (local - 1), size - 1
     if fabric.kind == "rail-optimised":
-        # Data first crosses its host to the receiver's rail, and leaves in one message a host.
+        # Data first moves inside its host to the device on the receiver's rail. It then leaves in
+        # one message for each other host.
         inside, peers = inside * domain.hosts, local + domain.hosts - 2
     across = block * local * (size - local) / domain.between_hosts.bandwidth
     latency = _farthest(domain).latency + peers * MESSAGE_SECONDS
@@ -69,14 +76,17 @@ def exchange(domain: Domain, block: float) -> Cost:
 
 
 def _farthest(domain: Domain) -> Speed:
+    """The speed between the domain's two most distant ranks."""
     return domain.between_hosts if domain.hosts > 1 else domain.fabric.inside
 
 
 def _with_nics(domain: Domain, seconds: float, across: float) -> Cost:
+    """Counts the `across` seconds between hosts against the NICs, if the border shares them."""
     return Cost(seconds, 0.0 if domain.fabric.between_hosts else across)
 
 
 def _ring_latency(domain: Domain) -> float:
+    """The latency of one pass through all the domain's ranks."""
     fabric = domain.fabric
     if fabric.kind == "torus":
         return fabric.inside.latency * sum(fabric.shape) / 2
@@ -85,6 +95,7 @@ def _ring_latency(domain: Domain) -> float:
 
 
 def _by_library(domain: Domain, bus_bytes: float, latency: float) -> Cost:
+    """The cost of a library's call in which each rank sends `bus_bytes`."""
     fabric = domain.fabric
     flow, across = bus_bytes / fabric.inside.bandwidth, 0.0
     if fabric.kind == "torus":
@@ -95,10 +106,14 @@ def _by_library(domain: Domain, bus_bytes: float, latency: float) -> Cost:
 
 
 def _by_channels(domain: Domain, nbytes: float) -> Cost:
-    """Ranks are taken to be numbered host by host."""
-    size, local = len(domain.ranks), domain.ranks_a_host
+    """The cost of `one_pass` on hetccl's own channels.
+
+    It assumes that a host's ranks are consecutive.
+    """
+    size, local = len(domain.ranks), domain.ranks_per_host
     share, spans_hosts = nbytes / size, domain.hosts > 1
-    # For each round: how often, the messages and bytes of a rank, and the bytes that leave a host.
+    # For each kind of round: how often it repeats, the messages and the bytes that one rank sends,
+    # and the bytes that leave one host.
     rounds: list[tuple[int, int, float, float]]
     if domain.route == "ring":
         rounds = [(size - 1, 1, share, share)]
@@ -106,7 +121,7 @@ def _by_channels(domain: Domain, nbytes: float) -> Cost:
         bundles = [(skip, share * min(skip, size - skip)) for skip in skips(size)]
         rounds = [(1, 1, sent, sent * min(skip, local)) for skip, sent in bundles]
     elif domain.route == "tree":
-        # The root hears from a child in each, but no path has more hops than this.
+        # The root receives from one child in each round, but no path to it has more hops than this.
         hops = size.bit_length() - 1
         each = nbytes * len(skips(size)) / hops
         rounds = [(hops, 1, each, each)]

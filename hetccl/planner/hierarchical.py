@@ -1,10 +1,14 @@
-"""The owner schedule: each element is finished in one domain, and crosses each border once.
+"""The hierarchical algorithm, which sends each element across each border as seldom as possible.
 
-Reducing:  combine in each domain, send partials to the owner, finish there.
-Spreading: the owner sends to one holder in each domain, which shares it at home.
+One domain owns each element; layout.py defines owners, holders and cells. There are two phases:
+- Reducing: each domain reduces its own ranks' inputs, and sends that partial result to the owner,
+  which finishes the reduction.
+- Spreading: the owner sends the result to one holder in each other domain, and each holder shares
+  it with the rest of its domain.
 
-All-reduce does both. Reduce and reduce-scatter deliver after the first, and broadcast and
-all-gather collect before the second.
+An all-reduce has both phases. Reduce and reduce-scatter have the first, and then deliver each
+result to the rank that wants it. Broadcast and all-gather first collect the data at its holders,
+and then have the second.
 """
 
 from __future__ import annotations
@@ -20,11 +24,17 @@ from .sizing import Sizing, packs_input
 from .steps import Buffer, Operand, Part, Plan, Span, Vendor, Verb
 from .topology import Lane, Topology
 
-DEAL, COMBINE, FINISH, LAND, SHARE = range(5)
+# The stages of the pipeline. A message that one stage sends is read in the next.
+DEAL = 0  # in a domain without collectives, ranks send their inputs to the holders
+COMBINE = 1  # holders reduce their domain's inputs, and send the partials to the owners
+FINISH = 2  # owners reduce the partials, and send the results to the other domains
+LAND = 3  # holders receive the results, and pass them on inside their domain
+SHARE = 4  # in a domain without collectives, ranks receive the results from the holders
 _PACK = Span(Buffer.PACK, 0, 0)
 
 
 def hierarchical(topology: Topology, call: Call, rank: int, lane: Lane) -> Plan:
+    """The plan of `rank` for a reduction, a broadcast or an all-gather."""
     segments = segments_of(topology, call)
     sizing = Sizing(topology, call, segments, topology.slot_bytes(lane) // call.itemsize)
     runs = sizing.runs()
@@ -43,6 +53,7 @@ def hierarchical(topology: Topology, call: Call, rank: int, lane: Lane) -> Plan:
 
 
 def _laid_out(cells: list[Cell], start: Span) -> Iterator[tuple[Cell, Span]]:
+    """Pairs each cell with its place when the cells lie end to end from `start`."""
     offset = 0
     for cell in cells:
         yield cell, start.plus(offset) if offset else start
@@ -54,7 +65,10 @@ def _length(cells: list[Cell]) -> int:
 
 
 class _Chunk:
-    """One rank's steps for one run of chunks."""
+    """Adds one rank's steps for one run of chunks to a `Builder`.
+
+    Each public method is one phase.
+    """
 
     def __init__(
         self,
@@ -71,33 +85,42 @@ class _Chunk:
         self.domain = topology.domains[self.home]
         self.borders = [border.rank for border in self.domain.borders]
         self.other_borders = [border for border in self.borders if border != rank]
-        self.alone = len(self.domain.ranks) == 1
+        self.is_only_rank = len(self.domain.ranks) == 1
         self.routes = Routes(self.domain, rank) if self.domain.route else None
-        # Whether the domain makes collectives of its own: the library's, or those of its route.
-        self.vendor = bool(self.domain.library or self.routes) and not self.alone
-        # Whether one of the library's serves all holders, whose shares must then be equal.
-        self.even = self.domain.uniform and not self.routes
+        # Whether the domain has collectives, from its library or from a route. If it has none, its
+        # ranks send to each other directly.
+        self.has_collectives = bool(self.domain.library or self.routes) and not self.is_only_rank
+        # Whether a single call of the library serves all holders, which takes equal shares.
+        self.equal_shares = self.domain.uniform and not self.routes
         self.layout = Layout(topology, segments, run.length)
         self.held, self.pieces = cache(self.layout.held), cache(self.layout.pieces)
-        self.per_rank = call.kind in ("reduce_scatter", "all_gather")
-        # Then a rank holds, of its own domain's blocks, exactly its own.
-        self.holds_own_block = self.per_rank and self.domain.uniform
+        self.block_per_rank = call.kind in ("reduce_scatter", "all_gather")
+        # Whether each rank holds exactly its own block, among the blocks of its domain.
+        self.holds_own_block = self.block_per_rank and self.domain.uniform
         averages = call.op == "avg" and topology.size > 1
         self.scales, self.divides = averages and call.floating, averages and not call.floating
-        self.in_place = not self.per_rank and not (self.even and run.length % len(self.borders))
+        # Whether the domain's collectives can work on the user's tensor, without packing.
+        self.in_place = not self.block_per_rank and not (
+            self.equal_shares and run.length % len(self.borders)
+        )
+        # Where finished cells wait in scratch until `deliver` shares them.
         self.finished: dict[Cell, Span] = {}
 
     def combine(self, partial_length: int) -> dict[Cell, Span]:
-        """Sends the domain's partials to their owners, and says where its own are kept."""
+        """Reduces the domain's inputs at their holders, and sends the partials to their owners.
+
+        Returns where this rank keeps the partial of each cell that it holds.
+        """
         mine = self.held(self.rank)
-        if self.alone:
+        if self.is_only_rank:
             partials = {cell: self._input(cell) for cell in mine}
         else:
-            # Two halves, since the next chunk is combined before this one is finished.
+            # The buffer has two halves, since the next chunk is combined before this one is
+            # finished.
             self.builder.reserve(Buffer.PARTIAL, 2 * partial_length)
             start = Span(Buffer.PARTIAL, 0, 0, partial_length, 2)
             partials = dict(_laid_out(mine, start))
-            if not self.vendor:
+            if not self.has_collectives:
                 self._combine_over_channels(partials)
                 return partials
             self._combine_by_library(start)
@@ -107,8 +130,9 @@ class _Chunk:
         return partials
 
     def finish(self, partials: dict[Cell, Span]) -> None:
+        """Reduces all domains' partials of the cells that this rank holds and its domain owns."""
         delivers = self.call.kind in ("reduce", "reduce_scatter") and not self.holds_own_block
-        if self.vendor and delivers:
+        if self.has_collectives and delivers:
             places, _ = self._pack(self._owned)
             self.finished = dict(_laid_out(self._owned(self.rank), places.get(self.rank, _PACK)))
         team = self.topology.teams.get(self.rank)
@@ -124,7 +148,7 @@ class _Chunk:
         """Moves finished cells from their holders to the rank that asked for them."""
         if self.holds_own_block:
             return
-        if self.vendor:
+        if self.has_collectives:
             places, lengths = self._pack(self._owned)
             self._share(FINISH, places, lengths)
             for holder, start in places.items():
@@ -138,33 +162,34 @@ class _Chunk:
                     self._fold(LAND, cell, [Part(holder)], [self._output(cell)])
 
     def collect(self) -> None:
-        """Moves cells from the rank that has them to their holders, who send them abroad."""
+        """Moves cells from the rank that has them to their holders, and on to other domains."""
         if self.call.kind == "all_gather":
             whole = Cell(self.rank, 0, self.run.length, self.home, ())
             self._fold(COMBINE, whole, [self._input(whole)], [self._output(whole)])
-        if not self.vendor:
+        if not self.has_collectives:
             for holder in self.other_borders:
                 for cell in self._owned(holder):
                     if self._endpoint(cell) == self.rank:
                         self._fold(COMBINE, cell, [self._output(cell)], [Part(holder)])
         elif not self.holds_own_block:
             for source in self.domain.ranks:
-                if self.per_rank or source == self.call.root:
-                    place = self.run.span(Buffer.OUTPUT, source if self.per_rank else 0)
+                if self.block_per_rank or source == self.call.root:
+                    place = self.run.span(Buffer.OUTPUT, source if self.block_per_rank else 0)
                     self._broadcast(FINISH, {source: place}, {source: self.run.length})
         for cell in self._owned(self.rank):
             source, output = self._endpoint(cell), self._output(cell)
-            origin = output if self.vendor or source == self.rank else Part(source)
-            self._fold(FINISH, cell, [origin], [output, *self._abroad(cell)])
+            origin = output if self.has_collectives or source == self.rank else Part(source)
+            self._fold(FINISH, cell, [origin], [output, *self._to_other_domains(cell)])
 
     def spread(self) -> None:
+        """Receives the cells that other domains own, and gives every cell to the whole domain."""
         for cell in self.held(self.rank):
             output = self._output(cell)
             origin = output if cell.owner == self.home else Part(cell.holders[cell.owner])
-            neighbours = () if self.vendor else self.domain.ranks
+            neighbours = () if self.has_collectives else self.domain.ranks
             parts = [Part(r) for r in neighbours if r not in (self.rank, self._endpoint(cell))]
             self._fold(LAND, cell, [origin], [output, *parts])
-        if self.vendor:
+        if self.has_collectives:
             self._spread_by_library()
             return
         for holder in self.other_borders:
@@ -198,7 +223,7 @@ class _Chunk:
         if self.routes:
             for hop in self.routes.reduce(places, lengths, partial):
                 self.builder.fold(COMBINE, self.run, *hop)
-        elif self.even:
+        elif self.equal_shares:
             first = self.borders[0]
             self._library(COMBINE, "reduce_scatter", lengths[first], places[first], partial)
         else:
@@ -206,10 +231,10 @@ class _Chunk:
                 self._library(COMBINE, "reduce", lengths[holder], places[holder], partial, holder)
 
     def _finish_by_library(self, team: tuple[int, ...], partials: dict[Cell, Span]) -> None:
-        """The border reduction.
+        """Finishes the cells of a border team with one reduce-scatter: the border reduction.
 
-        A library adds only what lies at one offset on different ranks. So each member takes in,
-        for every member's cells, a different domain's partial.
+        A library can only add values that lie at the same offset on different ranks. So for each
+        member's cells, every member of the team receives the partial of a different domain.
         """
         width = max(_length(self._owned(member)) for member in team)
         self.builder.reserve(Buffer.BORDER, (len(team) + 1) * width)
@@ -255,8 +280,8 @@ class _Chunk:
         self.builder.copies(LAND, self.run, moves)
 
     def _share(self, stage: int, places: dict[int, Span], lengths: dict[int, int]) -> None:
-        """Gives the whole domain what each holder has at its place."""
-        if self.even:
+        """Gives every rank of the domain what each holder has at `places[holder]`."""
+        if self.equal_shares:
             first = self.borders[0]
             self._library(stage, "all_gather", lengths[first], places[self.rank], places[first])
         else:
@@ -271,6 +296,7 @@ class _Chunk:
             self._library(stage, "broadcast", lengths[holder], place, place, holder)
 
     def _extents(self) -> tuple[dict[int, Span], dict[int, int]]:
+        """The place and the length of each holder's share in the user's tensor."""
         extents = {holder: self.layout.extent(holder) for holder in self.borders}
         places = {h: self.run.span(Buffer.OUTPUT, 0, e.start) for h, e in extents.items()}
         return places, {holder: len(extent) for holder, extent in extents.items()}
@@ -278,9 +304,12 @@ class _Chunk:
     def _pack(
         self, cells_of: Callable[[int], list[Cell]]
     ) -> tuple[dict[int, Span], dict[int, int]]:
-        """A place for each holder's cells; of one length where one collective serves them all."""
+        """Reserves scratch for each holder's cells, and returns the places and their lengths.
+
+        If a single call of the library serves all holders, the places are padded to equal length.
+        """
         lengths = {holder: _length(cells_of(holder)) for holder in self.borders}
-        if self.even:
+        if self.equal_shares:
             lengths = dict.fromkeys(lengths, max(lengths.values()))
         places, end = {}, 0
         for holder, length in lengths.items():
@@ -290,16 +319,17 @@ class _Chunk:
         return places, lengths
 
     def _owned(self, holder: int) -> list[Cell]:
+        """The cells that `holder` holds and this rank's domain owns."""
         return [cell for cell in self.held(holder) if cell.owner == self.home]
 
     def _endpoint(self, cell: Cell) -> int:
-        """The one rank that supplies or wants the cell; no rank in an all-reduce."""
-        if self.per_rank:
+        """The one rank that supplies the cell or wants its result, or -1 in an all-reduce."""
+        if self.block_per_rank:
             return cell.block
         return -1 if self.call.root is None else self.call.root
 
     def _input(self, cell: Cell) -> Span:
-        if not self.per_rank:
+        if not self.block_per_rank:
             return self._output(cell)
         block = cell.block if self.call.kind == "reduce_scatter" else 0
         return self.run.span(Buffer.INPUT, block, cell.start)
@@ -308,25 +338,30 @@ class _Chunk:
         block = cell.block if self.call.kind == "all_gather" else 0
         return self.run.span(Buffer.OUTPUT, block, cell.start)
 
-    def _abroad(self, cell: Cell) -> list[Part]:
+    def _to_other_domains(self, cell: Cell) -> list[Part]:
+        """Messages to the cell's holders in the other domains."""
         return [Part(holder) for holder in cell.holders if holder != self.rank]
 
     def _results(self, cell: Cell) -> list[Operand]:
+        """The targets to which a finished cell is written."""
         endpoint = self._endpoint(cell)
         if endpoint < 0:
-            return [self._output(cell), *self._abroad(cell)]
+            return [self._output(cell), *self._to_other_domains(cell)]
         if cell in self.finished:
             return [self.finished[cell]]
         return [self._output(cell) if endpoint == self.rank else Part(endpoint)]
 
     def _receiver(self, cell: Cell) -> Part:
-        """The rank of the owning domain that takes in this domain's partial."""
+        """A message to the rank of the owning domain that receives this domain's partial."""
         holder = cell.holders[cell.owner]
         team = self.topology.teams.get(holder, (holder,))
         return Part(team[(team.index(holder) + self.home - cell.owner) % len(team)])
 
     def _is_raw(self, holder: int) -> bool:
-        """A rank alone in its domain sends its input as it is, which a device does by plain DMA."""
+        """Whether `holder` sends its input unscaled, so that an average must scale it on arrival.
+
+        The only rank of a domain does so, because a device can then send by plain DMA.
+        """
         return len(self.topology.domains[self.topology.domain_of[holder]].ranks) == 1
 
     def _fold(
@@ -338,6 +373,7 @@ class _Chunk:
         raw: list[int] | None = None,
         divide: bool = False,
     ) -> None:
+        """Adds a fold of one cell. `raw` lists the sources that an average has yet to scale."""
         scaled = raw if raw and self.scales else ()
         self.builder.fold(stage, self.run, cell.length, sources, targets, scaled, divide)
 

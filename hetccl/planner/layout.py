@@ -1,8 +1,12 @@
-"""Who holds and who owns each element of one chunk.
+"""Decides which ranks hold, and which domain owns, each element of a chunk.
 
-Every domain splits the chunk over its own border ranks, by weight. Intersecting those splits gives
-cells with one holder in each domain, so unequal domains need no special case. One domain owns each
-cell: its holder there finishes the value, or has it first.
+Each domain splits the chunk over its own border ranks, by weight. The rank that gets an element is
+the element's *holder* in that domain, and carries it across the border. Cutting the chunk wherever
+any domain splits it gives *cells*, each with exactly one holder in every domain. So domains of
+unequal size need no special case.
+
+One domain *owns* each cell. In a reduction, the owner's holder computes the final value. In a
+broadcast or an all-gather, the owner is the domain that has the data to begin with.
 """
 
 from __future__ import annotations
@@ -17,28 +21,35 @@ from .topology import MOST_DIRECT, Topology
 
 
 class Segment(NamedTuple):
-    """Blocks that are split as one range. With no owner, every domain owns part of each cell."""
+    """Blocks of the user's buffer that are laid end to end and split over holders as one range.
+
+    `owner` is the index of the domain that owns them all. None, as in an all-reduce, means that the
+    domains divide each holder's range among themselves by `Topology.owned_shares`.
+    """
 
     blocks: tuple[int, ...]
     owner: int | None
 
 
 class Cell(NamedTuple):
+    """A range of one block in a chunk, whose elements all have the same owner and holders."""
+
     block: int
     start: int
     length: int
-    owner: int
+    owner: int  # the index of a domain
     holders: tuple[int, ...]  # one rank per domain
 
 
 def segments_of(topology: Topology, call: Call) -> list[Segment]:
+    """One segment for each domain if the call has a block for each rank, or else just one."""
     if call.kind in ("reduce_scatter", "all_gather"):
         return [Segment(domain.ranks, index) for index, domain in enumerate(topology.domains)]
     return [Segment((0,), None if call.root is None else topology.domain_of[call.root])]
 
 
 class Layout:
-    """One chunk that takes `length` elements from each block."""
+    """The cells of a chunk that takes `length` elements from each block."""
 
     def __init__(self, topology: Topology, segments: list[Segment], length: int) -> None:
         self._topology, self._segments, self._length = topology, segments, length
@@ -47,17 +58,22 @@ class Layout:
             list(accumulate((border.weight for border in domain.borders), initial=0))
             for domain in topology.domains
         ]
+        # For each segment and each domain: the offsets at which its holders' ranges begin and end.
         self._cuts = [
             [[len(segment.blocks) * length * w // sums[-1] for w in sums] for sums in weights]
             for segment in segments
         ]
 
     def extent(self, rank: int) -> range:
-        """What a border rank holds of the first segment."""
+        """The elements of the first segment that border rank `rank` holds."""
         return range(*self._bounds(self._cuts[0], rank))
 
     def pieces(self, rank: int) -> list[Cell]:
-        """What `held` covers, cut only at blocks: quicker, but with no holders or shared owners."""
+        """The elements that `held` returns, but cut only where a block ends.
+
+        This is quicker than `held`, and serves for packing. The cells name no holders, and their
+        owner is -1 if the domains share them.
+        """
         pieces, length = [], self._length
         for segment, cuts in zip(self._segments, self._cuts, strict=True):
             start, high = self._bounds(cuts, rank)
@@ -70,6 +86,7 @@ class Layout:
         return pieces
 
     def held(self, rank: int) -> list[Cell]:
+        """The cells that `rank` holds. A rank that is not a border rank holds none."""
         domains = self._topology.domains
         if rank not in domains[self._topology.domain_of[rank]].border_index:
             return []
@@ -98,6 +115,7 @@ class Layout:
         return cuts[domain][index], cuts[domain][index + 1]
 
     def _owned_parts(self, segment: Segment, length: int) -> list[tuple[int, int, int]]:
+        """Divides `length` elements among their owners. Returns (owner, start, stop) for each."""
         if segment.owner is not None:
             return [(segment.owner, 0, length)]
         edges = [length * owned // self._owned[-1] for owned in self._owned]
@@ -105,11 +123,11 @@ class Layout:
 
 
 def wide_peers(topology: Topology, rank: int) -> set[int]:
-    """Every rank that any call's plan can reach from `rank` on the wide lane."""
+    """Every rank with which `rank` may exchange messages on the wide lane, in any call."""
     topology = topology.planned
     home = topology.domain_of[rank]
     domain = topology.domains[home]
-    # Shares that meet at any length meet at this one.
+    # If two ranks' shares overlap in a chunk of any length, they overlap in this huge one.
     layout = Layout(topology, [Segment((0,), home)], 1 << 96)
     peers: set[int] = set()
     if not domain.library:

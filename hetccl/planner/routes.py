@@ -1,9 +1,9 @@
-"""Ring, halving-doubling and tree, for a domain that has no library.
+"""The ring, halving-doubling and tree algorithms, for a domain that has no library.
 
-All are one thing: each holder's share travels on a tree that is rooted at that holder, and the
-trees are rotations of each other. A rank folds what its children send straight into the message
-for its parent, so nothing is kept between the rounds but the messages themselves. The ranks go
-through the rounds together, as they would through a library's call.
+One scheme covers all three. Each holder's share travels on a tree that is rooted at that holder,
+and the holders' trees are rotations of each other. A rank reduces what its children send straight
+into the message for its parent, so only the messages hold data between rounds. All ranks of the
+domain go through the rounds together, as they would in a library's call.
 """
 
 from __future__ import annotations
@@ -16,28 +16,35 @@ from .topology import Domain
 
 
 class Hop(NamedTuple):
+    """What one rank does with one holder's share: the arguments of a `Fold`."""
+
     length: int
     sources: list[Operand]
     targets: list[Operand]
 
 
 def skips(size: int) -> list[int]:
+    """The distances between partners in halving-doubling: the powers of two below `size`."""
     return [1 << round_ for round_ in range((size - 1).bit_length())]
 
 
 def neighbours(domain: Domain, rank: int) -> set[int]:
-    """All that any route joins to `rank`."""
+    """The ranks with which `rank` exchanges messages on any of the routes."""
     ranks, place = domain.ranks, domain.ranks.index(rank)
     return {ranks[(place + way * s) % len(ranks)] for s in skips(len(ranks)) for way in (1, -1)}
 
 
 def bundle(domain: Domain) -> int:
-    """The most shares in one message."""
+    """The largest number of holders' shares that one message on the domain's route carries."""
     return 1 if domain.route == "ring" else min(len(domain.ranks) // 2, len(domain.borders))
 
 
 class Routes:
-    """One rank's hops. A part's offset names its message, until the builder lays the parts out."""
+    """Makes one rank's hops on its domain's route.
+
+    In the parts that it returns, `offset` is not yet an offset. It numbers the message that the
+    part belongs to, and `Builder.steps` later puts the real offset in its place.
+    """
 
     def __init__(self, domain: Domain, rank: int) -> None:
         self._ranks, self._place = domain.ranks, domain.ranks.index(rank)
@@ -47,17 +54,20 @@ class Routes:
     def reduce(
         self, places: Mapping[int, Span], lengths: Mapping[int, int], result: Span
     ) -> Iterator[Hop]:
-        """Each holder gets, at `result`, the fold of what all have at its place."""
+        """The hops of a reduce-scatter.
+
+        Each holder gets, at `result`, the reduction of what all ranks have at `places[holder]`.
+        """
         for holder, parent, children in reversed(self._trees(places)):
             yield Hop(lengths[holder], [places[holder], *children], [parent or result])
 
     def share(self, places: Mapping[int, Span], lengths: Mapping[int, int]) -> Iterator[Hop]:
-        """All get what each holder has at its place."""
+        """The hops of an all-gather. Every rank gets what each holder has at `places[holder]`."""
         for holder, parent, children in self._trees(places):
             yield Hop(lengths[holder], [parent or places[holder]], [places[holder], *children])
 
     def _trees(self, holders: Mapping[int, Span]) -> list[tuple[int, Part | None, list[Part]]]:
-        """By the distance from the holder to this rank, the nearest first."""
+        """This rank's (holder, parent, children) in each holder's tree, nearest holder first."""
         size, first = len(self._ranks), self._messages
         self._messages += size
 

@@ -1,4 +1,4 @@
-"""How long a hierarchical plan's chunks are. Every rank reaches the same answer."""
+"""Chooses the length of a hierarchical plan's chunks. Every rank reaches the same answer."""
 
 from __future__ import annotations
 
@@ -12,20 +12,29 @@ from .layout import Segment
 from .routes import bundle
 from .topology import Domain, Topology
 
-# A tensor is cut into at least this many chunks, unless that leaves slots this many times too big.
+# A tensor is cut into this many chunks or more, so that the stages overlap. But no chunk is made
+# shorter for that purpose than the longest possible chunk divided by this number.
 _PIPELINE_DEPTH = 4
 _CACHE_LINE = 64
 
 
 def packs_input(call: Call) -> bool:
-    """Whether a vendor library needs each chunk copied, however evenly it divides."""
-    scales_a_bystander = call.kind == "reduce" and call.op == "avg" and call.floating
-    return call.kind in ("reduce_scatter", "all_gather") or scales_a_bystander
+    """Whether every chunk must be copied to scratch before a library's call.
+
+    Other calls pack only chunks that do not divide evenly. But a chunk of a reduce-scatter or
+    all-gather is spread over many blocks. And a float average scales its inputs, which a `reduce`
+    must leave unchanged on the ranks other than the root.
+    """
+    scales_non_root_input = call.kind == "reduce" and call.op == "avg" and call.floating
+    return call.kind in ("reduce_scatter", "all_gather") or scales_non_root_input
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """Bounds on messages and scratch, in elements, for a chunk of `length` a block."""
+    """Finds chunks whose messages fit a slot and whose temporary data fits the scratch buffers.
+
+    All sizes here count elements. A chunk's `length` is what it takes from each block.
+    """
 
     topology: Topology
     call: Call
@@ -33,7 +42,7 @@ class Sizing:
     slot: int
 
     def held(self, length: int) -> int:
-        """The most that one rank of a domain of several holds."""
+        """The most elements of a chunk that any rank holds, leaving out domains of one rank."""
         several = (domain for domain in self.topology.domains if len(domain.ranks) > 1)
         return max((self._held_in(domain, length) for domain in several), default=0)
 
@@ -41,8 +50,10 @@ class Sizing:
         return sum(domain.largest_share(len(s.blocks) * length) for s in self.segments)
 
     def runs(self) -> list[Run]:
+        """The call's chunks. Raises ValueError if not even the shortest chunk fits."""
         count, itemsize = self.call.count, self.call.itemsize
         domains = self.topology.domains
+        # A chunk whose length is a multiple of this divides evenly among every library's ranks.
         quantum = lcm(*(len(d.ranks) for d in domains if d.library and d.uniform))
         always_packs = packs_input(self.call) or self.call.kind == "reduce"
         longest = 0 if always_packs else self._longest(packed=quantum)
@@ -55,25 +66,28 @@ class Sizing:
             )
         depth = 1 if self.topology.take_turns else _PIPELINE_DEPTH
         chunk = min(longest, max(-(-count // depth), longest // depth, quantum))
-        # No more chunks than that makes, but of one length if they can be.
+        # Keep the number of chunks, but make their lengths as equal as possible.
         chunk = -(-count // -(-count // chunk))
         aligned = quantum * len(domains) * max(1, _CACHE_LINE // itemsize)
         unit = aligned if aligned <= chunk else quantum
         chunk = min(-(-chunk // unit), longest // unit) * unit
-        # A tail that does not divide evenly is packed. If it is too long for that, only its end is.
+        # A last chunk that does not divide evenly is packed into scratch. If it is too long for
+        # that, it is cut again, so that only the uneven remainder is packed.
         return cut(count, chunk, 1 if self._fits(chunk, count % chunk) else quantum)
 
     def _longest(self, packed: int | None) -> int:
-        """The longest chunk, given room to pack `packed` elements (None: the chunk itself)."""
+        """The longest chunk that leaves room to pack `packed` elements (None: the whole chunk)."""
         lengths = range(1, self.slot * self.topology.size * len(self.topology.domains) + 1)
         return bisect_left(lengths, True, key=lambda n: not self._fits(n, packed or n))
 
     def _fits(self, length: int, packed: int) -> bool:
+        """Whether a chunk fits the slots and the scratch, with `packed` of its elements packed."""
         domains = self.topology.domains
         held, (owned, message) = self.held(length), self._owned(length)
         for domain in domains:
             if domain.route:
-                # A chunk may have to go whole from the rank that has it to its holders.
+                # In a broadcast or all-gather, the rank that has a chunk may have to send all of it
+                # in one message.
                 per_rank = self.call.kind == "all_gather" and domain.uniform
                 whole = 0 if self.call.op or per_rank else length
                 message = max(message, whole, bundle(domain) * self._held_in(domain, length))
@@ -84,13 +98,18 @@ class Sizing:
         return message <= self.slot and scratch * self.call.itemsize <= self.topology.scratch_bytes
 
     def _pack(self, domain: Domain, length: int) -> int:
+        """The scratch that `domain` needs in order to pack a chunk."""
         totals = [len(segment.blocks) * length for segment in self.segments]
         if domain.route or not domain.uniform:
             return sum(totals)
         return len(domain.ranks) * sum(map(domain.largest_share, totals))
 
     def _owned(self, length: int) -> tuple[int, int]:
-        """The most that a member of a border team owns, and that goes between two ranks."""
+        """Two upper bounds for a chunk.
+
+        The first is on the elements that one member of a border team owns. The second is on the
+        elements that one rank sends to one rank of another domain.
+        """
         domains, shares = self.topology.domains, self.topology.owned_shares
         # Each cell's share may round up.
         cells, total = 1 + sum(len(domain.borders) - 1 for domain in domains), sum(shares)

@@ -1,4 +1,8 @@
-"""A group's shape, as every member knows it. Ranks here are ranks within the group."""
+"""The planner's view of a group: its domains, their border ranks, and the speeds between them.
+
+Every member of a group holds an equal `Topology`, so all members make plans that fit together.
+Ranks in this package are ranks within the group, not within the world.
+"""
 
 from __future__ import annotations
 
@@ -11,43 +15,50 @@ from typing import Literal, NamedTuple
 
 # Slots in a channel's ring. A plan has at most three messages in flight on one channel.
 RING_SLOTS = 4
-# The most ranks with no library that each keep a link to all the others.
+# The largest domain without a library in which every rank may keep a link to every other.
 MOST_DIRECT = 16
-# Among fewer, no other route saves a message.
+# The smallest domain in which a route (see `Route`) can save a message over direct exchange.
 FEWEST_ROUTED = 4
+# How finely `Topology.owned_shares` is rounded: this many steps for each domain.
 _SHARE_STEPS = 1024
 
-# How ranks with no library move data among themselves, if not directly.
+# How a domain without a library moves data among its ranks, when they do not exchange directly.
 Route = Literal["ring", "halving", "tree"]
 FabricKind = Literal["switched", "rail-optimised", "torus"]
 
 
 class Lane(Enum):
+    """What a link is used for. Two ranks have a separate link for each lane that they use."""
+
     WIDE = "wide"  # large slots, to the few ranks that hierarchical plans use
     MESH = "mesh"  # small slots, to any rank
     P2P = "p2p"  # send and receive
-    STAMP = "stamp"  # no data: ranks compare their calls before they enter a host library
+    STAMP = "stamp"  # no data; ranks compare their calls before they enter a CPU library
 
 
 class Library(NamedTuple):
-    """A vendor library, and what hetccl must do another way.
+    """A vendor's collective library, such as NCCL, and the features that it lacks.
 
-    `lacks` holds op names, dtype names, "op:dtype" pairs, and any of:
-    "exchange": an all-to-all of lists of uneven tensors;
-    "reduce_scatter": one that can be waited for with a timeout;
-    "read_only_reduce": a reduce that leaves the inputs of ranks other than the root alone.
+    hetccl uses its own channels for whatever `lacks` lists. An entry is the name of an op, the name
+    of a dtype, an "op:dtype" pair, or one of these:
+    - "exchange": an all-to-all of lists of uneven tensors;
+    - "reduce_scatter": a reduce-scatter that can be waited for with a timeout;
+    - "read_only_reduce": a reduce that leaves the inputs of non-root ranks unchanged.
     """
 
     name: str
     lacks: frozenset[str] = frozenset()
 
     def serves(self, op: str | None, dtype: str) -> bool:
-        """Whether it has the reduction. With no op it only copies, which it can do as bytes."""
+        """Whether the library can reduce `dtype` with `op`.
+
+        A call with no op only copies, and any library can copy any dtype as bytes.
+        """
         return op is None or self.lacks.isdisjoint((op, dtype, f"{op}:{dtype}"))
 
 
 class Border(NamedTuple):
-    """A rank that carries traffic between domains, in proportion to its weight."""
+    """A border rank, which carries traffic between domains in proportion to its weight."""
 
     rank: int
     weight: int = 1
@@ -55,6 +66,8 @@ class Border(NamedTuple):
 
 
 class Speed(NamedTuple):
+    """The bandwidth and latency of a path between ranks."""
+
     bandwidth: float  # bytes a second, each way
     latency: float  # seconds
 
@@ -62,7 +75,7 @@ class Speed(NamedTuple):
         return self.latency + nbytes / self.bandwidth
 
 
-# What the cost model takes where nothing is stated or discovered.
+# The speeds that the cost model assumes when neither a topology file nor discovery gives any.
 BETWEEN_DEVICES = Speed(300e9, 0.5e-6)
 THROUGH_MEMORY = Speed(6e9, 2e-6)
 OVER_PCIE = Speed(25e9, 10e-6)
@@ -71,35 +84,39 @@ RDMA_LATENCY = 2.7e-6
 
 
 class Fabric(NamedTuple):
-    """What joins a domain's ranks."""
+    """The interconnect inside a domain, such as NVLink with a network between the hosts."""
 
     kind: FabricKind = "switched"
-    # A rank's, to the others of its host. In a torus, one link's.
+    # The speed from one rank to the other ranks of its host. In a torus, the speed of one link.
     inside: Speed = THROUGH_MEMORY
-    # A host's, if that is another network than the border's.
+    # One host's speed to the domain's other hosts, if that traffic has a network of its own. None
+    # means that it shares the NICs with the traffic between domains.
     between_hosts: Speed | None = None
+    # The length of each axis of a torus.
     shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Domain:
-    """Ranks that one library joins. Without a library, hetccl's own channels join them."""
+    """A set of ranks that one library joins. Without a library, hetccl's own channels join them."""
 
     name: str
     ranks: tuple[int, ...]
     borders: tuple[Border, ...]
     library: Library | None = None
+    # Whether the library may add up the domains' partial sums (see `Topology.teams`).
     border_reduce: bool = True
     hosts: int = 1
     fabric: Fabric = field(default_factory=Fabric)
-    # All of its border ranks' links together, and all of one host's NICs.
+    # `border` is the combined speed of all the border ranks' links to other domains. `nics` is the
+    # combined speed of one host's NICs.
     border: Speed = OVER_ETHERNET
     nics: Speed = OVER_ETHERNET
-    # The planner's choice for one call.
+    # Set only in the copy of the domain that the planner makes for one call.
     route: Route | None = None
 
     @property
-    def ranks_a_host(self) -> int:
+    def ranks_per_host(self) -> int:
         return -(-len(self.ranks) // self.hosts)
 
     @property
@@ -108,7 +125,10 @@ class Domain:
 
     @cached_property
     def uniform(self) -> bool:
-        """Whether each rank holds an equal share, in rank order, as vendor collectives deal."""
+        """Whether every rank is a border rank of equal weight, listed in rank order.
+
+        The ranks' shares of a chunk are then the ones that a library's reduce-scatter gives them.
+        """
         return (
             tuple(border.rank for border in self.borders) == self.ranks
             and len({border.weight for border in self.borders}) == 1
@@ -124,22 +144,26 @@ class Domain:
 
     @cached_property
     def border_index(self) -> dict[int, int]:
+        """Each border rank's position in `borders`."""
         return {border.rank: index for index, border in enumerate(self.borders)}
 
     def largest_share(self, length: int) -> int:
-        """A bound on what one border rank holds of `length` elements."""
+        """The most elements that any one border rank holds of a chunk of `length` elements."""
         return -(-length * self._top_weight // self.total_weight)
 
 
 @dataclass(frozen=True)
 class Topology:
+    """A group's domains, and the buffer sizes that its members agreed on when it was made."""
+
     domains: tuple[Domain, ...]
     wide_slot_bytes: int = 1 << 20
     mesh_slot_bytes: int = 1 << 20
     scratch_bytes: int = 8 << 20
     # Whether all ranks get the same bits from the same fold, NaNs and signed zeros included.
     same_arithmetic: bool = True
-    # Whether all ranks share one device. Nothing then overlaps, and each wait costs a switch.
+    # Whether all ranks share one device. Their work then cannot overlap, and each wait costs a
+    # context switch.
     take_turns: bool = False
     # Whether long float32 sums cross borders as bfloat16.
     halves_floats: bool = False
@@ -153,18 +177,21 @@ class Topology:
 
     @cached_property
     def domain_of(self) -> dict[int, int]:
+        """For each rank, the index of its domain in `domains`."""
         return {rank: index for index, domain in enumerate(self.domains) for rank in domain.ranks}
 
     @cached_property
     def owned_shares(self) -> tuple[int, ...]:
-        """How much of an all-reduce each domain finishes, so that the slowest border carries least.
+        """The relative part of an all-reduce that each domain owns, that is, finishes summing.
 
-        With C domains, one that owns the part s sends and receives 1 + (C - 2) s of the tensor.
+        With C domains, a domain that owns the fraction s sends and receives 1 + (C - 2) s times the
+        tensor. So domains with slower borders are given less to own.
         """
         speeds = [domain.border.bandwidth for domain in self.domains]
         if len(speeds) < 3 or len(set(speeds)) == 1:
             return (1,) * len(speeds)
-        # All that own anything take the same time. One that needs longer with nothing owns nothing.
+        # Choose the shares so that every owner's border takes the same time. A domain that would
+        # take longer even if it owned nothing is dropped from the owners.
         owners = sorted(speeds)
         while (seconds := (len(speeds) - 2 + len(owners)) / math.fsum(owners)) * owners[0] < 1:
             del owners[0]
@@ -173,7 +200,12 @@ class Topology:
 
     @cached_property
     def teams(self) -> dict[int, tuple[int, ...]]:
-        """Each rank's border communicator: one member per domain, all on one host."""
+        """For each rank that is in a border team, the ranks of that team.
+
+        A border team is as many border ranks as there are domains, all of one domain and on one
+        host. The team has its own communicator of the library, and adds up the domains' partial
+        sums with one reduce-scatter. A border rank that is in no team adds them up by itself.
+        """
         members = len(self.domains)
         teams: dict[int, tuple[int, ...]] = {}
         for domain in self.domains:
@@ -194,13 +226,17 @@ class Topology:
 
     @cached_property
     def planned(self) -> Topology:
-        """The shape to plan for directly: a lone domain with no library is one domain per rank."""
+        """The topology to plan for when ranks exchange data directly, without a route.
+
+        A small group of one domain with no library is planned as one domain for each rank, which
+        makes every rank send straight to every other. Any other group is planned as it is.
+        """
         first = self.domains[0]
         if len(self.domains) > 1 or first.library or self.size > MOST_DIRECT:
             return self
-        border, local = first.fabric.inside, first.ranks_a_host
+        border, local = first.fabric.inside, first.ranks_per_host
         if first.hosts > 1:
-            # Of what a host's ranks send, this part leaves it.
+            # If each rank sends one byte, spread over all its peers, this many bytes leave a host.
             leaving = local * (self.size - local) / (self.size - 1)
             bandwidth = min(border.bandwidth, first.between_hosts.bandwidth / leaving)
             border = Speed(bandwidth, first.between_hosts.latency)

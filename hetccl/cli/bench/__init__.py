@@ -1,1 +1,1 @@
-"""`hetccl bench`: times collectives beside another backend, as nccl-tests does."""
+"""`hetccl bench`: times and checks collectives as nccl-tests does, alone or beside Gloo or MPI."""

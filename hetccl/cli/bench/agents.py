@@ -1,4 +1,4 @@
-"""What `hetccl bench kv` emulates: agents' turns, a model's KV, and a rank's link to storage."""
+"""The parts of `hetccl bench kv` that are emulated: LLM agents, a model's KV, and slow storage."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from ...kv.shelf import Shelf
 
 
 class Means(NamedTuple):
-    """Tokens in a turn."""
+    """The mean numbers of tokens in one turn of an agent's conversation."""
 
     context: int
     appended: int
     generated: int
 
 
-# From Table 2 of DualPath (arXiv 2602.21548), by the longest context.
+# From Table 2 of DualPath (arXiv 2602.21548). Each trace is named for its longest context.
 TRACES = {
     "32K": Means(17_183, 608, 148),
     "48K": Means(25_120, 474, 172),
@@ -34,17 +34,18 @@ _VOCABULARY = 1 << 17
 
 
 class Agent:
-    """One that is met in the middle of its work, with `context` tokens behind it."""
+    """An LLM agent in the middle of a conversation that already has `context` tokens."""
 
     def __init__(self, number: int, context: int, means: Means, run: int = 0) -> None:
         self.number, self._means = number, means
         self._lengths = np.random.default_rng([number, 0])
         self.tokens = torch.from_numpy(self._lengths.integers(_VOCABULARY, size=context))
-        # Each run adds tokens of its own, in the same amounts, so that none finds another's blocks.
+        # Every run adds the same numbers of tokens, but different tokens, so that no run finds
+        # blocks that an earlier run has cached.
         self._words = np.random.default_rng([number, 1, run])
 
     def next_turn(self) -> tuple[Tensor, int, list[int]]:
-        """The prompt, how many of its tokens were appended, and the answer that it will get."""
+        """Returns the next prompt, how many tokens it appends, and the answer that it will get."""
         appended, answer = (
             self._words.integers(_VOCABULARY, size=1 + int(self._lengths.exponential(mean - 0.5)))
             for mean in self._means[1:]
@@ -55,7 +56,7 @@ class Agent:
 
 
 def agents(count: int, means: Means, run: int = 0) -> list[Agent]:
-    """Their contexts are spread evenly about the mean, in no order."""
+    """Makes agents whose context lengths are spread evenly around the mean, in shuffled order."""
     places = np.random.default_rng(0).permutation(count)
     return [
         Agent(n, (2 * p + 1) * means.context // count, means, run) for n, p in enumerate(places)
@@ -63,14 +64,17 @@ def agents(count: int, means: Means, run: int = 0) -> list[Agent]:
 
 
 def kv_of(tokens: Tensor, layout: Layout) -> Tensor:
-    """By layer. It differs by token, position, layer and column."""
+    """Made-up KV for `tokens`, indexed by layer.
+
+    Values vary with token, position, layer and column.
+    """
     (width,) = layout.shape
     rows = (tokens + torch.arange(len(tokens)) * 8191).int()
     return rows[:, None] + torch.arange(layout.layers * width).int().view(-1, 1, width)
 
 
 class ThrottledShelf(Shelf):
-    """Reads and writes each take as long as they would on a link of `rate` bytes a second."""
+    """Block storage whose reads and writes take as long as on a link of `rate` bytes a second."""
 
     def __init__(self, folder: Path, layout: Layout, rate: float) -> None:
         super().__init__(folder, layout, None)

@@ -1,4 +1,4 @@
-"""Each collective's tensors, call and expected result."""
+"""The tensors, the call and the expected result for each collective that the benchmark times."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# A rank's data repeats with this period: a prime, so that no misplaced chunk lands on itself.
+# A rank's data repeats with this period. It is prime, so that a misplaced chunk does not happen to
+# match the data that belongs there.
 _PERIOD = 65521
 _ONE_BLOCK = ("all_reduce", "reduce", "broadcast", "sendrecv")
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -19,7 +20,10 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 @dataclass
 class Case:
-    """As in nccl-tests, `nbytes` is the larger of a rank's two buffers."""
+    """One collective at one size.
+
+    As in nccl-tests, `nbytes` is the larger of a rank's two buffers.
+    """
 
     collective: str
     nbytes: int
@@ -50,11 +54,13 @@ class Case:
         return self.collective not in ("all_to_all", "sendrecv")
 
     def fill(self, in_place: bool) -> None:
+        """Writes this rank's input, and overwrites any earlier result with a wrong value."""
         source, target = self.tensors(in_place)
         target.fill_(-1 if self.dtype.is_signed else 255)
         source.copy_(self._tiled(self._patterns[self.rank], 0, len(source)))
 
     def call(self, in_place: bool, group: dist.ProcessGroup | None) -> Callable[[], object]:
+        """A function that makes the call once on `group`."""
         source, target = self.tensors(in_place)
         root, op = self.root, getattr(dist.ReduceOp, self.op)
 
@@ -74,11 +80,11 @@ class Case:
         }[self.collective]
         if in_place or self.collective not in ("all_reduce", "reduce", "broadcast"):
             return call
-        # torch has these only in place, so out of place is a copy first.
+        # torch has these three only in place, so the out-of-place form copies first.
         return lambda: (target.copy_(source), call())
 
     def wrong(self, in_place: bool) -> int:
-        """How many elements of the result are not what they should be."""
+        """How many elements of this rank's result differ from the expected values."""
         if self.collective in ("reduce", "gather") and self.rank != self.root:
             return 0
         _, target = self.tensors(in_place)
@@ -94,6 +100,7 @@ class Case:
         return wrong
 
     def tensors(self, in_place: bool) -> tuple[Tensor, Tensor]:
+        """The call's input and output."""
         source, target = self._first, self._first if in_place else self._second
         own = slice(self.rank * self.count, (self.rank + 1) * self.count)
         if self.collective in ("all_gather", "gather"):
@@ -111,7 +118,7 @@ class Case:
             work.wait()
 
     def _expected(self) -> list[tuple[Tensor, int]]:
-        """For each block of the result, the pattern that it repeats and where in that it starts."""
+        """For each block of the result: the pattern that it repeats, and its offset in that."""
         patterns, own = self._patterns, self.rank * self.count
         if self.reduces:
             return [(self._reduced(), own if self.collective == "reduce_scatter" else 0)]

@@ -1,4 +1,4 @@
-"""`hetccl bench kv`: agents' turns through hetccl.kv, with storage links and compute emulated."""
+"""`hetccl bench kv`: serves LLM agents through hetccl.kv, with emulated storage and compute."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _MODES = {
     "+ second path, in rotation": Mode(has_two_paths=True),
     "+ scheduler (dual path)": Mode(has_two_paths=True, schedules=True),
 }
-# Far smaller than a model's, as the links are far slower than a NIC.
+# This KV is far smaller than a real model's, just as the emulated links are far slower than a NIC.
 _LAYOUT = kv.Layout("hetccl bench kv", 8, (8,), torch.int32, block_tokens=256)
 _ON_TIME, _TURNS_ALONE = 90, 6
 
@@ -53,6 +53,7 @@ def check(flags: argparse.Namespace, ranks: int) -> None:
 
 
 def one_rank(flags: argparse.Namespace) -> int:
+    """Runs one rank of the benchmark. Returns the exit status: 1 if any layer was wrong."""
     own_device()
     with ExitStack() as held:
         folder = ""
@@ -74,6 +75,10 @@ def one_rank(flags: argparse.Namespace) -> int:
 
 
 def _compare(connector: kv.Connector, flags: argparse.Namespace) -> int:
+    """Runs every mode from the prefill rank, and prints the table.
+
+    Returns the count of wrong layers.
+    """
     means, runs, numbers = TRACES[flags.trace], list[Prefill](), itertools.count(1)
     gaps = np.random.default_rng(0).exponential(size=2 * flags.agents)
 
@@ -124,7 +129,11 @@ def _compare(connector: kv.Connector, flags: argparse.Namespace) -> int:
 
 
 def _highest(passes: Callable[[float], bool], most: float, trials: int) -> float:
-    """By halving. No rate above the offline one can be kept up, however short the trial."""
+    """Finds the highest rate that `passes`, by bisection.
+
+    `most` is the rate with all requests queued at once. A short trial might pass above that rate,
+    but it could not be sustained.
+    """
     low, high = 0.0, most
     for _ in range(trials):
         rate = (low + high) / 2

@@ -1,4 +1,4 @@
-"""`hetccl bench moe`: dispatch plus combine, beside a permute and `all_to_all_single`."""
+"""`hetccl bench moe`: times dispatch plus combine, beside a permute and `all_to_all_single`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .. import flags as values
 from ..terminal import columns
 from .turns import in_turns, own_device, seconds_of, settle, show
 
-# Takes rows by expert, and how many each local expert has.
+# Runs the local experts. It takes their rows, sorted by expert, and the count for each expert.
 Experts = Callable[[Tensor, Tensor], Tensor]
 _DEEPEP_TOKENS = {"high_throughput": 4096, "low_latency": 128}
 
@@ -41,6 +41,7 @@ def check(flags: argparse.Namespace, ranks: int) -> None:
 
 @torch.no_grad()
 def one_rank(flags: argparse.Namespace) -> int:
+    """Runs one rank of the benchmark. Returns the exit status: 1 if any value was wrong."""
     device, rank, ranks = own_device(), dist.get_rank(), dist.get_world_size()
     count, seeded = flags.tokens or _DEEPEP_TOKENS[flags.mode], torch.Generator().manual_seed(rank)
     tokens = torch.randn(count, flags.hidden, generator=seeded).bfloat16().to(device)
@@ -98,7 +99,7 @@ def one_rank(flags: argparse.Namespace) -> int:
 
 
 def _pairs(ids: Tensor, experts: int) -> int:
-    """Of a token of this rank's, and another domain that it has an expert in."""
+    """Counts the pairs of a token of this rank and another domain that hosts one of its experts."""
     stats, owners = stats_of(), ids.cpu() // (experts // dist.get_world_size())
     abroad = [own["ranks"] for name, own in stats["domains"].items() if name != stats["domain"]]
     return sum(int(torch.isin(owners, torch.tensor(ranks)).any(1).sum()) for ranks in abroad)
@@ -120,7 +121,10 @@ def _by_all_to_all(
     weights: Tensor,
     run: Experts,
 ) -> Tensor:
-    """A row for each token and expert, as Megatron's all-to-all dispatcher sends them."""
+    """The baseline.
+
+    Like Megatron's all-to-all dispatcher, it sends a row for each token and expert.
+    """
     ranks, device = dist.get_world_size(), tokens.device
 
     def exchanged(rows: Tensor, sends: list[int], receives: list[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The benchmark's flags. Where nccl-tests has one, it has the same letter and meaning."""
+"""The benchmark's flags. A flag that nccl-tests also has keeps its letter and its meaning."""
 
 from __future__ import annotations
 
@@ -64,6 +64,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of a sweep over sizes, checked against each other."""
+
     flags: argparse.Namespace
 
     @classmethod

@@ -1,4 +1,4 @@
-"""A sweep's curves."""
+"""Draws the results of `hetccl bench --plot`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a benchmark's ranks come from: a launcher, or processes that it starts on this host."""
+"""Provides a benchmark's ranks: those of a launcher, or else new processes on this host."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def run(
     check: Callable[[int], None],
     one_rank: Callable[[], int],
 ) -> int:
-    """`check` gets the number of ranks first. `one_rank` runs in a world that is already made."""
+    """Runs `one_rank` on every rank, with the default group already made. Returns the exit status.
+
+    `check` is first called with the number of ranks, and may raise ValueError.
+    """
     if flags.devices and not flags.layout:
         flags.layout = [1] * len(flags.devices)
     if flags.devices and len(flags.devices) != len(flags.layout):
@@ -43,7 +46,7 @@ def run(
         device = {"HETCCL_DEVICE": flags.devices[domain]} if flags.devices else {}
         settings += [{"HETCCL_DOMAIN": f"domain{domain}", **device}] * size
     place = launch.find()
-    # A lone task of srun is how one gets a node, and not a job to measure.
+    # People use `srun -n 1` to get a node, so its single task is not the job to measure.
     if place is None or (place.launcher, place.size) == ("srun", 1):
         check(len(settings))
         return launch.run_local_ranks(["-m", "hetccl", *arguments], settings)

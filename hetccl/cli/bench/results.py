@@ -1,4 +1,4 @@
-"""A sweep's figures, and their form as JSON. docs/benchmark.md has the format."""
+"""The results of a sweep over sizes, and their JSON form. docs/benchmark.md has the format."""
 
 from __future__ import annotations
 
@@ -8,20 +8,24 @@ FORMAT, VERSION = "hetccl-bench", 1
 
 
 def bus_factor(collective: str, ranks: int) -> float:
-    """From bytes over time to bus bandwidth, as in nccl-tests."""
+    """The factor that turns algorithm bandwidth into bus bandwidth, as in nccl-tests."""
     if collective in ("broadcast", "reduce", "sendrecv"):
         return 1.0
     return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
 class Timing(NamedTuple):
+    """One library's time for one call, and how many elements it got wrong."""
+
     library: str
     in_place: bool
     seconds: float
-    wrong: int | None  # none if it was not checked
+    wrong: int | None  # None if the result was not checked
 
 
 class Row(NamedTuple):
+    """All the timings for one size, dtype and op."""
+
     nbytes: int
     elements: int
     dtype: str
@@ -31,7 +35,10 @@ class Row(NamedTuple):
     timings: list[Timing]
 
     def of(self, library: str, in_place: bool | None = None) -> Timing | None:
-        """Unless `in_place` is given, the one in place where there are both."""
+        """A library's timing.
+
+        If it has both forms and `in_place` is not given, the in-place timing.
+        """
         found = [t for t in self.timings if t.library == library and in_place in (None, t.in_place)]
         return found[-1] if found else None
 
@@ -43,12 +50,14 @@ class Row(NamedTuple):
 
 
 class Results(NamedTuple):
+    """A whole sweep, with the versions and the ranks that it ran on."""
+
     hetccl: str
     torch: str
     collective: str
-    # For each rank: its host, domain, library, device and that device's name.
+    # For each rank: its host, domain, library and device, and the device's name.
     ranks: list[dict[str, str]]
-    # The rivals, and whether device tensors were staged through pinned memory for each.
+    # For each rival library: whether device tensors were staged through pinned memory for it.
     staged: dict[str, bool]
     rows: list[Row]
 

@@ -1,4 +1,4 @@
-"""The libraries that hetccl is timed against, each through its own quickest form of a call."""
+"""The libraries that hetccl is timed against. Each is called in its own quickest form."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ Call = Callable[[], object]
 
 
 class Rival(ABC):
+    """A library that `--against` can name."""
+
     name: str
 
     @abstractmethod
-    def has(self, case: Case) -> bool: ...
+    def has(self, case: Case) -> bool:
+        """Whether the library supports the case's op and dtype."""
 
     @abstractmethod
     def stages(self, collective: str) -> bool:
-        """Whether it needs a device's tensors copied to the host for it."""
+        """Whether the library needs device tensors copied to the host for this collective."""
 
     @abstractmethod
     def _call(self, case: Case, in_place: bool) -> Call: ...
@@ -32,6 +35,7 @@ class Rival(ABC):
         return case.has_in_place
 
     def call(self, case: Case) -> Call:
+        """A function that makes the call once, including any copies to and from the host."""
         in_place = self.in_place(case)
         if case.device.type == "cpu" or not self.stages(case.collective):
             return self._call(case, in_place)
@@ -54,13 +58,15 @@ class Rival(ABC):
 
 
 class Gloo(Rival):
+    """Gloo, through torch.distributed."""
+
     name = "gloo"
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo")
 
     def has(self, case: Case) -> bool:
-        # Some of the releases that hetccl runs beside have no average.
+        # Gloo has no average in some of the torch releases that hetccl supports.
         return not (case.reduces and case.op == "AVG")
 
     def stages(self, collective: str) -> bool:
@@ -71,6 +77,8 @@ class Gloo(Rival):
 
 
 class Mpi(Rival):
+    """The MPI that launched the job, through mpi4py."""
+
     name = "mpi"
 
     def __init__(self) -> None:
@@ -95,7 +103,8 @@ class Mpi(Rival):
         return True
 
     def in_place(self, case: Case) -> bool:
-        # Its reduce-scatter in place would leave each result at the start of the buffer.
+        # MPI's in-place reduce-scatter leaves the result at the start of the buffer, and not in the
+        # rank's own block.
         return case.has_in_place and case.collective != "reduce_scatter"
 
     def _call(self, case: Case, in_place: bool) -> Call:

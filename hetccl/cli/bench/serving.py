@@ -19,12 +19,16 @@ from .agents import Agent, kv_of
 
 
 class Mode(NamedTuple):
-    streams: bool = True
-    has_two_paths: bool = False
-    schedules: bool = False
+    """Which optimisations a run uses."""
+
+    streams: bool = True  # load and save KV layer by layer, overlapped with compute
+    has_two_paths: bool = False  # let decode ranks read from storage too
+    schedules: bool = False  # choose the decode rank and the path by load, and not in rotation
 
 
 class _Turn(NamedTuple):
+    """A request whose KV is being loaded. `due` is the time at which it arrived."""
+
     request: kv.Request
     number: int
     prompt: Tensor
@@ -34,19 +38,19 @@ class _Turn(NamedTuple):
 
 
 class Prefill:
-    """One run. It computes requests one by one, in their order, while later ones load."""
+    """The prefill engine for one run. It computes requests in order, while later ones load."""
 
     def __init__(self, connector: kv.Connector, mode: Mode, seconds_a_token: float) -> None:
         self._connector, self._mode, self._seconds_a_token = connector, mode, seconds_a_token
         self._decoders = range(1, dist.get_world_size())
         self._numbers, self._started = itertools.count(), queue.Queue[_Turn]()
-        # By number: the agent, its decode rank and its tokens.
+        # By request number: the agent, its decode rank, and the length of its prompt.
         self._unfinished: dict[int, tuple[Agent, int, int]] = {}
         self.first_token_seconds: list[float] = []
         self.cached = self.prompted = self.wrong = 0
 
     def offline(self, agents: Sequence[Agent], turns: int) -> float:
-        """Each agent begins a turn as its last ends. Returns the seconds that all take."""
+        """Each agent begins a turn as soon as its previous turn ends. Returns the total seconds."""
         left, start = dict.fromkeys(agents, turns - 1), time.monotonic()
 
         def begin_turns() -> None:
@@ -61,7 +65,7 @@ class Prefill:
         return time.monotonic() - start
 
     def online(self, agents: Sequence[Agent], gaps: Sequence[float]) -> None:
-        """A turn arrives after each gap, however far behind the engines are."""
+        """Begins a turn after each gap, however far behind the engines are."""
 
         def begin_turns() -> None:
             dues = itertools.accumulate(gaps[1:], initial=time.monotonic())
@@ -72,6 +76,7 @@ class Prefill:
         self._run(len(gaps), begin_turns, lambda: list(self._endings(len(gaps))))
 
     def _run(self, turns: int, *beside: Callable[[], object]) -> None:
+        """Computes `turns` requests on this thread, while each of `beside` runs on another."""
         with ThreadPoolExecutor() as threads:
             futures = [threads.submit(work) for work in beside]
             goal = len(self.first_token_seconds) + turns
@@ -85,6 +90,7 @@ class Prefill:
                 future.result()
 
     def _endings(self, count: int) -> Iterator[Agent]:
+        """Yields the agent of each of the next `count` turns that a decode rank finishes."""
         for _ in range(count):
             dist.recv(number := torch.empty((), dtype=torch.int64))
             yield self._unfinished.pop(int(number))[0]
@@ -120,7 +126,7 @@ class Prefill:
 
 
 def decode(connector: kv.Connector) -> int:
-    """Until the prefill rank closes. Returns how many layers were wrong."""
+    """Runs a decode engine until the prefill rank closes. Returns how many layers were wrong."""
     wrong = 0
     while True:
         try:

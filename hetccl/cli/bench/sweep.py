@@ -1,4 +1,4 @@
-"""One rank of the benchmark: times each size, and on rank 0 reports the figures."""
+"""One rank of `hetccl bench`: times each size, and reports the figures if it is rank 0."""
 
 from __future__ import annotations
 
@@ -33,13 +33,15 @@ _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 
 class _Contender(NamedTuple):
+    """One library's form of the call that is being timed."""
+
     library: str
     in_place: bool
     call: Callable[[], object]
 
 
 def sweep(options: Options) -> int:
-    """Returns the exit status: 1 if any value was wrong."""
+    """Times every size, dtype and op. Returns the exit status: 1 if any value was wrong."""
     flags, device = options.flags, own_device()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     rivals = [RIVALS[name]() for name in flags.against]
@@ -74,6 +76,7 @@ def sweep(options: Options) -> int:
 
 
 def _described(collective: str, device: torch.device, rivals: list[Rival]) -> Results:
+    """Results that describe the job, and have no rows yet."""
     stats = hetccl.stats()
     own = {
         "host": socket.gethostname(),
@@ -89,7 +92,11 @@ def _described(collective: str, device: torch.device, rivals: list[Rival]) -> Re
 
 
 def _measure(case: Case, rivals: list[Rival], flags: argparse.Namespace) -> list[Timing]:
-    """The contenders take turns, so that a noisy moment hits them alike. Each gets its median."""
+    """Checks and times one case for every library.
+
+    The libraries take turns over several rounds, so that noise affects them alike. Each rank
+    reports its median round.
+    """
     forms = sorted({False, case.has_in_place})
     contenders = [_Contender("hetccl", form, case.call(form, None)) for form in forms]
     contenders += [

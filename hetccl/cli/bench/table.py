@@ -1,4 +1,4 @@
-"""The benchmark's table, in nccl-tests' columns."""
+"""Formats the benchmark's table, with the same columns as nccl-tests."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Timing several contenders in the same processes."""
+"""Helpers for timing several alternatives in turns, in the same processes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def own_device() -> torch.device:
-    """The world's, which becomes the current one."""
+    """Returns this rank's device in the default group, and makes it the current device."""
     device = torch.device(hetccl.stats()["device"])
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
@@ -27,6 +27,7 @@ def own_device() -> torch.device:
 
 
 def settle(device: torch.device) -> None:
+    """Waits until the device has finished all its queued work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
@@ -38,7 +39,10 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 
 def in_turns(trials: Mapping[T, Callable[[], float]], rounds: int) -> dict[T, float]:
-    """Each trial's median over the rounds, of the greatest figure that a rank returned."""
+    """Runs the trials in turns.
+
+    For each, returns the median over the rounds of the ranks' maximum.
+    """
     figures: dict[T, list[float]] = {name: [] for name in trials}
     for _ in range(rounds):
         for name, trial in trials.items():
@@ -48,5 +52,6 @@ def in_turns(trials: Mapping[T, Callable[[], float]], rounds: int) -> dict[T, fl
 
 
 def show(*lines: str) -> None:
+    """Prints on rank 0 only."""
     if dist.get_rank() == 0:
         say(*(line for text in lines for line in text.split("\n")))

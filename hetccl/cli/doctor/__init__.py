@@ -21,7 +21,10 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    """Returns the exit status: 1 if something is wrong."""
+    """Runs the examination that the flags and the launcher call for.
+
+    Returns 1 if it finds a problem.
+    """
     place = None if given.DUMP_DIR else launch.find()
     if place and place.size > 1:
         from .links import examine_links

@@ -1,4 +1,4 @@
-"""What one host has and lacks."""
+"""`hetccl doctor` without a launcher: checks this host's devices, network, limits and settings."""
 
 from __future__ import annotations
 
@@ -76,6 +76,7 @@ def _usable(vendor: str, kind: type[Backend]) -> Iterator[Remark]:
 
 
 def _on_the_bus(kind: type[Backend]) -> int:
+    """How many of the vendor's cards are on the PCI bus, whether or not torch can use them."""
     vendor, classes = kind.pci_ids
     return sum(
         (card / "vendor").read_text().strip() == vendor
@@ -96,7 +97,7 @@ def _interfaces() -> Iterator[Remark]:
 
 
 def _limits() -> Iterator[Remark]:
-    # hetccl raises the soft limits to these by itself.
+    # Check the hard limits, since hetccl raises the soft limits to them by itself.
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     has_rdma = any(each.fallible and each.nics() for each in selection.transports().values())

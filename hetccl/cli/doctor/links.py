@@ -1,4 +1,4 @@
-"""The doctor under a launcher: a matrix of the job's links, and which of them are slow."""
+"""`hetccl doctor` under a launcher: measures the job's links, and reports the slow ones."""
 
 from __future__ import annotations
 
@@ -25,12 +25,14 @@ from .record import own_nic, write
 
 _MOST_FOR_ALL_PAIRS = 64
 _WIDEST_MATRIX = 16
-# The fraction of like links' speed below which a link is slow. Other domains may have other NICs.
+# A link is slow below the first fraction of the speed of similar links. Against other domains'
+# links only the second fraction applies, since those may have other NICs.
 _SLOW, _SLOW_FOR_ANY_DOMAIN = 0.5, 0.1
 _QUIET_SECONDS = 10.0
 
 
 def examine_links(given: argparse.Namespace) -> int:
+    """Runs one rank of the examination, and returns its exit status."""
     if not 0 < given.size <= 1 << 30:
         raise ValueError(f"--size {given.size} is not from 1 byte to 1G")
     launch.init_world()
@@ -43,7 +45,7 @@ def examine_links(given: argparse.Namespace) -> int:
     is_all = given.all_pairs or len(peer_infos) <= _MOST_FOR_ALL_PAIRS
     pairs = list(combinations(range(len(peer_infos)), 2)) if is_all else _used(topology, rank)
     own, told = [], time.monotonic()
-    for done, turn in enumerate(every := rounds(pairs, [info.network for info in peer_infos])):
+    for done, turn in enumerate(every := rounds(pairs, [peer.network for peer in peer_infos])):
         own += [measure(pair, given.size) for pair in turn if rank in pair]
         dist.barrier()
         if rank == 0 and time.monotonic() - told > _QUIET_SECONDS:
@@ -58,18 +60,22 @@ def examine_links(given: argparse.Namespace) -> int:
         say(
             f"Sent {spell_bytes(given.size)} each way between {which}, and compared every byte.", ""
         )
-        ranks = [(c.rank, c.host, c.domain, c.vendor, nics[c.rank] or "-") for c in peer_infos]
+        ranks = [
+            (peer.rank, peer.host, peer.domain, peer.vendor, nics[peer.rank] or "-")
+            for peer in peer_infos
+        ]
         say(*columns([("Rank", "Host", "Domain", "Vendor", "NIC"), *ranks], left=5), "")
         say(*_figures(measures, peer_infos), *(f"PROBLEM: {problem}" for problem in problems))
         say(f"{len(problems) or 'No'} problem{'s' * (len(problems) != 1)} found.")
         if given.write:
             write(given.write, peer_infos, nics, measures)
             say(f"Wrote {given.write}.")
-    # Only one, since a launcher ends the others as soon as any fails.
+    # Only rank 0 fails: a launcher kills all ranks when any fails, and could cut the report short.
     return int(rank == 0 and bool(problems))
 
 
 def _refusal(given: argparse.Namespace) -> str:
+    """Why the file for --write cannot be written, or "" if it can."""
     try:
         flags.check_outputs(given.write)
         if given.write and given.write.exists():
@@ -80,6 +86,7 @@ def _refusal(given: argparse.Namespace) -> str:
 
 
 def _used(topology: Topology, rank: int) -> list[Pair]:
+    """The pairs that collectives use: those with wide links, and neighbours within each domain."""
     ranks = topology.domains[topology.domain_of[rank]].ranks
     peers = wide_peers(topology, rank) | ({ranks[ranks.index(rank) - 1]} - {rank})
     every = enumerate(gather_json(sorted(peers)))
@@ -89,7 +96,10 @@ def _used(topology: Topology, rank: int) -> list[Pair]:
 def _by_kind(
     measures: Sequence[Measure], peer_infos: Sequence[PeerInfo]
 ) -> dict[str, list[Measure]]:
-    """Those that should be about as fast as each other."""
+    """Groups the good measurements by kind of link.
+
+    Links of one kind should be about equally fast.
+    """
     kinds = defaultdict(list)
     for each in measures:
         one, other = peer_infos[each.sender], peer_infos[each.receiver]
@@ -100,6 +110,7 @@ def _by_kind(
 
 
 def _figures(measures: Sequence[Measure], peer_infos: Sequence[PeerInfo]) -> Iterator[str]:
+    """The matrices of bandwidth and latency, and the medians for each kind of link."""
     found, ranks = {(m.sender, m.receiver): m for m in measures}, range(len(peer_infos))
     tables: dict[str, Callable[[Measure], str]] = {
         "Bandwidth in Gb/s": lambda each: f"{each.bandwidth * 8 / 1e9:.2f}",
@@ -120,23 +131,29 @@ def _figures(measures: Sequence[Measure], peer_infos: Sequence[PeerInfo]) -> Ite
 
 
 def _problems(measures: Sequence[Measure], peer_infos: Sequence[PeerInfo]) -> Iterator[str]:
+    """Describes each link that failed, or that is slower than it should be."""
+
     def name(each: Measure) -> str:
         return f"{peer_infos[each.sender]} to {peer_infos[each.receiver]}"
 
     def stated(each: Measure) -> float:
         ends = peer_infos[each.sender], peer_infos[each.receiver]
-        speeds = (sum(nic.bandwidth for nic in info.stated.nics) for info in ends)
+        speeds = (sum(nic.bandwidth for nic in peer.stated.nics) for peer in ends)
         return min(speeds) if ends[0].network != ends[1].network else 0
 
     def family(each: Measure) -> str:
-        """Links between hosts are comparable whatever carries them. In a host, IPC outruns all."""
-        return (
-            each.via if peer_infos[each.sender].network == peer_infos[each.receiver].network else ""
-        )
+        """Names the links that can be compared across domains.
+
+        All links between hosts are comparable. Inside a host only links of one transport are, since
+        IPC is far faster than the others.
+        """
+        in_one_host = peer_infos[each.sender].network == peer_infos[each.receiver].network
+        return each.via if in_one_host else ""
 
     yield from (f"{name(each)} failed: {each.problem}" for each in measures if each.problem)
     kinds = _by_kind(measures, peer_infos).values()
-    # Small domains have few links of a kind, which may all be slow.
+    # Small domains have few links of each kind, and all of those may be slow. So each link is also
+    # compared with its whole family.
     families: dict[str, list[Measure]] = defaultdict(list)
     for own in kinds:
         families[family(own[0])] += own
@@ -159,5 +176,8 @@ def _problems(measures: Sequence[Measure], peer_infos: Sequence[PeerInfo]) -> It
 
 
 def _usual(measures: Sequence[Measure]) -> float:
-    """A healthy link's bandwidth. Not the median, as one slow NIC can be in half of the pairs."""
+    """A healthy link's bandwidth, taken as the upper quartile.
+
+    The median would not do, since one slow NIC can be in half of the pairs.
+    """
     return sorted(each.bandwidth for each in measures)[len(measures) * 3 // 4]

@@ -1,4 +1,4 @@
-"""`hetccl doctor DUMP_DIR`: reads the ranks' dumps, and names the culprit."""
+"""`hetccl doctor DUMP_DIR`: reads the ranks' dumps, and names the ranks that caused a failure."""
 
 from __future__ import annotations
 
@@ -15,12 +15,17 @@ _MOST_NAMED = 16
 
 
 class Finding(NamedTuple):
+    """The ranks to blame for a job's failure, and the lines that explain why."""
+
     culprits: list[int]
     reasons: list[str]
 
 
 def examine(folder: Path) -> int:
-    """Returns the exit status: 1 if some job went wrong."""
+    """Diagnoses every job that has dumps in `folder`.
+
+    Returns the exit status: 1 if any went wrong.
+    """
     jobs: dict[str, list[Dump]] = defaultdict(list)
     for path in sorted(folder.rglob("hetccl-*.json")) if folder.is_dir() else ():
         try:
@@ -50,6 +55,8 @@ def examine(folder: Path) -> int:
 
 
 class _Job:
+    """The latest dump of each rank of one job."""
+
     def __init__(self, found: list[Dump]) -> None:
         self.dumps = {dump.rank: dump for dump in sorted(found, key=lambda dump: dump.time)}
         # By group, and then by rank.
@@ -64,7 +71,11 @@ class _Job:
         return f"rank {rank} on {self.dumps[rank].host}" if rank in self.dumps else f"rank {rank}"
 
     def diagnose(self) -> Finding | None:
-        """A timeout says least, since the rank that it names may be waiting for another."""
+        """The most telling finding, or None if nothing went wrong.
+
+        Mismatched calls come first, then direct failures, then stalls. A timeout comes last, since
+        the rank that it names may itself be waiting for another.
+        """
         failures = [s.failure for d in self.dumps.values() for s in d.groups.values() if s.failure]
         told = [Finding(ranks, [f"{error}: {cause}"]) for error, cause, ranks in failures]
         direct = [
@@ -75,7 +86,7 @@ class _Job:
         return next(self._mismatches(), None) or next(iter(direct or self._stall() or told), None)
 
     def _is_an_effect(self, failure: tuple[str, str, list[int]]) -> bool:
-        """Whether it blames a rank that had already failed in some other way."""
+        """Whether `failure` blames a rank that had already failed in some other way."""
         for rank in self.dumps.keys() & failure[2]:
             own = [state.failure for state in self.dumps[rank].groups.values() if state.failure]
             if own and failure not in own:
@@ -83,6 +94,7 @@ class _Job:
         return False
 
     def _mismatches(self) -> Iterator[Finding]:
+        """Yields each call on which ranks disagree, and blames the ranks in the minority."""
         for group, states in self._groups.items():
             callers: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
             for rank, state in sorted(states.items()):
@@ -98,8 +110,8 @@ class _Job:
                     yield Finding(culprits, [heading, *lines])
 
     def _stall(self) -> list[Finding]:
-        """Follows who waits for whom, to the ranks that wait for nobody, or else to a circle."""
-        # The ranks that wait for one thing share it, so this is linear in the ranks.
+        """Follows who waits for whom. Blames the awaited ranks that are idle, or else a cycle."""
+        # Ranks that wait for the same thing share one entry, which keeps this linear in the ranks.
         waiters: dict[tuple[str, frozenset[int]], list[int]] = defaultdict(list)
         for group, states in self._groups.items():
             for rank, what, awaited in self._waits(group, states):
@@ -121,6 +133,7 @@ class _Job:
     def _waits(
         self, group: str, states: dict[int, GroupState]
     ) -> Iterator[tuple[int, str, frozenset[int]]]:
+        """Yields each wait in a group: the rank, its call, and the ranks that it waits for."""
         members, behind = self._members[group], {}
         for rank, state in states.items():
             if number := state.waiting_in:

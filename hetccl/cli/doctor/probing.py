@@ -1,4 +1,4 @@
-"""Times and verifies the links of a running job, a pair of ranks at a time."""
+"""Times and verifies the links of a running job, one pair of ranks at a time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TRANSFERS, _CROSSINGS = 3, 30
 
 
 class Measure(NamedTuple):
-    """From one rank to another."""
+    """The result of testing one direction of a link. `via` names the transport or the library."""
 
     sender: int
     receiver: int
@@ -29,9 +29,9 @@ class Measure(NamedTuple):
 
 
 def rounds(pairs: Iterable[Pair], hosts: Sequence[str]) -> list[list[Pair]]:
-    """No host is in two pairs of a round, so each pair has its NICs to itself."""
+    """Schedules pairs in rounds. No host is in two pairs of a round, so pairs never share a NIC."""
     found: list[list[Pair]] = []
-    taken: dict[str, int] = dict.fromkeys(hosts, 0)  # a bit for each round
+    taken: dict[str, int] = dict.fromkeys(hosts, 0)  # bit r is set if the host is busy in round r
     for one, other in pairs:
         busy = taken[hosts[one]] | taken[hosts[other]]
         free = (~busy & (busy + 1)).bit_length() - 1
@@ -43,7 +43,10 @@ def rounds(pairs: Iterable[Pair], hosts: Sequence[str]) -> list[list[Pair]]:
 
 
 def measure(pair: Pair, nbytes: int) -> Measure:
-    """Both ranks call this. Each returns what it received."""
+    """Tests a link.
+
+    Both ranks call this, and each gets the result for the data that it received.
+    """
     rank = dist.get_rank()
     peer = sum(pair) - rank
     try:
@@ -81,7 +84,7 @@ def _measure(group: dist.ProcessGroup, pair: Pair, rank: int, peer: int, nbytes:
             yield seconds, int((tensor != wanted).sum())
 
     results = {sender: list(transfers(sender)) for sender in pair}[peer]
-    # The fastest of these did not have to wake the peer.
+    # Take the lower quartile, to leave out the calls that had to wake the peer.
     crossing = statistics.quantiles([timed(lambda: None) for _ in range(_CROSSINGS)], n=4)[0]
     wrong, stats = sum(count for _, count in results), stats_of(group)
     via = stats["links"].get(peer) or stats["domains"][stats["domain"]]["library"]

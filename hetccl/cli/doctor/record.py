@@ -1,4 +1,4 @@
-"""What the doctor has measured, as a topology file."""
+"""`hetccl doctor --write`: saves the measured speeds as a topology file."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .probing import Measure
 
 
 def own_nic(info: PeerInfo) -> str:
-    """The names of those by which this rank reaches other hosts."""
+    """The NICs by which this rank reaches other hosts, as names joined by commas."""
     for transport in selection.transports().values():
         if uplinks := transport.uplinks(info):
             return ",".join(uplink.label for uplink in uplinks)
@@ -55,7 +55,7 @@ def write(
         listed = []
         for nic, places in users.items():
             sent = [each for place in places for each in leaving[ranks[place]]]
-            # TCP between two rails may take either.
+            # TCP between two rails may use either rail's NIC, so prefer measurements within one.
             on_rail = [each for each in sent if nics[each.receiver] == nic]
             speed = _speed(on_rail or sent, nic.count(",") + 1)
             listed += [{"name": nic, "local_ranks": spell_ranks(places), **speed}] * bool(speed)
@@ -64,20 +64,23 @@ def write(
     domains = {
         name: {
             "vendor": peer_infos[min(map(min, own.values()))].vendor,
-            "hosts": [_stated(host(*each)) for each in own.items()],
+            "hosts": [_without_empty(host(*each)) for each in own.items()],
             "fabric": _speed(inside[name]),
             "link": {} if leaving else _speed(beside[name]),
         }
         for name, own in hosts.items()
     }
-    content = {"version": VERSION, "domains": {name: _stated(own) for name, own in domains.items()}}
+    content = {
+        "version": VERSION,
+        "domains": {name: _without_empty(own) for name, own in domains.items()},
+    }
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
     with writing(path):
         path.write_text(f"# Measured by hetccl doctor.\n{text}", "utf-8")
 
 
 def _speed(measures: list[Measure], ports: int = 1) -> dict[str, str]:
-    """The best bandwidth, since a slower one may be the fault of its other end."""
+    """The best bandwidth and the median latency. A lower bandwidth may be the other end's fault."""
     good = [each for each in measures if not each.problem]
     if not good:
         return {}
@@ -87,5 +90,6 @@ def _speed(measures: list[Measure], ports: int = 1) -> dict[str, str]:
     }
 
 
-def _stated(entry: dict[str, Any]) -> dict[str, Any]:
+def _without_empty(entry: dict[str, Any]) -> dict[str, Any]:
+    """The entry without its empty values."""
     return {key: value for key, value in entry.items() if value}

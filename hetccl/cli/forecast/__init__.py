@@ -1,1 +1,1 @@
-"""`hetccl plan` and `hetccl simulate`: what a described cluster would do, and how fast."""
+"""`hetccl plan` and `hetccl simulate`: predictions for the cluster in a topology file."""

@@ -1,4 +1,4 @@
-"""What the cluster would do without hetccl's hierarchy, by the same cost model."""
+"""Prices two simpler designs by the same cost model, for `hetccl simulate` to compare with."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from .blueprint import Blueprint
 
 
 def flat_ring(cluster: Blueprint, call: Call) -> float | None:
-    """One ring over all ranks, from device to device. An edge between hosts has all their NICs."""
+    """The seconds for one ring over all ranks, from device to device, or None if no ring applies.
+
+    A hop between hosts is given the bandwidth of all the host's NICs.
+    """
     insides = [domain.fabric.inside for domain in cluster.topology.domains]
     return _ring(cluster.topology, call, insides)
 
 
 def host_staging(cluster: Blueprint, call: Call) -> float | None:
-    """Each device's buffers are copied to host memory, go round that ring there, and come back."""
+    """The seconds to copy the data to host memory, send it round a ring there, and copy it back."""
     topology = cluster.topology
     ring = _ring(topology, call, [THROUGH_MEMORY] * len(topology.domains))
     if ring is None or set(cluster.vendors) == {"cpu"}:

@@ -1,4 +1,4 @@
-"""The topology that a job on a described cluster would have, with no job to ask."""
+"""Works out, from a topology file alone, the topology that a job on that cluster would have."""
 
 from __future__ import annotations
 
@@ -17,19 +17,22 @@ from ...link.budget import DEFAULT_LIMIT, SCRATCH_SLOTS, WORKSPACE_SLOTS, Budget
 from ...planner.layout import wide_peers
 from ...planner.topology import OVER_PCIE, RING_SLOTS, Domain, Topology
 
-# What one RDMA rail asks for, and what a CPU rank's sockets do.
+# The slot sizes that a real job would ask for: on one RDMA rail, and on a CPU rank's sockets.
 _DEVICE_SLOT_BYTES, _HOST_SLOT_BYTES = 4 << 20, 2 << 20
 
 
 class Blueprint(NamedTuple):
+    """A cluster as a topology file describes it. `vendors` and `seats` have one entry a domain."""
+
     topology: Topology
     vendors: list[str]
     seats: list[list[Seat]]
-    # What the file leaves open, and was taken in its place.
+    # The values that were assumed where the file is silent, as text for the user.
     assumptions: list[str]
 
 
 def blueprint(file: Description, slot_bytes: int | None = None) -> Blueprint:
+    """Builds the cluster that `file` describes. `slot_bytes` overrides the size of a slot."""
     taken = {rank for spans in file.ranks.values() for rank in listed(spans)}
     unclaimed = (rank for rank in count() if rank not in taken)
     seats = [_seats(file, name, unclaimed) for name in file.domains]
@@ -67,10 +70,13 @@ def blueprint(file: Description, slot_bytes: int | None = None) -> Blueprint:
 
 
 def _seats(file: Description, name: str, unclaimed: Iterator[int]) -> list[Seat]:
-    """Ranks fill the hosts in order. Those that are not numbered take the lowest that are free."""
+    """The seats of domain `name`, whose ranks fill its hosts in order.
+
+    If the file does not number the domain's ranks, they are taken from `unclaimed`.
+    """
     domain, hosts, ranks = file.domains[name], file.hosts[name], listed(file.ranks[name])
     named = [] if any(host.is_pattern for host in hosts) else hosts
-    # Domains that name no hosts, and give no count for one, are taken to share a single host.
+    # Domains that state no hosts, ranks_per_host or NICs are all taken to share one host.
     nameless = name if hosts or domain.ranks_per_host or domain.nics else ""
     each = domain.ranks_per_host or (named and -(-len(ranks) // len(named))) or len(ranks)
     if not ranks and 0 < each * len(named) <= MOST_RANKS:
@@ -97,6 +103,7 @@ def _seats(file: Description, name: str, unclaimed: Iterator[int]) -> list[Seat]
 
 
 def _assumed(domain: Domain, first: Seat, has_border: bool) -> list[str]:
+    """Describes each of the domain's speeds that is a default, and not from the file."""
     stated = first.stated
     speeds = []
     if has_border:
@@ -113,7 +120,10 @@ def _assumed(domain: Domain, first: Seat, has_border: bool) -> list[str]:
 
 
 def _affordable(topology: Topology, on_device: bool) -> tuple[int, int]:
-    """A slot and the scratch, within the default memory limits, for a sample of the ranks."""
+    """The bytes of a slot and of the scratch that the default memory limits allow.
+
+    It looks at only three ranks of each domain, to stay quick for a large cluster.
+    """
     sample = {d.ranks[at] for d in topology.domains for at in (0, len(d.ranks) // 2, -1)}
     rings = 2 * RING_SLOTS * max(len(wide_peers(topology, rank)) for rank in sample)
     place = Bytes(device=1) if on_device else Bytes(host=1)

@@ -1,4 +1,4 @@
-"""`hetccl plan`: what one call will do, and why."""
+"""`hetccl plan`: shows what one call will do, and why."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from . import timeline
 from .blueprint import Blueprint
 from .subject import Subject
 
-# Up to this many, every rank's plan is made and its messages counted.
+# Up to this many ranks, traffic is counted in every rank's real plan. Beyond, it is calculated.
 _MOST_COUNTED = 128
 
 
@@ -49,10 +49,11 @@ def explain(given: argparse.Namespace) -> int:
 
 
 def _borders(topology: Topology, call: Call, way: Way) -> list[str]:
+    """A table of the bytes that each domain sends across its border, beside the lower bound."""
     by_stage, home = crossings(topology, call), topology.domain_of
     by_domain = list(zip(*by_stage.values(), strict=True))
     sent = [sum(crossing.sent for crossing in own) for own in by_domain]
-    # What an owner sends to all the others must leave it once.
+    # For the lower bound, data that an owner sends to every other domain need leave it only once.
     copies = [len(sent) - 1 if "from" in s and call.kind != "scatter" else 1 for s in by_stage]
     least = [sum(c.sent / n for c, n in zip(own, copies, strict=True)) for own in by_domain]
     is_counted = topology.size <= _MOST_COUNTED
@@ -75,6 +76,7 @@ def _borders(topology: Topology, call: Call, way: Way) -> list[str]:
 
 
 def _rails(cluster: Blueprint) -> list[str]:
+    """Says how much of the traffic between domains stays on one rail, if the rails are known."""
     topology, length = cluster.topology, 1 << 60
     rails = {s.rank: {nic.rail for nic in s.nics} for own in cluster.seats for s in own}
     if not all(rails[b.rank] for d in topology.domains for b in d.borders):
@@ -86,6 +88,8 @@ def _rails(cluster: Blueprint) -> list[str]:
 
 
 def _steps(planned: Plan, call: Call) -> list[str]:
+    """A table of one rank's steps."""
+
     def place(operand: Operand) -> str:
         return f"rank {operand.peer}" if isinstance(operand, Part) else operand.buffer.name.lower()
 

@@ -1,4 +1,4 @@
-"""The two commands' flags."""
+"""The flags of `hetccl plan` and `hetccl simulate`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`hetccl simulate`: predicted times over sizes."""
+"""`hetccl simulate`: predicts a collective's time over a range of sizes."""
 
 from __future__ import annotations
 

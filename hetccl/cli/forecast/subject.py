@@ -1,4 +1,4 @@
-"""The cluster and the call that a command is asked about."""
+"""The cluster and the call that `hetccl plan` or `hetccl simulate` is asked about."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 
 class Subject:
+    """The cluster and the collective that the command's flags name."""
+
     def __init__(self, given: argparse.Namespace) -> None:
         flags.check_outputs(plot=given.plot)
         self._given = given
@@ -26,7 +28,10 @@ class Subject:
                 raise ValueError(f"--{flag} {rank} is not one of the {self.topology.size} ranks")
 
     def call(self, nbytes: int) -> Call:
-        """Its count is that of one block, in an all-to-all too, and at least 1."""
+        """The call whose larger buffer has about `nbytes`.
+
+        Its count is that of one block, even in an all-to-all, and is at least 1.
+        """
         kind, dtype = self._given.collective, self._given.datatype
         blocks = 1 if kind in ("all_reduce", "reduce", "broadcast") else self.topology.size
         count = max(1, nbytes // itemsize(dtype) // blocks)
@@ -38,6 +43,7 @@ class Subject:
         return Call(kind, count, dtype, itemsize(dtype), op, root, splits, splits)
 
     def heading(self) -> list[str]:
+        """A table of the domains, followed by what was assumed about them."""
         rows: list[tuple[object, ...]] = [
             ("Domain", "Vendor", "Library", "Fabric", "Hosts", "Ranks", "Border ranks", "Border")
         ]

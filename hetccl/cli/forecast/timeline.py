@@ -1,4 +1,4 @@
-"""When each stage works on each chunk."""
+"""Shows when each stage of a pipeline works on each chunk, as text or as a picture."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ _WIDTH = 72
 
 
 def _bars(estimate: Estimate) -> list[list[tuple[float, float]]]:
-    """For each stage, its first chunks' starts and lengths."""
+    """For each stage, the start time and the duration of each of the first few chunks."""
     full = min(estimate.chunks - len(estimate.tails), _MOST_CHUNKS)
     parts = [*[1.0] * full, *estimate.tails][:_MOST_CHUNKS]
     firsts = accumulate(stage.seconds for stage in estimate.stages)
-    # A chunk leaves each stage one beat, or its own part of one, after the chunk before it.
+    # A chunk leaves each stage one beat after the chunk before it, or sooner if it is short.
     delays = list(accumulate((part * estimate.beat for part in parts[1:]), initial=0.0))
     return [
         [
