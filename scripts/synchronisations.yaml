@@ -128,8 +128,8 @@ backends/gpu.py:
     instead: self._wrap(torch.cuda.Stream()).record_event()
     fails: test_one_program[cuda-calls_from_a_side_stream]
 
-kv/ferry.py:
-  - remove: self._stream.wait_event(mark)
+kv/copier.py:
+  - remove: self._stream.wait_event(event)
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
   - remove: self._stream.synchronize()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
@@ -137,16 +137,16 @@ kv/ferry.py:
     instead: None
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
 
-kv/attempt.py:
-  - remove: ferry.record_event()
+kv/load_task.py:
+  - remove: copier.record_event()
     before: ','
-    instead: ferry._stream.record_event()
+    instead: copier._stream.record_event()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
-  - remove: site.ferry.record_event()
-    instead: site.ferry._stream.record_event()
+  - remove: resources.copier.record_event()
+    instead: resources.copier._stream.record_event()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
 
-moe/latency.py:
+moe/low_latency.py:
   - remove: self._backend.wait_event(last_use)
     fails: test_low_latency_buffers_pass_from_one_stream_to_another
   - remove: self._backend.record_event()
@@ -154,7 +154,7 @@ moe/latency.py:
     fails: test_low_latency_buffers_pass_from_one_stream_to_another
 
 moe/deep_ep_events.py:
-  - remove: self._runtime.current_stream().wait_event(self._mark.event)
+  - remove: self._runtime.current_stream().wait_event(self._event.event)
     fails: test_deep_eps_event_orders_another_stream
 
 balance/stopwatch.py:

@@ -206,7 +206,7 @@ def test_a_child_that_is_forked_during_a_save_does_not_keep_the_lock(tmp_path, m
     monkeypatch.setattr(
         os, "pwrite", lambda fd, *rest: inherited.append(os.dup(fd)) or write(fd, *rest)
     )
-    monkeypatch.setattr(kv.ledger, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(kv.quota, "_LOCK_SECONDS", 0.1)
     assert loaded(filled(tmp_path), TOKENS) == 40
     for fd in inherited:
         os.close(fd)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .agreement import gather
+from ..c10d.gathering import gather_checked
 from .fingerprint import fingerprints
 from .replicas import Replica, replicated_tensors
 
@@ -63,7 +63,7 @@ def _compare(
         group = model.process_group
     replicas: list[Replica] = []
 
-    def negotiation() -> tuple[str, list[tuple[int, int]]]:
+    def own_votes() -> tuple[str, list[tuple[int, int]]]:
         ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
         tensors = replicated_tensors(model, optimizers, ignore, running_stats)
         replicas.extend(Replica(name, tensor, ranks) for name, tensor in tensors)
@@ -73,15 +73,17 @@ def _compare(
         votes = [(each.ranks[0], next(prints) if len(each.ranks) > 1 else 0) for each in replicas]
         return listing.hexdigest(), votes
 
-    negotiations = gather(
-        negotiation, group, lambda: {"the call": "resync" if repair else "find_drift"}
+    all_votes = gather_checked(
+        own_votes, group, lambda: {"the call": "resync" if repair else "find_drift"}
     )
-    if len({listing for listing, _ in negotiations.values()}) > 1:
-        raise ValueError(_difference(gather(lambda: [r.description for r in replicas], group)))
+    if len({listing for listing, _ in all_votes.values()}) > 1:
+        raise ValueError(
+            _difference(gather_checked(lambda: [r.description for r in replicas], group))
+        )
 
     drift: dict[str, list[int]] = {}
     for index, replica in enumerate(replicas):
-        votes = {rank: theirs[index] for rank, (_, theirs) in negotiations.items()}
+        votes = {rank: theirs[index] for rank, (_, theirs) in all_votes.items()}
         for source, outvoted in _disputes(votes):
             drift[replica.name] = sorted(drift.get(replica.name, []) + outvoted)
             if repair and source in replica.ranks:
@@ -94,10 +96,10 @@ def _disputes(votes: Mapping[int, tuple[int, int]]) -> Iterator[tuple[int, list[
     shards: dict[int, dict[int, list[int]]] = {}
     for rank, (shard, fingerprint) in votes.items():
         shards.setdefault(shard, {}).setdefault(fingerprint, []).append(rank)
-    for camps in shards.values():
-        winners, *losers = sorted(camps.values(), key=len, reverse=True)
+    for holders in shards.values():
+        winners, *losers = sorted(holders.values(), key=len, reverse=True)
         if losers:
-            yield winners[0], [rank for camp in losers for rank in camp]
+            yield winners[0], [rank for holder in losers for rank in holder]
 
 
 def _difference(listings: Mapping[int, list[str]]) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.log import warn_once
+from ..settings.log import warn_once
 
 _ROW = 1 << 14
 # Words at a time: a host wants the products to stay in its cache, and a device few launches.

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import stats
-from ..common.log import warn_once
-from .agreement import gather, integer
+from ..c10d.gathering import gather_checked
+from ..settings.log import warn_once
+from .arguments import integer
 
 
 def domain_mesh(inside: Mapping[str, int], across: str = "replicate") -> DeviceMesh:
@@ -30,10 +31,10 @@ def domain_mesh(inside: Mapping[str, int], across: str = "replicate") -> DeviceM
     def can_order_groups() -> bool:
         return "sort_ranks" in inspect.signature(dist.new_group).parameters
 
-    def common() -> dict[str, object]:
+    def settings() -> dict[str, object]:
         return {"inside": str(_checked(inside, across)), "across": across}
 
-    all_can_order = all(gather(can_order_groups, None, common).values())
+    all_can_order = all(gather_checked(can_order_groups, None, settings).values())
     own = stats()
     layout = arrange({name: each["ranks"] for name, each in own["domains"].items()}, inside)
     device, names = torch.device(own["device"]), (across, *inside)

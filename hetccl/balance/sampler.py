@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Sampler
 
-from .agreement import gather, integer
+from ..c10d.gathering import gather_checked
+from .arguments import integer
 from .schedule import Schedule, shuffled
 from .speed import Speed
 from .split import Cost
@@ -62,7 +63,7 @@ class BalancedBatchSampler(Sampler[list[int]]):
             own = dist.get_rank(group) if replica is None else integer("replica", replica, 0)
             return own, _cost(speed, cap)
 
-        def common() -> dict[str, object]:
+        def settings() -> dict[str, object]:
             return {
                 "the dataset's length": len(dataset),
                 "global_batch_size": int(global_batch_size),
@@ -72,7 +73,7 @@ class BalancedBatchSampler(Sampler[list[int]]):
                 "drop_last": bool(drop_last),
             }
 
-        offers = gather(offer, group, common)
+        offers = gather_checked(offer, group, settings)
         members: dict[int, list[int]] = {}
         for rank, (index, _) in offers.items():
             members.setdefault(index, []).append(rank)
@@ -85,7 +86,7 @@ class BalancedBatchSampler(Sampler[list[int]]):
 
         self._samples, self._shuffle, self._seed = len(dataset), shuffle, int(seed)
         self._epoch, self._group = 0, group
-        self._spokesmen = [ranks[0] for ranks in members.values()]
+        self._first_ranks = [ranks[0] for ranks in members.values()]
         used = self._samples - self._samples % total if drop_last else self._samples
         self._schedule = Schedule(used, total, passes, costs, offers[dist.get_rank()][0])
 
@@ -141,10 +142,10 @@ class BalancedBatchSampler(Sampler[list[int]]):
             if not isinstance(model, nn.Module | None):
                 raise ValueError(f"model is a {type(model).__name__}; give the module, or None")
 
-        def common() -> dict[str, object]:
+        def settings() -> dict[str, object]:
             return {"the epoch": integer("the epoch", self._epoch, 0), "count": count and "given"}
 
-        gather(check, self._group, common)
+        gather_checked(check, self._group, settings)
         return self._steps(iter(loader), model, count)
 
     def _steps(
@@ -158,10 +159,10 @@ class BalancedBatchSampler(Sampler[list[int]]):
             counts: Sequence[float] = step.sizes
             total: float = step.total
             if count is not None:
-                everyone = gather(partial(_counts, count, batches, step.sizes), self._group)
+                everyone = gather_checked(partial(_counts, count, batches, step.sizes), self._group)
                 counts = everyone[dist.get_rank()]
-                total = math.fsum(each for rank in self._spokesmen for each in everyone[rank])
-            yield weighted_passes(batches, counts, total, len(self._spokesmen), model)
+                total = math.fsum(each for rank in self._first_ranks for each in everyone[rank])
+            yield weighted_passes(batches, counts, total, len(self._first_ranks), model)
         # Running off the loader's end is what stops its workers.
         next(loaded, None)
 

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import stats
-from .agreement import gather, integer
+from ..c10d.gathering import gather_checked
+from .arguments import integer
 from .stopwatch import Stopwatch
 
 # DDP rebuilds its buckets in the second pass; compilers and allocators settle by then too.
@@ -61,7 +62,9 @@ def measure(
         sizes.extend(integer("a batch size", size) for size in batch_sizes)
         integer("repeats", repeats)
 
-    gather(check, group, lambda: {"the number of batch sizes": len(sizes), "repeats": repeats})
+    gather_checked(
+        check, group, lambda: {"the number of batch sizes": len(sizes), "repeats": repeats}
+    )
     device = torch.device(stats(group)["device"])
     stopwatch = Stopwatch(device)
     seconds: dict[int, list[float]] = {size: [] for size in sizes}

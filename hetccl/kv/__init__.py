@@ -2,8 +2,8 @@
 
 from . import scheduler
 from .connector import Connector
+from .decode_side import Handover
 from .errors import CacheMiss, NoRoomError
-from .intake import Handover
 from .layout import Layout
 from .request import Request
 from .store import Store

@@ -50,7 +50,7 @@ class Lease:
 
 class Arena:
     def __init__(self, layout: Layout, memory: HostMemory, who: str, timeout: float) -> None:
-        self._layout, self._who, self._timeout = layout, who, timeout
+        self._layout, self._name, self._timeout = layout, who, timeout
         self.memory, self.changed = memory, threading.Condition()
         self.leases: set[Lease] = set()
 
@@ -70,7 +70,7 @@ class Arena:
             spans = self._find(nbytes)
             if not spans:
                 raise NoRoomError(
-                    f"{self._who} needs {nbytes * layout.layers} bytes for the KV of {tokens} "
+                    f"{self._name} needs {nbytes * layout.layers} bytes for the KV of {tokens} "
                     f"tokens, but its connector has {self.used} of {self.memory.nbytes} in use; "
                     "let some requests end first, or raise the connector's memory"
                 )

@@ -11,17 +11,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..c10d.gathering import gather_json, member_of
+from ..c10d.gathering import gather_json, member_of, require_same
 from ..c10d.own_group import OwnGroups
 from ..common import exiting
 from ..common.torch_internals import never_traced
 from ..device.memory import HostMemory
-from .dispatcher import Dispatcher
-from .intake import Handover, Intake
+from .decode_side import DecodeSide, Handover
 from .layout import Tokens, ids_of
 from .peer import Peer
+from .prefill_side import PrefillSide
 from .request import Request
-from .site import Site
+from .resources import Resources
 from .store import Store, size_of
 
 _PATHS = "auto", "prefill", "decode"
@@ -46,18 +46,20 @@ class Connector:
         self.store, self._pid, nbytes = store, os.getpid(), size_of("memory", memory)
         group = member_of(group)
         self._rank, roles = group.rank(), (sorted(set(prefill)), sorted(set(decode)))
-        _agree({"prefill": roles[0], "decode": roles[1], **asdict(store.layout)}, group)
+        settings = {"prefill": roles[0], "decode": roles[1], **asdict(store.layout)}
+        gathered = gather_json({name: str(value) for name, value in settings.items()}, group)
+        require_same(gathered, range(group.size()), "hetccl.kv.Connector")
         block = _allocate(nbytes, group)
         _check_roles(*roles, group.size())
         self._groups, self._is_closed = OwnGroups(group, timeout), False
         self._peers: dict[int, Peer] = {}
-        self._side: Dispatcher | Intake | None = None
+        self._side: PrefillSide | DecodeSide | None = None
         try:
             self._connect(*roles, block)
         except BaseException:
             self.close()
             raise
-        self.device = self._site.ferry.device
+        self.device = self._resources.copier.device
 
     def lookup(self, tokens: Tokens) -> int:
         """How many tokens a request would have cached. The last is always left to compute."""
@@ -67,8 +69,8 @@ class Connector:
         self, tokens: Tokens, *, decode: int | None = None, path: str = "auto"
     ) -> Request:
         """On a prefill rank. With no `decode`, the new KV goes only to the store."""
-        side, ids, me = self._side, ids_of(tokens), self._who()
-        if not isinstance(side, Dispatcher):
+        side, ids, me = self._side, ids_of(tokens), self._name()
+        if not isinstance(side, PrefillSide):
             raise ValueError(f"{me} is not a prefill rank, so it cannot start a load")
         if decode is not None and decode not in self._peers:
             raise ValueError(f"decode={decode!r} is not among the decode ranks {[*self._peers]}")
@@ -83,20 +85,20 @@ class Connector:
 
         Raises EOFError once all prefill ranks have closed.
         """
-        me = self._who()
-        if not isinstance(self._side, Intake):
+        me = self._name()
+        if not isinstance(self._side, DecodeSide):
             raise ValueError(f"{me} is not a decode rank, so it cannot accept a request")
         try:
             return self._side.accept(None if timeout is None else timeout.total_seconds())
         except EOFError:
-            self._who()  # It may be this end that has closed.
+            self._name()  # It may be this end that has closed.
             raise
 
     def stats(self) -> dict[str, Any]:
         return {
-            "read_queue": self._site.reader.queued_tokens,
+            "read_queue": self._resources.reader.queued_tokens,
             "requests": len(self._side or ()),
-            "memory_in_use": self._site.arena.used,
+            "memory_in_use": self._resources.arena.used,
             "peers": [rank for rank, peer in self._peers.items() if not peer.lost],
         }
 
@@ -115,41 +117,37 @@ class Connector:
         self.close()
 
     def _connect(self, prefill: list[int], decode: list[int], block: HostMemory) -> None:
-        groups, rank, users = self._groups, self._rank, self._groups.users
-        self._site = site = Site(groups.make([rank], _SLOT_BYTES), self.store._shelf, block, users)
+        groups, rank, cleanup = self._groups, self._rank, self._groups.cleanup
+        self._resources = resources = Resources(
+            groups.make([rank], _SLOT_BYTES), self.store._shelf, block, cleanup
+        )
         # In one order on all ranks, since making a pair waits for both.
         for pair in product(prefill, decode):
             if rank in pair:
                 other, group = sum(pair) - rank, groups.make(pair, _SLOT_BYTES, is_bulk=True)
-                self._peers[other] = Peer(group, other, site.ferry)
+                self._peers[other] = Peer(group, other, resources.copier)
         if rank in prefill or rank in decode:
-            side = Dispatcher(site) if rank in prefill else Intake(site, [*self._peers.values()])
+            side = (
+                PrefillSide(resources)
+                if rank in prefill
+                else DecodeSide(resources, [*self._peers.values()])
+            )
             for peer in self._peers.values():
-                peer.start(side.hear, side.on_lost)
-                users.callback(peer.close)
-            users.callback(side.close)
+                peer.start(side.on_message, side.on_lost)
+                cleanup.callback(peer.close)
+            cleanup.callback(side.close)
             self._side = side
-        users.callback(setattr, self, "_is_closed", True)
+        cleanup.callback(setattr, self, "_is_closed", True)
         # Python would stop its threads wherever they are.
         exiting.at_the_end.append(self.close)
-        users.callback(exiting.cancel, self.close)
+        cleanup.callback(exiting.cancel, self.close)
 
-    def _who(self) -> str:
+    def _name(self) -> str:
         if os.getpid() != self._pid:
             raise ValueError("a forked child cannot use its parent's KV connector")
         if self._is_closed:
-            raise ValueError(f"the KV connector of {self._site.health.me} is closed")
-        return str(self._site.health.me)
-
-
-def _agree(settings: dict[str, Any], group: dist.ProcessGroup) -> None:
-    first, *others = gather_json({name: str(value) for name, value in settings.items()}, group)
-    for rank, other in enumerate(others, 1):
-        for name in (name for name in first if other[name] != first[name]):
-            raise ValueError(
-                f"hetccl.kv.Connector has {name}={first[name]} on rank 0, but {other[name]} on "
-                f"rank {rank}; give every rank the same"
-            )
+            raise ValueError(f"the KV connector of {self._resources.health.me} is closed")
+        return str(self._resources.health.me)
 
 
 def _allocate(nbytes: int, group: dist.ProcessGroup) -> HostMemory:

@@ -23,55 +23,60 @@ from ..comm.communicator import Communicator
 from ..common.worker import Then, Worker
 from ..device.contract import Event
 from ..errors import HetcclError, PeerError
-from .ferry import Ferry
+from .copier import Copier
 
 
 class Peer:
-    def __init__(self, group: Communicator, rank: int, ferry: Ferry) -> None:
+    def __init__(self, group: Communicator, rank: int, copier: Copier) -> None:
         """`rank` is the other's, as the user numbers it."""
-        self.rank, self._group, self._ferry, self._other = rank, group, ferry, 1 - group.rank
+        self.rank, self._group, self._copier, self._other = rank, group, copier, 1 - group.rank
         self.info, self.health = group.peer_infos[self._other], group.health
         self._connection = group.links.connection(self._other)
-        self._tags, self._losing = itertools.count(), threading.Lock()
+        self._tags, self._lost_lock = itertools.count(), threading.Lock()
         # Why nothing more can be done with it, and whether that is only because one end closed.
         self.lost: HetcclError | None = None
         self.has_left = False
 
-    def start(self, hear: Callable[[Peer, Message], None], on_lost: Callable[[Peer], None]) -> None:
-        self._hear, self._on_lost = hear, on_lost
+    def start(
+        self, on_message: Callable[[Peer, Message], None], on_lost: Callable[[Peer], None]
+    ) -> None:
+        self._on_message, self._on_lost = on_message, on_lost
         # A waiter for each direction, or a long send would hold up the news of a receive.
-        self._outbox, self._listener, *self._waiters = (
-            Worker(name, self._ferry.enter_thread) for name in ("tell", "listen", "take", "ship")
+        self._sender, self._receiver, *self._waiters = (
+            Worker(name, self._copier.enter_thread)
+            for name in ("send", "receive", "wait-in", "wait-out")
         )
-        self._listener.submit(self._listen, self._lose_on)
+        self._receiver.submit(self._receive_messages, self._lose_on)
 
-    def tell(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
+    def send_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
         message = encode({"type": kind, "number": number, "attached": len(attached), **fields})
-        self._outbox.submit(partial(self._write, message + attached), self._lose_on)
+        self._sender.submit(partial(self._write, message + attached), self._lose_on)
 
-    def ship(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
+    def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
         tag = next(self._tags)
-        self.tell("layer", number, layer=layer, tag=tag, nbytes=rows.nbytes)
-        self._outbox.submit(partial(self._transfer, rows, True, tag, then), self._lose_on)
+        self.send_message("layer", number, layer=layer, tag=tag, nbytes=rows.nbytes)
+        self._sender.submit(partial(self._transfer, rows, True, tag, then), self._lose_on)
 
-    def take(self, message: Message, target: Tensor, mark: Event | None, then: Then) -> None:
+    def receive_layer(
+        self, message: Message, target: Tensor, event: Event | None, then: Then
+    ) -> None:
         """From the listener, for a message that announces a layer."""
-        with self._ferry.after(mark):
+        with self._copier.after(event):
             self._transfer(target, False, message["tag"], then)
 
-    def drop(self, message: Message) -> None:
+    def discard(self, message: Message) -> None:
         """For a message about a request that has ended."""
         if message["type"] == "layer":
             nowhere = torch.empty(message["nbytes"], dtype=torch.uint8, device="cpu")
-            self.take(message, nowhere, None, lambda error: None)
+            self.receive_layer(message, nowhere, None, lambda error: None)
 
     def close(self) -> None:
         self._lose(self.health.local_error(HetcclError, "the KV connector was closed"), True)
-        self._outbox.close(self.health.timeout)
+        self._sender.close(self.health.timeout)
         self._group.leave()
         with suppress(OSError):
             self._connection.socket.shutdown(socket.SHUT_RDWR)
-        self._listener.close(self.health.timeout)
+        self._receiver.close(self.health.timeout)
         for waiter in self._waiters:
             waiter.close(2 * self.health.timeout)
         self._connection.socket.close()
@@ -96,12 +101,12 @@ class Peer:
                 if self.lost:
                     return
 
-    def _listen(self) -> None:
+    def _receive_messages(self) -> None:
         self._connection.timeout = math.inf
         while True:
             message = self._connection.receive()
             message["attached"] = self._connection.read(message["attached"])
-            self._hear(self, message)
+            self._on_message(self, message)
 
     def _lose_on(self, error: Exception | None) -> None:
         if not error or self.lost:
@@ -116,7 +121,7 @@ class Peer:
         self._lose(health.fail_unless_explained(f"{health.me} lost {self.info}", [rank]), False)
 
     def _lose(self, error: HetcclError, has_left: bool) -> None:
-        with self._losing:
+        with self._lost_lock:
             if self.lost:
                 return
             self.has_left, self.lost = has_left, error

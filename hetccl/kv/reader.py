@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from .arena import Lease
+from .block_folder import BlockFolder
 from .blockfile import Block
-from .shelf import Shelf
 
 
 @dataclass(eq=False)
-class Reading:
+class ReadJob:
     """The callbacks must not block. `deliver` gets each layer once it is both read and wanted."""
 
     keys: Sequence[str]
@@ -26,11 +26,11 @@ class Reading:
 
 
 class Reader:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._layout = shelf, shelf.layout
+    def __init__(self, block_folder: BlockFolder) -> None:
+        self._block_folder, self._layout = block_folder, block_folder.layout
         self._changed, self._is_closed = threading.Condition(), False
         # With what lets go of each one's lease.
-        self._queue: dict[Reading, Callable[[], None]] = {}
+        self._queue: dict[ReadJob, Callable[[], None]] = {}
         self._thread = threading.Thread(target=self._run, name="hetccl-kv-reader", daemon=True)
         self._thread.start()
 
@@ -38,18 +38,18 @@ class Reader:
     def queued_tokens(self) -> int:
         layers = self._layout.layers
         with self._changed:
-            pieces = sum(len(reading.keys) * (layers - reading.read) for reading in self._queue)
+            pieces = sum(len(read_job.keys) * (layers - read_job.read) for read_job in self._queue)
         return pieces * self._layout.block_tokens // layers
 
-    def add(self, reading: Reading) -> None:
+    def add(self, read_job: ReadJob) -> None:
         with self._changed:
-            self._queue[reading] = reading.lease.held_until(lambda: None)
+            self._queue[read_job] = read_job.lease.held_until(lambda: None)
             self._changed.notify()
 
-    def want(self, reading: Reading, layers: int) -> None:
+    def want(self, read_job: ReadJob, layers: int) -> None:
         with self._changed:
-            reading.wanted = layers
-            self._deliver(reading)
+            read_job.wanted = layers
+            self._deliver(read_job)
 
     def close(self, timeout: float) -> None:
         with self._changed:
@@ -68,23 +68,25 @@ class Reader:
                 self._queue.pop(dropped)()
             if not self._queue:
                 return not self._is_closed
-            reading = min(self._queue, key=lambda each: each.read >= each.wanted)
+            read_job = min(self._queue, key=lambda each: each.read >= each.wanted)
         try:
-            reading.blocks = reading.blocks or self._shelf.open(reading.keys)
-            self._shelf.read(reading.blocks, reading.read, reading.lease.layers[reading.read])
+            read_job.blocks = read_job.blocks or self._block_folder.open(read_job.keys)
+            self._block_folder.read(
+                read_job.blocks, read_job.read, read_job.lease.layers[read_job.read]
+            )
         except Exception as error:
             with self._changed:
-                self._queue.pop(reading)()
-            reading.fail(error)
+                self._queue.pop(read_job)()
+            read_job.fail(error)
             return True
         with self._changed:
-            reading.read += 1
-            self._deliver(reading)
-            if reading.read == self._layout.layers:
-                self._queue.pop(reading)()
+            read_job.read += 1
+            self._deliver(read_job)
+            if read_job.read == self._layout.layers:
+                self._queue.pop(read_job)()
         return True
 
-    def _deliver(self, reading: Reading) -> None:
-        while reading.delivered < min(reading.read, reading.wanted):
-            reading.deliver(reading.delivered)
-            reading.delivered += 1
+    def _deliver(self, read_job: ReadJob) -> None:
+        while read_job.delivered < min(read_job.read, read_job.wanted):
+            read_job.deliver(read_job.delivered)
+            read_job.delivered += 1

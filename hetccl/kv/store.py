@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..common.settings import parse_bytes, parse_path
+from .block_folder import MISSES, BlockFolder
 from .errors import CacheMiss
 from .layout import Layout, Tokens, ids_of
-from .shelf import MISSES, Shelf
 
 
 def size_of(name: str, given: int | str) -> int:
@@ -32,7 +32,9 @@ class Store:
         self, folder: str | os.PathLike[str], layout: Layout, limit: int | str | None = None
     ) -> None:
         self.folder, self.layout = parse_path(folder).absolute(), layout
-        self._shelf = Shelf(self.folder, layout, None if limit is None else size_of("limit", limit))
+        self._shelf = BlockFolder(
+            self.folder, layout, None if limit is None else size_of("limit", limit)
+        )
         try:
             # Not its parents, which would hide a volume that is not mounted.
             self.folder.mkdir(exist_ok=True)
@@ -42,7 +44,7 @@ class Store:
                 "new one inside a folder that exists"
             ) from None
         with suppress(OSError):
-            self._shelf.ledger.tidy()
+            self._shelf.quota.remove_orphans()
 
     def lookup(self, tokens: Tokens) -> int:
         """How many of the first tokens have blocks. Those are checked only as they are read."""
@@ -80,6 +82,6 @@ class Store:
         counts = self._shelf.counts
         return {
             **{name: counts[name] for name in ("bytes_read", "blocks_saved", "blocks_unsaved")},
-            "blocks_evicted": self._shelf.ledger.evicted,
+            "blocks_evicted": self._shelf.quota.evicted,
             **{f"blocks_{kind}": counts[kind] for kind in MISSES},
         }

@@ -18,17 +18,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..c10d.gathering import member_of
-from . import cargo, layouts
+from . import exchange, layouts
 from .deep_ep_events import EventHandle, EventOverlap
-from .errand import Errand
-from .forwarding import Forwarder
 from .fp8 import BLOCK, Fp8
 from .group import Handle
-from .latency import LatencyRoute, Mailboxes
+from .high_throughput import ThroughputRoute
+from .hops import HopFinder
+from .low_latency import FixedBuffers, LatencyRoute
+from .operation import Operation
 from .peers import Peers
 from .placement import Placement, by_rank
 from .route import Route
-from .throughput import ThroughputRoute
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "install"]
 
@@ -107,12 +107,12 @@ class Buffer:
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self._peers = Peers(group, None)
-        self._forwarders: dict[int, tuple[Placement, Forwarder]] = {}
-        self._boxes: dict[tuple[object, ...], Mailboxes] = {}
+        self._hop_finders: dict[int, tuple[Placement, HopFinder]] = {}
+        self._fixed: dict[tuple[object, ...], FixedBuffers] = {}
 
     def destroy(self) -> None:
         self._peers.close()
-        self._boxes.clear()
+        self._fixed.clear()
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
@@ -165,17 +165,17 @@ class Buffer:
         dtype = values.dtype if values is tokens else None
         if handle:
             self._check(values, handle._route.tokens)
-            with cargo.send(Errand("dispatch"), handle._route, tokens, None) as arrived:
+            with exchange.send(Operation("dispatch"), handle._route, tokens, None) as arrived:
                 rows = arrived.unpacked(handle._layout, dtype)
             return rows, None, None, None, None, self._end(async_finish)
         if topk_idx is None or topk_weights is None or num_tokens_per_expert is None:
             raise ValueError("dispatch needs a handle, or topk_idx, topk_weights and their layout")
         self._check(values, len(topk_idx))
-        placement, forwarder = self._placed(len(num_tokens_per_expert))
+        placement, hop_finder = self._placed(len(num_tokens_per_expert))
         with self._peers.active():
-            found = forwarder.find(self._ids(topk_idx), 2 * values.shape[1])
+            found = hop_finder.find(self._ids(topk_idx), 2 * values.shape[1])
         route = ThroughputRoute(self._peers, placement, found)
-        with cargo.send(Errand("dispatch"), route, tokens, topk_weights) as arrived:
+        with exchange.send(Operation("dispatch"), route, tokens, topk_weights) as arrived:
             if 0 < num_worst_tokens < route.capacity:
                 raise ValueError(
                     f"{route.capacity} tokens came, but num_worst_tokens={num_worst_tokens}"
@@ -196,7 +196,7 @@ class Buffer:
         self._begin(previous_event, Buffer.num_sms)
         self._check(x, len(handle._layout.picks))
         back = partial(
-            cargo.send_back, Errand("combine"), handle._route, handle._layout, weights=None
+            exchange.send_back, Operation("combine"), handle._route, handle._layout, weights=None
         )
         total, weights = back(x)(), None if topk_weights is None else back(topk_weights)()
         for term in [bias] if isinstance(bias, Tensor) else bias or ():
@@ -218,15 +218,15 @@ class Buffer:
             raise ValueError(
                 f"use_ue8m0 needs round_scale, and a hidden size that {4 * BLOCK} divides"
             )
-        widest = cargo.wire_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
-        if (key := (most, num_experts, widest)) not in self._boxes:
-            self._boxes[key] = Mailboxes(self._peers, self._placed(num_experts)[0], most, widest)
-        route = LatencyRoute(boxes := self._boxes[key], self._ids(topk_idx))
-        scaling: cargo.Quantising = "powers of two" if round_scale else "exact"
-        errand = Errand("low_latency_dispatch")
-        arrival = cargo.send(errand, route, x, None, scaling if use_fp8 else "no", return_recv_hook)
+        widest = exchange.row_format_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
+        if (key := (most, num_experts, widest)) not in self._fixed:
+            self._fixed[key] = FixedBuffers(self._peers, self._placed(num_experts)[0], most, widest)
+        route = LatencyRoute(fixed := self._fixed[key], self._ids(topk_idx))
+        scaling: exchange.Quantising = "powers of two" if round_scale else "exact"
+        op = Operation("low_latency_dispatch")
+        arrival = exchange.send(op, route, x, None, scaling if use_fp8 else "no", return_recv_hook)
         shape, handle = (len(route.placement.own), route.capacity), _LowLatencyHandle(route, [])
-        out = cargo.room_for(
+        out = exchange.allocate_rows(
             route, shape[0] * shape[1], hidden, None if use_fp8 else x.dtype, hidden // BLOCK
         )
         counts = x.new_empty(shape[0], dtype=torch.int32)
@@ -240,7 +240,7 @@ class Buffer:
             with arrival as arrived:
                 handle.layout.append(layout := layouts.batched(route))
                 arrived.unpack(layout, out)
-            boxes.watch_overflow(counts.copy_(layout.counts).max() - route.capacity)
+            fixed.watch_overflow(counts.copy_(layout.counts).max() - route.capacity)
             if isinstance(out, Fp8):
                 exponents = (
                     (out.scales.view(torch.int32) >> 23).byte().view(kind) if use_ue8m0 else None
@@ -275,19 +275,19 @@ class Buffer:
                 f"out is {out.dtype} {list(out.shape)}; it must be {x.dtype} {list(shape)}"
             )
         # The weights go to the experts, so that a token comes back from each rank only once.
-        errand = Errand("low_latency_combine")
-        with cargo.send(errand, route, topk_weights[:, :1].float(), topk_weights) as arrived:
+        op = Operation("low_latency_combine")
+        with exchange.send(op, route, topk_weights[:, :1].float(), topk_weights) as arrived:
             weights = arrived.weights()
-        total = cargo.send_back(errand, route, layout, rows, weights, out, return_recv_hook)
+        total = exchange.send_back(op, route, layout, rows, weights, out, return_recv_hook)
         return out, *self._hooked(total, return_recv_hook, async_finish)
 
-    def _placed(self, experts: int) -> tuple[Placement, Forwarder]:
-        if experts not in self._forwarders:
+    def _placed(self, experts: int) -> tuple[Placement, HopFinder]:
+        if experts not in self._hop_finders:
             if experts % self.group_size:
                 raise ValueError(f"{experts} experts do not divide among {self.group_size} ranks")
             placement = Placement(by_rank(experts, self.group_size), self.rank, self._peers.device)
-            self._forwarders[experts] = placement, Forwarder(self._peers, placement, None)
-        return self._forwarders[experts]
+            self._hop_finders[experts] = placement, HopFinder(self._peers, placement, None)
+        return self._hop_finders[experts]
 
     def _ids(self, topk_idx: Tensor) -> Tensor:
         if topk_idx.dtype not in _ID_DTYPES:

@@ -13,14 +13,14 @@ class EventHandle:
     def __init__(self) -> None:
         device = torch.accelerator.current_accelerator()
         self._runtime = device and getattr(torch, device.type)
-        self._mark = None
+        self._event = None
         if self._runtime and self._runtime.is_initialized():
             stream = self._runtime.current_stream()
-            self._mark = PooledEvent(stream, stream.device)
+            self._event = PooledEvent(stream, stream.device)
 
     def current_stream_wait(self) -> None:
-        if self._mark and self._runtime:
-            self._runtime.current_stream().wait_event(self._mark.event)
+        if self._event and self._runtime:
+            self._runtime.current_stream().wait_event(self._event.event)
 
 
 class EventOverlap:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import cargo
-from .errand import Errand
+from . import exchange
 from .layouts import Layout
+from .operation import Operation
 from .route import Route
 from .rows import blocks
 
@@ -37,7 +37,7 @@ class Dispatch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(
-        context: Any, of_rows: Tensor, of_link: Tensor, of_weights: Tensor | None = None
+        context: Any, of_rows: Tensor, of_anchor: Tensor, of_weights: Tensor | None = None
     ) -> Any:
         route, layout, (*_, for_tokens, for_weights) = (
             context.route,
@@ -46,14 +46,14 @@ class Dispatch(torch.autograd.Function):
         )
         tokens = weights = None
         if for_tokens:
-            errand = Errand("the backward pass of dispatch")
-            tokens = cargo.send_back(errand, route, layout, of_rows, None)()
+            op = Operation("the backward pass of dispatch")
+            tokens = exchange.send_back(op, route, layout, of_rows, None)()
         if for_weights and of_weights is not None:
             is_here = route.ids < len(route.placement.own)
             each = torch.arange(len(of_weights), device=of_weights.device)[:, None]
-            errand = Errand("the backward pass of dispatch, for the weights,")
-            weights = cargo.send_back(
-                errand, route, layout._replace(rows=each), of_weights * is_here, None
+            op = Operation("the backward pass of dispatch, for the weights,")
+            weights = exchange.send_back(
+                op, route, layout._replace(rows=each), of_weights * is_here, None
             )()
         return None, None, None, tokens, weights
 
@@ -73,7 +73,7 @@ class Combine(torch.autograd.Function):
         result: tuple[Tensor],
         rows: Tensor,
         weights: Tensor,
-        link: Tensor | None,
+        anchor: Tensor | None,
     ) -> Tensor:
         context.route, context.layout = route, layout
         if layout.offsets is not None:
@@ -84,8 +84,8 @@ class Combine(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, of_tokens: Tensor) -> Any:
         layout: Layout = context.layout
-        with cargo.send(
-            Errand("the backward pass of combine"), context.route, of_tokens, None
+        with exchange.send(
+            Operation("the backward pass of combine"), context.route, of_tokens, None
         ) as arrived:
             of_rows = arrived.unpacked(layout, of_tokens.dtype)
         assert isinstance(of_rows, Tensor)

@@ -12,19 +12,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..c10d.arguments import reduction
-from ..c10d.gathering import member_of
-from ..c10d.own_group import agree, wait_for
+from ..c10d.gathering import gather_json, member_of, require_same
+from ..c10d.own_group import wait_for
 from ..common.torch_internals import never_traced
-from . import cargo, layouts
-from .errand import ROWS, WEIGHTS, Errand
-from .forwarding import Forwarder
+from . import exchange, layouts
 from .fp8 import Fp8
 from .gradients import Combine, Dispatch
-from .latency import LatencyRoute, Mailboxes
+from .high_throughput import ThroughputRoute
+from .hops import HopFinder
+from .low_latency import FixedBuffers, LatencyRoute
+from .operation import ROWS, WEIGHTS, Operation
 from .peers import Peers
 from .placement import Experts, Placement, by_rank
 from .route import Route
-from .throughput import ThroughputRoute
 
 _Result = TypeVar("_Result")
 _CHOICES = {
@@ -41,9 +41,9 @@ class Handle:
     """All that `combine` needs. It holds none of the group's buffers, and can be used again."""
 
     def __init__(
-        self, route: Route, layout: layouts.Layout, weights: Tensor, link: Tensor | None = None
+        self, route: Route, layout: layouts.Layout, weights: Tensor, anchor: Tensor | None = None
     ) -> None:
-        self._route, self._layout, self._weights, self._link = route, layout, weights, link
+        self._route, self._layout, self._weights, self._anchor = route, layout, weights, anchor
 
     @property
     def offsets(self) -> Tensor | None:
@@ -61,8 +61,8 @@ class Handle:
         """For each row, its token's weights, or 0 for an expert that is not here."""
         return self._by_row(self._weights, 0)
 
-    def _by_row(self, of_arena: Tensor, hole: int) -> Tensor:
-        return torch.cat([of_arena, of_arena.new_full((1, of_arena.shape[1]), hole)])[
+    def _by_row(self, buffer_rows: Tensor, hole: int) -> Tensor:
+        return torch.cat([buffer_rows, buffer_rows.new_full((1, buffer_rows.shape[1]), hole)])[
             self._layout.picks
         ]
 
@@ -119,7 +119,9 @@ class Group:
                 raise ValueError(f"{name}={given!r} is not one of: {', '.join(map(str, choices))}")
         if mode == "auto":
             mode = "low_latency" if max_tokens <= _MOST_FOR_LOW_LATENCY else "high_throughput"
-        wires = [cargo.wire_for(hidden, dtype, each, 2 * topk) for each in (False, fp8)]
+        row_formats = [
+            exchange.row_format_for(hidden, dtype, each, 2 * topk) for each in (False, fp8)
+        ]
         held = by_rank(experts, member_of(group).size())
         self.mode, self._hidden, self._topk, self._dtype = mode, hidden, topk, dtype
         self._is_flat, self._alignment, self._fp8 = layout == "flat", alignment, fp8
@@ -129,19 +131,20 @@ class Group:
         placed = f"{sum(map(len, held))} (placed as {digest})"
         shared = {**sizes, "alignment": 0, "dtype": str(dtype), "mode": mode, "fp8": fp8}
         try:
-            agree(peers.everyone, "hetccl.moe.Group", {**shared, "experts": placed})
+            gathered = gather_json({**shared, "experts": placed}, peers.everyone)
+            require_same(gathered, peers.everyone.peer_infos, "hetccl.moe.Group")
         except ValueError:
             peers.close()
             raise
         self._placement = placement = Placement(held, peers.rank, peers.device)
         self.device, self.local_experts = peers.device, placement.own
         self._load = torch.zeros(len(placement.own), dtype=torch.int64, device="cpu")
-        self._boxes = None
+        self._fixed = None
         if mode == "low_latency":
-            widest = max(wires, key=lambda wire: wire.nbytes)
-            self._boxes = Mailboxes(peers, placement, max_tokens, widest)
+            widest = max(row_formats, key=lambda row_format: row_format.nbytes)
+            self._fixed = FixedBuffers(peers, placement, max_tokens, widest)
             self._load = self._load.to(peers.device)
-        self._forwarder = Forwarder(peers, placement, max_tokens)
+        self._hop_finder = HopFinder(peers, placement, max_tokens)
 
     @overload
     def dispatch(
@@ -175,25 +178,25 @@ class Group:
         self._check("topk_ids", topk_ids, (count, self._topk), [torch.int64, torch.int32])
         self._check("topk_weights", topk_weights, (count, self._topk), _CHOICES["dtype"])
         weights = None if topk_weights is None else topk_weights.float()
-        errand = Errand.differentiable("dispatch", tokens, weights, is_idle=not count)
+        op = Operation.differentiable("dispatch", tokens, weights, is_idle=not count)
         has_grad = torch.is_grad_enabled()
-        route = handle._route if handle else self._route(topk_ids, errand.needs)
-        quantising: cargo.Quantising = "exact" if self._fp8 else "no"
-        arrival = cargo.send(errand, route, tokens, weights, quantising, send_only)
+        route = handle._route if handle else self._route(topk_ids, op.needs)
+        quantising: exchange.Quantising = "exact" if self._fp8 else "no"
+        arrival = exchange.send(op, route, tokens, weights, quantising, send_only)
 
         def finish() -> Dispatched:
             with arrival as arrived:
                 layout = handle._layout if handle else self._lay_out(route)
                 rows = arrived.unpacked(layout, self._dtype if dequantise else None)
                 received = handle._weights if handle and weights is None else arrived.weights()
-            link = None
-            if has_grad and errand.needs & (ROWS | WEIGHTS) and isinstance(rows, Tensor):
+            anchor = None
+            if has_grad and op.needs & (ROWS | WEIGHTS) and isinstance(rows, Tensor):
                 results = (rows, rows.new_empty(0), *([] if weights is None else [received]))
-                for_weights = None if weights is None else errand.tracked(weights, WEIGHTS)
-                inputs = errand.tracked(tokens, ROWS), for_weights
-                rows, link, *tied = _dispatched(route, layout, results, *inputs)
+                for_weights = None if weights is None else op.tracked(weights, WEIGHTS)
+                inputs = op.tracked(tokens, ROWS), for_weights
+                rows, anchor, *tied = _dispatched(route, layout, results, *inputs)
                 received = tied[0] if tied else received
-            return Dispatched(rows, layout.counts, Handle(route, layout, received, link))
+            return Dispatched(rows, layout.counts, Handle(route, layout, received, anchor))
 
         return InFlight(finish) if send_only else finish()
 
@@ -215,13 +218,13 @@ class Group:
         self._check("expert_out", expert_out, (len(layout.picks), self._hidden), [self._dtype])
         applied = None if self._is_flat else weights
         is_idle = not (route.tokens and len(expert_out) and self.local_experts)
-        errand = Errand.differentiable("combine", expert_out, None, is_idle)
-        total = cargo.send_back(errand, route, layout, expert_out, applied, send_only=send_only)
+        op = Operation.differentiable("combine", expert_out, None, is_idle)
+        total = exchange.send_back(op, route, layout, expert_out, applied, send_only=send_only)
 
         def finish() -> Tensor:
             summed = total()  # It also brings the other ranks' needs.
-            rows = errand.tracked(expert_out, ROWS)
-            return _combined(route, layout, (summed,), rows, weights, handle._link)
+            rows = op.tracked(expert_out, ROWS)
+            return _combined(route, layout, (summed,), rows, weights, handle._anchor)
 
         return InFlight(finish) if send_only else finish()
 
@@ -242,16 +245,16 @@ class Group:
 
     def check(self) -> None:
         """Waits for the device, and raises if an earlier call has turned out to be wrong."""
-        if self._boxes:
+        if self._fixed:
             self._load.cpu()
-            self._boxes.check()
+            self._fixed.check()
         self._peers.check()
 
     def close(self) -> None:
-        boxes, self._boxes = self._boxes, None
+        fixed, self._fixed = self._fixed, None
         self._peers.close()
-        if boxes and not self._peers.everyone.health.failed:
-            boxes.check()
+        if fixed and not self._peers.everyone.health.failed:
+            fixed.check()
 
     def __enter__(self) -> Group:
         return self
@@ -262,9 +265,9 @@ class Group:
     def _route(self, ids: Tensor | None, needs: int) -> Route:
         assert ids is not None
         with self._peers.active():
-            if self._boxes:
-                return LatencyRoute(self._boxes, ids)
-            found = self._forwarder.find(ids, self._hidden * self._dtype.itemsize, needs)
+            if self._fixed:
+                return LatencyRoute(self._fixed, ids)
+            found = self._hop_finder.find(ids, self._hidden * self._dtype.itemsize, needs)
         return ThroughputRoute(self._peers, self._placement, found)
 
     def _lay_out(self, route: Route) -> layouts.Layout:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..common.log import warn_once
+from ..common.torch_internals import raw_current_stream
 from . import fp8
 from .rows import FORMATS, Holes, Rows, Terms, stride_of
 
@@ -48,7 +49,7 @@ def _stream(handle: int) -> Any:
     return import_module("cupy").cuda.ExternalStream(handle)
 
 
-def _fit(*tensors: Tensor) -> bool:
+def _are_aligned(*tensors: Tensor) -> bool:
     """Whether their rows are made of aligned pieces."""
     odd = 0
     for tensor in tensors:
@@ -67,19 +68,19 @@ class FusedRows(Rows):
         self._all = torch.cuda.get_device_properties(device).multi_processor_count
 
     def copy(self, source: Tensor, out: Tensor) -> None:
-        if not _fit(source, out):
+        if not _are_aligned(source, out):
             return super().copy(source, out)
         self._launch("gather", torch.float32, out, [*_at(source), 0, *_at(out)], Holes.NONE)
 
     def gather(self, source: Tensor, index: Tensor, out: Tensor, holes: Holes) -> None:
-        if not _fit(source, out):
+        if not _are_aligned(source, out):
             return super().gather(source, index, out, holes)
         self._launch(
             "gather", torch.float32, out, [*_at(source), index.data_ptr(), *_at(out)], holes
         )
 
     def quantise(self, tokens: Tensor, values: Tensor, scales: Tensor, round_up: bool) -> None:
-        if not _fit(tokens):
+        if not _are_aligned(tokens):
             return super().quantise(tokens, values, scales, round_up)
         places = [*_at(tokens), values.data_ptr(), *_at(scales)]
         self._launch("quantise", tokens.dtype, tokens, places, round_up)
@@ -91,7 +92,7 @@ class FusedRows(Rows):
             fp8.tables(self.fp8_dtype, self._device),
             out[0] if isinstance(out, fp8.Fp8) else out,
         )
-        if not _fit(first):
+        if not _are_aligned(first):
             return super().restore(source, formats, index, out, holes)
         named, gathered = _at(formats), [index.data_ptr(), *_at(first)]
         if isinstance(out, fp8.Fp8):
@@ -104,7 +105,7 @@ class FusedRows(Rows):
             self._launch("dequantise", first.dtype, first, places, holes)
 
     def sum(self, terms: Sequence[Terms], out: Tensor) -> None:
-        if not _fit(out, *(each.source for each in terms)):
+        if not _are_aligned(out, *(each.source for each in terms)):
             return super().sum(terms, out)
         places = [word for each in terms for word in each.addresses()]
         self._launch("sum", out.dtype, out, [*places, *[0] * (10 - len(places)), *_at(out)])
@@ -130,7 +131,7 @@ class FusedRows(Rows):
                 min(self.multiprocessors or self._all, -(-threads // _THREADS)),
                 self._device.index,
             )
-            stream = _stream(torch._C._cuda_getCurrentRawStream(index))
+            stream = _stream(raw_current_stream(index))
             _kernel(file, name, dtype, index)((grid,), (_THREADS,), arguments, stream=stream)
 
 

@@ -74,7 +74,7 @@ class Peers:
         return str(self.everyone.peer_infos[self.rank if rank is None else rank])
 
 
-def exchange(
+def all_to_all_rows(
     group: Communicator,
     label: Label,
     outgoing: Tensor,

@@ -52,7 +52,7 @@ class Placement:
         """Indices into the tables, whatever the ids. -1 is the last."""
         return ids.long().clamp(-1, self.count)
 
-    def complaint(self, who: str, least: int, most: int) -> str | None:
+    def range_error(self, who: str, least: int, most: int) -> str | None:
         if least >= -1 and most < self.count:
             return None
         return (

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .errand import Errand
+from .operation import Operation
 from .peers import Label, Peers
 from .placement import Placement
+from .row_format import RowFormat
 from .rows import Terms
-from .wire import Wire
 
 
 class Sizes(NamedTuple):
@@ -41,7 +41,7 @@ class Route(ABC):
         self.peers, self.placement, self.tokens = peers, placement, tokens
         self._last_exchange: int | None = None
 
-    def label(self, errand: Errand, wire: Wire) -> Label:
+    def label(self, op: Operation, row_format: RowFormat) -> Label:
         """Differs between ranks that use different routes, even if all their sizes are the same.
 
         It names the route by how long ago it was last used. A serial number would do as well, but
@@ -52,20 +52,20 @@ class Route(ABC):
         else:
             age = self.peers.exchanges - self._last_exchange
             which = f"with the handle last used {age} exchange{'s' * (age > 1)} ago"
-        return wire.hidden, str(wire.dtype).removeprefix("torch."), f"{errand.name} {which}"
+        return row_format.hidden, str(row_format.dtype).removeprefix("torch."), f"{op.name} {which}"
 
     def note_exchange(self) -> None:
         self._last_exchange = self.peers.exchanges
         self.peers.exchanges += 1
 
     @abstractmethod
-    def spread(
-        self, errand: Errand, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
+    def dispatch(
+        self, op: Operation, row_format: RowFormat, fill: Callable[[Tensor], None], send_only: bool
     ) -> AbstractContextManager[Tensor]:
         """Sends the rows that `fill` writes for the rank's tokens. Entering gives the arena."""
 
     @abstractmethod
-    def collect(
-        self, errand: Errand, terms: Terms, out: Tensor, send_only: bool
+    def combine(
+        self, op: Operation, terms: Terms, out: Tensor, send_only: bool
     ) -> Callable[[], None]:
         """Sends each arena row's sum back. The call adds those of each token into `out`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 _ALIGNMENT = 16
 
 
-class Wire(NamedTuple):
+class RowFormat(NamedTuple):
     """Its values; if those are FP8, their scales and the name of their format; and a tail."""
 
     hidden: int

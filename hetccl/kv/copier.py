@@ -14,17 +14,17 @@ from ..device.contract import Backend, DeviceBackend, Event
 from ..device.memory import HostMemory
 
 
-class Ferry:
+class Copier:
     def __init__(
-        self, backend: Backend, memory: HostMemory, timeout: float, resources: ExitStack
+        self, backend: Backend, memory: HostMemory, timeout: float, cleanup: ExitStack
     ) -> None:
         self.device = backend.device
         self._backend = backend if isinstance(backend, DeviceBackend) else None
         if self._backend:
-            self._stream = resources.enter_context(self._backend.copying_stream())
-            resources.enter_context(self._backend.pinned(memory))
+            self._stream = cleanup.enter_context(self._backend.copying_stream())
+            cleanup.enter_context(self._backend.pinned(memory))
         self._worker = Worker("copy", self.enter_thread)
-        resources.callback(self._worker.close, timeout)
+        cleanup.callback(self._worker.close, timeout)
 
     def enter_thread(self) -> None:
         if self._backend:
@@ -35,19 +35,19 @@ class Ferry:
         return self._backend.record_event() if self._backend else None
 
     @contextmanager
-    def after(self, mark: Event | None) -> Iterator[None]:
-        if mark is None:
+    def after(self, event: Event | None) -> Iterator[None]:
+        if event is None:
             yield
         else:
-            self._stream.wait_event(mark)
+            self._stream.wait_event(event)
             with self._stream.current():
                 yield
 
-    def copy(self, target: Tensor, source: Tensor, mark: Event | None, then: Then) -> None:
-        self._worker.submit(partial(self._copy, target, source, mark), then)
+    def copy(self, target: Tensor, source: Tensor, event: Event | None, then: Then) -> None:
+        self._worker.submit(partial(self._copy, target, source, event), then)
 
-    def _copy(self, target: Tensor, source: Tensor, mark: Event | None) -> None:
-        with self.after(mark), torch.inference_mode():
+    def _copy(self, target: Tensor, source: Tensor, event: Event | None) -> None:
+        with self.after(event), torch.inference_mode():
             target.copy_(source, non_blocking=True)
         if self._backend:
             self._stream.synchronize()

@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 SUFFIX = ".safetensors"
 # Eviction goes down to this part of the limit, since each one lists the whole folder.
-KEPT = 0.9
+KEPT_FRACTION = 0.9
 _HEX = "[0-9a-f]"
 _LOCK_SECONDS = 30.0
 
@@ -31,7 +31,7 @@ def _try_lock(file: BinaryIO) -> bool:
     return True
 
 
-class Ledger:
+class Quota:
     def __init__(self, folder: Path, limit: int | None) -> None:
         self._folder, self._limit, self._drafts = folder, limit, folder / "drafts"
         self.evicted = 0
@@ -55,10 +55,10 @@ class Ledger:
                 if not os.path.exists(path):
                     draft.rename(path)
 
-    def tidy(self) -> None:
+    def remove_orphans(self) -> None:
         if any(self._drafts.glob("*")):
             with self._locked():
-                self._sweep()
+                self._delete_orphans()
 
     @contextmanager
     def _locked(self) -> Iterator[BinaryIO]:
@@ -85,7 +85,7 @@ class Ledger:
 
     def _recount(self, nbytes: int) -> int:
         # Drafts first: one that is published meanwhile then counts twice, and is not missed.
-        total, blocks = self._sweep(), []
+        total, blocks = self._delete_orphans(), []
         for path in self._folder.glob(f"{_HEX * 2}/{_HEX * 64}{SUFFIX}"):
             with suppress(FileNotFoundError):
                 found = path.stat()
@@ -93,7 +93,7 @@ class Ledger:
                 total += found.st_size
         if self._limit and total + nbytes > self._limit:
             for _, size, path in sorted(blocks):
-                if total + nbytes <= KEPT * self._limit:
+                if total + nbytes <= KEPT_FRACTION * self._limit:
                     break
                 path.unlink(missing_ok=True)
                 total, self.evicted = total - size, self.evicted + 1
@@ -101,7 +101,7 @@ class Ledger:
                 raise OSError(errno.ENOSPC, f"its limit of {self._limit} bytes leaves no room")
         return total
 
-    def _sweep(self) -> int:
+    def _delete_orphans(self) -> int:
         """Deletes the orphans. Returns the bytes that the other drafts will have."""
         total = 0
         for path in self._drafts.glob(f"{_HEX * 32}.[0-9]*"):

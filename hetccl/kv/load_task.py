@@ -17,20 +17,26 @@ from .arena import Lease
 from .errors import CacheMiss, NoRoomError
 from .layout import Ids
 from .peer import Peer
-from .reader import Reading
-from .site import Site
+from .reader import ReadJob
+from .resources import Resources
 
 # How many layers the device holds beyond those that the caller has taken.
-_AHEAD = 2
+_PREFETCH_LAYERS = 2
 
 
-class Attempt:
+class LoadTask:
     def __init__(
-        self, site: Site, peer: Peer | None, number: int, ids: Ids, keys: list[str], hit: int
+        self,
+        resources: Resources,
+        peer: Peer | None,
+        number: int,
+        ids: Ids,
+        keys: list[str],
+        hit: int,
     ) -> None:
-        self._site, self.peer, self.number = site, peer, number
+        self._resources, self.peer, self.number = resources, peer, number
         self._ids, self._keys, self.hit, self.path = ids, keys, hit, ""
-        self._layers = site.layout.layers
+        self._layers = resources.layout.layers
         self._changed = threading.Condition()
         self._lease: Lease | None = None
         # What the caller has done: layers that it has taken, and each one's tokens with KV.
@@ -42,22 +48,22 @@ class Attempt:
         self._error: Exception | None = None
 
     def start(self, path: str) -> None:
-        site, peer = self._site, self.peer
+        resources, peer = self._resources, self.peer
         if peer:
-            queue = site.reader.queued_tokens
-            peer.tell(
+            queue = resources.reader.queued_tokens
+            peer.send_message(
                 "start", self.number, self._ids.tobytes(), hit=self.hit, path=path, queue=queue
             )
             self._await(lambda: bool(self.path), "to take a request", peer)
         self.path = self.path or "prefill"
         # The first token that this rank's memory has.
         self._first = self.hit if self.path == "decode" else 0
-        self._lease = lease = site.arena.lend(len(self._ids) - self._first)
+        self._lease = lease = resources.arena.lend(len(self._ids) - self._first)
         if self.hit and self.path == "prefill":
-            keys = self._keys[: self.hit // site.layout.block_tokens]
-            self._reading = Reading(keys, lease, self._stage, self.fail)
-            site.reader.add(self._reading)
-        self._want()
+            keys = self._keys[: self.hit // resources.layout.block_tokens]
+            self._read_job = ReadJob(keys, lease, self._copy_to_device, self.fail)
+            resources.reader.add(self._read_job)
+        self._request_layers()
 
     def take_layer(self) -> Tensor:
         layer = self.taken
@@ -66,22 +72,22 @@ class Attempt:
             lambda: layer in self._arrived or not self.hit, f"to give layer {layer}", source
         )
         self.taken += 1
-        self._want()
+        self._request_layers()
         return self._targets.pop(layer)[0]
 
     def save(self, layer: int, kv: Tensor) -> None:
-        ferry, start = self._site.ferry, self.filled[layer] - self._first
+        copier, start = self._resources.copier, self.filled[layer] - self._first
         self.filled[layer] += len(kv)
         copied = partial(self._on_copied, layer, self.filled[layer] == len(self._ids))
         with self._changed:
             self._check()
             assert self._lease
             rows = self._lease.layers[layer][start : start + len(kv)]
-            ferry.copy(rows, kv, ferry.record_event(), self._lease.held_until(copied))
+            copier.copy(rows, kv, copier.record_event(), self._lease.held_until(copied))
 
     def finish(self, note: str) -> None:
         if peer := self.peer:
-            peer.tell("finish", self.number, note=note)
+            peer.send_message("finish", self.number, note=note)
             self._await(lambda: self._is_received, "to receive a prompt's KV", peer)
         self._await(lambda: self._is_stored, "to take a prompt's KV", None)
 
@@ -89,13 +95,15 @@ class Attempt:
         """A decode rank may go as soon as it has the request."""
         self.fail(None if self._is_received else error)
 
-    def hear(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         assert self.peer
         kind = message["type"]
         if kind == "layer":
             if not (entry := self._targets.get(message["layer"])):
-                return self.peer.drop(message)
-            return self.peer.take(message, *entry, partial(self._on_arrived, message["layer"]))
+                return self.peer.discard(message)
+            return self.peer.receive_layer(
+                message, *entry, partial(self._on_arrived, message["layer"])
+            )
         with self._changed:
             if kind == "started":
                 self.path = message["path"]
@@ -114,12 +122,12 @@ class Attempt:
 
     def close(self) -> None:
         with self._changed:
-            self._error = self._site.health.local_error(HetcclError, "the request has ended")
+            self._error = self._resources.health.local_error(HetcclError, "the request has ended")
             self._changed.notify_all()
             if self._lease:
                 self._lease.close()
             if self.peer and not self._is_received and not self.peer.lost:
-                self.peer.tell("close", self.number)
+                self.peer.send_message("close", self.number)
 
     def _check(self) -> None:
         if self._error:
@@ -127,37 +135,45 @@ class Attempt:
             raise copy.copy(self._error)
 
     def _await(self, is_done: Callable[[], bool], what: str, peer: Peer | None) -> None:
-        site = self._site
+        resources = self._resources
         with self._changed:
-            self._changed.wait_for(lambda: is_done() or self._error, site.timeout)
+            self._changed.wait_for(lambda: is_done() or self._error, resources.timeout)
             if is_done():
                 return
             self._check()
-        cause = (
-            f"it waited {site.timeout:g} s for {peer.info if peer else site.shelf.folder} {what}"
+        cause = f"it waited {resources.timeout:g} s for {peer.info if peer else resources.block_folder.folder} {what}"
+        raise resources.health.local_error(
+            CallTimeoutError, cause, [peer.info.rank] if peer else []
         )
-        raise site.health.local_error(CallTimeoutError, cause, [peer.info.rank] if peer else [])
 
-    def _want(self) -> None:
+    def _request_layers(self) -> None:
         """On the caller's thread, so that its allocator and its stream know of the tensors."""
-        site, layout, stop = self._site, self._site.layout, min(self.taken + _AHEAD, self._layers)
+        resources, layout, stop = (
+            self._resources,
+            self._resources.layout,
+            min(self.taken + _PREFETCH_LAYERS, self._layers),
+        )
         if stop == self._wanted:
             return
         for layer in range(self._wanted, stop):
-            kv = torch.empty(self.hit, *layout.shape, dtype=layout.dtype, device=site.ferry.device)
-            self._targets[layer] = kv, site.ferry.record_event()
+            kv = torch.empty(
+                self.hit, *layout.shape, dtype=layout.dtype, device=resources.copier.device
+            )
+            self._targets[layer] = kv, resources.copier.record_event()
         self._wanted = stop
         if self.peer and self.path == "decode":
-            self.peer.tell("want", self.number, layers=stop)
+            self.peer.send_message("want", self.number, layers=stop)
         elif self.hit:
-            site.reader.want(self._reading, stop)
+            resources.reader.want(self._read_job, stop)
 
-    def _stage(self, layer: int) -> None:
+    def _copy_to_device(self, layer: int) -> None:
         with self._changed:
             if self._lease and not self._lease.is_closed:
-                target, mark = self._targets[layer]
+                target, event = self._targets[layer]
                 arrived = self._lease.held_until(partial(self._on_arrived, layer))
-                self._site.ferry.copy(target, self._lease.layers[layer][: self.hit], mark, arrived)
+                self._resources.copier.copy(
+                    target, self._lease.layers[layer][: self.hit], event, arrived
+                )
 
     def _on_arrived(self, layer: int, error: Exception | None) -> None:
         with self._changed:
@@ -172,15 +188,15 @@ class Attempt:
             if error or not is_whole or not lease or lease.is_closed:
                 return
             if self.peer and not self.peer.lost:
-                self.peer.ship(
+                self.peer.send_layer(
                     self.number, layer, lease.layers[layer], lease.held_until(self.lose_peer)
                 )
             self._whole_layers += 1
             if self._whole_layers == self._layers:
                 new = [rows[self.hit - self._first :] for rows in lease.layers]
-                first = self.hit // self._site.layout.block_tokens
-                write = partial(self._site.shelf.write, self._keys, first, new)
-                self._site.writer.submit(write, lease.held_until(self._on_stored))
+                first = self.hit // self._resources.layout.block_tokens
+                write = partial(self._resources.block_folder.write, self._keys, first, new)
+                self._resources.writer.submit(write, lease.held_until(self._on_stored))
 
     def _on_stored(self, error: Exception | None) -> None:
         with self._changed:

@@ -30,7 +30,7 @@ _HOST_CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 1 << 20, 16 << 20
 # Neighbouring tokens take distant parts of their rank's share of a border.
 _SPREAD = 0.6180339887
 # Before its ids a rank sends its count of tokens, its least and greatest id, and its needs.
-_FIGURES = 4
+_HEADER_WORDS = 4
 
 
 class Hop(NamedTuple):
@@ -43,7 +43,7 @@ class Hop(NamedTuple):
     receives: list[int]
 
 
-class Forwarding(NamedTuple):
+class HopTable(NamedTuple):
     tokens: int
     ids: Tensor
     order: Tensor
@@ -57,7 +57,7 @@ class Forwarding(NamedTuple):
     needs: int
 
 
-class Forwarder:
+class HopFinder:
     def __init__(self, peers: Peers, placement: Placement, most_tokens: int | None) -> None:
         self._peers, self._placement, self._most_tokens = peers, placement, most_tokens
         # Ranks are labelled domain by domain, so that sorted labels are also by domain.
@@ -70,7 +70,7 @@ class Forwarder:
         self._first_label = ranks.index(peers.domain.ranks[0])
         self._room, self._tables = 1, dict[tuple[int, int], _Tables]()
 
-    def find(self, ids: Tensor, row_bytes: int, needs: int = 0) -> Forwarding:
+    def find(self, ids: Tensor, row_bytes: int, needs: int = 0) -> HopTable:
         """All ranks call this. In a steady job it waits for the device once."""
         peers, (tokens, width) = self._peers, ids.shape
         while True:
@@ -80,17 +80,22 @@ class Forwarder:
             if (room, chunks) not in self._tables:
                 self._tables = {(room, chunks): _Tables(peers, room, chunks)}
             tables = self._tables[room, chunks]
-            keys, local, tally = (self._keys_fused if peers.fused else self._keys)(chosen, tables)
+            keys, local, counts_here = (self._keys_fused if peers.fused else self._keys)(
+                chosen, tables
+            )
             keys, entries = keys.flatten().sort(stable=True)
             edges = torch.searchsorted(keys, tables.every_key)
-            known = torch.cat([heads.flatten(), edges, tally]).tolist()
+            known = torch.cat([heads.flatten(), edges, counts_here]).tolist()
             peers.everyone.health.check()
             most = self._check(known[: heads.numel()])
             if not most <= room <= max(2 * most, 1):
                 self._room = max(1, most + most // 8 * (room > 1))
             if most <= room:
                 break
-        bounds, (arrived, *counts) = known[heads.numel() : -len(tally)], known[-len(tally) :]
+        bounds, (arrived, *counts) = (
+            known[heads.numel() : -len(counts_here)],
+            known[-len(counts_here) :],
+        )
         leaving, moving = bounds[BORDER_IN * chunks * peers.size], bounds[-1]
         moved = entries[:moving] // (width + 1)
         own = torch.arange(peers.rank * room, peers.rank * room + tokens, device=ids.device)
@@ -98,7 +103,7 @@ class Forwarder:
         places, returns = moved.new_empty(len(chosen)), torch.full_like(entries, -1)
         places[held] = torch.arange(len(held), device=ids.device)
         returns[entries[:leaving]] = torch.arange(leaving, device=ids.device)
-        return Forwarding(
+        return HopTable(
             tokens,
             local[held],
             held.argsort(),
@@ -106,7 +111,7 @@ class Forwarder:
             places[moved[:leaving]],
             returns.view(-1, width + 1)[held, :width],
             [self._hops(bounds, chunk, chunks, tokens - leaving) for chunk in range(chunks)],
-            reduce(or_, known[3 : heads.numel() : _FIGURES]),
+            reduce(or_, known[3 : heads.numel() : _HEADER_WORDS]),
         )
 
     def _chunks(self, nbytes: int) -> int:
@@ -118,15 +123,15 @@ class Forwarder:
         """Each rank's figures, and all the ids."""
         peers, width = self._peers, ids.shape[1]
         small = torch.int16 if self._placement.count < 1 << 15 else torch.int32
-        head = _FIGURES * 8 // small.itemsize
+        head = _HEADER_WORDS * 8 // small.itemsize
         own = torch.full(
             (head + room * width + -room * width % 4,), -1, dtype=small, device=ids.device
         )
-        figures = own[:head].view(torch.int64)
-        figures[0].fill_(len(ids))
-        figures[3].fill_(needs)
+        header = own[:head].view(torch.int64)
+        header[0].fill_(len(ids))
+        header[3].fill_(needs)
         if len(ids):
-            torch.aminmax(ids.long(), out=(figures[1], figures[2]))
+            torch.aminmax(ids.long(), out=(header[1], header[2]))
             own[head : head + min(len(ids), room) * width] = ids[:room].flatten()
         every = own.new_empty(peers.size, len(own))
         wait_for(peers.everyone.collective(movement("all_gather", own), [own], [every], True))
@@ -136,13 +141,13 @@ class Forwarder:
     def _check(self, heads: list[int]) -> int:
         """Returns the most tokens of any rank."""
         for rank in range(self._peers.size):
-            tokens, least, most = heads[_FIGURES * rank : _FIGURES * rank + 3]
+            tokens, least, most = heads[_HEADER_WORDS * rank : _HEADER_WORDS * rank + 3]
             who = self._peers.name(rank)
             if tokens > (self._most_tokens or tokens):
-                raise ValueError(too_many(who, tokens, self._most_tokens))
-            if complaint := self._placement.complaint(who, least, most):
-                raise ValueError(complaint)
-        return max(heads[::_FIGURES])
+                raise ValueError(too_many_tokens(who, tokens, self._most_tokens))
+            if range_error := self._placement.range_error(who, least, most):
+                raise ValueError(range_error)
+        return max(heads[::_HEADER_WORDS])
 
     def _keys(self, chosen: Tensor, tables: _Tables) -> tuple[Tensor, Tensor, Tensor]:
         """The hop, chunk and peer of each row that leaves for a token, and last of one that comes.
@@ -152,16 +157,18 @@ class Forwarder:
         labels = self._labels[chosen].sort(1).values
         domains = self._domains[labels]
         at_home, mine, own = domains == self._home, labels == self._label, tables.own
-        fans_out = _firsts(labels) & at_home & ~mine & tables.carried[:, None]
+        fans_out = _firsts(labels) & at_home & ~mine & tables.enters_here[:, None]
         leaving = torch.where(fans_out, labels + (tables.home_out - self._first_label), tables.none)
         crossing = tables.border_out.gather(1, domains[own])
         leaving[own] = torch.where(_firsts(domains[own]) & ~at_home[own], crossing, leaving[own])
         wanted = mine.any(1)
-        comes = torch.where(tables.carried, at_home.any(1), wanted)
+        comes = torch.where(tables.enters_here, at_home.any(1), wanted)
         coming = torch.where(comes, tables.incoming, tables.none)
         local = self._placement.local[chosen]
-        tally = torch.cat([wanted.sum()[None], counts_of(local, len(self._placement.own))[:-1]])
-        return torch.cat([leaving, coming[:, None]], 1).int(), local, tally
+        counts_here = torch.cat(
+            [wanted.sum()[None], counts_of(local, len(self._placement.own))[:-1]]
+        )
+        return torch.cat([leaving, coming[:, None]], 1).int(), local, counts_here
 
     def _keys_fused(self, chosen: Tensor, tables: _Tables) -> tuple[Tensor, Tensor, Tensor]:
         placement, (tokens, width), chosen = self._placement, chosen.shape, chosen.contiguous()
@@ -171,7 +178,7 @@ class Forwarder:
         self._peers.fused(
             "keys", tokens, chosen, tokens, width, placement.count, placement.local,
             len(placement.own), self._labels, self._domains, self._label, self._first_label,
-            self._home, tables.own.start, len(tables.border_out), tables.carried, tables.home_out,
+            self._home, tables.own.start, len(tables.border_out), tables.enters_here, tables.home_out,
             tables.border_out, tables.border_out.shape[1], tables.incoming, tables.none, *found,
         )  # fmt: skip
         return found
@@ -206,7 +213,7 @@ class _Tables:
         def key(hop: int) -> Tensor:
             return (hop * chunks + tokens * chunks // room) * size
 
-        def carriers(source: int, domain: Domain) -> Tensor:
+        def entry_ranks(source: int, domain: Domain) -> Tensor:
             origin = topology.domains[topology.domain_of[source]]
             if origin is domain:
                 return torch.full_like(tokens, source)
@@ -220,19 +227,23 @@ class _Tables:
         self.none = len(_HOPS) * chunks * size
         self.every_key = torch.arange(self.none + 1, dtype=torch.int32, device=device)
         self.own = slice(peers.rank * room, (peers.rank + 1) * room)
-        abroad = [key(BORDER_OUT) + carriers(peers.rank, domain) for domain in topology.domains]
-        self.border_out = torch.stack([*abroad, torch.full_like(tokens, self.none)], 1).to(device)
+        to_domains = [
+            key(BORDER_OUT) + entry_ranks(peers.rank, domain) for domain in topology.domains
+        ]
+        self.border_out = torch.stack([*to_domains, torch.full_like(tokens, self.none)], 1).to(
+            device
+        )
         self.home_out = key(HOME_OUT).repeat(size)[:, None].to(device)
-        emulated_op = torch.stack([carriers(source, peers.domain) for source in range(size)])
-        places = torch.searchsorted(tokens.new_tensor(peers.domain.ranks), emulated_op)
-        from_abroad = key(BORDER_IN) + torch.arange(size, device="cpu")[:, None]
-        incoming = torch.where(emulated_op == peers.rank, from_abroad, key(HOME_IN) + places)
+        entry_rank = torch.stack([entry_ranks(source, peers.domain) for source in range(size)])
+        places = torch.searchsorted(tokens.new_tensor(peers.domain.ranks), entry_rank)
+        over_border = key(BORDER_IN) + torch.arange(size, device="cpu")[:, None]
+        incoming = torch.where(entry_rank == peers.rank, over_border, key(HOME_IN) + places)
         incoming[peers.rank] = self.none
-        self.carried = (emulated_op == peers.rank).flatten().to(device)
+        self.enters_here = (entry_rank == peers.rank).flatten().to(device)
         self.incoming = incoming.flatten().to(device)
 
 
-def too_many(who: str, tokens: int, most: int | None) -> str:
+def too_many_tokens(who: str, tokens: int, most: int | None) -> str:
     return f"{who} has {tokens} tokens, but {most} were declared; raise max_tokens, or send fewer"
 
 

@@ -15,28 +15,28 @@ from torch import Tensor
 ROWS, WEIGHTS, GRAD_MODE = 1, 2, 4
 
 
-class Errand:
+class Operation:
     """`name` must be the same on every rank. `needs` is this rank's, until it hears the others'."""
 
     def __init__(self, name: str) -> None:
         self.name, self.needs = name, 0
         # Whether the ranks tell each other their needs, and whether this rank waits to read them.
-        self.tells = self.listens = False
+        self.sends_needs = self.reads_needs = False
 
     @classmethod
     def differentiable(
         cls, name: str, rows: Tensor, weights: Tensor | None, is_idle: bool
-    ) -> Errand:
+    ) -> Operation:
         """Reading from a device means waiting for it, which only an idle rank can afford."""
-        errand = cls(name)
-        errand.tells = True
+        op = cls(name)
+        op.sends_needs = True
         if torch.is_grad_enabled():
             for_weights = weights is not None and weights.requires_grad
-            errand.needs = GRAD_MODE | ROWS * rows.requires_grad | WEIGHTS * for_weights
-            errand.listens = is_idle or rows.is_cpu
-        return errand
+            op.needs = GRAD_MODE | ROWS * rows.requires_grad | WEIGHTS * for_weights
+            op.reads_needs = is_idle or rows.is_cpu
+        return op
 
-    def hear(self, needs: Iterable[int]) -> None:
+    def merge_needs(self, needs: Iterable[int]) -> None:
         for each in needs:
             self.needs |= each
 

@@ -16,23 +16,25 @@ from torch import Tensor
 from ..c10d.own_group import wait_for
 from ..device.contract import DeviceBackend, Event
 from ..errors import PeerError
-from .errand import Errand
-from .forwarding import too_many
-from .peers import Label, Peers, exchange
+from .hops import too_many_tokens
+from .operation import Operation
+from .peers import Label, Peers, all_to_all_rows
 from .placement import Placement
 from .route import Route
+from .row_format import RowFormat
 from .rows import Holes, Terms
-from .wire import Wire
 
 _IN_FLIGHT = 2
 
 
-class Mailboxes:
+class FixedBuffers:
     """The fixed buffers, and the watch for ids out of range."""
 
     # They outlive the mode in which they are made.
     @torch.inference_mode(False)
-    def __init__(self, peers: Peers, placement: Placement, most_tokens: int, widest: Wire) -> None:
+    def __init__(
+        self, peers: Peers, placement: Placement, most_tokens: int, widest: RowFormat
+    ) -> None:
         self.peers, self.placement, self.most_tokens = peers, placement, most_tokens
         self._slot, device = peers.topology.mesh_slot_bytes, peers.device
         self.head = 8 * most_tokens // self._slot + 1
@@ -46,40 +48,42 @@ class Mailboxes:
         self._starts = torch.arange(0, self.block * widest.nbytes, self._slot, device=device)
         # The least id so far, with its bits inverted, since -2**63 cannot be negated; the greatest
         # id; and an expert's most rows past its room.
-        self.worst = torch.zeros(3, dtype=torch.int64, device=device)
+        self.extremes = torch.zeros(3, dtype=torch.int64, device=device)
         self._backend = peers.backend if isinstance(peers.backend, DeviceBackend) else None
-        self._seen = self._backend.host_tensor(self.worst).zero_() if self._backend else self.worst
+        self._seen = (
+            self._backend.host_tensor(self.extremes).zero_() if self._backend else self.extremes
+        )
 
     def watch(self, ids: Tensor) -> None:
         if len(ids):
             least, most = ids.aminmax()
-            self.worst[:2].clamp_(min=torch.stack([~least, most]))
+            self.extremes[:2].clamp_(min=torch.stack([~least, most]))
 
     def check_count(self, tokens: int) -> None:
         if tokens > self.most_tokens:
-            self._fail(too_many(self.peers.name(), tokens, self.most_tokens))
+            self._fail(too_many_tokens(self.peers.name(), tokens, self.most_tokens))
 
     def report(self) -> None:
-        self._seen.copy_(self.worst, non_blocking=True)
+        self._seen.copy_(self.extremes, non_blocking=True)
         self.check()
 
     def watch_overflow(self, rows: Tensor) -> None:
-        self.worst[2].clamp_(min=rows)
+        self.extremes[2].clamp_(min=rows)
         self.report()
 
     def check(self) -> None:
         """Raises for what the device has found so far."""
         least, most, overflow = self._seen.tolist()
-        if complaint := self.placement.complaint(self.peers.name(), ~least, most):
-            self._fail(complaint)
+        if range_error := self.placement.range_error(self.peers.name(), ~least, most):
+            self._fail(range_error)
         if overflow:
             self._fail(f"an expert of {self.peers.name()} has no room; give no token one id twice")
 
     def send(
         self,
-        errand: Errand,
+        op: Operation,
         label: Label,
-        wire: Wire,
+        row_format: RowFormat,
         counts: Tensor,
         fill: Callable[[Tensor], None],
         send_only: bool,
@@ -92,22 +96,22 @@ class Mailboxes:
         peers, (buffers, last_use) = self.peers, self._free.pop()
         if self._backend and last_use:
             self._backend.wait_event(last_use)
-        outgoing, incoming = buffers[:, : peers.size * self.block * wire.nbytes].view(
-            2, -1, wire.nbytes
+        outgoing, incoming = buffers[:, : peers.size * self.block * row_format.nbytes].view(
+            2, -1, row_format.nbytes
         )
         fill(outgoing)
-        chunks = -(-self.block * wire.nbytes // self._slot)
-        self._write_heads(outgoing, counts, chunks, errand.needs)
+        chunks = -(-self.block * row_format.nbytes // self._slot)
+        self._write_heads(outgoing, counts, chunks, op.needs)
         splits = [self.block] * peers.size
-        parts = exchange(
+        parts = all_to_all_rows(
             peers.everyone, label, outgoing, incoming, splits, splits, send_only, counted=True
         )
 
         @contextmanager
         def arrival() -> Iterator[Tensor]:
             wait_for(parts)
-            if errand.listens:
-                errand.hear(self._heads(incoming)[:, 1 + chunks].tolist())
+            if op.reads_needs:
+                op.merge_needs(self._heads(incoming)[:, 1 + chunks].tolist())
             yield incoming
             self._free.append((buffers, self._backend.record_event() if self._backend else None))
 
@@ -135,90 +139,95 @@ class Mailboxes:
 class LatencyRoute(Route):
     """The arena has a block for each rank."""
 
-    def __init__(self, boxes: Mailboxes, ids: Tensor) -> None:
-        super().__init__(boxes.peers, boxes.placement, len(ids))
-        boxes.check_count(len(ids))
-        self._boxes, self.capacity = boxes, boxes.peers.size * boxes.most_tokens
-        (self._pick_fused if boxes.peers.fused else self._pick)(ids)
-        boxes.report()
+    def __init__(self, fixed: FixedBuffers, ids: Tensor) -> None:
+        super().__init__(fixed.peers, fixed.placement, len(ids))
+        fixed.check_count(len(ids))
+        self._fixed, self.capacity = fixed, fixed.peers.size * fixed.most_tokens
+        (self._pick_fused if fixed.peers.fused else self._pick)(ids)
+        fixed.report()
 
-    def spread(
-        self, errand: Errand, wire: Wire, fill: Callable[[Tensor], None], send_only: bool
+    def dispatch(
+        self, op: Operation, row_format: RowFormat, fill: Callable[[Tensor], None], send_only: bool
     ) -> AbstractContextManager[Tensor]:
         def pack(outgoing: Tensor) -> None:
-            fill(own := wire.empty(self.tokens, outgoing.device))
+            fill(own := row_format.empty(self.tokens, outgoing.device))
             self.peers.rows.gather(own, self._outgoing, outgoing, Holes.SKIP)
 
-        sent = self._boxes.send(errand, self.label(errand, wire), wire, self._sent, pack, send_only)
+        sent = self._fixed.send(
+            op, self.label(op, row_format), row_format, self._sent, pack, send_only
+        )
 
         @contextmanager
         def arrival() -> Iterator[Tensor]:
-            with sent as arena:
+            with sent as token_buffer:
                 if self.unsent_ids is not None:
-                    self._read_ids(arena, wire.tail_of(arena)[:, -self.unsent_ids.shape[1] :])
-                yield arena
+                    self._read_ids(
+                        token_buffer,
+                        row_format.tail_of(token_buffer)[:, -self.unsent_ids.shape[1] :],
+                    )
+                yield token_buffer
 
         return arrival()
 
-    def collect(
-        self, errand: Errand, terms: Terms, out: Tensor, send_only: bool
+    def combine(
+        self, op: Operation, terms: Terms, out: Tensor, send_only: bool
     ) -> Callable[[], None]:
-        rows, wire = self.peers.rows, Wire(out.shape[1], out.dtype)
+        rows, row_format = self.peers.rows, RowFormat(out.shape[1], out.dtype)
 
         def add(outgoing: Tensor) -> None:
-            rows.sum([terms], wire.values_of(outgoing))
+            rows.sum([terms], row_format.values_of(outgoing))
 
-        label = self.label(errand, wire)
-        sent = self._boxes.send(errand, label, wire, self._received, add, send_only)
+        label = self.label(op, row_format)
+        sent = self._fixed.send(op, label, row_format, self._received, add, send_only)
 
         @torch.no_grad()
         def finish() -> None:
             with sent as returned:
-                rows.sum([Terms(wire.values_of(returned), self._returns)], out)
+                rows.sum([Terms(row_format.values_of(returned), self._returns)], out)
             if self._is_bad is not None:
                 # The error may be raised only at a later call, so the result must not look right.
                 out[:, 0].masked_fill_(self._is_bad, torch.nan)
-            self._boxes.check()
+            self._fixed.check()
 
         return finish
 
     def _pick(self, ids: Tensor) -> None:
         """Finds the token of each outgoing row, and the rows that come back for each token."""
-        boxes, size = self._boxes, self.peers.size
-        boxes.watch(ids)
+        fixed, size = self._fixed, self.peers.size
+        fixed.watch(ids)
         self.unsent_ids = self.placement.safe(ids)
         wanted = ids.new_zeros((len(ids), size + 1), dtype=torch.bool)
         wanted = wanted.scatter_(1, self.placement.owners[self.unsent_ids], True)[:, :size]
-        places = torch.where(wanted, wanted.cumsum(0) + (boxes.firsts - 1), -1)
+        places = torch.where(wanted, wanted.cumsum(0) + (fixed.firsts - 1), -1)
         # The spare last entry takes those of -1.
-        outgoing = places.new_full((size * boxes.block + 1,), -1)
+        outgoing = places.new_full((size * fixed.block + 1,), -1)
         outgoing[places] = torch.arange(len(ids), device=ids.device)[:, None]
         self._returns = places.topk(ids.shape[1]).values if size > ids.shape[1] else places
         self._outgoing, self._sent = outgoing[:-1], wanted.sum(0)
         self._is_bad = None if ids.is_cpu else ((ids < -1) | (ids >= self.placement.count)).any(1)
 
     def _pick_fused(self, ids: Tensor) -> None:
-        boxes, size, ids = self._boxes, self.peers.size, ids.long().contiguous()
+        fixed, size, ids = self._fixed, self.peers.size, ids.long().contiguous()
         self.unsent_ids, self._returns = torch.empty_like(ids), torch.empty_like(ids)
-        self._outgoing, self._sent = ids.new_empty(size * boxes.block), ids.new_empty(size)
+        self._outgoing, self._sent = ids.new_empty(size * fixed.block), ids.new_empty(size)
         self._is_bad = ids.new_empty(len(ids), dtype=torch.bool)
         assert self.peers.fused
         self.peers.fused(
             "outbound", max(32 * size, len(ids)), ids, *ids.shape, self.placement.owners,
-            self.placement.count, size, boxes.head, boxes.block, self.unsent_ids, self._outgoing,
-            self._returns, self._sent, self._is_bad, boxes.worst,
+            self.placement.count, size, fixed.head, fixed.block, self.unsent_ids, self._outgoing,
+            self._returns, self._sent, self._is_bad, fixed.extremes,
         )  # fmt: skip
 
-    def _read_ids(self, arena: Tensor, ids: Tensor) -> None:
-        boxes, placement, size = self._boxes, self.placement, self.peers.size
+    def _read_ids(self, token_buffer: Tensor, ids: Tensor) -> None:
+        fixed, placement, size = self._fixed, self.placement, self.peers.size
         self.unsent_ids = None
         if fused := self.peers.fused:
             self._received, self.ids = self._sent.new_empty(size), self._sent.new_empty(ids.shape)
             return fused(
-                "inbound", ids.numel(), arena, ids.data_ptr(), arena.shape[1], size, boxes.head,
-                boxes.block, ids.shape[1], placement.local, placement.count, self._received,
+                "inbound", ids.numel(), token_buffer, ids.data_ptr(), token_buffer.shape[1], size, fixed.head,
+                fixed.block, ids.shape[1], placement.local, placement.count, self._received,
                 self.ids,
             )  # fmt: skip
-        self._received = arena.view(size, -1).view(torch.int32)[:, 0].long()
-        is_filled = (boxes.places >= 0) & (boxes.places < self._received[:, None])
+        self._received = token_buffer.view(size, -1).view(torch.int32)[:, 0].long()
+        is_filled = (fixed.places >= 0) & (fixed.places < self._received[:, None])
         self.ids = placement.local[placement.safe(ids.where(is_filled.view(-1, 1), -1))]
