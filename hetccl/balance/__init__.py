@@ -1,4 +1,7 @@
-"""Training on unequal devices. The names in `__all__` are public; see docs/balance.md."""
+"""Data-parallel training on devices of unequal speed.
+
+The names in `__all__` are public; see docs/balance.md.
+"""
 
 from .drift import find_drift, resync
 from .mesh import domain_mesh

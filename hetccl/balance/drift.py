@@ -1,4 +1,4 @@
-"""Finds replicas that are no longer the same bit for bit, and makes them so again."""
+"""Finds replicas of a model that are no longer identical bit for bit, and repairs them."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ def find_drift(
     running_stats: bool = False,
     group: dist.ProcessGroup | None = None,
 ) -> dict[str, list[int]]:
-    """Names each tensor whose copies differ, with the world ranks that are outvoted.
+    """Maps the name of each tensor whose copies differ to the world ranks that are outvoted.
 
     Every rank of `group` must call it, between optimiser steps, and all get the same answer. A
     DTensor is compared along its Replicate dimensions, and any other tensor over the whole group.
-    The most common copy wins the vote; in a tie, the first rank's.
+    The most common copy wins the vote. In a tie, the first rank's copy wins.
 
     Args:
         model: Its parameters and buffers are compared.
@@ -47,7 +47,7 @@ def resync(
     running_stats: bool = False,
     group: dist.ProcessGroup | None = None,
 ) -> dict[str, list[int]]:
-    """As `find_drift`, and then overwrites the outvoted copies. Only those tensors are sent."""
+    """As `find_drift`, and then overwrites the outvoted copies. Only differing tensors are sent."""
     return _compare(model, optimizers, ignore, running_stats, group, repair=True)
 
 
@@ -68,7 +68,7 @@ def _compare(
         tensors = replicated_tensors(model, optimizers, ignore, running_stats)
         replicas.extend(Replica(name, tensor, ranks) for name, tensor in tensors)
         listing = hashlib.sha256("\n".join(each.description for each in replicas).encode())
-        # A shard with no other copy need not be read.
+        # A shard that has no other copy needs no fingerprint.
         prints = iter(fingerprints(each.local for each in replicas if len(each.ranks) > 1))
         votes = [(each.ranks[0], next(prints) if len(each.ranks) > 1 else 0) for each in replicas]
         return listing.hexdigest(), votes
@@ -92,17 +92,22 @@ def _compare(
 
 
 def _disputes(votes: Mapping[int, tuple[int, int]]) -> Iterator[tuple[int, list[int]]]:
-    """A rank with the winning copy, and the losers. A vote names a shard and its fingerprint."""
+    """For each shard whose copies differ, yields a rank with the winning copy, and the losers.
+
+    A rank's vote is its shard, identified by the first rank that holds the shard, and the
+    fingerprint of its copy.
+    """
     shards: dict[int, dict[int, list[int]]] = {}
     for rank, (shard, fingerprint) in votes.items():
         shards.setdefault(shard, {}).setdefault(fingerprint, []).append(rank)
     for holders in shards.values():
         winners, *losers = sorted(holders.values(), key=len, reverse=True)
         if losers:
-            yield winners[0], [rank for holder in losers for rank in holder]
+            yield winners[0], [rank for ranks in losers for rank in ranks]
 
 
 def _difference(listings: Mapping[int, list[str]]) -> str:
+    """Returns an error message for the first place where the ranks' lists of tensors differ."""
     first, expected = next(iter(listings.items()))
     return next(
         f"rank {first} has {ours} where rank {rank} has {theirs}; list what the ranks do not "

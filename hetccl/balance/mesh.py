@@ -13,19 +13,20 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import stats
 from ..c10d.gathering import gather_checked
-from ..settings.log import warn_once
+from ..common.log import warn_once
 from .arguments import integer
 
 
 def domain_mesh(inside: Mapping[str, int], across: str = "replicate") -> DeviceMesh:
-    """A mesh of the whole world, on this rank's own device type. Every rank must call it.
+    """Returns a mesh of the whole world, on this rank's device type. Every rank must call it.
 
     With domains of 16, 8 and 8 ranks, `domain_mesh({"shard": 8})` is a 4 x 8 mesh for HSDP.
 
     Args:
         inside: The names and sizes of the dimensions to keep inside domains, outermost first.
-            One size may be -1, for the largest that fits every domain. It warns if that is 1.
-        across: The name of the first dimension, which takes the rest and joins the domains.
+            One size may be -1, for the largest size that fits every domain. A warning is logged
+            if that size is 1.
+        across: The name of the first dimension, which spans the domains and takes the other ranks.
     """
 
     def can_order_groups() -> bool:
@@ -38,10 +39,12 @@ def domain_mesh(inside: Mapping[str, int], across: str = "replicate") -> DeviceM
     own = stats()
     layout = arrange({name: each["ranks"] for name, each in own["domains"].items()}, inside)
     device, names = torch.device(own["device"]), (across, *inside)
-    # Otherwise DeviceMesh would choose a device, as if all hosts were alike.
+    # Set the device first. Otherwise DeviceMesh would choose one, assuming that all hosts are
+    # alike.
     torch.get_device_module(device).set_device(device)
 
-    # DeviceMesh sorts each group's ranks, and then takes a rank's place there for its coordinate.
+    # DeviceMesh sorts each group's ranks, and uses a rank's position in the group as its
+    # coordinate. That is right only if the ranks ascend along every dimension.
     if (layout.diff(dim=0) > 0).all():
         return DeviceMesh(device.type, layout, mesh_dim_names=names)
     if all_can_order:
@@ -56,7 +59,7 @@ def domain_mesh(inside: Mapping[str, int], across: str = "replicate") -> DeviceM
 
 
 def arrange(domains: Mapping[str, Sequence[int]], inside: Mapping[str, int]) -> Tensor:
-    """The mesh's ranks, ascending along the inner dimensions and, if they can, the first."""
+    """Returns the mesh's ranks, ascending along the inner dimensions and if possible the first."""
     counts = {name: len(ranks) for name, ranks in domains.items()}
     largest = math.gcd(*counts.values())
     stated = math.prod(size for size in inside.values() if size != -1)
@@ -97,6 +100,7 @@ def _checked(inside: Mapping[str, int], across: str) -> list[tuple[str, int]]:
 
 
 def _own_group(layout: Tensor, dim: int) -> dist.ProcessGroup:
+    """Makes every group along `dim` without sorting its ranks, and returns this rank's group."""
     lines = layout.movedim(dim, -1).reshape(-1, layout.size(dim)).tolist()
     groups = [dist.new_group(ranks, sort_ranks=False) for ranks in lines]
     own: dist.ProcessGroup = groups[[dist.get_rank() in ranks for ranks in lines].index(True)]

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 
 class Replica:
-    """This rank's copy of a tensor or of a shard. `ranks` hold the copies that should equal it."""
+    """This rank's copy of a tensor or of a shard. `ranks` lists all ranks that hold a copy."""
 
     def __init__(self, name: str, tensor: Tensor, group_ranks: Sequence[int]) -> None:
         self.name, self.ranks = name, group_ranks
@@ -35,11 +35,12 @@ class Replica:
             raise ValueError(f"{name} is sparse or on the meta device; list it in `ignore`")
 
     def copy_from(self, source: int, group: dist.ProcessGroup | None) -> None:
-        """All of `ranks` must call it."""
+        """Overwrites every copy with the copy on rank `source`. All of `ranks` must call it."""
         if self._mesh is None:
             dist.broadcast(self.local, source, group)
             return
-        # A mesh has groups only along single dimensions, so the copy spreads by one at a time.
+        # A mesh has groups only along single dimensions, so broadcast along one dimension at a
+        # time.
         origin = (self._mesh.mesh == source).nonzero()[0].tolist()
         for dim in self._dims:
             sender = self._ranks_along([dim])[origin[dim]]
@@ -55,11 +56,13 @@ class Replica:
 def replicated_tensors(
     model: nn.Module, optimizers: Sequence[Optimizer], ignore: Collection[str], running_stats: bool
 ) -> Iterator[tuple[str, Tensor]]:
+    """Lists, by name, the parameters, buffers and optimiser state that should be compared."""
     if not isinstance(model, nn.Module) or not all(isinstance(o, Optimizer) for o in optimizers):
         given = ", ".join(type(each).__name__ for each in (model, *optimizers))
         raise ValueError(f"give a module and then its optimisers, not {given}")
     for module in model.modules():
-        # After a forward pass with no backward, FSDP2 shows gathered copies in place of the shards.
+        # After a forward pass with no backward pass, FSDP2 exposes all-gathered parameters in place
+        # of the shards.
         if isinstance(module, FSDPModule):
             module.reshard()
     patterns = [ignore] if isinstance(ignore, str) else ignore
@@ -73,7 +76,7 @@ def replicated_tensors(
     for number, optimizer in enumerate(optimizers):
         parameters = (each for group in optimizer.param_groups for each in group["params"])
         for index, parameter in enumerate(parameters):
-            # Such as the float32 master copy of a weight.
+            # An optimiser may hold parameters that the model lacks, such as float32 master weights.
             if parameter not in names:
                 names[parameter] = f"optimizer{number}.param{index}"
                 found.append((names[parameter], parameter))
@@ -83,11 +86,13 @@ def replicated_tensors(
 
 
 def _rank_local_names(model: nn.Module, running_stats: bool) -> Iterator[str]:
+    """Yields the names of the tensors that are expected to differ between ranks."""
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
         if isinstance(module, DistributedDataParallel):
             yield from (f"{prefix}module.{name}" for name in module.parameters_to_ignore)
-        # These follow each rank's own batches, so they differ with nothing wrong.
+        # Running statistics follow each rank's own batches, so they differ even when nothing is
+        # wrong.
         tracks = getattr(module, "track_running_stats", False)
         if tracks and not running_stats and not isinstance(module, nn.SyncBatchNorm):
             yield from (prefix + name for name, _ in module.named_buffers(recurse=False))
@@ -97,7 +102,7 @@ def _tensors_in(name: str, state: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(state, Tensor):
         yield name, state
     elif isinstance(state, Mapping):
-        # Sorted, since a loaded state need not be in the order of a fresh one.
+        # Sort the keys, since state loaded from a checkpoint may be in a different order.
         for key in sorted(state, key=str):
             yield from _tensors_in(f"{name}:{key}", state[key])
     elif isinstance(state, list | tuple):

@@ -1,4 +1,4 @@
-"""The batch sampler: where the ranks agree on a split, and a training loop gets its weights."""
+"""A batch sampler that gives faster ranks more samples, and weights their losses to match."""
 
 from __future__ import annotations
 
@@ -26,20 +26,21 @@ _TICKS_PER_SECOND = 10**15
 class BalancedBatchSampler(Sampler[list[int]]):
     """Splits each global batch so that the slowest rank finishes as soon as it can.
 
-    Every rank of `group` must construct it. Give it to a DataLoader as `batch_sampler`, and train
-    through `steps`. The global batches depend on the seed and the epoch, and never on the split.
+    Every rank of `group` must construct the sampler. Give it to a DataLoader as `batch_sampler`,
+    and train through `steps`. The global batches depend on the seed and the epoch, and never
+    on the split.
 
     Args:
         dataset: Only its length is used.
         global_batch_size: Samples in one optimiser step, over all ranks and passes.
-        speed: This rank's, as from `measure`.
+        speed: This rank's speed, usually the result of `measure`.
         max_batch_size: The most samples that this rank can take in one pass (default: no limit).
         accumulation: Forward and backward passes in one optimiser step, on every rank.
         shuffle: Whether each epoch has a new order; see `set_epoch`.
-        seed: Fixes those orders.
+        seed: The seed of the shuffle.
         drop_last: Whether to leave out a last global batch that is not full.
         replica: Under tensor parallelism, this rank's data-parallel coordinate. Ranks with the
-            same one get the same samples (default: the rank in `group`).
+            same coordinate get the same samples (default: the rank in `group`).
         group: All the ranks that train the model (default: the world).
     """
 
@@ -100,11 +101,11 @@ class BalancedBatchSampler(Sampler[list[int]]):
         self._epoch = epoch
 
     def __len__(self) -> int:
-        """The micro-batches in an epoch, which is the same number on every rank."""
+        """The number of micro-batches in an epoch, which is the same on every rank."""
         return self._schedule.passes
 
     def __iter__(self) -> Iterator[list[int]]:
-        """A pass for which this rank has no sample repeats one, which `steps` weighs at zero."""
+        """Yields each pass's indices. An empty pass gets a filler sample with a weight of zero."""
         if self._shuffle:
             return self._schedule.micro_batches(shuffled(self._samples, self._seed, self._epoch))
         return self._schedule.micro_batches(range(self._samples))
@@ -116,10 +117,10 @@ class BalancedBatchSampler(Sampler[list[int]]):
         *,
         count: Callable[[Any], SupportsFloat] | None = None,
     ) -> Iterator[Passes]:
-        """One epoch's optimiser steps, each an iterator of `(batch, weigh)`. Every rank calls it.
+        """Returns one epoch's optimiser steps, each an iterator of `(batch, weigh)` pairs.
 
-        `weigh` scales a batch's mean loss, so that the averaged gradient is that of the mean over
-        the global batch::
+        Every rank must call it. `weigh` scales a batch's mean loss, so that averaging the ranks'
+        gradients gives the gradient of the mean loss over the global batch::
 
             for step in sampler.steps(loader, model):
                 for (inputs, targets), weigh in step:
@@ -128,10 +129,10 @@ class BalancedBatchSampler(Sampler[list[int]]):
                 optimizer.zero_grad()
 
         Args:
-            loader: A DataLoader with this as its `batch_sampler`.
+            loader: A DataLoader with this sampler as its `batch_sampler`.
             model: If given, DDP and HSDP all-reduce only in a step's last pass.
-            count: The number of terms that a batch's loss is a mean of, such as its labelled
-                tokens (default: its samples).
+            count: Returns the number of terms that a batch's loss averages, such as the batch's
+                labelled tokens (default: its number of samples).
         """
 
         def check() -> None:
@@ -163,7 +164,7 @@ class BalancedBatchSampler(Sampler[list[int]]):
                 counts = everyone[dist.get_rank()]
                 total = math.fsum(each for rank in self._first_ranks for each in everyone[rank])
             yield weighted_passes(batches, counts, total, len(self._first_ranks), model)
-        # Running off the loader's end is what stops its workers.
+        # Exhaust the loader's iterator, since that stops its worker processes.
         next(loaded, None)
 
 
@@ -177,7 +178,7 @@ def _cost(speed: Speed, cap: int) -> Cost:
 
 
 def _slowest(costs: Iterable[Cost]) -> Cost:
-    """The ranks of one replica run in lockstep."""
+    """Returns the cost of a replica, whose ranks run in lockstep at the pace of the slowest."""
     fixed, per_sample, caps = zip(*costs, strict=True)
     return Cost(max(fixed), max(per_sample), min(caps))
 
@@ -199,6 +200,7 @@ def _check_fit(total: int, passes: int, caps: list[int]) -> None:
 def _counts(
     count: Callable[[Any], SupportsFloat], batches: Sequence[Any], sizes: Sequence[int]
 ) -> list[float]:
+    """Returns the number of loss terms in each pass, which is 0 for a filler sample."""
     pairs = zip(batches, sizes, strict=True)
     counts = [float(count(batch)) if size else 0.0 for batch, size in pairs]
     if not all(0 <= each < math.inf for each in counts):

@@ -1,4 +1,4 @@
-"""How long a rank takes over a batch, and measuring that."""
+"""Measures how long a rank takes to run a forward and backward pass."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from ..c10d.gathering import gather_checked
 from .arguments import integer
 from .stopwatch import Stopwatch
 
-# DDP rebuilds its buckets in the second pass; compilers and allocators settle by then too.
+# DDP rebuilds its buckets in the second pass. Compilers and allocators have settled by then too.
 _WARM_UP_ROUNDS = 2
 
 
 @dataclass(frozen=True)
 class Speed:
-    """One pass over `n` samples takes `fixed_seconds + n / samples_per_second`."""
+    """A rank's speed: a pass over `n` samples takes `fixed_seconds + n / samples_per_second`."""
 
     samples_per_second: float
     fixed_seconds: float = 0.0
@@ -37,18 +37,18 @@ def measure(
     repeats: int = 9,
     group: dist.ProcessGroup | None = None,
 ) -> Speed:
-    """This rank's own speed. Every rank of `group` must call it.
+    """Measures this rank's speed. Every rank of `group` must call it.
 
-    Time in hetccl's collectives is left out, so the model may already be under DDP or FSDP2. Its
-    gradients and buffers, and torch's random generators, are left as they were.
+    Time in hetccl's collectives is left out, so the model may already be under DDP or FSDP2. The
+    model's gradients and buffers, and torch's random generators, are restored afterwards.
 
     Args:
         model: The module that `run_pass` uses.
         run_pass: Runs forward and backward on a batch of the given size. It should not step the
             optimiser, since parameters are not restored.
         batch_sizes: Sizes on both sides of this rank's likely share. They may differ between
-            ranks, but their number may not. With one size the fixed part is taken as zero.
-        repeats: Timed passes at each size, of which the median counts.
+            ranks, but every rank must give equally many. With one size, `fixed_seconds` is 0.
+        repeats: The number of timed passes at each size. Their median time is used.
         group: The ranks that take part (default: the world).
     """
     sizes: list[int] = []
@@ -69,7 +69,8 @@ def measure(
     stopwatch = Stopwatch(device)
     seconds: dict[int, list[float]] = {size: [] for size in sizes}
     with _restoring(model, device):
-        # Sizes take turns, so that a slow spell does not pass for the cost of one of them.
+        # Alternate the sizes, so that a temporary slowdown is not mistaken for the cost of one
+        # size.
         for round_number in range(_WARM_UP_ROUNDS + repeats):
             for size in sizes:
                 model.zero_grad()
@@ -80,7 +81,11 @@ def measure(
 
 
 def fit(seconds: Mapping[int, float]) -> Speed:
-    """The line through the times at each size; proportional if that line makes no sense."""
+    """Fits a line to the seconds taken at each batch size.
+
+    With one size, or if the line has a negative intercept or does not rise, time is taken as
+    proportional to size, at the rate of the largest size.
+    """
     if len(seconds) > 1:
         per_sample, fixed = statistics.linear_regression(list(seconds), list(seconds.values()))
         if per_sample > 0 and fixed >= 0:
@@ -90,7 +95,8 @@ def fit(seconds: Mapping[int, float]) -> Speed:
 
 @contextmanager
 def _restoring(model: nn.Module, device: torch.device) -> Iterator[None]:
-    # Copies, since a gradient may be a view of one of DDP's buckets.
+    """Restores the model's gradients and buffers, and torch's random generators, on exit."""
+    # Clone the gradients, since a gradient may be a view of a DDP bucket that the passes overwrite.
     gradients = [(p, p.grad if p.grad is None else p.grad.clone()) for p in model.parameters()]
     buffers = [
         (module, name, buffer, buffer.detach().clone())

@@ -1,4 +1,7 @@
-"""Divides a step's samples among replicas. Only integers, so every rank finds the same split."""
+"""Divides a step's samples among replicas.
+
+All arithmetic is in integers, so that every rank finds exactly the same split.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import NamedTuple
 
 
 class Cost(NamedTuple):
-    """One pass of one replica: its times, in any one unit, and the most samples that it holds."""
+    """The cost of one pass on one replica: two times in a common unit, and a cap on its samples."""
 
     fixed: int
     per_sample: int
@@ -18,8 +21,11 @@ class Cost(NamedTuple):
 
 
 def shares(total: int, passes: int, costs: Sequence[Cost]) -> list[int]:
-    """The samples for each replica that let the last one finish soonest. The caps must suffice."""
-    # A pass with no sample still runs, on a stand-in, so its first sample costs nothing.
+    """Returns each replica's number of samples, such that the slowest replica finishes soonest.
+
+    The replicas' caps must have room for `total` samples in `passes` passes.
+    """
+    # An empty pass still runs on a filler sample, so the first sample of each pass costs nothing.
     if total <= passes * len(costs):
         return spread(total, len(costs))
 
@@ -34,6 +40,9 @@ def shares(total: int, passes: int, costs: Sequence[Cost]) -> list[int]:
 
 
 def spread(total: int, parts: int) -> list[int]:
-    """Larger parts first, so that replicas which run in lockstep have their long passes at once."""
+    """Splits `total` into nearly equal parts.
+
+    Larger parts come first, so that replicas in lockstep run their longer passes at the same time.
+    """
     each, left_over = divmod(total, parts)
     return [each + (part < left_over) for part in range(parts)]

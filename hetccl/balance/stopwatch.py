@@ -1,4 +1,4 @@
-"""Times a rank's own work, leaving out what it spends in collectives."""
+"""Times a rank's own work, leaving out the time that the rank spends in collectives."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ import torch
 
 from ..c10d.process_group import Group
 
-# torch's names for a group's collectives, in each release's spelling. A send or receive cannot be
-# made to block without a risk of deadlock, so those are left alone.
+# Matches the names of a process group's collectives in every torch release. Sends and receives are
+# left out, since making them block could deadlock.
 _COLLECTIVE = re.compile("_?(all_?(reduce|gather|to)|barrier|broadcast|gather|reduce|scatter)")
 
 
 class Stopwatch:
+    """Times a function. Meanwhile each hetccl collective blocks, and its time is subtracted."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._in_collectives = 0.0
@@ -36,7 +38,10 @@ class Stopwatch:
 
     @contextmanager
     def _pausing_for_collectives(self) -> Iterator[None]:
-        """DDP, FSDP2 and DTensor have no hook in common, but all end in a method of Group."""
+        """Temporarily wraps the collective methods of hetccl's process group class.
+
+        DDP, FSDP2 and DTensor have no hook in common, but all of them call these methods.
+        """
         methods = {name: method for name, method in vars(Group).items() if _COLLECTIVE.match(name)}
         try:
             for name, method in methods.items():
@@ -48,7 +53,7 @@ class Stopwatch:
 
     def _untimed(self, collective: Callable[..., Any]) -> Callable[..., Any]:
         def run_to_completion(*arguments: Any, **options: Any) -> Any:
-            # A coalesced call is made of plain ones.
+            # A coalesced collective calls the plain ones, whose time must not be subtracted twice.
             if self._paused:
                 return collective(*arguments, **options)
             start, self._paused = self._now(), True

@@ -1,4 +1,4 @@
-"""Turns a step's micro-batches, whatever their sizes, into the gradient of the global mean."""
+"""Weights the losses of unequal micro-batches, so that they give the global mean's gradient."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ def weighted_passes(
     replicas: int,
     model: nn.Module | None,
 ) -> Passes:
-    """Each batch holds its count of the `total` terms that the step's loss is a mean of."""
+    """Yields each batch of a step with the function that weights its loss.
+
+    The step's loss is a mean of `total` terms over all replicas, and `counts` says how many of the
+    terms each batch holds.
+    """
     for number, (batch, count) in enumerate(zip(batches, counts, strict=True), 1):
         # DDP and FSDP2 divide the sum of the gradients by the number of replicas.
         weight = replicas * count / total if count else 0.0
@@ -31,13 +35,16 @@ def weighted_passes(
 
 
 def _weigh(weight: float, loss: Tensor) -> Tensor:
-    # A mean of no terms is NaN. Its backward pass must still run, for the collectives in it.
+    # The mean of an empty batch is NaN. Its backward pass must still run, to join the collectives.
     return loss * weight if weight else loss.nan_to_num() * 0.0
 
 
 @contextmanager
 def _deferring_all_reduce(model: nn.Module) -> Iterator[None]:
-    """FSDP2 still reduce-scatters in each pass: otherwise it would hold whole gradients."""
+    """Turns off the gradient all-reduce of DDP and HSDP inside the block.
+
+    FSDP2 still reduce-scatters in each pass, since it would otherwise hold unsharded gradients.
+    """
     with ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):

@@ -1,4 +1,7 @@
-"""Groups that hetccl makes for itself among the ranks of a user's, each with buffers of its own."""
+"""Private communicators that hetccl.moe and hetccl.kv make among the ranks of a user's group.
+
+Each has buffers and a call order of its own, so its traffic never mixes with the user's calls.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +25,23 @@ _DEFAULT_TIMEOUT = timedelta(minutes=10)
 
 
 def wait_for(parts: Sequence[Pending]) -> None:
+    """Waits for every part of a call. Only the communicator's own timeout limits the wait."""
     for part in parts:
         part.wait(math.inf)
 
 
 class OwnGroups:
-    """Every member of `parent` makes one. If that is not hetccl's, they form a job of their own."""
+    """Makes private communicators among the ranks of `parent`, and closes them together.
+
+    Every member of `parent` must construct an OwnGroups. If `parent` is a hetccl group, the
+    communicators join its job and end when `parent` ends. Otherwise the members form a new job on
+    `parent`'s store.
+    """
 
     def __init__(self, parent: dist.ProcessGroup | None, timeout: timedelta | None) -> None:
         parent = member_of(parent)
         self._communicators: list[Communicator] = []
-        # What uses the groups, and so must end before them.
+        # Closes the threads and buffers that use the communicators, before the communicators end.
         self.cleanup = ExitStack()
         if isinstance(parent, Group):
             self.ranks = [info.rank for info in parent.communicator.peer_infos]
@@ -49,7 +58,10 @@ class OwnGroups:
             self._job = Job(store, self.ranks, rank, self._timeout, None, one_launch=False)
 
     def make(self, members: Sequence[int], nbytes: int, is_bulk: bool = False) -> Communicator:
-        """`members` are ranks within the parent. Its slots take at most `nbytes`."""
+        """Makes a communicator whose slots take at most `nbytes`.
+
+        `members` are ranks within the parent. With `is_bulk`, its traffic yields to other traffic.
+        """
         world = [self.ranks[member] for member in members]
         budget = Budget(Bytes(nbytes, nbytes), for_one_group=True)
         self._communicators.append(
@@ -58,10 +70,12 @@ class OwnGroups:
         return self._communicators[-1]
 
     def fail(self, what_happened: str) -> None:
+        """Fails every communicator. `what_happened` tells the peers what this rank did."""
         for group in self._communicators:
             group.health.fail_here(what_happened)
 
     def close(self) -> None:
+        """Ends the communicators. Does nothing in a forked child, which does not own them."""
         if not any(group.health.is_inherited for group in self._communicators):
             reentry.end_safely(self._close, *self._communicators)
 

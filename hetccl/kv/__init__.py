@@ -1,4 +1,9 @@
-"""A model's KV cache: stored in blocks, and loaded through both prefill and decode ranks."""
+"""Stores a model's KV cache in blocks, and loads it through both prefill and decode ranks.
+
+The names in `__all__` are public; see docs/kv.md. To read the source, start at connector.py. A
+prompt then passes through request.py and load_task.py on its prefill rank, and through
+decode_side.py on its decode rank.
+"""
 
 from . import scheduler
 from .connector import Connector

@@ -1,4 +1,4 @@
-"""A connector's host memory: one block, pinned once, and lent to requests."""
+"""A connector's host memory: one allocation, pinned once, whose parts are lent to requests."""
 
 from __future__ import annotations
 
@@ -18,14 +18,21 @@ _ALIGNMENT = 64
 
 
 class Lease:
-    """A tensor for each layer. They go back once it is closed, and no work holds it."""
+    """The part of the arena that one request has borrowed, as one tensor for each layer.
+
+    The memory returns to the arena once the lease is closed and no copy, read or send still holds
+    the lease.
+    """
 
     def __init__(self, arena: Arena, spans: list[range], layers: list[Tensor]) -> None:
         self._arena, self.spans, self.layers = arena, spans, layers
         self.is_closed, self._holders = False, 0
 
     def held_until(self, then: Callable[_Arguments, object]) -> Callable[_Arguments, None]:
-        """The result must be called once. The lease must be open, or else held."""
+        """Holds the lease, and returns a callback that calls `then` and releases the hold.
+
+        The callback must be called exactly once. The lease must still be open, or already held.
+        """
         self._hold(1)
 
         def release(*given: _Arguments.args, **named: _Arguments.kwargs) -> None:
@@ -49,6 +56,8 @@ class Lease:
 
 
 class Arena:
+    """A first-fit allocator over the connector's host memory. `who` names the rank in errors."""
+
     def __init__(self, layout: Layout, memory: HostMemory, who: str, timeout: float) -> None:
         self._layout, self._name, self._timeout = layout, who, timeout
         self.memory, self.changed = memory, threading.Condition()
@@ -60,7 +69,11 @@ class Arena:
             return sum(len(span) for lease in self.leases for span in lease.spans)
 
     def lend(self, tokens: int) -> Lease:
-        """Waits only for leases that are on their way back, as the caller may hold the rest."""
+        """Lends memory for the KV of `tokens` tokens, or raises NoRoomError.
+
+        When the arena is full, this waits only for leases that are closed but still held. Open
+        leases may belong to the caller, so waiting for them could deadlock.
+        """
         layout, nbytes = self._layout, tokens * self._layout._row_bytes
         with self.changed:
             self.changed.wait_for(
@@ -80,7 +93,10 @@ class Arena:
         return lease
 
     def _find(self, nbytes: int) -> list[range]:
-        """Layers need not lie together, so small gaps serve too."""
+        """Returns a free span of `nbytes` for each layer, or an empty list if they do not all fit.
+
+        The spans need not be adjacent, so small gaps are used too.
+        """
         size, start, found = nbytes + -nbytes % _ALIGNMENT, 0, list[range]()
         taken = sorted((span.start, span.stop) for lease in self.leases for span in lease.spans)
         for stop, following in (*taken, (self.memory.nbytes, 0)):

@@ -1,4 +1,4 @@
-"""A store's blocks, by key. Whatever goes wrong with one is counted, logged, and a miss."""
+"""Finds, reads and writes the block files in a store's folder."""
 
 from __future__ import annotations
 
@@ -27,6 +27,11 @@ _HEADER_BYTES_A_LAYER = 128
 
 
 class BlockFolder:
+    """A store's blocks, addressed by key. `keys` always lists a prompt's blocks from the start.
+
+    A block that cannot be read is counted, logged and raised as a CacheMiss.
+    """
+
     def __init__(self, folder: Path, layout: Layout, limit: int | None) -> None:
         self.folder, self.layout, self.quota = folder, layout, Quota(folder, limit)
         self.counts: Counter[str] = Counter()
@@ -35,14 +40,15 @@ class BlockFolder:
         block_bytes = (
             layout.layers * self._layer_bytes + (layout.layers + 3) * _HEADER_BYTES_A_LAYER
         )
-        # A longer chain would evict its own blocks.
+        # Only this many blocks of one prompt are saved. Any more would evict the prompt's own
+        # blocks.
         self._most_blocks = None if limit is None else int(KEPT_FRACTION * limit / block_bytes)
 
     def path(self, key: str) -> str:
         return f"{self.folder}/{key[:2]}/{key}{SUFFIX}"
 
     def count(self, keys: Sequence[str]) -> int:
-        """How many of the first are there."""
+        """Returns how many of the keys have a file, up to the first key that has none."""
         absent = (index for index, key in enumerate(keys) if not os.path.exists(self.path(key)))
         count = next(absent, len(keys))
         if keys and not count and not self.folder.is_dir():
@@ -50,6 +56,7 @@ class BlockFolder:
         return count
 
     def open(self, keys: Sequence[str]) -> list[Block]:
+        """Marks the blocks as just used, and checks their headers."""
         self._touch(keys, time.time_ns())
         blocks: list[Block] = []
 
@@ -61,7 +68,7 @@ class BlockFolder:
         return blocks
 
     def read(self, blocks: Sequence[Block], layer: int, rows: Tensor) -> None:
-        """Into the first of `rows`."""
+        """Reads one layer of every block into the start of `rows`, on several threads if large."""
         data, size, keys = blockfile.bytes_of(rows), self._layer_bytes, [b.key for b in blocks]
 
         def read(index: int) -> None:
@@ -79,7 +86,10 @@ class BlockFolder:
         self._add("bytes_read", len(blocks) * size)
 
     def write(self, keys: Sequence[str], first: int, layers: Sequence[Tensor]) -> int:
-        """`layers` begin at block `first`. Returns how many blocks it added."""
+        """Saves the blocks that are not yet stored, and returns how many were added.
+
+        `layers` holds the KV from block number `first` onwards. A failed write only logs a warning.
+        """
         now, size, written = time.time_ns(), self.layout.block_tokens, 0
         kept = keys[: self._most_blocks]
         absent = [index for index in self._touch(kept, now) if index >= first]
@@ -104,19 +114,21 @@ class BlockFolder:
         return written
 
     def _touch(self, keys: Sequence[str], now: int) -> list[int]:
-        """Returns the places of those that are not there."""
+        """Marks the blocks as used at `now`, and returns the indices of the absent blocks."""
         absent = []
         for index, key in enumerate(keys):
             try:
                 os.utime(self.path(key), ns=(_used_at(now, index),) * 2)
             except OSError:
-                # A store may be read-only, or another user's.
+                # utime also fails on a block that exists, if the store is read-only or another
+                # user's.
                 absent += [index] * (not os.path.exists(self.path(key)))
         return absent
 
     def _first_miss(
         self, keys: Sequence[str], indices: range, action: Callable[[int], None]
     ) -> CacheMiss | None:
+        """Calls `action` on each index until a block fails, and returns that block's miss."""
         for index in indices:
             try:
                 action(index)
@@ -131,7 +143,7 @@ class BlockFolder:
             kind = "missing" if isinstance(error, FileNotFoundError) else "unreadable"
             cause = f"cannot be read: {error.strerror}"
         if kind in ("torn", "corrupt", "foreign"):
-            # So that the block is saved again once it has been computed.
+            # Delete the bad file, so that the block is saved again once it has been computed.
             with suppress(OSError):
                 os.unlink(path)
         self._add(kind, 1)
@@ -146,10 +158,14 @@ class BlockFolder:
 
 
 def _own_copy(kv: Tensor) -> Tensor:
-    """safetensors refuses tensors that share memory, as two layers with one cache do."""
+    """Copies `kv` to the CPU. safetensors refuses tensors that share memory, as layers may."""
     return kv.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _used_at(now: int, index: int) -> int:
-    """A block is useless without those before it, so it counts as a little older than they."""
+    """Returns the time of last use to record for the block at `index` of a prompt.
+
+    A block is useless without the blocks before it. So later blocks are dated slightly earlier, and
+    are evicted first.
+    """
     return now - 1000 * index

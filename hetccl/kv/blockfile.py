@@ -1,7 +1,7 @@
-"""One block as a safetensors file: a tensor for each layer, and a checksum for each tensor.
+"""The file format of a KV block: a safetensors file with a tensor and a checksum for each layer.
 
-Layers are read with `pread` and not mapped, since a mapping of a file that is then cut short would
-end the process.
+Layers are read with `pread`. If a file were mapped and then truncated, touching the mapping would
+kill the process.
 """
 
 from __future__ import annotations
@@ -24,12 +24,16 @@ _MOST_HEADER_BYTES_A_LAYER = 1024
 
 
 class BadBlock(Exception):
+    """A block's file cannot be used. `kind` is "torn", "corrupt", "foreign" or "newer"."""
+
     def __init__(self, kind: str, cause: str) -> None:
         super().__init__(cause)
         self.kind = kind
 
 
 class Block(NamedTuple):
+    """A block file whose header has been checked, with each layer's file offset and checksum."""
+
     path: str
     key: str
     offsets: list[int]
@@ -45,11 +49,12 @@ def _name(layer: int) -> str:
 
 
 def _checksum(key: str, layer: int, data: memoryview) -> int:
-    # With the key and the layer, so that good bytes in the wrong place do not pass.
+    # The checksum covers the key and the layer too, so that valid bytes in the wrong place fail.
     return zlib.crc32(data, zlib.crc32(f"{key}.{layer}".encode()))
 
 
 def encode(layout: Layout, key: str, layers: Sequence[Tensor]) -> bytes:
+    """Returns the contents of a block's file."""
     checksums = [_checksum(key, layer, bytes_of(kv)) for layer, kv in enumerate(layers)]
     metadata = {
         "format": _FORMAT,
@@ -62,7 +67,7 @@ def encode(layout: Layout, key: str, layers: Sequence[Tensor]) -> bytes:
 
 
 def inspect(path: str, layout: Layout, key: str) -> Block:
-    """Reads the header. Raises BadBlock or OSError."""
+    """Reads and checks a block's header and size. Raises BadBlock or OSError."""
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         text = file.read(min(length, (layout.layers + 1) * _MOST_HEADER_BYTES_A_LAYER))
@@ -89,7 +94,11 @@ def inspect(path: str, layout: Layout, key: str) -> Block:
 
 
 def read_layer(block: Block, layer: int, into: memoryview) -> None:
-    """The file is opened anew, as a long context has more blocks than a process has descriptors."""
+    """Reads one layer of a block, and verifies its checksum.
+
+    The file is opened for each read, because a long prompt can have more blocks than a process may
+    have file descriptors.
+    """
     fd = os.open(block.path, os.O_RDONLY)
     try:
         count = os.preadv(fd, [into], block.offsets[layer])

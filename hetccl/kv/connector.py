@@ -1,4 +1,4 @@
-"""What users make on each rank: it joins prefill ranks, decode ranks and a store."""
+"""The entry point of hetccl.kv, which joins prefill ranks, decode ranks and a store."""
 
 from __future__ import annotations
 
@@ -25,13 +25,18 @@ from .resources import Resources
 from .store import Store, size_of
 
 _PATHS = "auto", "prefill", "decode"
-# For a group's collectives, of which these make none.
+# Slot memory for each communicator's collectives. It is small, since the connector only sends and
+# receives.
 _SLOT_BYTES = 1 << 20
 
 
 @never_traced
 class Connector:
-    """All ranks of `group` make it. `prefill` and `decode` are ranks within that."""
+    """Moves KV between a store, prefill ranks and decode ranks.
+
+    Every rank of `group` must construct it. `prefill` and `decode` are ranks within `group`, and
+    `memory` is the size of the host memory that holds this rank's requests.
+    """
 
     def __init__(
         self,
@@ -62,13 +67,20 @@ class Connector:
         self.device = self._resources.copier.device
 
     def lookup(self, tokens: Tokens) -> int:
-        """How many tokens a request would have cached. The last is always left to compute."""
+        """Returns how many of the prompt's tokens a request would find cached.
+
+        The last token never counts, since the model must compute it to produce logits.
+        """
         return self.store.lookup(ids_of(tokens)[:-1].tolist())
 
     def start_load(
         self, tokens: Tokens, *, decode: int | None = None, path: str = "auto"
     ) -> Request:
-        """On a prefill rank. With no `decode`, the new KV goes only to the store."""
+        """Starts loading a prompt's cached KV. Call it on a prefill rank.
+
+        The prompt's KV is handed over to the rank `decode`. Without `decode`, the new KV goes only
+        to the store. `path` says which of the two ranks reads the store.
+        """
         side, ids, me = self._side, ids_of(tokens), self._name()
         if not isinstance(side, PrefillSide):
             raise ValueError(f"{me} is not a prefill rank, so it cannot start a load")
@@ -81,9 +93,9 @@ class Connector:
         return Request(side, ids, None if decode is None else self._peers[decode], path)
 
     def accept(self, timeout: timedelta | None = None) -> Handover | None:
-        """On a decode rank: the next prompt whose KV is whole, or None if none comes in time.
+        """Returns the next prompt whose KV has fully arrived. Call it on a decode rank.
 
-        Raises EOFError once all prefill ranks have closed.
+        Returns None at the timeout. Raises EOFError once all prefill ranks have closed.
         """
         me = self._name()
         if not isinstance(self._side, DecodeSide):
@@ -91,10 +103,11 @@ class Connector:
         try:
             return self._side.accept(None if timeout is None else timeout.total_seconds())
         except EOFError:
-            self._name()  # It may be this end that has closed.
+            self._name()  # Raises ValueError if this rank's own connector was closed.
             raise
 
     def stats(self) -> dict[str, Any]:
+        """Returns this rank's read queue in tokens, its requests, memory in use and live peers."""
         return {
             "read_queue": self._resources.reader.queued_tokens,
             "requests": len(self._side or ()),
@@ -103,9 +116,11 @@ class Connector:
         }
 
     def close(self) -> None:
-        """Cancels the requests that are under way."""
+        """Cancels the requests that are under way, and frees the connector's threads and memory."""
         if os.getpid() == self._pid:
-            # The peers must not take a crash for the end of the work, and may not be answering.
+            # When closing because of an exception, fail the communicators first. The peers then see
+            # a crash instead of a normal end, and this rank does not wait for peers that may not
+            # answer.
             if error := exiting.error_in_hand():
                 self._groups.fail(f"ended with {error!r}")
             self._groups.close()
@@ -121,7 +136,8 @@ class Connector:
         self._resources = resources = Resources(
             groups.make([rank], _SLOT_BYTES), self.store._shelf, block, cleanup
         )
-        # In one order on all ranks, since making a pair waits for both.
+        # All ranks go through the pairs in the same order, since making a pair's communicator
+        # blocks until both ranks arrive.
         for pair in product(prefill, decode):
             if rank in pair:
                 other, group = sum(pair) - rank, groups.make(pair, _SLOT_BYTES, is_bulk=True)
@@ -138,11 +154,12 @@ class Connector:
             cleanup.callback(side.close)
             self._side = side
         cleanup.callback(setattr, self, "_is_closed", True)
-        # Python would stop its threads wherever they are.
+        # Close before the interpreter exits, which would stop the connector's threads in mid-work.
         exiting.at_the_end.append(self.close)
         cleanup.callback(exiting.cancel, self.close)
 
     def _name(self) -> str:
+        """Returns this rank's name for errors. Raises if the connector is closed or was forked."""
         if os.getpid() != self._pid:
             raise ValueError("a forked child cannot use its parent's KV connector")
         if self._is_closed:
@@ -151,7 +168,7 @@ class Connector:
 
 
 def _allocate(nbytes: int, group: dist.ProcessGroup) -> HostMemory:
-    """Raises on every rank if one cannot."""
+    """Allocates this rank's host memory. Raises on every rank if any rank cannot allocate."""
     problem = ""
     try:
         block = HostMemory(nbytes)

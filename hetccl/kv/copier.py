@@ -1,4 +1,4 @@
-"""Copies between a connector's memory and the caller's tensors, beside the caller's compute."""
+"""Copies between a connector's host memory and the caller's tensors."""
 
 from __future__ import annotations
 
@@ -15,6 +15,11 @@ from ..device.memory import HostMemory
 
 
 class Copier:
+    """A thread and a side stream for copies, so that they overlap the caller's compute.
+
+    A CPU rank has only the thread, and its events are None.
+    """
+
     def __init__(
         self, backend: Backend, memory: HostMemory, timeout: float, cleanup: ExitStack
     ) -> None:
@@ -27,15 +32,17 @@ class Copier:
         cleanup.callback(self._worker.close, timeout)
 
     def enter_thread(self) -> None:
+        """Prepares the calling thread to use this rank's device."""
         if self._backend:
             self._backend.enter_thread()
 
     def record_event(self) -> Event | None:
-        """The point in the caller's stream from which its tensors may be used."""
+        """Records an event on the caller's stream, after which a copy may touch its tensors."""
         return self._backend.record_event() if self._backend else None
 
     @contextmanager
     def after(self, event: Event | None) -> Iterator[None]:
+        """Makes the copy stream current for the block, and has that stream wait for `event`."""
         if event is None:
             yield
         else:
@@ -44,6 +51,7 @@ class Copier:
                 yield
 
     def copy(self, target: Tensor, source: Tensor, event: Event | None, then: Then) -> None:
+        """Queues a copy that starts after `event`. Calls `then` once the copy has completed."""
         self._worker.submit(partial(self._copy, target, source, event), then)
 
     def _copy(self, target: Tensor, source: Tensor, event: Event | None) -> None:

@@ -1,4 +1,9 @@
-"""A decode rank's side: it reads for prefill ranks, and gathers each prompt's KV, unasked."""
+"""The decode rank's side of a connector.
+
+A prefill rank sends these messages: "start" opens a request, "want" asks for cached layers, "layer"
+announces a layer's KV, "finish" carries the user's note, and "close" cancels. The decode rank
+answers with "started" or "refused", "layer" or "missed", and finally "received".
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,10 @@ from .scheduler import choose_path
 
 
 class Handover(NamedTuple):
-    """A prompt that has been prefilled. Each layer has all its KV, on this rank's device."""
+    """A prefilled prompt. `layers` holds all of its KV on this rank's device.
+
+    `note` is the value given to `wait_for_saves`, and `source` is the prefill rank.
+    """
 
     tokens: list[int]
     layers: list[Tensor]
@@ -35,11 +43,13 @@ class Handover(NamedTuple):
 
 @dataclass(eq=False)
 class _Incoming:
+    """A request whose KV is being collected in this rank's host memory."""
+
     peer: Peer
     number: int
     ids: Ids
     lease: Lease
-    # The tokens that are read here. The prefill rank sends the rest.
+    # How many of the first tokens this rank reads from the store. The prefill rank sends the rest.
     read_here: int
     read_job: ReadJob | None = None
     whole_layers: int = 0
@@ -47,6 +57,11 @@ class _Incoming:
 
 
 class DecodeSide:
+    """Reads the store for prefill ranks, and collects each prompt's KV until it is accepted.
+
+    All but `accept` and `close` runs on the connector's threads, so the program can go on decoding.
+    """
+
     def __init__(self, resources: Resources, peers: Sequence[Peer]) -> None:
         self._resources, self._peers, self._changed = resources, peers, threading.Condition()
         self._incoming: dict[tuple[Peer, int], _Incoming] = {}
@@ -72,7 +87,7 @@ class DecodeSide:
             device = self._resources.copier.device
             layers = [rows.to(device, copy=True) for rows in incoming.lease.layers]
         except BaseException:
-            # The device may have room later.
+            # Keep the prompt for a later call, when the device may have enough free memory.
             self._ready.appendleft(incoming)
             raise
         incoming.lease.close()
@@ -117,6 +132,7 @@ class DecodeSide:
                 self._ready.pop().lease.close()
 
     def _start(self, peer: Peer, message: Message) -> None:
+        """Borrows memory for a new request, chooses its path, and answers the prefill rank."""
         resources, number, path = self._resources, message["number"], message["path"]
         ids = np.frombuffer(message["attached"], "<i8")
         try:
@@ -139,6 +155,7 @@ class DecodeSide:
             self._forget(incoming)
 
     def _send(self, incoming: _Incoming, layer: int) -> None:
+        """Sends a layer that was read from the store to the prefill rank."""
         with self._changed:
             if not incoming.lease.is_closed:
                 sent = incoming.lease.held_until(lambda error: None)
@@ -156,6 +173,7 @@ class DecodeSide:
             self._complete_if_whole(incoming)
 
     def _complete_if_whole(self, incoming: _Incoming) -> None:
+        """Queues a request for `accept` once its note and all of its layers have arrived."""
         is_whole = (
             incoming.note is not None and incoming.whole_layers == self._resources.layout.layers
         )

@@ -1,10 +1,10 @@
-"""What ends one request, or one try at it, and leaves the connector usable."""
+"""Errors that affect a single request, and leave the connector usable."""
 
 from ..errors import HetcclError
 
 
 class CacheMiss(HetcclError):
-    """A stored block could not be used. Only the first `tokens` are to be had."""
+    """A stored block could not be used. Only the prompt's first `tokens` tokens can be loaded."""
 
     tokens = 0
 
@@ -16,4 +16,4 @@ class CacheMiss(HetcclError):
 
 
 class NoRoomError(HetcclError):
-    """The request does not fit a connector's memory beside those that are under way."""
+    """A request does not fit in a connector's memory beside the requests already under way."""

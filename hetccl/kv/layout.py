@@ -1,4 +1,4 @@
-"""What a model's KV looks like, and the keys of its blocks."""
+"""The shape of a model's KV, and the keys under which its blocks are stored."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ Ids = NDArray[np.int64]
 
 
 def ids_of(tokens: Tokens | Ids) -> Ids:
+    """Converts one sequence of token ids, or a batch of one, to little-endian int64."""
     ids = np.asarray(tokens.cpu() if isinstance(tokens, Tensor) else tokens)
     if ids.ndim == 2 and len(ids) == 1:
         ids = ids[0]
@@ -29,7 +30,11 @@ def ids_of(tokens: Tokens | Ids) -> Ids:
 
 @dataclass(frozen=True)
 class Layout:
-    """`shape` is that of one token in one layer. `model` must differ wherever the KV would."""
+    """Describes a model's KV. `shape` is the shape of one token's KV in one layer.
+
+    `model` is any text that identifies the model. Models that compute different KV need different
+    texts, or they would load each other's blocks.
+    """
 
     model: str
     layers: int
@@ -47,6 +52,7 @@ class Layout:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A SHA-256 hash of all five fields, in hex."""
         dtype = str(self.dtype).removeprefix("torch.")
         fields = self.model, self.layers, self.shape, dtype, self.block_tokens
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
@@ -56,7 +62,7 @@ class Layout:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def _keys(self, ids: Ids) -> list[str]:
-        """One for each whole block. It stands for the layout, and for every token up to its end."""
+        """Returns a key for each whole block: a hash of the layout and all tokens up to its end."""
         digest, keys = bytes.fromhex(self.fingerprint), []
         for end in range(self.block_tokens, len(ids) + 1, self.block_tokens):
             digest = hashlib.sha256(digest + ids[end - self.block_tokens : end].tobytes()).digest()

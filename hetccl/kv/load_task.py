@@ -1,4 +1,4 @@
-"""One try at a request, on its prefill rank: a fixed number of cached tokens, over one path."""
+"""Loads a request's cached KV, and saves its new KV, on the prefill rank."""
 
 from __future__ import annotations
 
@@ -20,11 +20,21 @@ from .peer import Peer
 from .reader import ReadJob
 from .resources import Resources
 
-# How many layers the device holds beyond those that the caller has taken.
+# How many layers are copied to the device ahead of the layers that the caller has taken.
 _PREFETCH_LAYERS = 2
 
 
 class LoadTask:
+    """One try at serving a request, with a fixed number of cached tokens and a fixed path.
+
+    `hit` is the number of cached tokens, `keys` are the keys of the prompt's blocks, and `number`
+    identifies the task in messages to `peer`, the decode rank. After a cache miss, the Request
+    replaces its task with one that has a smaller `hit`.
+
+    The caller's thread calls `start`, `take_layer`, `save` and `finish`. The connector's threads
+    report progress through `on_message` and the `_on_*` callbacks.
+    """
+
     def __init__(
         self,
         resources: Resources,
@@ -39,8 +49,11 @@ class LoadTask:
         self._layers = resources.layout.layers
         self._changed = threading.Condition()
         self._lease: Lease | None = None
-        # What the caller has done: layers that it has taken, and each one's tokens with KV.
+        # The caller's progress: how many layers it has taken, and how many tokens of each layer
+        # have KV.
         self.taken, self.filled = 0, [hit] * self._layers
+        # For each prefetched layer: its device tensor, and the event after which the tensor may be
+        # written.
         self._targets: dict[int, tuple[Tensor, Event | None]] = {}
         self._arrived: set[int] = set()
         self._wanted = self._whole_layers = 0
@@ -48,6 +61,7 @@ class LoadTask:
         self._error: Exception | None = None
 
     def start(self, path: str) -> None:
+        """Agrees on the path with the decode rank, borrows host memory, and starts prefetching."""
         resources, peer = self._resources, self.peer
         if peer:
             queue = resources.reader.queued_tokens
@@ -56,7 +70,8 @@ class LoadTask:
             )
             self._await(lambda: bool(self.path), "to take a request", peer)
         self.path = self.path or "prefill"
-        # The first token that this rank's memory has.
+        # The first token held in this rank's host memory. On the decode path, cached KV goes
+        # straight to the device.
         self._first = self.hit if self.path == "decode" else 0
         self._lease = lease = resources.arena.lend(len(self._ids) - self._first)
         if self.hit and self.path == "prefill":
@@ -66,6 +81,7 @@ class LoadTask:
         self._request_layers()
 
     def take_layer(self) -> Tensor:
+        """Waits for the next layer's cached KV, and returns it on the device."""
         layer = self.taken
         source = self.peer if self.path == "decode" else None
         self._await(
@@ -76,6 +92,7 @@ class LoadTask:
         return self._targets.pop(layer)[0]
 
     def save(self, layer: int, kv: Tensor) -> None:
+        """Starts copying a layer's next new tokens to host memory."""
         copier, start = self._resources.copier, self.filled[layer] - self._first
         self.filled[layer] += len(kv)
         copied = partial(self._on_copied, layer, self.filled[layer] == len(self._ids))
@@ -86,16 +103,21 @@ class LoadTask:
             copier.copy(rows, kv, copier.record_event(), self._lease.held_until(copied))
 
     def finish(self, note: str) -> None:
+        """Waits until the decode rank has received the new KV and the store has been written."""
         if peer := self.peer:
             peer.send_message("finish", self.number, note=note)
             self._await(lambda: self._is_received, "to receive a prompt's KV", peer)
         self._await(lambda: self._is_stored, "to take a prompt's KV", None)
 
     def lose_peer(self, error: Exception | None) -> None:
-        """A decode rank may go as soon as it has the request."""
+        """Fails the task with `error`, unless the decode rank already has the prompt's KV.
+
+        A decode rank is free to exit once it has the KV.
+        """
         self.fail(None if self._is_received else error)
 
     def on_message(self, message: Message) -> None:
+        """Handles a message from the decode rank, on the peer's receiver thread."""
         assert self.peer
         kind = message["type"]
         if kind == "layer":
@@ -116,6 +138,7 @@ class LoadTask:
             self._changed.notify_all()
 
     def fail(self, error: Exception | None) -> None:
+        """Keeps the first error, if `error` is one, and wakes the caller in either case."""
         with self._changed:
             self._error = self._error or error
             self._changed.notify_all()
@@ -131,23 +154,29 @@ class LoadTask:
 
     def _check(self) -> None:
         if self._error:
-            # A copy, since one error may go to many requests, and each adds to its traceback.
+            # Raise a copy: many requests may share one error, and each raise adds to its traceback.
             raise copy.copy(self._error)
 
     def _await(self, is_done: Callable[[], bool], what: str, peer: Peer | None) -> None:
+        """Waits for `is_done`, or raises. A timeout blames `peer`, or the store if there is none."""
         resources = self._resources
         with self._changed:
             self._changed.wait_for(lambda: is_done() or self._error, resources.timeout)
             if is_done():
                 return
             self._check()
-        cause = f"it waited {resources.timeout:g} s for {peer.info if peer else resources.block_folder.folder} {what}"
+        awaited = peer.info if peer else resources.block_folder.folder
+        cause = f"it waited {resources.timeout:g} s for {awaited} {what}"
         raise resources.health.local_error(
             CallTimeoutError, cause, [peer.info.rank] if peer else []
         )
 
     def _request_layers(self) -> None:
-        """On the caller's thread, so that its allocator and its stream know of the tensors."""
+        """Allocates device tensors for the next layers, and asks for their cached KV.
+
+        This runs on the caller's thread, so that torch's allocator ties the tensors to the caller's
+        stream.
+        """
         resources, layout, stop = (
             self._resources,
             self._resources.layout,
@@ -182,6 +211,7 @@ class LoadTask:
             self.fail(error)
 
     def _on_copied(self, layer: int, is_whole: bool, error: Exception | None) -> None:
+        """Sends each complete layer to the decode rank, and stores the blocks after the last."""
         with self._changed:
             self.fail(error)
             lease = self._lease

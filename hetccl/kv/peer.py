@@ -1,7 +1,10 @@
-"""A prefill rank and a decode rank. They are a group of their own, so a death fails no other pair.
+"""The communication between one prefill rank and one decode rank.
 
-KV goes over the group's bulk links, and words over a connection beside them. A send is announced
-first, and the listener then always posts its receive, so a cancelled request leaves none unmatched.
+Each pair has its own communicator, so a rank's death fails only the pairs that it belongs to. KV
+travels over the communicator's bulk links, and JSON messages over a separate connection.
+
+A message announces each send of KV. The other rank always posts the matching receive, even for a
+cancelled request, so no send is ever left unmatched.
 """
 
 from __future__ import annotations
@@ -27,21 +30,26 @@ from .copier import Copier
 
 
 class Peer:
+    """The other rank of a pair, and the four threads that communicate with that rank."""
+
     def __init__(self, group: Communicator, rank: int, copier: Copier) -> None:
-        """`rank` is the other's, as the user numbers it."""
+        """`rank` is the peer's rank in the group that the user gave the connector."""
         self.rank, self._group, self._copier, self._other = rank, group, copier, 1 - group.rank
         self.info, self.health = group.peer_infos[self._other], group.health
         self._connection = group.links.connection(self._other)
         self._tags, self._lost_lock = itertools.count(), threading.Lock()
-        # Why nothing more can be done with it, and whether that is only because one end closed.
+        # `lost` says why the peer can no longer be used. `has_left` is true if the reason is only
+        # that one of the two ranks closed its connector.
         self.lost: HetcclError | None = None
         self.has_left = False
 
     def start(
         self, on_message: Callable[[Peer, Message], None], on_lost: Callable[[Peer], None]
     ) -> None:
+        """Starts the threads. `on_message` runs on the receiver thread, and `on_lost` on any."""
         self._on_message, self._on_lost = on_message, on_lost
-        # A waiter for each direction, or a long send would hold up the news of a receive.
+        # Each direction has its own waiting thread. Otherwise a long send would delay the callback
+        # of a finished receive.
         self._sender, self._receiver, *self._waiters = (
             Worker(name, self._copier.enter_thread)
             for name in ("send", "receive", "wait-in", "wait-out")
@@ -49,10 +57,12 @@ class Peer:
         self._receiver.submit(self._receive_messages, self._lose_on)
 
     def send_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
+        """Queues a message about request `number`. The `attached` bytes follow the JSON."""
         message = encode({"type": kind, "number": number, "attached": len(attached), **fields})
         self._sender.submit(partial(self._write, message + attached), self._lose_on)
 
     def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
+        """Announces and sends a layer's KV. Calls `then` when the send has ended."""
         tag = next(self._tags)
         self.send_message("layer", number, layer=layer, tag=tag, nbytes=rows.nbytes)
         self._sender.submit(partial(self._transfer, rows, True, tag, then), self._lose_on)
@@ -60,12 +70,15 @@ class Peer:
     def receive_layer(
         self, message: Message, target: Tensor, event: Event | None, then: Then
     ) -> None:
-        """From the listener, for a message that announces a layer."""
+        """Receives the layer that `message` announces. Call it on the receiver thread.
+
+        `target` is written only after `event`.
+        """
         with self._copier.after(event):
             self._transfer(target, False, message["tag"], then)
 
     def discard(self, message: Message) -> None:
-        """For a message about a request that has ended."""
+        """Ignores a message about an ended request, but still receives any KV that it announces."""
         if message["type"] == "layer":
             nowhere = torch.empty(message["nbytes"], dtype=torch.uint8, device="cpu")
             self.receive_layer(message, nowhere, None, lambda error: None)
@@ -109,12 +122,14 @@ class Peer:
             self._on_message(self, message)
 
     def _lose_on(self, error: Exception | None) -> None:
+        """On an error, marks the peer as lost, and works out whether the peer closed or failed."""
         if not error or self.lost:
             return
         health, rank = self.health, self.info.rank
         if not isinstance(error, OSError | HetcclError):
             health.fail_on(error, f"moving KV with {self.info}")
-        # Asked twice, since a rank that crashes says why and then says goodbye too.
+        # `failed` is checked again afterwards, because a crashing rank first reports its failure
+        # and then also says goodbye.
         if not health.failed and health.hears_that_it_left(rank) and not health.failed:
             cause = f"{self.info} has closed its KV connector"
             return self._lose(health.local_error(PeerError, cause, [rank]), True)

@@ -1,4 +1,4 @@
-"""A prefill rank's attempts that are under way, and the news that comes for each."""
+"""The prefill rank's side of a connector."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from .resources import Resources
 
 
 class PrefillSide:
+    """Keeps the load tasks that are under way, and passes decode ranks' messages to them."""
+
     def __init__(self, resources: Resources) -> None:
         self.resources, self._numbers = resources, itertools.count()
         self._tasks: dict[int, LoadTask] = {}
@@ -20,6 +22,7 @@ class PrefillSide:
         return len(self._tasks)
 
     def begin(self, peer: Peer | None, ids: Ids, keys: list[str], hit: int, path: str) -> LoadTask:
+        """Starts a task with `hit` cached tokens. Raises if `peer` is already lost."""
         task = LoadTask(self.resources, peer, next(self._numbers), ids, keys, hit)
         self._tasks[task.number] = task
         try:

@@ -1,7 +1,10 @@
-"""Keeps a store's folder within its limit, among writers that may be killed at any point.
+"""Keeps a store's folder within its size limit, even if writers are killed at any point.
 
-The file `usage` never counts less than is stored. Once it says that the folder is full, the folder
-is counted afresh. A draft is locked while it is written, so one that is not locked is an orphan.
+The file `usage` holds an upper bound on the bytes stored, and is also the writers' lock. When the
+bound reaches the limit, the folder is counted again and old blocks are evicted.
+
+A block is first written as a draft, which its writer keeps locked. So an unlocked draft is an
+orphan whose writer has died.
 """
 
 from __future__ import annotations
@@ -17,7 +20,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 SUFFIX = ".safetensors"
-# Eviction goes down to this part of the limit, since each one lists the whole folder.
+# Eviction frees space down to this fraction of the limit. Each eviction lists the whole folder, so
+# evictions should be rare.
 KEPT_FRACTION = 0.9
 _HEX = "[0-9a-f]"
 _LOCK_SECONDS = 30.0
@@ -32,12 +36,14 @@ def _try_lock(file: BinaryIO) -> bool:
 
 
 class Quota:
+    """Adds files to a store's folder, and evicts the least recently used blocks to make room."""
+
     def __init__(self, folder: Path, limit: int | None) -> None:
         self._folder, self._limit, self._drafts = folder, limit, folder / "drafts"
         self.evicted = 0
 
     def publish(self, path: str, content: bytes, used_ns: int) -> None:
-        """The file appears whole or not at all."""
+        """Writes a file atomically, with `used_ns` as the time of its last use."""
         draft = self._drafts / f"{secrets.token_hex(16)}.{len(content)}"
         with ExitStack() as held:
             with self._locked() as usage:
@@ -51,7 +57,8 @@ class Quota:
             os.utime(draft, ns=(used_ns, used_ns))
             Path(path).parent.mkdir(exist_ok=True)
             with self._locked():
-                # Another writer's bits may differ, and a reader may already have its checksums.
+                # Never replace a block. Another writer's copy may differ in its bits, and a reader
+                # may already hold that copy's checksums.
                 if not os.path.exists(path):
                     draft.rename(path)
 
@@ -73,7 +80,8 @@ class Quota:
             try:
                 yield usage
             finally:
-                # Closing would not do, if a forked child has the descriptor too.
+                # Closing the file would not release the lock if a forked child shares the
+                # descriptor.
                 fcntl.flock(usage, fcntl.LOCK_UN)
 
     def _make_room(self, usage: BinaryIO, nbytes: int) -> None:
@@ -84,7 +92,9 @@ class Quota:
         os.pwrite(usage.fileno(), b"%20d" % (total + nbytes), 0)
 
     def _recount(self, nbytes: int) -> int:
-        # Drafts first: one that is published meanwhile then counts twice, and is not missed.
+        """Evicts blocks if `nbytes` more would not fit, and returns the bytes then in use."""
+        # Count drafts first, so that a draft published meanwhile is counted twice instead of
+        # missed.
         total, blocks = self._delete_orphans(), []
         for path in self._folder.glob(f"{_HEX * 2}/{_HEX * 64}{SUFFIX}"):
             with suppress(FileNotFoundError):
@@ -102,7 +112,7 @@ class Quota:
         return total
 
     def _delete_orphans(self) -> int:
-        """Deletes the orphans. Returns the bytes that the other drafts will have."""
+        """Deletes orphaned drafts, and returns the total size that the live drafts will reach."""
         total = 0
         for path in self._drafts.glob(f"{_HEX * 32}.[0-9]*"):
             with suppress(FileNotFoundError, ValueError), path.open("r+b") as file:

@@ -1,4 +1,4 @@
-"""A rank's queue of reads from the store. It goes a layer at a time, and first where one is due."""
+"""A rank's queue of reads from the store."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from .blockfile import Block
 
 @dataclass(eq=False)
 class ReadJob:
-    """The callbacks must not block. `deliver` gets each layer once it is both read and wanted."""
+    """One request's blocks, to be read into `lease` layer by layer.
+
+    `read`, `wanted` and `delivered` count layers. `deliver` is called for each layer once the layer
+    is both read and wanted. Neither callback may block.
+    """
 
     keys: Sequence[str]
     lease: Lease
@@ -26,16 +30,22 @@ class ReadJob:
 
 
 class Reader:
+    """A thread that reads one layer of one job at a time.
+
+    Jobs with a wanted layer still unread go first. Otherwise the oldest job goes first.
+    """
+
     def __init__(self, block_folder: BlockFolder) -> None:
         self._block_folder, self._layout = block_folder, block_folder.layout
         self._changed, self._is_closed = threading.Condition(), False
-        # With what lets go of each one's lease.
+        # Maps each job to the callback that releases its hold on the lease.
         self._queue: dict[ReadJob, Callable[[], None]] = {}
         self._thread = threading.Thread(target=self._run, name="hetccl-kv-reader", daemon=True)
         self._thread.start()
 
     @property
     def queued_tokens(self) -> int:
+        """The reading that remains, in tokens. A partly read job counts in proportion."""
         layers = self._layout.layers
         with self._changed:
             pieces = sum(len(read_job.keys) * (layers - read_job.read) for read_job in self._queue)
@@ -47,6 +57,7 @@ class Reader:
             self._changed.notify()
 
     def want(self, read_job: ReadJob, layers: int) -> None:
+        """Asks for the job's first `layers` layers, and delivers any that have been read."""
         with self._changed:
             read_job.wanted = layers
             self._deliver(read_job)
@@ -62,6 +73,7 @@ class Reader:
             pass
 
     def _step(self) -> bool:
+        """Reads one layer. Returns False once the reader is closed and has no jobs left."""
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._is_closed)
             for dropped in [each for each in self._queue if each.lease.is_closed]:

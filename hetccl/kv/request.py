@@ -1,4 +1,4 @@
-"""A prompt on its prefill rank. The calls are those of vLLM's connectors."""
+"""The user's handle on a prompt at its prefill rank. Its methods mirror vLLM's KV connectors."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ _MOST_NOTE_BYTES = 64 << 10
 
 @never_traced
 class Request:
-    """One thread at a time uses it, and any may cancel it.
+    """Loads a prompt's cached KV layer by layer, and saves the KV that the model computes.
 
-    After a CacheMiss it has begun again from layer 0, with fewer tokens cached.
+    Only one thread at a time may use a request, but any thread may cancel it. When a method raises
+    CacheMiss, the request has already restarted from layer 0 with fewer tokens `cached`.
     """
 
+    # The default keeps `__del__` from ending a request whose constructor raised.
     _has_ended = True
 
     def __init__(self, prefill_side: PrefillSide, ids: Ids, peer: Peer | None, path: str) -> None:
@@ -42,7 +44,7 @@ class Request:
 
     @property
     def cached(self) -> int:
-        """How many of the first tokens are loaded. The caller computes the rest."""
+        """How many of the prompt's first tokens are loaded. The caller computes the rest."""
         return self._task.hit
 
     @property
@@ -51,7 +53,7 @@ class Request:
         return self._task.path
 
     def wait_for_layer(self, layer: int) -> Tensor:
-        """The cached tokens' KV, on this rank's device. Layers are taken once each, in order."""
+        """Returns the cached tokens' KV on this rank's device. Take each layer once, in order."""
         task = self._current(layer)
         if layer != task.taken:
             raise ValueError(f"layer {layer} is out of turn; the next is {task.taken}")
@@ -59,7 +61,10 @@ class Request:
             return task.take_layer()
 
     def save_layer(self, layer: int, kv: Tensor) -> None:
-        """The KV of the layer's next new tokens, which must not change until `wait_for_saves`."""
+        """Saves the KV of a layer's next new tokens.
+
+        Leave `kv` unchanged until `wait_for_saves` returns, since it is copied in the background.
+        """
         task, device = self._current(layer), self._side.resources.copier.device
         self._layout._check(f"layer {layer}", kv)
         if kv.device != device and not kv.is_cpu:
@@ -72,9 +77,9 @@ class Request:
             task.save(operator.index(layer), kv.detach().contiguous())
 
     def wait_for_saves(self, note: Any = None) -> None:
-        """Ends the request, once the store and the decode rank have its KV.
+        """Waits until the store and the decode rank have the prompt's KV, and ends the request.
 
-        `note` goes to that rank as JSON: the first token, say.
+        `note` is sent to the decode rank as JSON. It might hold the first generated token.
         """
         task, text = self._current(0), json.dumps(note)
         if len(text) > _MOST_NOTE_BYTES:
@@ -89,7 +94,7 @@ class Request:
         self.cancel()
 
     def cancel(self) -> None:
-        """Frees all that it holds, on both ranks. It does nothing to a request that has ended."""
+        """Frees all that the request holds on both ranks. Does nothing if the request has ended."""
         self._has_ended = True
         self._side.end(self._task)
 
@@ -101,11 +106,13 @@ class Request:
 
     def __del__(self) -> None:
         if not self._has_ended:
-            # Not here, since the collector can run while this thread holds any lock.
+            # End the task on another thread: the garbage collector can run `__del__` while this
+            # thread holds any of the connector's locks.
             end = partial(self._side.end, self._task)
             self._side.resources.writer.submit(end, lambda error: None)
 
     def _begin(self, most: int) -> LoadTask:
+        """Starts a task that loads the stored blocks among the first `most` tokens."""
         size = self._layout.block_tokens
         hit = self._side.resources.block_folder.count(self._keys[: most // size]) * size
         return self._side.begin(self._peer, self._ids, self._keys, hit, self._path)
@@ -125,6 +132,7 @@ class Request:
 
     @contextmanager
     def _ending_on_error(self) -> Iterator[None]:
+        """Restarts the request after a CacheMiss, and cancels it after any other error."""
         try:
             try:
                 yield

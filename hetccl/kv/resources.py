@@ -1,4 +1,4 @@
-"""What a rank's requests share."""
+"""The memory and threads that all of a rank's requests share."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from .reader import Reader
 
 
 class Resources:
+    """A rank's arena, its copier, and the threads that read and write the store."""
+
     def __init__(
         self,
         solo_group: Communicator,
@@ -21,7 +23,7 @@ class Resources:
         memory: HostMemory,
         cleanup: ExitStack,
     ) -> None:
-        """`alone` is a group of this rank only."""
+        """`solo_group` contains only this rank, and supplies its backend, name and timeout."""
         self.block_folder, self.layout, self.health = (
             block_folder,
             block_folder.layout,

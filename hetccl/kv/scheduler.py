@@ -1,7 +1,8 @@
-"""DualPath's scheduling rules, as pure functions. Ties go to the first engine.
+"""The scheduling rules of DualPath (arXiv 2602.21548), as pure functions.
 
-Requests are given by their lengths in tokens, oldest first. A result that is shorter than its
-input leaves the rest waiting.
+The `place_*` functions take the requests' lengths in tokens, oldest first, and return the index
+chosen for each request. Ties go to the lowest index. If the result is shorter than the input, the
+remaining requests must wait.
 """
 
 from __future__ import annotations
@@ -17,12 +18,16 @@ __all__ = [
     "place_prefill",
 ]  # fmt: skip
 
-# How far past the mean an engine's tokens may go while requests are still spread by their number.
+# Decode engines are balanced by their number of requests while their tokens stay within this
+# multiple of the mean.
 _SLACK = 1.05
 
 
 class Engine(NamedTuple):
-    """All but `requests` are in tokens."""
+    """The load of one prefill or decode engine. Every field but `requests` is in tokens.
+
+    `read_queue` is what the engine has yet to read from storage, and `room` is its free capacity.
+    """
 
     tokens: int = 0
     requests: int = 0
@@ -33,7 +38,11 @@ class Engine(NamedTuple):
 def place_prefill(
     lengths: Sequence[int], engines: Sequence[Engine], *, short_queue: int, most_tokens: int
 ) -> list[int]:
-    """The least loaded that is not overloaded; first among those whose storage may run dry."""
+    """Gives each request to the least loaded prefill engine that has at most `most_tokens`.
+
+    Engines whose read queue is at most `short_queue` are preferred, since their storage links are
+    about to go idle.
+    """
     loads, placed = [engine.tokens for engine in engines], list[int]()
     for length in lengths:
         able = [index for index, load in enumerate(loads) if load <= most_tokens]
@@ -46,7 +55,7 @@ def place_prefill(
 
 
 def place_in_groups(lengths: Sequence[int], groups: Sequence[Sequence[Engine]]) -> list[int]:
-    """The group of decode engines with the fewest tokens."""
+    """Gives each request to the group of decode engines that has the fewest tokens."""
     loads, placed = [sum(engine.tokens for engine in group) for group in groups], list[int]()
     for length in lengths if groups else ():
         placed.append(loads.index(min(loads)))
@@ -55,7 +64,11 @@ def place_in_groups(lengths: Sequence[int], groups: Sequence[Sequence[Engine]]) 
 
 
 def place_decode(lengths: Sequence[int], engines: Sequence[Engine]) -> list[int]:
-    """Within a group: evens out the engines' requests, while their tokens stay near the mean."""
+    """Gives each request to a decode engine of one group that has room for the request.
+
+    Among engines whose tokens would stay near the mean, the engine with the fewest requests wins.
+    If there is no such engine, the engine with the fewest tokens wins.
+    """
     state, placed = list(engines), list[int]()
     free, coming = sum(engine.room for engine in engines), 0
     for length in lengths:
@@ -78,21 +91,24 @@ def place_decode(lengths: Sequence[int], engines: Sequence[Engine]) -> list[int]
 
 
 def choose_path(prefill_queue: int, decode_queue: int) -> Literal["prefill", "decode"]:
+    """Chooses the side with the shorter read queue to read the store. Prefill wins a tie."""
     return "decode" if decode_queue < prefill_queue else "prefill"
 
 
 def fill_batch(
     waiting: Sequence[tuple[int, int]], seconds: Callable[[int, int], float], quota: float = 0.3
 ) -> list[int]:
-    """How many tokens each request computes in the next batch. Only the last may be cut short.
+    """Returns how many tokens each request computes in the next batch of `quota` seconds.
 
-    A request is its cached and its new tokens, and `seconds` predicts its time from those two.
+    `waiting` has each request's numbers of cached and new tokens, from which `seconds` predicts the
+    request's time. Only the last request in the batch may be cut short.
     """
     batch: list[int] = []
     for cached, new in waiting:
         count = bisect_right(range(1, new + 1), quota, key=partial(seconds, cached))
         if count < new:
-            # A batch is never empty, or a request that is over the quota would wait for ever.
+            # The batch takes at least one token. Otherwise a request whose first token exceeds the
+            # quota would wait for ever.
             return [*batch, max(count, 1)] if count or not batch else batch
         batch.append(new)
         quota -= seconds(cached, new)
@@ -100,9 +116,10 @@ def fill_batch(
 
 
 def balanced_ratios(gpus: int, nic: float, storage: float, memory: float) -> tuple[float, float]:
-    """The least and most prefill nodes to a decode node at which only storage is a bottleneck.
+    """Returns the range of prefill-to-decode node ratios in which only storage is a bottleneck.
 
-    A node has `gpus` compute NICs of bandwidth `nic`; `storage` and `memory` are the node's.
+    A node has `gpus` compute NICs, each of bandwidth `nic`. `storage` and `memory` are the whole
+    node's bandwidths.
     """
     share = storage / nic
     if not 0 < share < gpus:

@@ -1,4 +1,4 @@
-"""KV blocks in a folder that any number of ranks and jobs share."""
+"""A store of KV blocks, in a folder that any number of ranks and jobs can share."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .layout import Layout, Tokens, ids_of
 
 
 def size_of(name: str, given: int | str) -> int:
+    """Parses the argument `name` as a positive number of bytes, such as 1024 or "2G"."""
     try:
         nbytes = parse_bytes(str(given))
     except ValueError as error:
@@ -26,7 +27,10 @@ def size_of(name: str, given: int | str) -> int:
 
 
 class Store:
-    """`limit` is on all the blocks in the folder, of whatever model."""
+    """Saves and loads the KV of one model in a folder.
+
+    `limit` bounds the total size of the folder's blocks, including the blocks of other models.
+    """
 
     def __init__(
         self, folder: str | os.PathLike[str], layout: Layout, limit: int | str | None = None
@@ -36,7 +40,7 @@ class Store:
             self.folder, layout, None if limit is None else size_of("limit", limit)
         )
         try:
-            # Not its parents, which would hide a volume that is not mounted.
+            # Parent folders are not made, since that would hide a volume that is not mounted.
             self.folder.mkdir(exist_ok=True)
         except OSError as error:
             raise ValueError(
@@ -47,11 +51,11 @@ class Store:
             self._shelf.quota.remove_orphans()
 
     def lookup(self, tokens: Tokens) -> int:
-        """How many of the first tokens have blocks. Those are checked only as they are read."""
+        """Returns how many of the first tokens have blocks. Blocks are verified only when read."""
         return self._shelf.count(self.layout._keys(ids_of(tokens))) * self.layout.block_tokens
 
     def load(self, tokens: Tokens) -> list[Tensor]:
-        """For each layer, on the CPU, the KV of as many of the first tokens as are sound."""
+        """Returns each layer's KV on the CPU, for the longest prefix whose blocks are intact."""
         layout, keys = self.layout, self.layout._keys(ids_of(tokens))
         count = self._shelf.count(keys) * layout.block_tokens
         layers = torch.empty(layout.layers, count, *layout.shape, dtype=layout.dtype, device="cpu")
@@ -66,7 +70,7 @@ class Store:
         return list(layers[:, :count])
 
     def save(self, tokens: Tokens, layers: Sequence[Tensor]) -> int:
-        """`layers` have the KV of the first tokens. Returns how many whole blocks were new."""
+        """Saves `layers`, the KV of a prefix of `tokens`. Returns the number of new blocks."""
         ids, lengths = ids_of(tokens), {len(kv) for kv in layers}
         for index, kv in enumerate(layers):
             self.layout._check(f"layer {index}", kv)
@@ -78,7 +82,7 @@ class Store:
         return self._shelf.write(self.layout._keys(ids[: max(lengths)]), 0, layers)
 
     def stats(self) -> dict[str, int]:
-        """What this object has done and met."""
+        """Counts the bytes read and the blocks saved, evicted or found bad by this Store object."""
         counts = self._shelf.counts
         return {
             **{name: counts[name] for name in ("bytes_read", "blocks_saved", "blocks_unsaved")},

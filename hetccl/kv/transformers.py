@@ -1,4 +1,7 @@
-"""hetccl.kv as the cache of a model of transformers 5. A token's KV is [2, heads, head size]."""
+"""Adapts hetccl.kv to models of transformers 5.
+
+One token's KV in one layer has the shape [2, heads, head size]: its keys, then its values.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _NO_SETTINGS = "transformers_version", "architectures", "dtype", "use_cache"
 
 
 def layout_of(model: Any, block_tokens: int = 64, name: str | None = None) -> Layout:
-    """With no `name`, the model is known by its configuration and its weights."""
+    """Returns the model's Layout. Without `name`, its configuration and weights identify it."""
     config, kind = model.config.get_text_config(decoder=True), type(model).__name__
     layers = {type(layer) for layer in DynamicCache(config=model.config).layers}
     if layers != {DynamicLayer} or getattr(config, "kv_lora_rank", None):
@@ -46,7 +49,8 @@ def _digest(model: Any, settings: dict[str, Any]) -> str:
     kept = {key: settings[key] for key in settings if key[0] != "_" and key not in _NO_SETTINGS}
     digest = hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode())
     for _, weight in sorted(model.named_parameters(), key=lambda named: named[0]):
-        # Hashing all would take minutes. An integer sum is quick, and the same on any device.
+        # Hashing every byte would take minutes, so hash a sample and the sum of the bytes. An
+        # integer sum is quick, and the same on every device.
         data = weight.detach().flatten().view(torch.uint8)
         total = sum(part.sum() for part in data.split(_BYTES_AT_ONCE))
         sample = data[:: len(data) // _SAMPLES_A_WEIGHT | 1]
@@ -55,17 +59,21 @@ def _digest(model: Any, settings: dict[str, Any]) -> str:
 
 
 def _by_token(keys: Tensor, values: Tensor) -> Tensor:
+    """Converts transformers' [1, heads, tokens, size] pair to [tokens, 2, heads, size]."""
     if len(keys) != 1:
         raise ValueError(f"the batch has {len(keys)} sequences; a request is one")
     return torch.cat([keys, values]).permute(2, 0, 1, 3)
 
 
 def _by_head(kv: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverse of `_by_token`."""
     both = kv.permute(1, 2, 0, 3)
     return both[:1], both[1:]
 
 
 class _LoadingLayer(DynamicLayer):
+    """One layer of a LoadingCache. `length` is the number of tokens in the prompt."""
+
     def __init__(self, request: Request, index: int, length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._request, self._index, self._length = request, index, length
@@ -89,14 +97,14 @@ class _LoadingLayer(DynamicLayer):
             )
         if not self.is_initialized:
             super().update(*_by_head(request.wait_for_layer(self._index)))
-        # Tokens that are generated past the prompt are not the request's.
+        # Tokens generated after the prompt are not part of the request, so they are not saved.
         if left > 0:
             request.save_layer(self._index, _by_token(key_states, value_states)[:left])
         return super().update(key_states, value_states, *args, **kwargs)
 
 
 class LoadingCache(Cache):
-    """Waits for each layer when the model reaches it, and saves what the model adds."""
+    """A cache that waits for each layer as the model reaches it, and saves the model's new KV."""
 
     def __init__(self, request: Request) -> None:
         length, layers = len(request.tokens), range(request._layout.layers)
@@ -104,14 +112,20 @@ class LoadingCache(Cache):
 
 
 def as_argument(model: Any, cache: Cache) -> dict[str, Cache]:
-    """For `forward` and `generate`, whose keyword was renamed within transformers 5."""
+    """Returns the keyword argument that passes `cache` to `forward` or `generate`.
+
+    The keyword was renamed within transformers 5.
+    """
     is_renamed = "cache" in inspect.signature(model.forward).parameters
     return {"cache" if is_renamed else "past_key_values": cache}
 
 
 @torch.no_grad()
 def prefill(model: Any, request: Request, chunk: int | None = None) -> Tensor:
-    """Computes the tokens that are not cached, `chunk` at a time. Returns the last one's logits."""
+    """Computes the uncached tokens, `chunk` at a time, and returns the last token's logits.
+
+    After a cache miss it starts again with the tokens that can still be loaded.
+    """
     ids = torch.tensor([request.tokens], device=model.device)
     while True:
         cache = as_argument(model, LoadingCache(request))
@@ -124,7 +138,7 @@ def prefill(model: Any, request: Request, chunk: int | None = None) -> Tensor:
 
 
 def cache_of(layers: Sequence[Tensor]) -> DynamicCache:
-    """From a handover's layers, or those that a store has loaded."""
+    """Builds a cache from `Handover.layers`, or from the result of `Store.load`."""
     cache = DynamicCache()
     for index, kv in enumerate(layers):
         cache.update(*_by_head(kv), index)
@@ -132,5 +146,5 @@ def cache_of(layers: Sequence[Tensor]) -> DynamicCache:
 
 
 def layers_of(cache: Any) -> list[Tensor]:
-    """For `Store.save`."""
+    """Returns a cache's KV in the form that `Store.save` takes."""
     return [_by_token(layer.keys, layer.values) for layer in cache.layers]

@@ -1,7 +1,7 @@
-"""DeepEP's `Buffer`, on hetccl. The names in `__all__` are public; see docs/moe.md.
+"""DeepEP's `Buffer` API on top of hetccl. The names in `__all__` are public; see docs/moe.md.
 
-Calls run on the caller's stream, so the arguments that tune DeepEP's streams, queue pairs and
-buffer sizes are taken and have no effect.
+Calls run on the caller's stream. Arguments that tune DeepEP's streams, queue pairs and buffer sizes
+are accepted and ignored.
 """
 
 from __future__ import annotations
@@ -39,7 +39,8 @@ _UNSUPPORTED = {
     "use_logfmt": "it has no LogFMT",
     "zero_copy": "it has no zero-copy combine",
 }
-# int64 holds every value of these, so no id out of range can turn into -1.
+# The accepted dtypes of expert ids. int64 holds all of their values, so converting cannot turn an
+# invalid id into -1, as it could with uint64.
 _ID_DTYPES = (
     torch.int64,
     torch.int32,
@@ -52,7 +53,10 @@ _ID_DTYPES = (
 
 
 def install(replace: bool = False) -> None:
-    """Makes `import deep_ep` give this module's classes. Call it before importing their user."""
+    """Makes `import deep_ep` give this module's classes. Call it before importing Megatron.
+
+    If the real DeepEP is installed, this raises unless `replace` is true.
+    """
     if getattr(sys.modules.get("deep_ep"), "Buffer", None) is Buffer:
         return
     if not replace and ("deep_ep" in sys.modules or find_spec("deep_ep")):
@@ -66,6 +70,8 @@ def install(replace: bool = False) -> None:
 
 
 class Config:
+    """DeepEP's tuning parameters, which hetccl accepts and ignores."""
+
     def __init__(self, num_sms: int = 0, *tuning: int, **named: int) -> None:
         self.num_sms = num_sms
 
@@ -76,8 +82,10 @@ class Config:
 
 
 class _LowLatencyHandle(NamedTuple):
+    """What `low_latency_dispatch` passes on to `low_latency_combine`."""
+
     route: Route
-    # It is there once the tokens have arrived.
+    # Empty until the tokens have arrived, and then holds their layout.
     layout: list[layouts.Layout]
 
 
@@ -88,7 +96,10 @@ def _refuse(options: dict[str, Any]) -> None:
 
 
 class Buffer:
-    """`group` may be of any backend. Handles are opaque."""
+    """A replacement for `deep_ep.Buffer`, whose methods take and return what DeepEP's do.
+
+    `group` may be of any c10d backend. Handles are opaque, unlike DeepEP's tuples.
+    """
 
     num_sms = 0
 
@@ -116,7 +127,7 @@ class Buffer:
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """It caps the kernels of high-throughput calls."""
+        """Limits how many multiprocessors the kernels of high-throughput calls may use."""
         Buffer.num_sms = new_num_sms
 
     @staticmethod
@@ -136,7 +147,7 @@ class Buffer:
         return 0
 
     def clean_low_latency_buffer(self, *shape: int, **named: int) -> None:
-        """hetccl's buffers need no cleaning."""
+        """Does nothing, since hetccl's buffers need no cleaning."""
 
     def get_dispatch_layout(
         self, topk_idx: Tensor, num_experts: int, previous_event: EventOverlap | None = None,
@@ -230,7 +241,7 @@ class Buffer:
             route, shape[0] * shape[1], hidden, None if use_fp8 else x.dtype, hidden // BLOCK
         )
         counts = x.new_empty(shape[0], dtype=torch.int32)
-        # DeepEP's scales lie token by token, as its matrix products want them.
+        # DeepEP returns scales in column-major order, as its matrix multiplications require.
         kind, columns = (
             (torch.int32, hidden // BLOCK // 4) if use_ue8m0 else (torch.float32, hidden // BLOCK)
         )
@@ -274,7 +285,8 @@ class Buffer:
             raise ValueError(
                 f"out is {out.dtype} {list(out.shape)}; it must be {x.dtype} {list(shape)}"
             )
-        # The weights go to the experts, so that a token comes back from each rank only once.
+        # Send the weights to the experts' ranks first. Each rank can then add up its own experts'
+        # rows, and return only one row for each token.
         op = Operation("low_latency_combine")
         with exchange.send(op, route, topk_weights[:, :1].float(), topk_weights) as arrived:
             weights = arrived.weights()
@@ -282,6 +294,7 @@ class Buffer:
         return out, *self._hooked(total, return_recv_hook, async_finish)
 
     def _placed(self, experts: int) -> tuple[Placement, HopFinder]:
+        """Returns the even placement of `experts` experts, and its hop finder. Both are cached."""
         if experts not in self._hop_finders:
             if experts % self.group_size:
                 raise ValueError(f"{experts} experts do not divide among {self.group_size} ranks")
@@ -314,6 +327,7 @@ class Buffer:
     def _hooked(
         self, receive: Callable[[], object], as_hook: bool, async_finish: bool
     ) -> tuple[EventOverlap, Callable[[], object] | None]:
+        """Runs `receive` now, or returns it as the hook that the caller will run later."""
         if not as_hook:
             receive()
         return self._end(async_finish), receive if as_hook else None

@@ -1,4 +1,4 @@
-"""DeepEP's two classes for ordering streams."""
+"""DeepEP's two event classes, with which callers order one stream after another."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ..device.event import PooledEvent
 
 
 class EventHandle:
-    """The point that the current stream has been given. On a CPU rank it is nothing."""
+    """An event recorded on the current stream at construction. Does nothing on a CPU rank."""
 
     def __init__(self) -> None:
         device = torch.accelerator.current_accelerator()
@@ -24,7 +24,7 @@ class EventHandle:
 
 
 class EventOverlap:
-    """As a context, it makes the current stream wait when the block ends."""
+    """Wraps an optional event. In a `with` block, the current stream waits for it at the end."""
 
     def __init__(self, event: EventHandle | None = None, extra_tensors: object = None) -> None:
         self.event, self.extra_tensors = event, extra_tensors

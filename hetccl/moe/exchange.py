@@ -1,4 +1,7 @@
-"""Tokens and their weights, sent along a route and unpacked; and sums sent back. No autograd."""
+"""Packs tokens and weights into rows, sends them along a route, and sends the sums back.
+
+Autograd sees nothing here; gradients.py adds the results to its graph.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,12 @@ from .route import Route
 from .row_format import RowFormat
 from .rows import Terms
 
-# Whether to send FP8, and with which scales.
+# Whether to send tokens as FP8, and if so whether to round the scales up to powers of two.
 Quantising = Literal["no", "exact", "powers of two"]
 
 
 class Arrived:
-    """An arena, which lasts only as long as the block that yields it."""
+    """The rows that a dispatch has delivered. Valid only inside the `with` block of `send`."""
 
     def __init__(
         self, route: Route, row_format: RowFormat, token_buffer: Tensor, width: int
@@ -35,11 +38,12 @@ class Arrived:
         )
 
     def weights(self) -> Tensor:
-        """For each row of the arena. Those of experts that are not here are zero."""
+        """Returns the router weights of each row of the token buffer, with 0 for remote experts."""
         sent = self._row_format.tail_of(self._token_buffer)[:, : self._width].view(torch.float32)
         return sent.where(self._route.ids < len(self._route.placement.own), 0)
 
     def unpack(self, layout: Layout, out: Tensor | Fp8) -> None:
+        """Copies the tokens into `out`, arranged by `layout`, converting FP8 as `out` requires."""
         row_format, token_buffer, rows = (
             self._row_format,
             self._token_buffer,
@@ -54,7 +58,7 @@ class Arrived:
         rows.restore(source, row_format.formats_of(token_buffer), layout.picks, out, layout.holes)
 
     def unpacked(self, layout: Layout, dtype: torch.dtype | None) -> Tensor | Fp8:
-        """With no `dtype`, as FP8."""
+        """As `unpack`, into a new tensor of `dtype`. If `dtype` is None, the result is FP8."""
         out = allocate_rows(
             self._route, len(layout.picks), self._row_format.hidden, dtype, self._row_format.scales
         )
@@ -65,12 +69,14 @@ class Arrived:
 def allocate_rows(
     route: Route, rows: int, hidden: int, dtype: torch.dtype | None, scales: int
 ) -> Tensor | Fp8:
+    """Allocates rows of `dtype`, or if `dtype` is None, FP8 rows with `scales` scales each."""
     device = route.peers.device
     values = torch.empty(rows, hidden, dtype=dtype or route.peers.rows.fp8_dtype, device=device)
     return values if dtype else Fp8(values, values.new_empty(rows, scales, dtype=torch.float32))
 
 
 def row_format_for(hidden: int, dtype: torch.dtype, quantises: bool, words: int) -> RowFormat:
+    """Returns the format for tokens of `dtype`, followed by `words` words of weights and ids."""
     if not quantises:
         return RowFormat(hidden, dtype, 0, words)
     if hidden % fp8.BLOCK:
@@ -87,7 +93,10 @@ def send(
     quantising: Quantising = "no",
     send_only: bool = False,
 ) -> AbstractContextManager[Arrived]:
-    """Entering waits for the peers' tokens."""
+    """Starts sending tokens and their weights to their experts' ranks.
+
+    Entering the returned context waits for the peers' tokens.
+    """
     rows, ids, width = (
         route.peers.rows,
         route.unsent_ids,
@@ -139,7 +148,10 @@ def send_back(
     out: Tensor | None = None,
     send_only: bool = False,
 ) -> Callable[[], Tensor]:
-    """The call returns each token's sum of the rows that were made from it."""
+    """Starts sending the experts' `rows` back to the ranks that their tokens came from.
+
+    The returned function waits, and gives each token's sum of its rows, times `weights` if given.
+    """
     total = rows.new_empty(route.tokens, rows.shape[1]) if out is None else out
     with route.peers.active():
         terms = Terms(rows.detach().contiguous(), layout.rows, weights)

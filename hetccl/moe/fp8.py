@@ -1,4 +1,7 @@
-"""The vendors' two kinds of FP8, whose bytes mean different numbers."""
+"""The two FP8 formats that vendors use, and tables that convert between them.
+
+The same byte means different numbers in e4m3fn and e4m3fnuz.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +11,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Values to one scale, and the least magnitude that a scale is made for.
+# BLOCK values share one scale. A block's largest magnitude is taken as at least FLOOR, so that no
+# scale is zero.
 BLOCK, FLOOR = 128, 1e-4
-# A row on the wire names its format by the index here.
+# A row on the wire names its format by an index into this tuple.
 FORMATS = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
 class Fp8(NamedTuple):
-    """The numbers are `values` times `scales`, which have one for each 128 values of a row."""
+    """Quantised rows. Each run of 128 `values` in a row is multiplied by one of the `scales`."""
 
     values: Tensor
     scales: Tensor
 
 
 class Tables(NamedTuple):
-    """Each is indexed first by the format that a row came in."""
+    """Lookup tables for received rows. The first index of each is the sender's format."""
 
-    numbers: Tensor  # what each byte means
+    numbers: Tensor  # the number that each byte stands for
     bytes: Tensor  # each byte in the receiver's format
-    factors: Tensor  # what a scale is then multiplied by
+    factors: Tensor  # what to multiply a scale by after converting its bytes
 
 
 @cache
 def tables(own: torch.dtype, device: torch.device) -> Tables:
+    """Returns the tables for a receiver whose own format is `own`."""
     every = torch.arange(256, dtype=torch.uint8, device="cpu")
     numbers = torch.stack([every.view(kind).float() for kind in FORMATS])
-    # Halved, the values of the wider format fit the other exactly.
+    # Values of the format with the wider range fit the other format exactly once they are halved.
     halved = [torch.finfo(kind).max > torch.finfo(own).max for kind in FORMATS]
     factors = torch.tensor(halved, device="cpu") + 1.0
     converted = (numbers / factors[:, None]).to(own).view(torch.uint8)

@@ -1,4 +1,4 @@
-"""Dispatch and combine in autograd's graph. Each one's gradient is the other."""
+"""Autograd functions for dispatch and combine. The backward pass of each is the other."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from .rows import blocks
 
 
 class Dispatch(torch.autograd.Function):
-    """Ties results that are already there to the tokens and weights that they came from.
+    """Attaches the results of a finished dispatch to its tokens and weights in autograd's graph.
 
-    The results are the rows, an empty tensor for `Combine` to take, and the weights if any were
-    sent. Quantising counts as changing nothing.
+    The results are the rows, an empty anchor tensor for `Combine`, and the weights if any were
+    sent. The gradient passes through FP8 quantisation unchanged.
     """
 
     @staticmethod
@@ -59,10 +59,10 @@ class Dispatch(torch.autograd.Function):
 
 
 class Combine(torch.autograd.Function):
-    """Ties sums that are already there to the experts' rows, and to the arena's weights.
+    """Attaches the result of a finished combine to the experts' rows and the received weights.
 
-    `link` is an output of the dispatch. Through it a rank joins the dispatch's backward pass even
-    if its experts got no token, and their output does not depend on their input.
+    `anchor` is an output of the dispatch. It makes this rank join the dispatch's backward pass even
+    if its experts got no token, so that their output does not depend on their input.
     """
 
     @staticmethod
@@ -92,7 +92,7 @@ class Combine(torch.autograd.Function):
         if layout.offsets is None:
             return None, None, None, of_rows, None, None
         rows, weights = context.saved_tensors
-        # The spare last entries are for the rows of -1.
+        # An index of -1 selects the extra last entry, which stands for "no row".
         dots, factors = (weights.new_zeros(len(of_rows) + 1) for _ in range(2))
         factors[layout.rows] = weights
         for some in blocks(len(of_rows), of_rows):

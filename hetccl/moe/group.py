@@ -1,4 +1,4 @@
-"""What users call: a group with two verbs."""
+"""The public API of hetccl.moe: a Group, its `dispatch` and `combine`, and their results."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ _combined: Callable[..., Tensor] = Combine.apply
 
 
 class Handle:
-    """All that `combine` needs. It holds none of the group's buffers, and can be used again."""
+    """The record of a dispatch, which `combine` needs to send the experts' outputs back.
+
+    A handle holds none of the group's buffers, so it can be kept and used again.
+    """
 
     def __init__(
         self, route: Route, layout: layouts.Layout, weights: Tensor, anchor: Tensor | None = None
@@ -47,18 +50,18 @@ class Handle:
 
     @property
     def offsets(self) -> Tensor | None:
-        """In the expert-major layout: where each expert's rows begin, and where the last end."""
+        """The first row of each local expert, and then the end of the last. None if flat."""
         return self._layout.offsets
 
     @property
     def ids(self) -> Tensor:
-        """For each row, the local number of each of its token's experts, or -1 if not here."""
+        """For each row, its token's experts as local numbers, with -1 for remote experts."""
         ids = self._route.ids
         return self._by_row(ids.where(ids < len(self._route.placement.own), -1), -1)
 
     @property
     def weights(self) -> Tensor:
-        """For each row, its token's weights, or 0 for an expert that is not here."""
+        """For each row, its token's router weights, with 0 for remote experts."""
         return self._by_row(self._weights, 0)
 
     def _by_row(self, buffer_rows: Tensor, hole: int) -> Tensor:
@@ -68,6 +71,8 @@ class Handle:
 
 
 class Dispatched(NamedTuple):
+    """The rows for this rank's experts, each expert's number of rows, and the handle."""
+
     tokens: Tensor | Fp8
     counts: Tensor
     handle: Handle
@@ -75,12 +80,13 @@ class Dispatched(NamedTuple):
 
 @never_traced
 class InFlight(Generic[_Result]):
-    """A call that has only sent."""
+    """A call made with `send_only=True`, which has started sending but has not yet received."""
 
     def __init__(self, finish: Callable[[], _Result]) -> None:
         self._finish, self._results = finish, list[_Result]()
 
     def complete(self) -> _Result:
+        """Finishes the call, and returns its result. Later calls return the same result."""
         if not self._results:
             self._results.append(self._finish())
             del self._finish
@@ -89,7 +95,11 @@ class InFlight(Generic[_Result]):
 
 @never_traced
 class Group:
-    """One serves every layer of its shape. All ranks of `group` make it, and each of its calls."""
+    """Sends tokens to experts on other ranks, and combines the experts' outputs.
+
+    Every rank of `group` must construct it, and make the same calls in the same order. One Group
+    serves all MoE layers of the same shape. docs/moe.md describes the arguments.
+    """
 
     def __init__(
         self,
@@ -168,7 +178,12 @@ class Group:
         dequantise: bool = True,
         send_only: bool = False,
     ) -> Dispatched | InFlight[Dispatched]:
-        """Sends each token to its experts: by `topk_ids`, or else as `handle`'s tokens went."""
+        """Sends each token to its experts, and returns the rows for this rank's experts.
+
+        `tokens` is [tokens, hidden]. `topk_ids` and `topk_weights` are [tokens, topk], and an id of
+        -1 selects no expert. Given a `handle` in place of ids, the tokens follow the route of that
+        earlier dispatch.
+        """
         if (topk_ids is None) == (handle is None) or (not handle and topk_weights is None):
             raise ValueError("dispatch takes topk_ids and topk_weights, or else an earlier handle")
         if not dequantise and not self._fp8:
@@ -213,7 +228,11 @@ class Group:
     def combine(
         self, expert_out: Tensor, handle: Handle, *, send_only: bool = False
     ) -> Tensor | InFlight[Tensor]:
-        """Each token's sum of its experts' rows: weighted, unless the layout is flat."""
+        """Returns the sum of the experts' outputs for each of this rank's tokens.
+
+        `expert_out` has a row for each dispatched row. The sum applies the router weights, unless
+        the layout is flat.
+        """
         route, layout, weights = self._own(handle)._route, handle._layout, handle._weights
         self._check("expert_out", expert_out, (len(layout.picks), self._hidden), [self._dtype])
         applied = None if self._is_flat else weights
@@ -222,14 +241,17 @@ class Group:
         total = exchange.send_back(op, route, layout, expert_out, applied, send_only=send_only)
 
         def finish() -> Tensor:
-            summed = total()  # It also brings the other ranks' needs.
+            summed = total()  # This also merges the other ranks' needs into `op`.
             rows = op.tracked(expert_out, ROWS)
             return _combined(route, layout, (summed,), rows, weights, handle._anchor)
 
         return InFlight(finish) if send_only else finish()
 
     def load(self, reset: bool = False) -> Tensor:
-        """How many tokens each expert of every rank has been sent. It waits for the device."""
+        """Returns how many tokens each expert, on any rank, has been sent.
+
+        Every rank must call it, and it waits for the device.
+        """
         every = torch.zeros(self._placement.count, dtype=torch.int64, device="cpu")
         every[list(self.local_experts)] = self._load.cpu()
         call, _ = reduction("all_reduce", every, dist.AllreduceOptions(), self._peers.size)
@@ -240,17 +262,18 @@ class Group:
         return every
 
     def stats(self) -> dict[str, object]:
-        """As `hetccl.stats`, for the group's calls across borders."""
+        """As `hetccl.stats`, for the communicator that spans all of the group's ranks."""
         return self._peers.everyone.stats()
 
     def check(self) -> None:
-        """Waits for the device, and raises if an earlier call has turned out to be wrong."""
+        """Waits for the device, and raises any error that has been found in an earlier call."""
         if self._fixed:
             self._load.cpu()
             self._fixed.check()
         self._peers.check()
 
     def close(self) -> None:
+        """Frees the group's buffers. Raises if the device has found an unreported bad id."""
         fixed, self._fixed = self._fixed, None
         self._peers.close()
         if fixed and not self._peers.everyone.health.failed:

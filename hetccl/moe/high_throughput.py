@@ -1,4 +1,8 @@
-"""High throughput: a token crosses to a domain once, and fans out there. Sums come back so too."""
+"""The high-throughput mode: a token crosses to each domain once, and is distributed there.
+
+A combine runs the same hops backwards, and adds up rows inside each domain before they cross.
+hops.py works out the hops.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,19 @@ from .rows import Holes, Terms
 
 
 class ThroughputRoute(Route):
-    """The arena has this rank's tokens, then those from abroad, then those from its domain."""
+    """A high-throughput route.
+
+    Its token buffer holds this rank's own tokens, then the tokens received over the border, then
+    the tokens received from ranks of its own domain.
+    """
 
     def __init__(self, peers: Peers, placement: Placement, hop_table: HopTable) -> None:
         super().__init__(peers, placement, hop_table.tokens)
         self.ids, self.order, self.sizes = hop_table.ids, hop_table.order, hop_table.sizes
         self.capacity, self._hop_table = hop_table.sizes.tokens, hop_table
-        # Whether it may depend on the experts alone that a combine needs a gradient. If no rank
-        # uses autograd, or the dispatch needs a gradient, then a combine has nothing to ask.
+        # A combine must exchange needs only if the experts alone could make it need a gradient.
+        # That is not so if no rank has autograd enabled, or if the dispatch already needs a
+        # gradient.
         self._combine_sends_needs = hop_table.needs == GRAD_MODE
 
     def dispatch(
@@ -40,7 +49,7 @@ class ThroughputRoute(Route):
         )
         overlaps = send_only or len(hop_table.chunks) > 1
         label, is_new = self.label(op, row_format), self._last_exchange is None
-        # A new route has had the ranks' needs along with their ids.
+        # A new route received the ranks' needs together with their ids.
         op.merge_needs([hop_table.needs] * is_new)
         self._combine_sends_needs |= op.sends_needs and not is_new
         merge_needs = self._send_needs(op, not is_new)
@@ -98,7 +107,8 @@ class ThroughputRoute(Route):
         homes = [home for _, home in hop_table.chunks[1:]]
         gathering = send_back(hop_table.chunks[0][1], both[:1])
         for (border, _), following in zip(hop_table.chunks, [*homes, None], strict=True):
-            # The next chunk is on its way while this one is waited for.
+            # Start the next chunk's home hop before waiting for this chunk's, so that the two
+            # overlap.
             earlier, gathering = gathering, send_back(following, both[:1])
             if border:
                 wait_for(earlier)
@@ -113,7 +123,7 @@ class ThroughputRoute(Route):
         return finish
 
     def _send_needs(self, op: Operation, is_needed: bool) -> Callable[[], None]:
-        """Sends the errand's needs to every rank. The call gives it those of the others."""
+        """Starts an all-gather of `op.needs`. The returned function waits, and merges the needs."""
         if not (op.sends_needs and is_needed):
             return lambda: None
         own = torch.full((1,), op.needs, dtype=torch.int32, device=self.peers.device)

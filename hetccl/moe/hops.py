@@ -1,7 +1,13 @@
-"""Works out every hop of a high-throughput dispatch, from all ranks' expert ids.
+"""Works out every hop of a high-throughput dispatch from the expert ids of all ranks.
 
-Each token has one carrier in each domain: its own rank at home, and abroad the border rank that
-faces that one. The ids are gathered first, so the rows themselves need no header.
+A token makes up to two hops. The border hop takes it to its entry rank in each other domain that
+needs it; the entry rank is a border rank chosen by the token's source and position. The home hop
+takes it from the entry rank to the other ranks of that domain. In the token's own domain, the entry
+rank is the source itself. "Home" always means this rank's domain.
+
+All ranks gather all ids first and compute the same hops, so the rows need no header. Each row that
+this rank sends or receives gets an integer key, made of its hop, chunk and peer. Sorting the keys
+puts the rows in the order of the all-to-all calls.
 """
 
 from __future__ import annotations
@@ -25,16 +31,22 @@ from .route import Sizes
 
 BORDER_OUT, HOME_OUT, BORDER_IN, HOME_IN = _HOPS = range(4)
 _MOST_CHUNKS = 4
-# A chunk costs the host a few calls, which a device's links outrun more easily.
+# Each chunk costs the host a few calls. Links between devices are faster, so their chunks must be
+# larger to hide that cost.
 _HOST_CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 1 << 20, 16 << 20
-# Neighbouring tokens take distant parts of their rank's share of a border.
+# Multiples of the golden ratio spread consecutive tokens evenly over the border ranks that serve
+# their source.
 _SPREAD = 0.6180339887
-# Before its ids a rank sends its count of tokens, its least and greatest id, and its needs.
+# A rank's ids follow a header of int64 words: its number of tokens, its least id, its greatest id,
+# and its `Operation.needs`.
 _HEADER_WORDS = 4
 
 
 class Hop(NamedTuple):
-    """One chunk's all-to-all. `out` is among the outgoing rows, and `into` in the arena."""
+    """One chunk's all-to-all, with its split sizes in rows.
+
+    `out` is a slice of the outgoing rows, and `into` is a slice of the token buffer.
+    """
 
     group: Communicator
     out: slice
@@ -44,23 +56,30 @@ class Hop(NamedTuple):
 
 
 class HopTable(NamedTuple):
+    """This rank's part in one dispatch. `tokens`, `ids`, `order` and `sizes` are as in Route."""
+
     tokens: int
     ids: Tensor
     order: Tensor
     sizes: Sizes
-    # The arena row that each outgoing one copies; and for each arena row, its outgoing ones or -1.
+    # `outgoing` gives the row of the token buffer that each outgoing row copies. `returns` is the
+    # inverse: the outgoing rows made from each row of the token buffer, padded with -1.
     outgoing: Tensor
     returns: Tensor
-    # Over the border, and at home.
+    # For each chunk, the border hop and the home hop. None stands for a hop that the topology does
+    # not need.
     chunks: list[tuple[Hop | None, Hop | None]]
-    # All ranks' `Errand.needs` together.
+    # The bitwise OR of all ranks' `Operation.needs`.
     needs: int
 
 
 class HopFinder:
+    """Computes a HopTable for each batch of expert ids."""
+
     def __init__(self, peers: Peers, placement: Placement, most_tokens: int | None) -> None:
         self._peers, self._placement, self._most_tokens = peers, placement, most_tokens
-        # Ranks are labelled domain by domain, so that sorted labels are also by domain.
+        # A rank's label is its position when ranks are listed domain by domain. Sorting labels
+        # therefore also groups them by domain.
         domains, device = peers.topology.domains, peers.device
         ranks = [rank for domain in domains for rank in domain.ranks]
         self._labels = torch.tensor([*ranks, peers.size], device=device).argsort()[placement.owners]
@@ -71,10 +90,14 @@ class HopFinder:
         self._room, self._tables = 1, dict[tuple[int, int], _Tables]()
 
     def find(self, ids: Tensor, row_bytes: int, needs: int = 0) -> HopTable:
-        """All ranks call this. In a steady job it waits for the device once."""
+        """Gathers all ranks' ids, and returns this rank's hops. Every rank must call it.
+
+        It waits for the device once, or twice when a batch is larger than recent batches.
+        """
         peers, (tokens, width) = self._peers, ids.shape
         while True:
-            # Room for as many tokens as lately. If a rank has more, all go round again.
+            # The all-gather has room for as many tokens a rank as recent batches needed. If a rank
+            # has more, every rank enlarges the room and repeats the loop.
             room, chunks = self._room, self._chunks(self._room * row_bytes)
             heads, chosen = self._gather(ids, room, needs)
             if (room, chunks) not in self._tables:
@@ -120,7 +143,7 @@ class HopFinder:
         return 1 if self._peers.topology.take_turns else min(max(count, 1), _MOST_CHUNKS)
 
     def _gather(self, ids: Tensor, room: int, needs: int) -> tuple[Tensor, Tensor]:
-        """Each rank's figures, and all the ids."""
+        """Returns every rank's header, and every rank's ids padded with -1 to `room` tokens."""
         peers, width = self._peers, ids.shape[1]
         small = torch.int16 if self._placement.count < 1 << 15 else torch.int32
         head = _HEADER_WORDS * 8 // small.itemsize
@@ -139,7 +162,7 @@ class HopFinder:
         return every[:, :head].view(torch.int64), chosen.reshape(-1, width)
 
     def _check(self, heads: list[int]) -> int:
-        """Returns the most tokens of any rank."""
+        """Raises if any rank's header shows bad input. Returns the largest number of tokens."""
         for rank in range(self._peers.size):
             tokens, least, most = heads[_HEADER_WORDS * rank : _HEADER_WORDS * rank + 3]
             who = self._peers.name(rank)
@@ -150,9 +173,11 @@ class HopFinder:
         return max(heads[::_HEADER_WORDS])
 
     def _keys(self, chosen: Tensor, tables: _Tables) -> tuple[Tensor, Tensor, Tensor]:
-        """The hop, chunk and peer of each row that leaves for a token, and last of one that comes.
+        """Returns the keys, the ids as local expert numbers, and the counts for this rank.
 
-        Also the ids as local numbers; and how many tokens this rank gets, and each of its experts.
+        Each token of every rank has a key for each row that this rank may send, and a last key for
+        the row that it may receive. Unused keys are `tables.none`. The counts are the tokens that
+        this rank's experts get in all, followed by the tokens that each expert gets.
         """
         labels = self._labels[chosen].sort(1).values
         domains = self._domains[labels]
@@ -171,6 +196,7 @@ class HopFinder:
         return torch.cat([leaving, coming[:, None]], 1).int(), local, counts_here
 
     def _keys_fused(self, chosen: Tensor, tables: _Tables) -> tuple[Tensor, Tensor, Tensor]:
+        """As `_keys`, in one kernel."""
         placement, (tokens, width), chosen = self._placement, chosen.shape, chosen.contiguous()
         keys = chosen.new_empty(tokens, width + 1, dtype=torch.int32)
         found = keys, torch.empty_like(chosen), chosen.new_zeros(1 + len(placement.own))
@@ -178,14 +204,20 @@ class HopFinder:
         self._peers.fused(
             "keys", tokens, chosen, tokens, width, placement.count, placement.local,
             len(placement.own), self._labels, self._domains, self._label, self._first_label,
-            self._home, tables.own.start, len(tables.border_out), tables.enters_here, tables.home_out,
-            tables.border_out, tables.border_out.shape[1], tables.incoming, tables.none, *found,
+            self._home, tables.own.start, len(tables.border_out), tables.enters_here,
+            tables.home_out, tables.border_out, tables.border_out.shape[1], tables.incoming,
+            tables.none, *found,
         )  # fmt: skip
         return found
 
     def _hops(
         self, bounds: list[int], chunk: int, chunks: int, shift: int
     ) -> tuple[Hop | None, Hop | None]:
+        """Returns a chunk's border hop and home hop.
+
+        `bounds` says where each key starts among the sorted keys. Adding `shift` turns an incoming
+        row's sorted position into its row of the token buffer.
+        """
         peers = self._peers
 
         def hop(group: Communicator, out: int, into: int) -> Hop:
@@ -204,7 +236,12 @@ class HopFinder:
 
 
 class _Tables:
-    """What holds for any ids, with `room` tokens a rank. Most have an entry for each of those."""
+    """The parts of the keys that do not depend on the ids, for `room` tokens a rank.
+
+    `border_out` has a row for each of this rank's tokens and a column for each domain. `home_out`,
+    `incoming` and `enters_here` have an entry for each token of every rank. `enters_here` says
+    whether this rank is the token's entry rank.
+    """
 
     def __init__(self, peers: Peers, room: int, chunks: int) -> None:
         topology, size, device = peers.topology, peers.size, peers.device
@@ -248,5 +285,5 @@ def too_many_tokens(who: str, tokens: int, most: int | None) -> str:
 
 
 def _firsts(values: Tensor) -> Tensor:
-    """In each sorted row, the first of each value."""
+    """Returns a mask of the first occurrence of each value in each sorted row."""
     return values.diff(dim=1, prepend=values[:, :1] - 1).bool()

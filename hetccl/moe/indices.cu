@@ -1,5 +1,6 @@
-// Where rows go. Each kernel does the work of some twenty of torch's, whose launches would take
-// longer than the rows do. A table by expert has a last entry for "none".
+// Kernels that compute where rows go. Each replaces about twenty torch kernels, whose launches
+// would take longer than moving the rows. A table indexed by expert has an extra last entry for "no
+// expert". The Python function named above each kernel computes the same result with torch.
 
 typedef long long Index;
 typedef unsigned char Byte;
@@ -14,10 +15,11 @@ __device__ Index entry(const Index *table, Index experts, Index id) {
     return table[id < 0 || id > experts ? experts : id];
 }
 
-// How many of the mask's lanes are before this one.
+// Counts the lanes in `mask` that come before this thread's lane.
 __device__ int before(unsigned mask) { return __popc(mask & ((1u << threadIdx.x % 32) - 1)); }
 
-// LatencyRoute._pick, and Mailboxes.watch. A warp fills one rank's block.
+// LatencyRoute._pick and FixedBuffers.watch. Each warp fills one rank's block. `worst` is
+// FixedBuffers.extremes.
 KERNEL outbound(const Index *ids, Index tokens, Index width, const Index *owners, Index experts,
                 Index ranks, Index head, Index block, Index *safe, Index *outgoing, Index *returns,
                 Index *sent, bool *is_bad, Index *worst) {
@@ -53,7 +55,7 @@ KERNEL outbound(const Index *ids, Index tokens, Index width, const Index *owners
     }
 }
 
-// Mailboxes._write_heads.
+// FixedBuffers._write_heads.
 KERNEL heads(const Index *counts, Index ranks, Index head, Index block, Index row_bytes, Index slot,
              Index chunks, Index needs, Byte *outgoing) {
     EACH(word, ranks * (2 + chunks)) {
@@ -64,7 +66,8 @@ KERNEL heads(const Index *counts, Index ranks, Index head, Index block, Index ro
     }
 }
 
-// LatencyRoute._read_ids.
+// LatencyRoute._read_ids. `arena` is the token buffer, and `tails` points to the ids in its first
+// row.
 KERNEL inbound(const Byte *arena, const Byte *tails, Index row_bytes, Index ranks, Index head,
                Index block, Index width, const Index *local, Index experts, Index *received,
                Index *ids) {
@@ -78,7 +81,8 @@ KERNEL inbound(const Byte *arena, const Byte *tails, Index row_bytes, Index rank
     }
 }
 
-// Forwarder._keys. `tally` begins as zeros.
+// HopFinder._keys. `carried` is _Tables.enters_here. `tally` receives the counts, and must start as
+// zeros.
 KERNEL keys(const Index *chosen, Index tokens, Index width, Index experts, const Index *local,
             Index own_experts, const Index *labels, const Index *domains, Index label,
             Index first_label, Index home, Index first_own, Index room, const bool *carried,
@@ -109,8 +113,9 @@ KERNEL keys(const Index *chosen, Index tokens, Index width, Index experts, const
     }
 }
 
-// layouts._by_expert: a stable counting sort, by one block. Each warp has a run of the entries, and
-// a row of `next`. With a `room`, each expert has that many rows.
+// layouts._by_expert, as a stable counting sort in a single thread block. Each warp takes a
+// consecutive run of the entries, and keeps its counts in its own row of `next`. If `room` is not
+// 0, each expert gets that many rows.
 KERNEL by_expert(const Index *ids, const Index *order, Index entries, Index width, Index experts,
                  Index alignment, Index room, Index length, Index *picks, Index *rows,
                  Index *counts, Index *offsets, unsigned long long *next) {

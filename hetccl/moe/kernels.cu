@@ -1,6 +1,6 @@
-// hetccl/moe/rows.py's operations, one kernel each. A warp takes a run of one row at a time, and a
-// thread 16 bytes of that. Strides are in bytes. FORMAT is that of the tokens: 0 float32,
-// 1 bfloat16, 2 float16.
+// The operations of rows.py, as one kernel each. A row is divided into pieces of 16 bytes, and the
+// pieces into runs of RUN. A warp takes one run at a time, and each thread one piece at a time.
+// Strides are in bytes. FORMAT is the tokens' dtype: 0 float32, 1 bfloat16, 2 float16.
 
 typedef long long Index;
 typedef unsigned char Byte;
@@ -8,7 +8,8 @@ enum { ZERO = 1, RUN = 256, WIDTH = FORMAT ? 8 : 4, BLOCK = 128 };
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 
-// Calls work(row, first, end) for each run. The thread has every 32nd piece from `first`.
+// Calls work(row, first, end) for each of this warp's runs. The thread handles every 32nd piece
+// from `first` up to `end`.
 template <typename Work>
 __device__ void for_each(Index rows, Index pieces, Work work) {
     Index runs = (pieces + RUN - 1) / RUN, warps = (Index)gridDim.x * (THREADS / 32);
@@ -18,6 +19,7 @@ __device__ void for_each(Index rows, Index pieces, Work work) {
              (int)min(pieces, run % runs * RUN + RUN));
 }
 
+// Unpacks a piece into WIDTH floats.
 __device__ void widen(uint4 packed, float *values) {
     unsigned words[4] = {packed.x, packed.y, packed.z, packed.w};
     for (int k = 0; k < WIDTH; k++) {
@@ -28,6 +30,7 @@ __device__ void widen(uint4 packed, float *values) {
     }
 }
 
+// Rounds WIDTH floats to the tokens' dtype, and packs them into a piece.
 __device__ uint4 narrow(const float *values) {
     unsigned words[4] = {};
     for (int k = 0; k < WIDTH; k++) {
@@ -40,7 +43,7 @@ __device__ uint4 narrow(const float *values) {
     return make_uint4(words[0], words[1], words[2], words[3]);
 }
 
-// To the nearest e4m3fn, and to the even one from a tie.
+// Rounds to the nearest e4m3fn value, with ties to even.
 __device__ unsigned to_fp8(float value) {
     if (value != value) return 0x7F;
     unsigned sign = __float_as_uint(value) >> 31 << 7;
@@ -70,7 +73,7 @@ KERNEL quantise(const Byte *tokens, Index token_stride, Byte *values, Byte *scal
         for (int piece = first; piece < end; piece += 32) {
             float numbers[WIDTH];
             widen(((const uint4 *)(tokens + row * token_stride))[piece], numbers);
-            // As integers, magnitudes keep their order and a NaN wins.
+            // Compared as integers, magnitudes keep their order and a NaN is the largest.
             unsigned most = __float_as_uint(FLOOR);
             for (int k = 0; k < WIDTH; k++) most = max(most, __float_as_uint(fabsf(numbers[k])));
             unsigned sharers = FORMAT ? 0xFFFFu << (threadIdx.x & 16) : ~0u;
@@ -90,6 +93,7 @@ KERNEL quantise(const Byte *tokens, Index token_stride, Byte *values, Byte *scal
     });
 }
 
+// Rows.restore into numbers. `numbers` gives the value of each byte in each of the two formats.
 KERNEL dequantise(const Byte *values, const Byte *scales, const Byte *formats, Index stride,
                   const float *numbers, const Index *index, Byte *out, Index out_stride, Index rows,
                   Index pieces, Index holes) {
@@ -115,6 +119,7 @@ KERNEL dequantise(const Byte *values, const Byte *scales, const Byte *formats, I
     });
 }
 
+// Rows.restore into e4m3fn. `bytes` translates the bytes of rows that came as e4m3fnuz.
 KERNEL convert(const Byte *values, const Byte *formats, Index stride, const Byte *bytes,
                const Index *index, Byte *out, Index out_stride, Index rows, Index pieces,
                Index holes) {
@@ -151,6 +156,7 @@ __device__ void add(float (*totals)[WIDTH], const Byte *source, Index stride, co
     }
 }
 
+// Rows.sum, for up to two sets of terms. An absent set has 0 columns.
 KERNEL sum(const Byte *one, Index one_stride, const Index *one_index, const float *one_weights,
            Index one_columns, const Byte *other, Index other_stride, const Index *other_index,
            const float *other_weights, Index other_columns, Byte *out, Index out_stride, Index rows,

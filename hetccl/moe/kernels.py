@@ -1,4 +1,4 @@
-"""The same operations as fused kernels for NVIDIA's cards, which CuPy compiles at run time."""
+"""The operations of rows.py as fused kernels for NVIDIA GPUs, which CuPy compiles at run time."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from ..common.torch_internals import raw_current_stream
 from . import fp8
 from .rows import FORMATS, Holes, Rows, Terms, stride_of
 
+# The bytes that a thread moves at once, the threads in a block, and the pieces in a warp's run.
 _PIECE, _THREADS, _RUN = 16, 1024, 256
 WARPS = _THREADS // 32
 
 
 def rows_for(device: torch.device, fp8_dtype: torch.dtype) -> Rows:
+    """Returns the fused operations if the device can run them, and otherwise torch's."""
     if device.type == "cuda" and torch.version.cuda:
         if find_spec("cupy"):
             return FusedRows(device)
@@ -50,7 +52,7 @@ def _stream(handle: int) -> Any:
 
 
 def _are_aligned(*tensors: Tensor) -> bool:
-    """Whether their rows are made of aligned pieces."""
+    """Whether every row starts and ends on a 16-byte boundary, as the kernels require."""
     odd = 0
     for tensor in tensors:
         odd |= tensor.data_ptr() | tensor.shape[1] * tensor.itemsize | stride_of(tensor)
@@ -60,7 +62,10 @@ def _are_aligned(*tensors: Tensor) -> bool:
 
 
 class FusedRows(Rows):
-    """A block fills a multiprocessor, so the cap on those is the size of the grid."""
+    """Runs each operation as one kernel, or with torch's kernels if the rows are not aligned.
+
+    One thread block fills a multiprocessor, so limiting the grid limits the multiprocessors used.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(fp8.FORMATS[0])
@@ -98,7 +103,7 @@ class FusedRows(Rows):
         if isinstance(out, fp8.Fp8):
             places = [source.values.data_ptr(), *named, tables.bytes.data_ptr(), *gathered]
             self._launch("convert", torch.float32, first, places, holes)
-            # No other format is wider than this card's, so the scales stay as they are.
+            # NVIDIA's format has the wider range, so conversion leaves the scales unchanged.
             super().gather(source.scales, index, out.scales, holes)
         else:
             places = [*map(Tensor.data_ptr, source), *named, tables.numbers.data_ptr(), *gathered]
@@ -111,14 +116,14 @@ class FusedRows(Rows):
         self._launch("sum", out.dtype, out, [*places, *[0] * (10 - len(places)), *_at(out)])
 
     def index(self, name: str, threads: int, *given: Tensor | int) -> None:
-        """Runs a kernel of indices.cu. Tensors must be dense."""
+        """Runs a kernel of indices.cu. Its tensor arguments must be contiguous."""
         arguments = tuple(each if isinstance(each, int) else each.data_ptr() for each in given)
         self._start("indices.cu", name, torch.float32, threads, arguments)
 
     def _launch(
         self, name: str, dtype: torch.dtype, like: Tensor, places: list[int], *last: int
     ) -> None:
-        """Over rows that are like those of `like`."""
+        """Runs a kernel of kernels.cu over as many rows, of the same length, as `like` has."""
         rows, pieces = len(like), like.shape[1] * like.itemsize // _PIECE
         arguments = *places, rows, pieces, *map(int, last)
         self._start("kernels.cu", name, dtype, 32 * rows * -(-pieces // _RUN), arguments)

@@ -1,4 +1,4 @@
-"""How the rows that have reached a rank are laid out for its experts."""
+"""Arranges the rows of a rank's token buffer in the order that its experts take them."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ from .rows import Holes
 
 
 class Layout(NamedTuple):
-    # For each row that the experts get, its row in the arena or -1.
+    """The mapping between the token buffer and the experts' input rows."""
+
+    # For each of the experts' rows, the row of the token buffer that it copies, or -1.
     picks: Tensor
     holes: Holes
-    # For each row of the arena, those of the experts' that are made from it, or -1.
+    # For each row of the token buffer, the experts' rows that copy it, padded with -1.
     rows: Tensor
     counts: Tensor
-    # Where each expert's rows begin, and where the last end. None if the rows are not by expert.
+    # The first row of each expert, and then the end of the last. None in the flat layout.
     offsets: Tensor | None = None
 
 
 def flat(route: Route, length: int | None = None) -> Layout:
-    """A row for each token, by its source's rank."""
+    """Lays out one row for each token, in order of source rank. `length` pads with zero rows."""
     ids, sizes = _in_order(route, route.ids), route.sizes
     wanted = (ids < len(route.placement.own)).any(1)
     rows = torch.where(wanted, wanted.cumsum(0) - 1, -1)[:, None]
@@ -35,7 +37,10 @@ def flat(route: Route, length: int | None = None) -> Layout:
 
 
 def expert_major(route: Route, alignment: int) -> Layout:
-    """A row for each token and expert. Each expert's are filled up with zeros to `alignment`."""
+    """Lays out one row for each token and expert, grouped by expert.
+
+    Each expert's rows are padded with zeros to a multiple of `alignment`.
+    """
     if not (sizes := route.sizes):
         most = route.capacity * route.ids.shape[1] + len(route.placement.own) * (alignment - 1)
         return _by_expert(route, most + -most % alignment, Holes.ZERO, alignment)
@@ -45,7 +50,7 @@ def expert_major(route: Route, alignment: int) -> Layout:
 
 
 def batched(route: Route) -> Layout:
-    """Each expert has room for every token, and its rows past its count hold anything."""
+    """Gives each expert room for every token, as DeepEP does. Unused rows are undefined."""
     length = len(route.placement.own) * route.capacity
     return _by_expert(route, length, Holes.SKIP, room=route.capacity)
 
@@ -59,7 +64,10 @@ def _in_order(route: Route, rows: Tensor) -> Tensor:
 
 
 def counts_of(ids: Tensor, experts: int) -> Tensor:
-    """The last is of the id `experts`, which means none. `bincount` would wait for the device."""
+    """Counts each id from 0 to `experts`, where the id `experts` means "no expert".
+
+    `torch.bincount` is avoided because it waits for the device.
+    """
     ids = ids.flatten()
     return ids.new_zeros(experts + 1).index_add_(0, ids, ids.new_ones(1).expand(len(ids)))
 
@@ -75,7 +83,7 @@ def _starts(counts: Tensor) -> Tensor:
 def _by_expert(
     route: Route, length: int, holes: Holes, alignment: int = 1, room: int = 0
 ) -> Layout:
-    """Each expert has `room` rows, or else as many as it needs."""
+    """Groups `length` rows by expert. Each expert gets `room` rows, or if 0, what it needs."""
     ids, experts = route.ids, len(route.placement.own)
     if fused := route.peers.fused:
         sizes = length, ids.numel(), experts, experts + 1, WARPS * experts
@@ -107,10 +115,10 @@ def _by_expert(
 def _both_ways(
     route: Route, rows: Tensor, length: int, holes: Holes
 ) -> tuple[Tensor, Holes, Tensor]:
-    """`rows` are in the route's order."""
+    """Returns a Layout's `picks`, `holes` and `rows`, given `rows` in `route.order`."""
     if route.order is not None:
         rows = torch.empty_like(rows).index_copy_(0, route.order, rows)
-    # The spare last entry takes those of -1.
+    # Writes to index -1 land in the extra last entry, which is dropped.
     picks = rows.new_full((length + 1,), -1)
     picks[rows] = torch.arange(len(rows), device=rows.device)[:, None]
     return picks[:-1], holes, rows

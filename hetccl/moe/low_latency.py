@@ -1,8 +1,9 @@
-"""Low latency: rows go straight to their ranks, in buffers whose size is fixed.
+"""The low-latency mode: each row goes straight to its rank, in one all-to-all of fixed size.
 
-The host never learns how many there are. Each block begins with its count, and with how many of its
-bytes each message must carry, so that a network moves no more than those. Then come the sender's
-`Errand.needs`.
+A rank sends one block to every rank. The host never learns how many rows a block holds, so it never
+waits for the device. Instead each block starts with a header of int32 words: the number of rows,
+the bytes in use in each slot-sized chunk of the block, and the sender's `Operation.needs`. A
+network link moves only the bytes in use.
 """
 
 from __future__ import annotations
@@ -28,9 +29,14 @@ _IN_FLIGHT = 2
 
 
 class FixedBuffers:
-    """The fixed buffers, and the watch for ids out of range."""
+    """Send and receive buffers for two calls in flight, and the record of bad input.
 
-    # They outlive the mode in which they are made.
+    A block has `head` rows for its header, and `block` rows in all. The device records bad input in
+    `extremes`, which is copied to the host without waiting. So the error may be raised only by a
+    later call.
+    """
+
+    # Ordinary tensors, since the buffers may be made in inference mode and written outside it.
     @torch.inference_mode(False)
     def __init__(
         self, peers: Peers, placement: Placement, most_tokens: int, widest: RowFormat
@@ -46,8 +52,8 @@ class FixedBuffers:
         self.places = torch.arange(self.block, device=device) - self.head
         self.firsts = torch.arange(peers.size, device=device) * self.block + self.head
         self._starts = torch.arange(0, self.block * widest.nbytes, self._slot, device=device)
-        # The least id so far, with its bits inverted, since -2**63 cannot be negated; the greatest
-        # id; and an expert's most rows past its room.
+        # Three running maxima: the least id with its bits inverted (-2**63 cannot be negated), the
+        # greatest id, and the most rows by which an expert has overflowed.
         self.extremes = torch.zeros(3, dtype=torch.int64, device=device)
         self._backend = peers.backend if isinstance(peers.backend, DeviceBackend) else None
         self._seen = (
@@ -55,6 +61,7 @@ class FixedBuffers:
         )
 
     def watch(self, ids: Tensor) -> None:
+        """Records the least and greatest of `ids` on the device."""
         if len(ids):
             least, most = ids.aminmax()
             self.extremes[:2].clamp_(min=torch.stack([~least, most]))
@@ -64,6 +71,7 @@ class FixedBuffers:
             self._fail(too_many_tokens(self.peers.name(), tokens, self.most_tokens))
 
     def report(self) -> None:
+        """Starts copying `extremes` to the host, and checks the values that are already there."""
         self._seen.copy_(self.extremes, non_blocking=True)
         self.check()
 
@@ -72,7 +80,7 @@ class FixedBuffers:
         self.report()
 
     def check(self) -> None:
-        """Raises for what the device has found so far."""
+        """Raises for any bad input that the device has reported so far."""
         least, most, overflow = self._seen.tolist()
         if range_error := self.placement.range_error(self.peers.name(), ~least, most):
             self._fail(range_error)
@@ -88,7 +96,10 @@ class FixedBuffers:
         fill: Callable[[Tensor], None],
         send_only: bool,
     ) -> AbstractContextManager[Tensor]:
-        """`fill` writes the blocks' rows. Entering waits for those of the peers."""
+        """Starts the all-to-all of the rows that `fill` writes, with `counts` rows for each rank.
+
+        Entering the returned context waits for the peers' blocks, and leaving it frees the buffers.
+        """
         if not self._free:
             raise ValueError(
                 f"{self.peers.name()} has {_IN_FLIGHT} low-latency calls in flight; complete one"
@@ -130,14 +141,15 @@ class FixedBuffers:
         self._heads(outgoing)[:, : 2 + chunks] = torch.cat(heads, 1)
 
     def _fail(self, cause: str) -> None:
-        # The peers have not waited to hear of it, so they are already in the call.
+        # The peers are already in the call, since they do not wait for this check. Fail the group
+        # so that they stop waiting.
         health = self.peers.everyone.health
         health.fail(PeerError, cause, [health.me.rank])
         raise ValueError(cause)
 
 
 class LatencyRoute(Route):
-    """The arena has a block for each rank."""
+    """A low-latency route. Its token buffer has one block from each rank."""
 
     def __init__(self, fixed: FixedBuffers, ids: Tensor) -> None:
         super().__init__(fixed.peers, fixed.placement, len(ids))
@@ -185,21 +197,22 @@ class LatencyRoute(Route):
             with sent as returned:
                 rows.sum([Terms(row_format.values_of(returned), self._returns)], out)
             if self._is_bad is not None:
-                # The error may be raised only at a later call, so the result must not look right.
+                # A bad id may be raised only by a later call. Until then, a NaN shows that the
+                # token's result is wrong.
                 out[:, 0].masked_fill_(self._is_bad, torch.nan)
             self._fixed.check()
 
         return finish
 
     def _pick(self, ids: Tensor) -> None:
-        """Finds the token of each outgoing row, and the rows that come back for each token."""
+        """Finds the token for each outgoing row, and the rows that will return for each token."""
         fixed, size = self._fixed, self.peers.size
         fixed.watch(ids)
         self.unsent_ids = self.placement.safe(ids)
         wanted = ids.new_zeros((len(ids), size + 1), dtype=torch.bool)
         wanted = wanted.scatter_(1, self.placement.owners[self.unsent_ids], True)[:, :size]
         places = torch.where(wanted, wanted.cumsum(0) + (fixed.firsts - 1), -1)
-        # The spare last entry takes those of -1.
+        # Writes to index -1 land in the extra last entry, which is dropped.
         outgoing = places.new_full((size * fixed.block + 1,), -1)
         outgoing[places] = torch.arange(len(ids), device=ids.device)[:, None]
         self._returns = places.topk(ids.shape[1]).values if size > ids.shape[1] else places
@@ -207,6 +220,7 @@ class LatencyRoute(Route):
         self._is_bad = None if ids.is_cpu else ((ids < -1) | (ids >= self.placement.count)).any(1)
 
     def _pick_fused(self, ids: Tensor) -> None:
+        """As `_pick`, in one kernel."""
         fixed, size, ids = self._fixed, self.peers.size, ids.long().contiguous()
         self.unsent_ids, self._returns = torch.empty_like(ids), torch.empty_like(ids)
         self._outgoing, self._sent = ids.new_empty(size * fixed.block), ids.new_empty(size)
@@ -219,14 +233,15 @@ class LatencyRoute(Route):
         )  # fmt: skip
 
     def _read_ids(self, token_buffer: Tensor, ids: Tensor) -> None:
+        """Reads each block's row count, and converts the received ids to local expert numbers."""
         fixed, placement, size = self._fixed, self.placement, self.peers.size
         self.unsent_ids = None
         if fused := self.peers.fused:
             self._received, self.ids = self._sent.new_empty(size), self._sent.new_empty(ids.shape)
             return fused(
-                "inbound", ids.numel(), token_buffer, ids.data_ptr(), token_buffer.shape[1], size, fixed.head,
-                fixed.block, ids.shape[1], placement.local, placement.count, self._received,
-                self.ids,
+                "inbound", ids.numel(), token_buffer, ids.data_ptr(), token_buffer.shape[1], size,
+                fixed.head, fixed.block, ids.shape[1], placement.local, placement.count,
+                self._received, self.ids,
             )  # fmt: skip
         self._received = token_buffer.view(size, -1).view(torch.int32)[:, 0].long()
         is_filled = (fixed.places >= 0) & (fixed.places < self._received[:, None])

@@ -1,4 +1,4 @@
-"""The ranks that share a layer's experts, and the moving of rows between them."""
+"""The communicators of the ranks that share a layer's experts, and the all-to-all of rows."""
 
 from __future__ import annotations
 
@@ -18,14 +18,19 @@ from ..executor.pending import Pending
 from ..planner.call import Call
 from .kernels import FusedRows, rows_for
 
-# For the slots of each of the two groups.
+# The most memory that the slots of each of the two communicators may take.
 _SLOT_BYTES = 256 << 20
-# A row's length and dtype, and the exchange's purpose. Ranks compare them as a call's signature.
+# A row's length, its dtype, and the exchange's purpose. The label is part of the call's signature,
+# which ranks compare to detect mismatched calls.
 Label = tuple[int, str, str]
 
 
 class Peers:
-    """Rows cross borders in one group and fan out in another, so that the two overlap."""
+    """This rank's communicators, and the row operations for its device.
+
+    Rows cross borders in the communicator `everyone`, and spread inside this rank's domain in
+    `home`. Using two communicators lets the two hops overlap.
+    """
 
     def __init__(self, parent: dist.ProcessGroup | None, timeout: timedelta | None) -> None:
         self._groups = OwnGroups(parent, timeout)
@@ -40,12 +45,12 @@ class Peers:
         self.rows = rows_for(self.device, getattr(torch, self.backend.fp8))
         self.fused = self.rows.index if isinstance(self.rows, FusedRows) else None
         self.close = self._groups.close
-        # How many times rows have been sent out or back. It is the same on every rank.
+        # How many dispatches and combines have been made. The count is the same on every rank.
         self.exchanges = 0
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Makes the rank's device current, and fails both groups if either does."""
+        """Makes the rank's device current, and fails both communicators if either fails."""
         backend = self.backend
         try:
             if isinstance(backend, DeviceBackend) and not backend.is_active():
@@ -54,7 +59,7 @@ class Peers:
             else:
                 yield
         except HetcclError as error:
-            # Peers may be waiting for this rank in the group that has not failed.
+            # Peers may be waiting for this rank in the communicator that has not failed.
             if failure := self.everyone.health.failure or self.home.health.failure:
                 for group in (self.everyone, self.home):
                     group.health.accept(failure, is_news=True)
@@ -71,6 +76,7 @@ class Peers:
             self.home.health.check()
 
     def name(self, rank: int | None = None) -> str:
+        """Describes `rank`, by default this rank, for an error message."""
         return str(self.everyone.peer_infos[self.rank if rank is None else rank])
 
 
@@ -84,7 +90,11 @@ def all_to_all_rows(
     overlaps: bool,
     counted: bool = False,
 ) -> tuple[Pending, ...]:
-    """Starts an all-to-all of rows of bytes. Unless it `overlaps` work, it stays on this stream."""
+    """Starts an all-to-all of uint8 rows, whose splits `sends` and `receives` are in rows.
+
+    The call stays on the current stream, unless it `overlaps` other work. With `counted`, each
+    block starts with the header that low_latency.py describes.
+    """
     row = outgoing.shape[1]
     splits = tuple(rows * row for rows in sends), tuple(rows * row for rows in receives)
     call = Call("all_to_all", 0, "uint8", 1, None, None, *splits, label, counted)

@@ -15,7 +15,10 @@ _MOST_EXPERTS = 1 << 20
 
 
 def by_rank(experts: Experts, ranks: int) -> list[tuple[int, ...]]:
-    """From their number, from how many each rank holds, or from which."""
+    """Returns the ids of each rank's experts.
+
+    `experts` is the total number of experts, or the number on each rank, or each rank's ids.
+    """
     if isinstance(experts, int):
         experts = [experts // ranks + (rank < experts % ranks) for rank in range(ranks)]
     if len(experts) != ranks:
@@ -36,7 +39,11 @@ def by_rank(experts: Experts, ranks: int) -> list[tuple[int, ...]]:
 
 
 class Placement:
-    """Its tables have an entry for each expert, and a last one for "none"."""
+    """Tables, on the device, that give each expert's rank (`owners`) and local number (`local`).
+
+    Each table has an extra last entry for "no expert". That entry's owner is the number of ranks.
+    Its local number, like that of every remote expert, is the number of local experts.
+    """
 
     def __init__(self, held: list[tuple[int, ...]], rank: int, device: torch.device) -> None:
         self.own, self.count = held[rank], sum(map(len, held))
@@ -49,10 +56,11 @@ class Placement:
         self.owners, self.local = (torch.tensor(each, device=device) for each in (owners, local))
 
     def safe(self, ids: Tensor) -> Tensor:
-        """Indices into the tables, whatever the ids. -1 is the last."""
+        """Clamps ids into indices of the tables. -1 and invalid ids select the last entry."""
         return ids.long().clamp(-1, self.count)
 
     def range_error(self, who: str, least: int, most: int) -> str | None:
+        """Returns an error message if the least or the greatest id is out of range."""
         if least >= -1 and most < self.count:
             return None
         return (

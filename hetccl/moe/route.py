@@ -1,6 +1,7 @@
-"""Where one batch's tokens go. Both modes have this contract.
+"""The interface that the high-throughput and low-latency modes share.
 
-A rank holds a row for each token that reaches it or passes through. Those rows are its arena.
+A rank keeps one row for each token that reaches it or passes through it. These rows are the rank's
+token buffer.
 """
 
 from __future__ import annotations
@@ -20,19 +21,22 @@ from .rows import Terms
 
 
 class Sizes(NamedTuple):
-    """What has reached this rank, where the host knows it."""
+    """How many tokens have reached this rank's experts, in all and for each expert."""
 
     tokens: int
     by_expert: list[int]
 
 
 class Route(ABC):
-    # For each row of the arena, the local number of each of its experts; or the number of local
-    # experts, for one that is not here. With `unsent_ids`, it is known once those have arrived.
+    """Where one batch's tokens go. A route can be used for any number of exchanges."""
+
+    # For each row of the token buffer, its experts' local numbers (see Placement). If the route has
+    # `unsent_ids`, the ids travel with the first dispatch, and `ids` is set when they arrive.
     ids: Tensor
     unsent_ids: Tensor | None = None
-    # The arena's rows by their source's rank and then their token, unless they lie so.
+    # The token buffer's rows sorted by source rank and then by token, or None if already sorted.
     order: Tensor | None = None
+    # None in low-latency mode, where the host never learns the sizes.
     sizes: Sizes | None = None
     # The most tokens that could have arrived.
     capacity: int
@@ -42,10 +46,10 @@ class Route(ABC):
         self._last_exchange: int | None = None
 
     def label(self, op: Operation, row_format: RowFormat) -> Label:
-        """Differs between ranks that use different routes, even if all their sizes are the same.
+        """Returns a label that differs between ranks that use different routes of equal sizes.
 
-        It names the route by how long ago it was last used. A serial number would do as well, but
-        would never repeat, so each call would miss the communicator's cache of plans.
+        The label identifies the route by how many exchanges ago it was last used. A serial number
+        would never repeat, so every call would miss the communicator's cache of plans.
         """
         if self._last_exchange is None:
             which = f"with a new handle for {self.placement.count} experts"
@@ -62,10 +66,16 @@ class Route(ABC):
     def dispatch(
         self, op: Operation, row_format: RowFormat, fill: Callable[[Tensor], None], send_only: bool
     ) -> AbstractContextManager[Tensor]:
-        """Sends the rows that `fill` writes for the rank's tokens. Entering gives the arena."""
+        """Starts sending the rows that `fill` writes for this rank's tokens.
+
+        Entering the returned context waits for the peers' rows, and gives the token buffer.
+        """
 
     @abstractmethod
     def combine(
         self, op: Operation, terms: Terms, out: Tensor, send_only: bool
     ) -> Callable[[], None]:
-        """Sends each arena row's sum back. The call adds those of each token into `out`."""
+        """Starts sending back the sum of `terms` for each row of the token buffer.
+
+        The returned function waits, and adds up each token's returned rows into `out`.
+        """

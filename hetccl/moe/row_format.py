@@ -1,4 +1,4 @@
-"""A token as it travels: one row of bytes."""
+"""The format of a token on the wire: one row of bytes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,12 @@ _ALIGNMENT = 16
 
 
 class RowFormat(NamedTuple):
-    """Its values; if those are FP8, their scales and the name of their format; and a tail."""
+    """The fields of a row, with methods that view each field in a uint8 tensor of rows.
+
+    A row starts with `hidden` values of `dtype`. An FP8 row then has `scales` float32 scales and an
+    int32 that names its FP8 format. The tail is `words` 32-bit words, which hold router weights and
+    then expert ids. The values and the whole row are each padded to 16 bytes.
+    """
 
     hidden: int
     dtype: torch.dtype  # uint8 for FP8

@@ -1,4 +1,4 @@
-"""Packing, quantising and summing rows, for any vendor. On a device nothing here waits for it."""
+"""Gathers, quantises and sums rows on any vendor's device, without waiting for the device."""
 
 from __future__ import annotations
 
@@ -12,22 +12,27 @@ from torch import Tensor
 from .. import _core
 from . import fp8
 
-# Values that are worked on at once: few enough for a processor's cache, or for a small temporary.
+# How many values are processed at once: few enough to fit a CPU's cache, or to keep a device's
+# temporaries small.
 _ON_THE_HOST, _ON_A_DEVICE = 1 << 18, 1 << 25
-# The dtypes that hetccl's own kernels take, as those number them.
+# The dtypes that hetccl's own kernels take, and the number by which the kernels know each.
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class Holes(IntEnum):
-    """What an index of -1 does to its row."""
+    """What a gather does to an output row whose index is -1."""
 
-    NONE = 0  # there is no such index
+    NONE = 0  # no index is -1
     ZERO = 1
-    SKIP = 2  # the row may then hold anything
+    SKIP = 2  # the row's contents are undefined
 
 
 class Terms(NamedTuple):
-    """For each row of a sum, the rows of `source` that it takes, or -1; and their weights."""
+    """The terms of a weighted sum of rows.
+
+    For each output row, `picks` lists the rows of `source` to add, with -1 for none. `weights` has
+    the shape of `picks`.
+    """
 
     source: Tensor
     picks: Tensor
@@ -38,7 +43,7 @@ class Terms(NamedTuple):
         return Terms(self.source, self.picks[rows], weights)
 
     def addresses(self) -> tuple[int, ...]:
-        """For a kernel, which needs dense picks and dense float32 weights."""
+        """Returns a kernel's arguments. Picks and float32 weights must be contiguous."""
         source, weights = self.source, 0 if self.weights is None else self.weights.data_ptr()
         return (
             source.data_ptr(),
@@ -50,11 +55,14 @@ class Terms(NamedTuple):
 
 
 class Rows:
-    """Every tensor has two dimensions, of which the last is dense. Indices are int64."""
+    """The row operations, made of torch's kernels. kernels.py has fused versions.
+
+    Tensors of rows have two dimensions, and are contiguous along the last. Indices are int64.
+    """
 
     def __init__(self, fp8_dtype: torch.dtype) -> None:
         self.fp8_dtype = fp8_dtype
-        # The most that a fused kernel may use, or 0 for all.
+        # The most multiprocessors that a fused kernel may use, or 0 for all.
         self.multiprocessors = 0
 
     def copy(self, source: Tensor, out: Tensor) -> None:
@@ -72,7 +80,7 @@ class Rows:
             _zero(out, index)
 
     def quantise(self, tokens: Tensor, values: Tensor, scales: Tensor, round_up: bool) -> None:
-        """`values` are bytes. With `round_up`, each scale is a power of two."""
+        """Writes FP8 bytes to `values`. With `round_up`, scales are rounded up to powers of two."""
         most = torch.finfo(self.fp8_dtype).max
         for some in blocks(len(tokens), tokens):
             numbers = tokens[some].float().unflatten(1, (-1, fp8.BLOCK))
@@ -85,9 +93,13 @@ class Rows:
     def restore(
         self, source: fp8.Fp8, formats: Tensor, index: Tensor, out: Tensor | fp8.Fp8, holes: Holes
     ) -> None:
-        """Gathers FP8 rows of any format, as numbers or in this rank's format. Values are bytes."""
+        """Gathers FP8 rows of either format, and dequantises or converts them.
+
+        A tensor `out` gets dequantised numbers, and an Fp8 `out` gets this rank's FP8 format. FP8
+        values are passed as uint8.
+        """
         tables, count = fp8.tables(self.fp8_dtype, formats.device), len(formats)
-        # Before the gather, since a row is usually wanted several times.
+        # Convert before gathering, since the gather usually copies each row several times.
         formats = formats.long().clamp_(0, len(fp8.FORMATS) - 1)
         first = out.values if isinstance(out, fp8.Fp8) else out
         whole = first.new_empty(count, first.shape[1])
@@ -103,7 +115,7 @@ class Rows:
             self.gather(source.scales * tables.factors[formats, None], index, out.scales, holes)
 
     def sum(self, terms: Sequence[Terms], out: Tensor) -> None:
-        """In float32, and in the order of the terms."""
+        """Adds up the terms in order, in float32, and writes the result to `out`."""
         if out.is_cpu and out.dtype in FORMATS:
             dtype, placed = str(out.dtype).removeprefix("torch."), map(Terms.addresses, terms)
             return _core.rows_sum(dtype, out.data_ptr(), stride_of(out), *out.shape, *placed)
@@ -120,6 +132,7 @@ def stride_of(rows: Tensor) -> int:
 
 
 def blocks(rows: int, like: Tensor) -> Iterator[slice]:
+    """Splits `rows` rows, each as long as a row of `like`, into slices to process at once."""
     step = max(1, (_ON_THE_HOST if like.is_cpu else _ON_A_DEVICE) // like.shape[1])
     return (slice(first, first + step) for first in range(0, rows, step))
 
