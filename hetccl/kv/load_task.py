@@ -158,7 +158,7 @@ class LoadTask:
             raise copy.copy(self._error)
 
     def _await(self, is_done: Callable[[], bool], what: str, peer: Peer | None) -> None:
-        """Waits for `is_done`, or raises. A timeout blames `peer`, or the store if there is none."""
+        """Waits for `is_done`, or raises. A timeout blames `peer`, or else the store."""
         resources = self._resources
         with self._changed:
             self._changed.wait_for(lambda: is_done() or self._error, resources.timeout)
