@@ -69,7 +69,7 @@ def quantised_both_ways(rank):
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         tokens = (torch.randn(300, 2176) * torch.rand(300, 2176) ** 8).to(dtype)
         for round_up in (False, True):
-            wire, results = moe.cargo.wire_for(2176, dtype, True, 0), []
+            wire, results = moe.exchange.row_format_for(2176, dtype, True, 0), []
             for rows, given in ((plain, tokens), (fused, tokens.cuda())):
                 results.append(out := wire.empty(300, given.device).zero_())
                 rows.quantise(given, wire.values_of(out), wire.scales_of(out), round_up)

@@ -91,7 +91,7 @@ def made(experts=EXPERTS, **options):
 
 def every_case(rank):
     # Two chunks and more, from these few tokens.
-    moe.forwarding._HOST_CHUNK_BYTES = moe.forwarding._DEVICE_CHUNK_BYTES = 8 << 10
+    moe.hops._HOST_CHUNK_BYTES = moe.hops._DEVICE_CHUNK_BYTES = 8 << 10
     ranks = dist.get_world_size()
     uneven = [[11, 0, 5, 4, 2, 9, 8], *[[]] * (ranks - 2), [1, 3, 6, 7, 10]]
     for mode in MODES:
