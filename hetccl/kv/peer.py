@@ -1,7 +1,10 @@
-"""A prefill rank and a decode rank. They are a group of their own, so a death fails no other pair.
+"""The communication between one prefill rank and one decode rank.
 
-KV goes over the group's bulk links, and words over a connection beside them. A send is announced
-first, and the listener then always posts its receive, so a cancelled request leaves none unmatched.
+Each pair has its own communicator, so a rank's death fails only the pairs that it belongs to. KV
+travels over the communicator's bulk links, and JSON messages over a separate connection.
+
+A message announces each send of KV. The other rank always posts the matching receive, even for a
+cancelled request, so no send is ever left unmatched.
 """
 
 from __future__ import annotations
@@ -23,55 +26,70 @@ from ..comm.communicator import Communicator
 from ..common.worker import Then, Worker
 from ..device.contract import Event
 from ..errors import HetcclError, PeerError
-from .ferry import Ferry
+from .copier import Copier
 
 
 class Peer:
-    def __init__(self, group: Communicator, rank: int, ferry: Ferry) -> None:
-        """`rank` is the other's, as the user numbers it."""
-        self.rank, self._group, self._ferry, self._other = rank, group, ferry, 1 - group.rank
+    """The other rank of a pair, and the four threads that communicate with that rank."""
+
+    def __init__(self, group: Communicator, rank: int, copier: Copier) -> None:
+        """`rank` is the peer's rank in the group that the user gave the connector."""
+        self.rank, self._group, self._copier, self._other = rank, group, copier, 1 - group.rank
         self.info, self.health = group.peer_infos[self._other], group.health
         self._connection = group.links.connection(self._other)
-        self._tags, self._losing = itertools.count(), threading.Lock()
-        # Why nothing more can be done with it, and whether that is only because one end closed.
+        self._tags, self._lost_lock = itertools.count(), threading.Lock()
+        # `lost` says why the peer can no longer be used. `has_left` is true if the reason is only
+        # that one of the two ranks closed its connector.
         self.lost: HetcclError | None = None
         self.has_left = False
 
-    def start(self, hear: Callable[[Peer, Message], None], on_lost: Callable[[Peer], None]) -> None:
-        self._hear, self._on_lost = hear, on_lost
-        # A waiter for each direction, or a long send would hold up the news of a receive.
-        self._outbox, self._listener, *self._waiters = (
-            Worker(name, self._ferry.enter_thread) for name in ("tell", "listen", "take", "ship")
+    def start(
+        self, on_message: Callable[[Peer, Message], None], on_lost: Callable[[Peer], None]
+    ) -> None:
+        """Starts the threads. `on_message` runs on the receiver thread, and `on_lost` on any."""
+        self._on_message, self._on_lost = on_message, on_lost
+        # Each direction has its own waiting thread. Otherwise a long send would delay the callback
+        # of a finished receive.
+        self._sender, self._receiver, *self._waiters = (
+            Worker(name, self._copier.enter_thread)
+            for name in ("send", "receive", "wait-in", "wait-out")
         )
-        self._listener.submit(self._listen, self._lose_on)
+        self._receiver.submit(self._receive_messages, self._lose_on)
 
-    def tell(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
+    def send_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
+        """Queues a message about request `number`. The `attached` bytes follow the JSON."""
         message = encode({"type": kind, "number": number, "attached": len(attached), **fields})
-        self._outbox.submit(partial(self._write, message + attached), self._lose_on)
+        self._sender.submit(partial(self._write, message + attached), self._lose_on)
 
-    def ship(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
+    def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
+        """Announces and sends a layer's KV. Calls `then` when the send has ended."""
         tag = next(self._tags)
-        self.tell("layer", number, layer=layer, tag=tag, nbytes=rows.nbytes)
-        self._outbox.submit(partial(self._transfer, rows, True, tag, then), self._lose_on)
+        self.send_message("layer", number, layer=layer, tag=tag, nbytes=rows.nbytes)
+        self._sender.submit(partial(self._transfer, rows, True, tag, then), self._lose_on)
 
-    def take(self, message: Message, target: Tensor, mark: Event | None, then: Then) -> None:
-        """From the listener, for a message that announces a layer."""
-        with self._ferry.after(mark):
+    def receive_layer(
+        self, message: Message, target: Tensor, event: Event | None, then: Then
+    ) -> None:
+        """Receives the layer that `message` announces. Call it on the receiver thread.
+
+        `target` is written only after `event`.
+        """
+        with self._copier.after(event):
             self._transfer(target, False, message["tag"], then)
 
-    def drop(self, message: Message) -> None:
-        """For a message about a request that has ended."""
+    def discard(self, message: Message) -> None:
+        """Ignores a message about an ended request, but still receives any KV that it announces."""
         if message["type"] == "layer":
             nowhere = torch.empty(message["nbytes"], dtype=torch.uint8, device="cpu")
-            self.take(message, nowhere, None, lambda error: None)
+            self.receive_layer(message, nowhere, None, lambda error: None)
 
     def close(self) -> None:
         self._lose(self.health.local_error(HetcclError, "the KV connector was closed"), True)
-        self._outbox.close(self.health.timeout)
+        self._sender.close(self.health.timeout)
         self._group.leave()
         with suppress(OSError):
             self._connection.socket.shutdown(socket.SHUT_RDWR)
-        self._listener.close(self.health.timeout)
+        self._receiver.close(self.health.timeout)
         for waiter in self._waiters:
             waiter.close(2 * self.health.timeout)
         self._connection.socket.close()
@@ -96,27 +114,29 @@ class Peer:
                 if self.lost:
                     return
 
-    def _listen(self) -> None:
+    def _receive_messages(self) -> None:
         self._connection.timeout = math.inf
         while True:
             message = self._connection.receive()
             message["attached"] = self._connection.read(message["attached"])
-            self._hear(self, message)
+            self._on_message(self, message)
 
     def _lose_on(self, error: Exception | None) -> None:
+        """On an error, marks the peer as lost, and works out whether the peer closed or failed."""
         if not error or self.lost:
             return
         health, rank = self.health, self.info.rank
         if not isinstance(error, OSError | HetcclError):
             health.fail_on(error, f"moving KV with {self.info}")
-        # Asked twice, since a rank that crashes says why and then says goodbye too.
+        # `failed` is checked again afterwards, because a crashing rank first reports its failure
+        # and then also says goodbye.
         if not health.failed and health.hears_that_it_left(rank) and not health.failed:
             cause = f"{self.info} has closed its KV connector"
             return self._lose(health.local_error(PeerError, cause, [rank]), True)
         self._lose(health.fail_unless_explained(f"{health.me} lost {self.info}", [rank]), False)
 
     def _lose(self, error: HetcclError, has_left: bool) -> None:
-        with self._losing:
+        with self._lost_lock:
             if self.lost:
                 return
             self.has_left, self.lost = has_left, error

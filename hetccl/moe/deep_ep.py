@@ -1,7 +1,7 @@
-"""DeepEP's `Buffer`, on hetccl. The names in `__all__` are public; see docs/moe.md.
+"""DeepEP's `Buffer` API on top of hetccl. The names in `__all__` are public; see docs/moe.md.
 
-Calls run on the caller's stream, so the arguments that tune DeepEP's streams, queue pairs and
-buffer sizes are taken and have no effect.
+Calls run on the caller's stream. Arguments that tune DeepEP's streams, queue pairs and buffer sizes
+are accepted and ignored.
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..c10d.gathering import member_of
-from . import cargo, layouts
+from . import exchange, layouts
 from .deep_ep_events import EventHandle, EventOverlap
-from .errand import Errand
-from .forwarding import Forwarder
 from .fp8 import BLOCK, Fp8
 from .group import Handle
-from .latency import LatencyRoute, Mailboxes
+from .high_throughput import ThroughputRoute
+from .hops import HopFinder
+from .low_latency import FixedBuffers, LatencyRoute
+from .operation import Operation
 from .peers import Peers
 from .placement import Placement, by_rank
 from .route import Route
-from .throughput import ThroughputRoute
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "install"]
 
@@ -39,7 +39,8 @@ _UNSUPPORTED = {
     "use_logfmt": "it has no LogFMT",
     "zero_copy": "it has no zero-copy combine",
 }
-# int64 holds every value of these, so no id out of range can turn into -1.
+# The accepted dtypes of expert ids. int64 holds all of their values, so converting cannot turn an
+# invalid id into -1, as it could with uint64.
 _ID_DTYPES = (
     torch.int64,
     torch.int32,
@@ -52,7 +53,10 @@ _ID_DTYPES = (
 
 
 def install(replace: bool = False) -> None:
-    """Makes `import deep_ep` give this module's classes. Call it before importing their user."""
+    """Makes `import deep_ep` give this module's classes. Call it before importing Megatron.
+
+    If the real DeepEP is installed, this raises unless `replace` is true.
+    """
     if getattr(sys.modules.get("deep_ep"), "Buffer", None) is Buffer:
         return
     if not replace and ("deep_ep" in sys.modules or find_spec("deep_ep")):
@@ -66,6 +70,8 @@ def install(replace: bool = False) -> None:
 
 
 class Config:
+    """DeepEP's tuning parameters, which hetccl accepts and ignores."""
+
     def __init__(self, num_sms: int = 0, *tuning: int, **named: int) -> None:
         self.num_sms = num_sms
 
@@ -76,8 +82,10 @@ class Config:
 
 
 class _LowLatencyHandle(NamedTuple):
+    """What `low_latency_dispatch` passes on to `low_latency_combine`."""
+
     route: Route
-    # It is there once the tokens have arrived.
+    # Empty until the tokens have arrived, and then holds their layout.
     layout: list[layouts.Layout]
 
 
@@ -88,7 +96,10 @@ def _refuse(options: dict[str, Any]) -> None:
 
 
 class Buffer:
-    """`group` may be of any backend. Handles are opaque."""
+    """A replacement for `deep_ep.Buffer`, whose methods take and return what DeepEP's do.
+
+    `group` may be of any c10d backend. Handles are opaque, unlike DeepEP's tuples.
+    """
 
     num_sms = 0
 
@@ -107,16 +118,16 @@ class Buffer:
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self._peers = Peers(group, None)
-        self._forwarders: dict[int, tuple[Placement, Forwarder]] = {}
-        self._boxes: dict[tuple[object, ...], Mailboxes] = {}
+        self._hop_finders: dict[int, tuple[Placement, HopFinder]] = {}
+        self._fixed: dict[tuple[object, ...], FixedBuffers] = {}
 
     def destroy(self) -> None:
         self._peers.close()
-        self._boxes.clear()
+        self._fixed.clear()
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """It caps the kernels of high-throughput calls."""
+        """Limits how many multiprocessors the kernels of high-throughput calls may use."""
         Buffer.num_sms = new_num_sms
 
     @staticmethod
@@ -136,7 +147,7 @@ class Buffer:
         return 0
 
     def clean_low_latency_buffer(self, *shape: int, **named: int) -> None:
-        """hetccl's buffers need no cleaning."""
+        """Does nothing, since hetccl's buffers need no cleaning."""
 
     def get_dispatch_layout(
         self, topk_idx: Tensor, num_experts: int, previous_event: EventOverlap | None = None,
@@ -165,17 +176,17 @@ class Buffer:
         dtype = values.dtype if values is tokens else None
         if handle:
             self._check(values, handle._route.tokens)
-            with cargo.send(Errand("dispatch"), handle._route, tokens, None) as arrived:
+            with exchange.send(Operation("dispatch"), handle._route, tokens, None) as arrived:
                 rows = arrived.unpacked(handle._layout, dtype)
             return rows, None, None, None, None, self._end(async_finish)
         if topk_idx is None or topk_weights is None or num_tokens_per_expert is None:
             raise ValueError("dispatch needs a handle, or topk_idx, topk_weights and their layout")
         self._check(values, len(topk_idx))
-        placement, forwarder = self._placed(len(num_tokens_per_expert))
+        placement, hop_finder = self._placed(len(num_tokens_per_expert))
         with self._peers.active():
-            found = forwarder.find(self._ids(topk_idx), 2 * values.shape[1])
+            found = hop_finder.find(self._ids(topk_idx), 2 * values.shape[1])
         route = ThroughputRoute(self._peers, placement, found)
-        with cargo.send(Errand("dispatch"), route, tokens, topk_weights) as arrived:
+        with exchange.send(Operation("dispatch"), route, tokens, topk_weights) as arrived:
             if 0 < num_worst_tokens < route.capacity:
                 raise ValueError(
                     f"{route.capacity} tokens came, but num_worst_tokens={num_worst_tokens}"
@@ -196,7 +207,7 @@ class Buffer:
         self._begin(previous_event, Buffer.num_sms)
         self._check(x, len(handle._layout.picks))
         back = partial(
-            cargo.send_back, Errand("combine"), handle._route, handle._layout, weights=None
+            exchange.send_back, Operation("combine"), handle._route, handle._layout, weights=None
         )
         total, weights = back(x)(), None if topk_weights is None else back(topk_weights)()
         for term in [bias] if isinstance(bias, Tensor) else bias or ():
@@ -218,19 +229,19 @@ class Buffer:
             raise ValueError(
                 f"use_ue8m0 needs round_scale, and a hidden size that {4 * BLOCK} divides"
             )
-        widest = cargo.wire_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
-        if (key := (most, num_experts, widest)) not in self._boxes:
-            self._boxes[key] = Mailboxes(self._peers, self._placed(num_experts)[0], most, widest)
-        route = LatencyRoute(boxes := self._boxes[key], self._ids(topk_idx))
-        scaling: cargo.Quantising = "powers of two" if round_scale else "exact"
-        errand = Errand("low_latency_dispatch")
-        arrival = cargo.send(errand, route, x, None, scaling if use_fp8 else "no", return_recv_hook)
+        widest = exchange.row_format_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
+        if (key := (most, num_experts, widest)) not in self._fixed:
+            self._fixed[key] = FixedBuffers(self._peers, self._placed(num_experts)[0], most, widest)
+        route = LatencyRoute(fixed := self._fixed[key], self._ids(topk_idx))
+        scaling: exchange.Quantising = "powers of two" if round_scale else "exact"
+        op = Operation("low_latency_dispatch")
+        arrival = exchange.send(op, route, x, None, scaling if use_fp8 else "no", return_recv_hook)
         shape, handle = (len(route.placement.own), route.capacity), _LowLatencyHandle(route, [])
-        out = cargo.room_for(
+        out = exchange.allocate_rows(
             route, shape[0] * shape[1], hidden, None if use_fp8 else x.dtype, hidden // BLOCK
         )
         counts = x.new_empty(shape[0], dtype=torch.int32)
-        # DeepEP's scales lie token by token, as its matrix products want them.
+        # DeepEP returns scales in column-major order, as its matrix multiplications require.
         kind, columns = (
             (torch.int32, hidden // BLOCK // 4) if use_ue8m0 else (torch.float32, hidden // BLOCK)
         )
@@ -240,7 +251,7 @@ class Buffer:
             with arrival as arrived:
                 handle.layout.append(layout := layouts.batched(route))
                 arrived.unpack(layout, out)
-            boxes.watch_overflow(counts.copy_(layout.counts).max() - route.capacity)
+            fixed.watch_overflow(counts.copy_(layout.counts).max() - route.capacity)
             if isinstance(out, Fp8):
                 exponents = (
                     (out.scales.view(torch.int32) >> 23).byte().view(kind) if use_ue8m0 else None
@@ -274,20 +285,22 @@ class Buffer:
             raise ValueError(
                 f"out is {out.dtype} {list(out.shape)}; it must be {x.dtype} {list(shape)}"
             )
-        # The weights go to the experts, so that a token comes back from each rank only once.
-        errand = Errand("low_latency_combine")
-        with cargo.send(errand, route, topk_weights[:, :1].float(), topk_weights) as arrived:
+        # Send the weights to the experts' ranks first. Each rank can then add up its own experts'
+        # rows, and return only one row for each token.
+        op = Operation("low_latency_combine")
+        with exchange.send(op, route, topk_weights[:, :1].float(), topk_weights) as arrived:
             weights = arrived.weights()
-        total = cargo.send_back(errand, route, layout, rows, weights, out, return_recv_hook)
+        total = exchange.send_back(op, route, layout, rows, weights, out, return_recv_hook)
         return out, *self._hooked(total, return_recv_hook, async_finish)
 
-    def _placed(self, experts: int) -> tuple[Placement, Forwarder]:
-        if experts not in self._forwarders:
+    def _placed(self, experts: int) -> tuple[Placement, HopFinder]:
+        """Returns the even placement of `experts` experts, and its hop finder. Both are cached."""
+        if experts not in self._hop_finders:
             if experts % self.group_size:
                 raise ValueError(f"{experts} experts do not divide among {self.group_size} ranks")
             placement = Placement(by_rank(experts, self.group_size), self.rank, self._peers.device)
-            self._forwarders[experts] = placement, Forwarder(self._peers, placement, None)
-        return self._forwarders[experts]
+            self._hop_finders[experts] = placement, HopFinder(self._peers, placement, None)
+        return self._hop_finders[experts]
 
     def _ids(self, topk_idx: Tensor) -> Tensor:
         if topk_idx.dtype not in _ID_DTYPES:
@@ -314,6 +327,7 @@ class Buffer:
     def _hooked(
         self, receive: Callable[[], object], as_hook: bool, async_finish: bool
     ) -> tuple[EventOverlap, Callable[[], object] | None]:
+        """Runs `receive` now, or returns it as the hook that the caller will run later."""
         if not as_hook:
             receive()
         return self._end(async_finish), receive if as_hook else None

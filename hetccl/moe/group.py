@@ -1,4 +1,4 @@
-"""What users call: a group with two verbs."""
+"""The public API of hetccl.moe: a Group, its `dispatch` and `combine`, and their results."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..c10d.gathering import member_of
-from ..c10d.own_group import agree, wait_for
+from ..c10d.gathering import gather_json, member_of, require_same
+from ..c10d.own_group import wait_for
 from ..comm.requests import SUM
 from ..common.torch_internals import never_traced
-from . import cargo, layouts
-from .errand import ROWS, WEIGHTS, Errand
-from .forwarding import Forwarder
+from . import exchange, layouts
 from .fp8 import Fp8
 from .gradients import Combine, Dispatch
-from .latency import LatencyRoute, Mailboxes
+from .high_throughput import ThroughputRoute
+from .hops import HopFinder
+from .low_latency import FixedBuffers, LatencyRoute
+from .operation import ROWS, WEIGHTS, Operation
 from .peers import Peers
 from .placement import Experts, Placement, by_rank
 from .route import Route
-from .throughput import ThroughputRoute
 
 _Result = TypeVar("_Result")
 _CHOICES = {
@@ -38,36 +38,41 @@ _combined: Callable[..., Tensor] = Combine.apply
 
 
 class Handle:
-    """All that `combine` needs. It holds none of the group's buffers, and can be used again."""
+    """The record of a dispatch, which `combine` needs to send the experts' outputs back.
+
+    A handle holds none of the group's buffers, so it can be kept and used again.
+    """
 
     def __init__(
-        self, route: Route, layout: layouts.Layout, weights: Tensor, link: Tensor | None = None
+        self, route: Route, layout: layouts.Layout, weights: Tensor, anchor: Tensor | None = None
     ) -> None:
-        self._route, self._layout, self._weights, self._link = route, layout, weights, link
+        self._route, self._layout, self._weights, self._anchor = route, layout, weights, anchor
 
     @property
     def offsets(self) -> Tensor | None:
-        """In the expert-major layout: where each expert's rows begin, and where the last end."""
+        """The first row of each local expert, and then the end of the last. None if flat."""
         return self._layout.offsets
 
     @property
     def ids(self) -> Tensor:
-        """For each row, the local number of each of its token's experts, or -1 if not here."""
+        """For each row, its token's experts as local numbers, with -1 for remote experts."""
         ids = self._route.ids
         return self._by_row(ids.where(ids < len(self._route.placement.own), -1), -1)
 
     @property
     def weights(self) -> Tensor:
-        """For each row, its token's weights, or 0 for an expert that is not here."""
+        """For each row, its token's router weights, with 0 for remote experts."""
         return self._by_row(self._weights, 0)
 
-    def _by_row(self, of_arena: Tensor, hole: int) -> Tensor:
-        return torch.cat([of_arena, of_arena.new_full((1, of_arena.shape[1]), hole)])[
+    def _by_row(self, buffer_rows: Tensor, hole: int) -> Tensor:
+        return torch.cat([buffer_rows, buffer_rows.new_full((1, buffer_rows.shape[1]), hole)])[
             self._layout.picks
         ]
 
 
 class Dispatched(NamedTuple):
+    """The rows for this rank's experts, each expert's number of rows, and the handle."""
+
     tokens: Tensor | Fp8
     counts: Tensor
     handle: Handle
@@ -75,12 +80,13 @@ class Dispatched(NamedTuple):
 
 @never_traced
 class InFlight(Generic[_Result]):
-    """A call that has only sent."""
+    """A call made with `send_only=True`, which has started sending but has not yet received."""
 
     def __init__(self, finish: Callable[[], _Result]) -> None:
         self._finish, self._results = finish, list[_Result]()
 
     def complete(self) -> _Result:
+        """Finishes the call, and returns its result. Later calls return the same result."""
         if not self._results:
             self._results.append(self._finish())
             del self._finish
@@ -89,7 +95,11 @@ class InFlight(Generic[_Result]):
 
 @never_traced
 class Group:
-    """One serves every layer of its shape. All ranks of `group` make it, and each of its calls."""
+    """Sends tokens to experts on other ranks, and combines the experts' outputs.
+
+    Every rank of `group` must construct it, and make the same calls in the same order. One Group
+    serves all MoE layers of the same shape. docs/moe.md describes the arguments.
+    """
 
     def __init__(
         self,
@@ -119,7 +129,9 @@ class Group:
                 raise ValueError(f"{name}={given!r} is not one of: {', '.join(map(str, choices))}")
         if mode == "auto":
             mode = "low_latency" if max_tokens <= _MOST_FOR_LOW_LATENCY else "high_throughput"
-        wires = [cargo.wire_for(hidden, dtype, each, 2 * topk) for each in (False, fp8)]
+        row_formats = [
+            exchange.row_format_for(hidden, dtype, each, 2 * topk) for each in (False, fp8)
+        ]
         held = by_rank(experts, member_of(group).size())
         self.mode, self._hidden, self._topk, self._dtype = mode, hidden, topk, dtype
         self._is_flat, self._alignment, self._fp8 = layout == "flat", alignment, fp8
@@ -129,19 +141,20 @@ class Group:
         placed = f"{sum(map(len, held))} (placed as {digest})"
         shared = {**sizes, "alignment": 0, "dtype": str(dtype), "mode": mode, "fp8": fp8}
         try:
-            agree(peers.everyone, "hetccl.moe.Group", {**shared, "experts": placed})
+            gathered = gather_json({**shared, "experts": placed}, peers.everyone)
+            require_same(gathered, peers.everyone.peer_infos, "hetccl.moe.Group")
         except ValueError:
             peers.close()
             raise
         self._placement = placement = Placement(held, peers.rank, peers.device)
         self.device, self.local_experts = peers.device, placement.own
         self._load = torch.zeros(len(placement.own), dtype=torch.int64, device="cpu")
-        self._boxes = None
+        self._fixed = None
         if mode == "low_latency":
-            widest = max(wires, key=lambda wire: wire.nbytes)
-            self._boxes = Mailboxes(peers, placement, max_tokens, widest)
+            widest = max(row_formats, key=lambda row_format: row_format.nbytes)
+            self._fixed = FixedBuffers(peers, placement, max_tokens, widest)
             self._load = self._load.to(peers.device)
-        self._forwarder = Forwarder(peers, placement, max_tokens)
+        self._hop_finder = HopFinder(peers, placement, max_tokens)
 
     @overload
     def dispatch(
@@ -165,7 +178,12 @@ class Group:
         dequantise: bool = True,
         send_only: bool = False,
     ) -> Dispatched | InFlight[Dispatched]:
-        """Sends each token to its experts: by `topk_ids`, or else as `handle`'s tokens went."""
+        """Sends each token to its experts, and returns the rows for this rank's experts.
+
+        `tokens` is [tokens, hidden]. `topk_ids` and `topk_weights` are [tokens, topk], and an id of
+        -1 selects no expert. Given a `handle` in place of ids, the tokens follow the route of that
+        earlier dispatch.
+        """
         if (topk_ids is None) == (handle is None) or (not handle and topk_weights is None):
             raise ValueError("dispatch takes topk_ids and topk_weights, or else an earlier handle")
         if not dequantise and not self._fp8:
@@ -175,25 +193,25 @@ class Group:
         self._check("topk_ids", topk_ids, (count, self._topk), [torch.int64, torch.int32])
         self._check("topk_weights", topk_weights, (count, self._topk), _CHOICES["dtype"])
         weights = None if topk_weights is None else topk_weights.float()
-        errand = Errand.differentiable("dispatch", tokens, weights, is_idle=not count)
+        op = Operation.differentiable("dispatch", tokens, weights, is_idle=not count)
         has_grad = torch.is_grad_enabled()
-        route = handle._route if handle else self._route(topk_ids, errand.needs)
-        quantising: cargo.Quantising = "exact" if self._fp8 else "no"
-        arrival = cargo.send(errand, route, tokens, weights, quantising, send_only)
+        route = handle._route if handle else self._route(topk_ids, op.needs)
+        quantising: exchange.Quantising = "exact" if self._fp8 else "no"
+        arrival = exchange.send(op, route, tokens, weights, quantising, send_only)
 
         def finish() -> Dispatched:
             with arrival as arrived:
                 layout = handle._layout if handle else self._lay_out(route)
                 rows = arrived.unpacked(layout, self._dtype if dequantise else None)
                 received = handle._weights if handle and weights is None else arrived.weights()
-            link = None
-            if has_grad and errand.needs & (ROWS | WEIGHTS) and isinstance(rows, Tensor):
+            anchor = None
+            if has_grad and op.needs & (ROWS | WEIGHTS) and isinstance(rows, Tensor):
                 results = (rows, rows.new_empty(0), *([] if weights is None else [received]))
-                for_weights = None if weights is None else errand.tracked(weights, WEIGHTS)
-                inputs = errand.tracked(tokens, ROWS), for_weights
-                rows, link, *tied = _dispatched(route, layout, results, *inputs)
+                for_weights = None if weights is None else op.tracked(weights, WEIGHTS)
+                inputs = op.tracked(tokens, ROWS), for_weights
+                rows, anchor, *tied = _dispatched(route, layout, results, *inputs)
                 received = tied[0] if tied else received
-            return Dispatched(rows, layout.counts, Handle(route, layout, received, link))
+            return Dispatched(rows, layout.counts, Handle(route, layout, received, anchor))
 
         return InFlight(finish) if send_only else finish()
 
@@ -210,23 +228,30 @@ class Group:
     def combine(
         self, expert_out: Tensor, handle: Handle, *, send_only: bool = False
     ) -> Tensor | InFlight[Tensor]:
-        """Each token's sum of its experts' rows: weighted, unless the layout is flat."""
+        """Returns the sum of the experts' outputs for each of this rank's tokens.
+
+        `expert_out` has a row for each dispatched row. The sum applies the router weights, unless
+        the layout is flat.
+        """
         route, layout, weights = self._own(handle)._route, handle._layout, handle._weights
         self._check("expert_out", expert_out, (len(layout.picks), self._hidden), [self._dtype])
         applied = None if self._is_flat else weights
         is_idle = not (route.tokens and len(expert_out) and self.local_experts)
-        errand = Errand.differentiable("combine", expert_out, None, is_idle)
-        total = cargo.send_back(errand, route, layout, expert_out, applied, send_only=send_only)
+        op = Operation.differentiable("combine", expert_out, None, is_idle)
+        total = exchange.send_back(op, route, layout, expert_out, applied, send_only=send_only)
 
         def finish() -> Tensor:
-            summed = total()  # It also brings the other ranks' needs.
-            rows = errand.tracked(expert_out, ROWS)
-            return _combined(route, layout, (summed,), rows, weights, handle._link)
+            summed = total()  # This also merges the other ranks' needs into `op`.
+            rows = op.tracked(expert_out, ROWS)
+            return _combined(route, layout, (summed,), rows, weights, handle._anchor)
 
         return InFlight(finish) if send_only else finish()
 
     def load(self, reset: bool = False) -> Tensor:
-        """How many tokens each expert of every rank has been sent. It waits for the device."""
+        """Returns how many tokens each expert, on any rank, has been sent.
+
+        Every rank must call it, and it waits for the device.
+        """
         every = torch.zeros(self._placement.count, dtype=torch.int64, device="cpu")
         every[list(self.local_experts)] = self._load.cpu()
         self.check()
@@ -236,21 +261,22 @@ class Group:
         return every
 
     def stats(self) -> dict[str, object]:
-        """As `hetccl.stats`, for the group's calls across borders."""
+        """As `hetccl.stats`, for the communicator that spans all of the group's ranks."""
         return self._peers.everyone.stats()
 
     def check(self) -> None:
-        """Waits for the device, and raises if an earlier call has turned out to be wrong."""
-        if self._boxes:
+        """Waits for the device, and raises any error that has been found in an earlier call."""
+        if self._fixed:
             self._load.cpu()
-            self._boxes.check()
+            self._fixed.check()
         self._peers.check()
 
     def close(self) -> None:
-        boxes, self._boxes = self._boxes, None
+        """Frees the group's buffers. Raises if the device has found an unreported bad id."""
+        fixed, self._fixed = self._fixed, None
         self._peers.close()
-        if boxes and not self._peers.everyone.health.failed:
-            boxes.check()
+        if fixed and not self._peers.everyone.health.failed:
+            fixed.check()
 
     def __enter__(self) -> Group:
         return self
@@ -261,9 +287,9 @@ class Group:
     def _route(self, ids: Tensor | None, needs: int) -> Route:
         assert ids is not None
         with self._peers.active():
-            if self._boxes:
-                return LatencyRoute(self._boxes, ids)
-            found = self._forwarder.find(ids, self._hidden * self._dtype.itemsize, needs)
+            if self._fixed:
+                return LatencyRoute(self._fixed, ids)
+            found = self._hop_finder.find(ids, self._hidden * self._dtype.itemsize, needs)
         return ThroughputRoute(self._peers, self._placement, found)
 
     def _lay_out(self, route: Route) -> layouts.Layout:

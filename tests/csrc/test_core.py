@@ -276,10 +276,10 @@ def test_an_aborted_stream_is_released():
     _core.guard_watch_stream(guard, finished.address, finished)
     for _ in range(_core.RING_SLOTS + 1):
         _, (wait, _) = queue_a_send(guard, link)
-    assert not _core.counter_wait(*wait, 0)
+    assert not _core.guard_wait_stream(guard, *wait, 0)
     _core.guard_enqueued(guard, 1)
     _core.guard_fail(guard)
-    assert _core.counter_wait(*wait, PATIENCE)
+    assert _core.guard_wait_stream(guard, *wait, PATIENCE)
 
 
 def test_a_relay_reports_each_change_once():
