@@ -13,10 +13,10 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GatherOptions
 from torch.nn import SyncBatchNorm
 
 from hetccl.c10d.process_group import Group
+from hetccl.common.torch_internals import GatherOptions
 
 
 def divert_patches(npu_c10d: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,23 +84,15 @@ class CudaBackend(GpuBackend):
         finally:
             self._driver.cuCtxPopCurrent()
 
-    def handle(self, block: torch.Tensor) -> bytes:
-        with self.active():
-            handle = checked(self._driver.cuIpcGetMemHandle(block.data_ptr()))
+    def export_ipc(self, address: int) -> bytes:
+        handle = checked(self._driver.cuIpcGetMemHandle(address))
         return ctypes.string_at(handle.getPtr(), gpu.IPC_HANDLE_BYTES)
 
-    @contextmanager
-    def dma_buf(self, block: torch.Tensor) -> Iterator[tuple[int, int]]:
+    def export_dma_buf(self, address: int, nbytes: int) -> tuple[int, int]:
         if not self._attribute("DMA_BUF_SUPPORTED"):
             raise HetcclError("the GPU's driver has no dma-buf")
-        export = self._driver.cuMemGetHandleForAddressRange
         kind = self._driver.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
-        with self.active():
-            fd = int(checked(export(block.data_ptr(), block.nbytes, kind, 0)))
-        try:
-            yield fd, 0
-        finally:
-            os.close(fd)
+        return int(checked(self._driver.cuMemGetHandleForAddressRange(address, nbytes, kind, 0))), 0
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -122,24 +113,24 @@ class CudaBackend(GpuBackend):
     def _unpin(self, memory: HostMemory) -> None:
         self._driver.cuMemHostUnregister(memory.address)
 
-    def _allocate(self, nbytes: int) -> int:
-        pointer = int(checked(self._driver.cuMemAlloc(nbytes)))
-        if pointer % PAGE:
+    def allocate(self, nbytes: int) -> int:
+        address = int(checked(self._driver.cuMemAlloc(nbytes)))
+        if address % PAGE:
             # A dma-buf begins at a page, and only a short block is ever packed among others. It is
             # kept, since to free it now would wait for the device's streams.
-            packed, pointer = pointer, int(checked(self._driver.cuMemAlloc(max(nbytes, 2 << 20))))
-            self._packed[pointer] = packed
-        return pointer
+            packed, address = address, int(checked(self._driver.cuMemAlloc(max(nbytes, 2 << 20))))
+            self._packed[address] = packed
+        return address
 
-    def _free(self, pointer: int) -> None:
-        self._driver.cuMemFree(pointer)
-        if pointer in self._packed:
-            self._driver.cuMemFree(self._packed.pop(pointer))
+    def free(self, address: int) -> None:
+        self._driver.cuMemFree(address)
+        if address in self._packed:
+            self._driver.cuMemFree(self._packed.pop(address))
 
-    def _open(self, handle: bytes) -> int:
+    def open_ipc(self, handle: bytes) -> int:
         theirs = self._driver.CUipcMemHandle()
         (ctypes.c_char * gpu.IPC_HANDLE_BYTES).from_address(theirs.getPtr()).raw = handle
         return int(checked(self._driver.cuIpcOpenMemHandle(theirs, gpu.LAZY_PEER_ACCESS)))
 
-    def _close(self, pointer: int) -> None:
-        self._driver.cuIpcCloseMemHandle(pointer)
+    def close_ipc(self, address: int) -> None:
+        self._driver.cuIpcCloseMemHandle(address)

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hetccl.backend import TorchBackend
-from hetccl.device.contract import NEVER, DirectBackend, Event, Joining, Stream
-from hetccl.device.memory import PAGE, HostMemory
+from hetccl.backend import IpcBackend, RdmaBackend
+from hetccl.common import torch_internals
+from hetccl.device.contract import NEVER, Event, Joining, Stream
+from hetccl.device.memory import HostMemory
 from hetccl.device.native_call import DriverCalls, LibraryCalls
 from hetccl.device.stream import WrappedStream
 
@@ -44,14 +45,11 @@ _spare_streams: dict[torch.device, list[Stream]] = {}
 class GpuStream(WrappedStream):
     def __init__(self, driver: Any, stream: torch.cuda.Stream, backend: GpuBackend) -> None:
         super().__init__(torch.cuda, stream, backend.device)
-        self._driver, self.handle, self.signals = (
-            driver,
-            stream.cuda_stream,
-            backend.driver_calls.signals,
-        )
+        self._driver, self.handle = driver, stream.cuda_stream
+        self.signals = backend.driver_calls.signals
 
 
-class GpuBackend(TorchBackend, DirectBackend):
+class GpuBackend(IpcBackend, RdmaBackend):
     preference = 10
     device_type = "cuda"
     driver_calls: DriverCalls
@@ -59,18 +57,13 @@ class GpuBackend(TorchBackend, DirectBackend):
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
         self._callers_streams: dict[int, Stream] = {}
-        self.reaches = [
-            self._identity(other)
-            for other in range(torch.cuda.device_count())
-            if other == self._index or torch.cuda.can_device_access_peer(self._index, other)
-        ]
         shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
         self.seat = f"{self.identity}/{os.environ.get('NCCL_HOSTID', '')}/{rank if shares else ''}"
         gpu: Any = torch.cuda.get_device_properties(self._index)
         self.pci_address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
-    def _identity(self, index: int) -> str:
-        return str(torch.cuda.get_device_properties(index).uuid)
+    def can_access_peer(self, index: int) -> bool:
+        return torch.cuda.can_device_access_peer(self._index, index)
 
     def library_version(self) -> str:
         return ".".join(map(str, torch.cuda.nccl.version()))
@@ -86,7 +79,7 @@ class GpuBackend(TorchBackend, DirectBackend):
             return kind(joining.store, joining.rank, joining.size, options)
 
     def library_calls(self, library: Any) -> LibraryCalls | None:
-        return nccl.calls_on(library, str(torch._C.__file__))
+        return nccl.calls_on(library, torch_internals.loaded_library_path())
 
     def can_fold(self, dtype: torch.dtype) -> bool:
         return True
@@ -109,16 +102,16 @@ class GpuBackend(TorchBackend, DirectBackend):
     # The public forms in torch.cuda of what these five use take microseconds.
 
     def callers_stream(self) -> Stream:
-        handle = torch._C._cuda_getCurrentRawStream(self._index)
+        handle = torch_internals.raw_current_stream(self._index)
         if handle not in self._callers_streams:
             self._callers_streams[handle] = self._wrap(torch.cuda.current_stream(self.device))
         return self._callers_streams[handle]
 
     def is_active(self) -> bool:
-        return torch._C._cuda_getDevice() == self._index
+        return torch_internals.current_gpu() == self._index
 
     def capturing(self) -> bool:
-        return torch._C._cuda_isCurrentStreamCapturing()
+        return torch_internals.is_gpu_stream_capturing()
 
     def record_event(self) -> Event:
         return self.callers_stream().record_event()
@@ -128,32 +121,6 @@ class GpuBackend(TorchBackend, DirectBackend):
 
     def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
         return self._held(lambda: self._pin(memory), lambda _: self._unpin(memory))
-
-    @contextmanager
-    def allocated(self, nbytes: int) -> Iterator[torch.Tensor]:
-        nbytes += -nbytes % PAGE
-        with self._held(lambda: self._allocate(nbytes), self._free) as pointer:
-            yield self._tensor(pointer, nbytes)
-
-    @contextmanager
-    def opened(self, handle: bytes, nbytes: int) -> Iterator[torch.Tensor]:
-        with self._held(lambda: self._open(handle), self._close) as pointer:
-            yield self._tensor(pointer, nbytes)
-
-    @contextmanager
-    def _held(self, take: Callable[[], int], release: Callable[[int], None]) -> Iterator[int]:
-        with self.active():
-            pointer = take()
-        try:
-            yield pointer
-        finally:
-            with self.active():
-                release(pointer)
-
-    def _tensor(self, pointer: int, nbytes: int) -> torch.Tensor:
-        # Labelled as this rank's device even when a peer's holds it, so that kernels run here.
-        storage = torch._C._construct_storage_from_data_pointer(pointer, self.device, nbytes)
-        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
 
     # The driver's own calls. Those that release something ignore errors.
 
@@ -168,15 +135,3 @@ class GpuBackend(TorchBackend, DirectBackend):
 
     @abstractmethod
     def _unpin(self, memory: HostMemory) -> None: ...
-
-    @abstractmethod
-    def _allocate(self, nbytes: int) -> int: ...
-
-    @abstractmethod
-    def _free(self, pointer: int) -> None: ...
-
-    @abstractmethod
-    def _open(self, handle: bytes) -> int: ...
-
-    @abstractmethod
-    def _close(self, pointer: int) -> None: ...

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint64
 
 import torch
 
+from hetccl.common import torch_internals
 from hetccl.device.contract import Stream
 from hetccl.device.memory import HostMemory, Place
 from hetccl.device.native_call import COUNTER, VALUE, DriverCalls, Given, Hole, NativeCall, Signals
@@ -43,7 +42,6 @@ class HipCalls(DriverCalls):
 class RocmBackend(GpuBackend):
     library = Library("rccl", gpu.NCCL_LACKS)
     pci_ids = "0x1002", ("0x0380", "0x1200")
-    needs_flush = True
     direct_cure = (
         "use a kernel with CONFIG_DMABUF_MOVE_NOTIFY and CONFIG_PCI_P2PDMA, or amdgpu's peer "
         "memory with the NIC vendor's driver"
@@ -51,7 +49,7 @@ class RocmBackend(GpuBackend):
 
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
-        self._hip = hip.Hip(str(torch._C.__file__))
+        self._hip = hip.Hip(torch_internals.loaded_library_path())
         self.driver_calls = HipCalls(self._hip)
         # Later chips than the MI300 have the common kind.
         if torch.cuda.get_device_properties(self._index).gcnArchName.startswith("gfx94"):
@@ -74,22 +72,19 @@ class RocmBackend(GpuBackend):
         # Otherwise this thread's calls would spoil a graph that another is capturing.
         self._hip.call("hipThreadExchangeStreamCaptureMode", byref(c_int(hip.CAPTURE_RELAXED)))
 
-    def handle(self, block: torch.Tensor) -> bytes:
+    def export_ipc(self, address: int) -> bytes:
         handle = hip.IpcHandle()
-        with self.active():
-            self._hip.call("hipIpcGetMemHandle", byref(handle), block.data_ptr())
+        self._hip.call("hipIpcGetMemHandle", byref(handle), address)
         return bytes(handle)
 
-    @contextmanager
-    def dma_buf(self, block: torch.Tensor) -> Iterator[tuple[int, int]]:
-        # From HSA, since HIP's own export needs ROCm 7 and does not return the offset.
+    def export_dma_buf(self, address: int, nbytes: int) -> tuple[int, int]:
+        # HSA makes the export, since HIP's own needs ROCm 7 and does not return the offset.
         fd, offset = c_int(), c_uint64()
-        results = byref(fd), byref(offset)
-        self._hip.call("hsa_amd_portable_export_dmabuf", block.data_ptr(), block.nbytes, *results)
-        try:
-            yield fd.value, offset.value
-        finally:
-            self._hip.release("hsa_amd_portable_close_dmabuf", fd.value)
+        self._hip.call("hsa_amd_portable_export_dmabuf", address, nbytes, byref(fd), byref(offset))
+        return fd.value, offset.value
+
+    def close_dma_buf(self, fd: int) -> None:
+        self._hip.release("hsa_amd_portable_close_dmabuf", fd)
 
     def _new_stream(self) -> int:
         return self._hip.result("hipStreamCreateWithPriority", gpu.NON_BLOCKING, gpu.HIGH_PRIORITY)
@@ -104,16 +99,16 @@ class RocmBackend(GpuBackend):
     def _unpin(self, memory: HostMemory) -> None:
         self._hip.release("hipHostUnregister", memory.address)
 
-    def _allocate(self, nbytes: int) -> int:
+    def allocate(self, nbytes: int) -> int:
         # A NIC or another GPU writes the slots, behind the back of this GPU's cache.
         return self._hip.result("hipExtMallocWithFlags", nbytes, hip.UNCACHED)
 
-    def _free(self, pointer: int) -> None:
-        self._hip.release("hipFree", pointer)
+    def free(self, address: int) -> None:
+        self._hip.release("hipFree", address)
 
-    def _open(self, handle: bytes) -> int:
+    def open_ipc(self, handle: bytes) -> int:
         theirs = hip.IpcHandle.from_buffer_copy(handle)
         return self._hip.result("hipIpcOpenMemHandle", theirs, gpu.LAZY_PEER_ACCESS)
 
-    def _close(self, pointer: int) -> None:
-        self._hip.release("hipIpcCloseMemHandle", pointer)
+    def close_ipc(self, address: int) -> None:
+        self._hip.release("hipIpcCloseMemHandle", address)

@@ -114,7 +114,7 @@ device/stream.py:
     fails: test_one_program[ascend-async_calls]
   - remove: self._stream.synchronize()
     fails: test_one_program[cuda-sends_and_receives]
-  - remove: mark.event.synchronize()
+  - remove: recorded.event.synchronize()
     fails: test_one_program[ascend-async_calls]
 
 backend.py:

@@ -85,7 +85,7 @@ def careless_programs(launch):
     assert copy.cpu().isnan().all(), "memory that is freed is reused on its own stream"
 
     def allocate():
-        return backend._allocate(4096)
+        return backend.allocate(4096)
 
     backend = CudaBackend(1, 0)
     backend.enter_thread()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from hetccl.backend import IpcBackend
 from hetccl.bootstrap.peer_info import PeerInfo
-from hetccl.device.contract import DirectBackend
 from hetccl.device.memory import PAGE, Place
 from hetccl.link.contract import Transport
 from hetccl.link.link import Link, Meeting
@@ -40,7 +40,7 @@ class IpcTransport(Transport):
 
     def connect(self, meeting: Meeting) -> Link:
         backend, keep = meeting.backend, meeting.resources.enter_context
-        assert isinstance(backend, DirectBackend)
+        assert isinstance(backend, IpcBackend)
         counters = meeting.shared_memory(PAGE)
         rx = keep(lent(backend.allocated(meeting.ring_bytes), meeting.connection))
         meeting.connection.send(handle=backend.handle(rx).hex())

@@ -19,7 +19,7 @@ from hetccl.bootstrap.connection import Connection, own
 T = TypeVar("T")
 
 # Ranks that destroy a group together are well within this of each other.
-_PATIENCE_SECONDS = 0.5
+_UNMAP_WAIT_SECONDS = 0.5
 
 
 class _Block(NamedTuple):
@@ -47,7 +47,7 @@ def lent(allocation: AbstractContextManager[T], connection: Connection) -> Itera
             yield block
     finally:
         with _lock:
-            _blocks.append(_Block(claim, memory, time.monotonic() + _PATIENCE_SECONDS))
+            _blocks.append(_Block(claim, memory, time.monotonic() + _UNMAP_WAIT_SECONDS))
 
 
 def free_unclaimed() -> None:

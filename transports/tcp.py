@@ -42,18 +42,18 @@ class TcpTransport(Transport):
         # The core cuts no stripe under 256 KiB, so small slots have no use for many sockets.
         count = min(meeting.me.sockets, meeting.peer.sockets, max(1, meeting.slot_bytes >> 18))
         sockets = [
-            meeting.resources.enter_context(w).socket for w in meeting.more_connections(count)
+            meeting.resources.enter_context(each).socket for each in meeting.more_connections(count)
         ]
         memory = meeting.private_memory(PAGE + 2 * meeting.ring_bytes)
         tx = Place(memory.address + PAGE)
         # With no core to spare, threads would only take turns with the rank.
-        driven = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
-        link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, driven=driven)
+        inline = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
+        link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, driven=inline)
         for sock in sockets:
             sock.setblocking(False)
             if meeting.is_bulk:
                 self._mark_as_bulk(sock)
-        pump = _core.pump_start(link.core, sockets, driven, meeting.is_bulk)
+        pump = _core.pump_start(link.core, sockets, inline, meeting.is_bulk)
         meeting.resources.callback(_core.pump_stop, pump)
         return link
 

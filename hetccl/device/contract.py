@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..planner.topology import Library
-from .memory import HostMemory, Place
+from .memory import PAGE, HostMemory, Place
 from .native_call import DriverCalls, LibraryCalls, Signals
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import Store
+
+T = TypeVar("T")
 
 # For a library's own timeout, since hetccl times its calls.
 NEVER = timedelta(days=20)
@@ -117,10 +119,18 @@ class Stream(ABC):
 class DeviceBackend(Backend):
     """A vendor whose tensors live on a device."""
 
+    # Names the physical device, in the same way in every process.
     identity: str
-    reaches: list[str]
+    # Two ranks with the same seat cannot join one communicator of the library. The seat is usually
+    # the identity, since NCCL takes only one rank for each device.
     seat: str
+    # The driver's functions, if the C core can call them directly.
     driver_calls: DriverCalls | None = None
+
+    @property
+    def reaches(self) -> list[str]:
+        """The identities of the devices whose memory this rank can map for `ipc`."""
+        return []
 
     def library_calls(self, library: Any) -> LibraryCalls | None:
         """For what `join` returned, once that has made a call."""
@@ -186,28 +196,41 @@ class DeviceBackend(Backend):
 
 
 class DirectBackend(DeviceBackend):
-    """A vendor whose memory other processes and NICs can reach. Its blocks are uint8 tensors."""
+    """A backend that can keep a link's slots in device memory, so that no data is staged.
 
-    # Whether a kernel may miss what a NIC has written, until the NIC has read some of it back.
-    needs_flush: bool
-    # How to let NICs reach the device's memory, on a host where they cannot.
-    direct_cure: str
+    This class holds what `IpcBackend` and `RdmaBackend`, in hetccl/backend.py, have in common.
+    """
 
     @abstractmethod
-    def allocated(self, nbytes: int) -> AbstractContextManager[torch.Tensor]:
-        """A block of whole pages from the driver, and never from torch's allocator."""
+    def allocate(self, nbytes: int) -> int:
+        """Allocates a block of device memory, and returns its page-aligned address. Public.
 
-    @abstractmethod
-    def handle(self, block: torch.Tensor) -> bytes:
-        """What another process needs to open an allocated block."""
-
-    @abstractmethod
-    def opened(self, handle: bytes, nbytes: int) -> AbstractContextManager[torch.Tensor]:
-        """Maps another process's block."""
-
-    @abstractmethod
-    def dma_buf(self, block: torch.Tensor) -> AbstractContextManager[tuple[int, int]]:
-        """A dma-buf's descriptor, and where an allocated block begins in it.
-
-        Raises HetcclError if the driver has none to give.
+        `nbytes` is a whole number of pages. The block must come from the driver: torch's allocator
+        packs many tensors into one allocation, and sharing the block would expose them all.
         """
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Frees a block from `allocate`. It may wait for the device, and must not raise. Public."""
+
+    @abstractmethod
+    def as_tensor(self, address: int, nbytes: int) -> torch.Tensor:
+        """A flat uint8 tensor that views device memory without owning it. Public."""
+
+    @contextmanager
+    def allocated(self, nbytes: int) -> Iterator[torch.Tensor]:
+        """Holds a new block of at least `nbytes`, as a tensor."""
+        nbytes += -nbytes % PAGE
+        with self._held(lambda: self.allocate(nbytes), self.free) as address:
+            yield self.as_tensor(address, nbytes)
+
+    @contextmanager
+    def _held(self, acquire: Callable[[], T], release: Callable[[T], None]) -> Iterator[T]:
+        """Holds a resource of the driver's. The device is current only during the two calls."""
+        with self.active():
+            resource = acquire()
+        try:
+            yield resource
+        finally:
+            with self.active():
+                release(resource)

@@ -41,6 +41,7 @@ def open_backend(device: str, rank: int, device_id: torch.device | None) -> tupl
             index = int(match[2]) if match[2] else None
             if device_id and device_id.type == vendors[name].device_type and index is None:
                 index = device_id.index
+            _require_complete(name, vendors[name])
             backend = vendors[name](index, rank)
             if device_id and device_id != backend.device:
                 raise ValueError(
@@ -49,3 +50,12 @@ def open_backend(device: str, rank: int, device_id: torch.device | None) -> tupl
             return name, backend
         reasons.append(reason)
     raise ValueError(f"HETCCL_DEVICE={device!r} cannot be used: {'; '.join(reasons)}")
+
+
+def _require_complete(name: str, vendor: type[Backend]) -> None:
+    missing = sorted(vendor.__abstractmethods__) + ["library"] * (not hasattr(vendor, "library"))
+    if missing:
+        raise ValueError(
+            f"the backend {name!r} ({vendor.__module__}.{vendor.__qualname__}) does not define "
+            f"{', '.join(missing)}; see 'Adding a vendor' in hetccl's docs/vendors.md"
+        )

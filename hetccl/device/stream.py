@@ -52,7 +52,7 @@ class TorchStream(WrappedStream):
 
     def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
         super().__init__(runtime, stream, device)
-        self._signals: queue.SimpleQueue[tuple[PooledEvent | None, int, int] | None] = (
+        self._pending: queue.SimpleQueue[tuple[PooledEvent | None, int, int] | None] = (
             queue.SimpleQueue()
         )
         self._callbacks = _Callback(self._set_counter), _Callback(_write_64)
@@ -60,18 +60,18 @@ class TorchStream(WrappedStream):
         self.handle, self.signals = 0, Signals(MISSING, *calls)
 
     @contextmanager
-    def followed(
+    def setting_counters(
         self, enter_thread: Callable[[], None], on_error: Callable[[Exception], None]
-    ) -> Iterator[Stream]:
+    ) -> Iterator[None]:
         """Runs the thread that sets counters."""
         self._enter_thread, self._on_error = enter_thread, on_error
-        follower = threading.Thread(target=self._follow, name="hetccl-event", daemon=True)
-        follower.start()
+        thread = threading.Thread(target=self._set_after_events, name="hetccl-event", daemon=True)
+        thread.start()
         try:
-            yield self
+            yield
         finally:
-            self._signals.put(None)
-            follower.join()
+            self._pending.put(None)
+            thread.join()
 
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         with self.current(), torch.inference_mode():
@@ -80,20 +80,20 @@ class TorchStream(WrappedStream):
 
     def _set_counter(self, address: int, value: int) -> int:
         try:
-            mark = PooledEvent(self._stream, self._device)
+            recorded = PooledEvent(self._stream, self._device)
         except Exception as error:
             self._on_error(error)
-            mark = None
-        self._signals.put((mark, address, value))
+            recorded = None
+        self._pending.put((recorded, address, value))
         return 0
 
-    def _follow(self) -> None:
+    def _set_after_events(self) -> None:
         self._enter_thread()
-        while signal := self._signals.get():
-            mark, address, value = signal
+        while pending := self._pending.get():
+            recorded, address, value = pending
             try:
-                if mark:
-                    mark.event.synchronize()
+                if recorded:
+                    recorded.event.synchronize()
             except Exception as error:
                 self._on_error(error)
             _core.counter_set(address, value)

@@ -210,5 +210,6 @@ def pose_as_gpu_build(vendor, version, functions):
         _cuda_isCurrentStreamCapturing=cuda.is_current_stream_capturing,
         __file__=f"lib{vendor}.so",
     )
+    modules.append("hetccl.common.torch_internals")
     replace_torch(modules, cuda=cuda, version=version, _C=native)
     gpu.dist = Overlay(dist, ProcessGroupNCCL=ProcessGroupNCCL)

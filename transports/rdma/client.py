@@ -25,7 +25,7 @@ from hetccl.bootstrap.connection import own
 from .proxy import messages
 from .proxy.messages import Message, VerbsError
 
-_PATIENCE_SECONDS = 60.0
+_REPLY_SECONDS = 60.0
 _SLICE_SECONDS = 0.1
 _EXIT_SECONDS = 5.0
 
@@ -42,14 +42,14 @@ class Proxy(ABC):
         self._replies: dict[int, Future[Any]] = {0: Future()}
         self._lock = threading.Lock()
         # By link: whom to tell of its failure.
-        self.listeners: dict[int, Callable[[str], None]] = {}
+        self.failure_handlers: dict[int, Callable[[str], None]] = {}
         self.gone: str | None = None
         self._reader = threading.Thread(
             target=self._read, args=(own(theirs),), name="hetccl-rdma", daemon=True
         )
         self._reader.start()
         try:
-            self.pyverbs: Message = self._reply(0, _PATIENCE_SECONDS, lambda: None)
+            self.pyverbs: Message = self._reply(0, _REPLY_SECONDS, lambda: None)
         except BaseException:
             self.close()
             raise
@@ -59,7 +59,7 @@ class Proxy(ABC):
         verb: str,
         fds: Sequence[int] = (),
         check: Callable[[], None] = lambda: None,
-        seconds: float = _PATIENCE_SECONDS,
+        seconds: float = _REPLY_SECONDS,
         **order: Any,
     ) -> Any:
         with self._lock:
@@ -120,13 +120,13 @@ class Proxy(ABC):
             for reply in self._replies.values():
                 if not reply.done():
                     reply.set_exception(VerbsError(gone))
-        for listener in list(self.listeners.values()):
-            listener(gone)
+        for on_failure in list(self.failure_handlers.values()):
+            on_failure(gone)
 
     def _take(self, message: Message) -> None:
         if "failure" in message:
-            if listener := self.listeners.get(message["link"]):
-                listener(message["failure"])
+            if on_failure := self.failure_handlers.get(message["link"]):
+                on_failure(message["failure"])
         elif reply := self._replies.get(message["request"]):
             if "error" in message:
                 reply.set_exception(VerbsError(message["error"]))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hetccl.device.contract import Backend, DeviceBackend, DirectBackend
+from hetccl.backend import RdmaBackend
+from hetccl.device.contract import Backend, DeviceBackend
 from hetccl.link.contract import Remark
 
 from . import ports
@@ -37,5 +38,5 @@ def examine(backend: Backend, options: Options) -> Iterator[Remark]:
             f"GPUDirect: by peer memory, which is slower, as it fails {advert.problem}", True
         )
     elif isinstance(backend, DeviceBackend):
-        can_be_cured = isinstance(backend, DirectBackend)
+        can_be_cured = isinstance(backend, RdmaBackend)
         yield Remark(f"GPUDirect: none, so data is staged: {advert.problem}", can_be_cured)

@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from hetccl import _core
+from hetccl.backend import RdmaBackend
 from hetccl.common.log import warn_once
-from hetccl.device.contract import DirectBackend
 from hetccl.device.memory import PAGE, HostMemory, Place
 from hetccl.errors import HetcclError
 from hetccl.link.link import Link, LinkError, Meeting
@@ -43,7 +43,7 @@ class Handshake:
         """`dead_rails` has, by their GIDs, those that failed a test: each costs seconds."""
         self._meeting, self._proxies, self._route = meeting, proxies, route
         self._options, self._dead_rails = options, dead_rails
-        self._listeners: dict[int, Callable[[str], None]] = {}
+        self._failure_handlers: dict[int, Callable[[str], None]] = {}
         self._number = -1
         self._ports: list[dict[str, Any]] = []
 
@@ -83,13 +83,13 @@ class Handshake:
         # A thread that spun would keep the GIL from the program.
         spins = meeting.me.cores > 1 and self._route != POINTER
         self._running = keep.enter_context(self._proxies.use(_SPIN_SECONDS if spins else 0))
-        self._listeners = self._running.proxy.listeners
+        self._failure_handlers = self._running.proxy.failure_handlers
         nbytes = PAGE + (2 * meeting.ring_bytes if self._route == HOST else 0)
         os.ftruncate(memfd, nbytes)
         self._host = HostMemory(nbytes, memfd)
         self._tx = Place(self._host.address + PAGE)
         if self._route != HOST:
-            assert isinstance(meeting.backend, DirectBackend)
+            assert isinstance(meeting.backend, RdmaBackend)
             block = keep.enter_context(meeting.backend.allocated(2 * meeting.ring_bytes))
             self._tx = Place(block.data_ptr(), block)
         # Last, so that the NIC is the first to let go of the memory.
@@ -120,13 +120,13 @@ class Handshake:
     def _open(self, memfd: int) -> Any:
         meeting, backend, block = self._meeting, self._meeting.backend, self._tx.base
         self._number = next(_numbers)
-        self._listeners[self._number] = meeting.fail
+        self._failure_handlers[self._number] = meeting.fail
         # Anew for each fabric, since an attempt that failed has marked the page closed.
         ctypes.memset(self._host.address, 0, PAGE)
         _core.page_init(self._host.address)
         with ExitStack() as until_registered:
             fds, start, flushes = [memfd], self._tx.address, False
-            if block is not None and isinstance(backend, DirectBackend):
+            if block is not None and isinstance(backend, RdmaBackend):
                 flushes = backend.needs_flush
                 if self._route == DMA_BUF:
                     fd, start = until_registered.enter_context(backend.dma_buf(block))
@@ -180,6 +180,6 @@ class Handshake:
         return self._running.proxy.request(verb, fds, check, link=self._number, **order)
 
     def _close(self) -> None:
-        if self._listeners.pop(self._number, None):
+        if self._failure_handlers.pop(self._number, None):
             with suppress(VerbsError):
                 self._running.proxy.request("close", seconds=_CLOSE_SECONDS, link=self._number)

@@ -7,7 +7,8 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from hetccl.device.contract import Backend, DeviceBackend, DirectBackend
+from hetccl.backend import RdmaBackend
+from hetccl.device.contract import Backend, DeviceBackend
 from hetccl.errors import HetcclError
 
 from . import ports as sysfs
@@ -73,7 +74,7 @@ def probe(backend: Backend, options: Options) -> Findings:
 
 
 def _find_route(backend: Backend, proxy: Proxy, ports: list[Port], options: Options) -> Advert:
-    if not isinstance(backend, DirectBackend):
+    if not isinstance(backend, RdmaBackend):
         why = f"a NIC cannot register {backend.device_type} memory, and no setting changes that"
         return Advert(True, ports, why if isinstance(backend, DeviceBackend) else "")
 

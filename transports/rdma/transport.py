@@ -82,7 +82,7 @@ class RdmaTransport(Transport):
                 return f"{info} cannot use it: {advert.problem}"
         if self._fabrics(one, other):
             return None
-        sides = [f"{c} has {describe(a.ports)}" for c, a in zip(peer_infos, adverts, strict=True)]
+        sides = [f"{i} has {describe(a.ports)}" for i, a in zip(peer_infos, adverts, strict=True)]
         return f"they share no fabric: {', and '.join(sides)}"
 
     def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:

@@ -17,8 +17,8 @@ from pyverbs.pyverbs_error import PyverbsError
 from hetccl import _core
 
 from . import messages
-from .connection import Connection
 from .flow import Handler
+from .link import ProxyLink
 from .messages import Message, VerbsError
 from .precedence import Precedence
 from .rail import IDS_A_RAIL, Rail
@@ -37,16 +37,16 @@ class Loop:
         self._events = select.epoll()
         self._on_readable: dict[int, Callable[[], object]] = {}
         self._nics: list[Nic] = []
-        self._connections: dict[int, Connection] = {}
-        self._rails: dict[int, tuple[Connection, Rail]] = {}
+        self._links: dict[int, ProxyLink] = {}
+        self._rails: dict[int, tuple[ProxyLink, Rail]] = {}
         self._on_completion: dict[int, Handler] = {}
         # Those whose peer has gone, with messages that are still to be handed over.
-        self._parting: set[Connection] = set()
-        self._started: list[Connection] = []
+        self._parting: set[ProxyLink] = set()
+        self._started: list[ProxyLink] = []
         self._relays: tuple[_core.Relay, ...] = ()
         self._precedence = Precedence([])
         self._doorbell = -1
-        self._watch(control.fileno(), self._obey)
+        self._watch(control.fileno(), self._serve_request)
 
     def serve(self) -> None:
         """Until the rank hangs up."""
@@ -59,8 +59,8 @@ class Loop:
                     if handler := self._on_readable.get(fd):
                         handler()
         finally:
-            for connection in list(self._connections.values()):
-                self._end(connection, failed=True)
+            for link in list(self._links.values()):
+                self._end(link, failed=True)
             for nic in self._nics:
                 nic.close()
             self._events.close()
@@ -82,8 +82,8 @@ class Loop:
                 except PyverbsError as error:
                     self._refused(self._owner(completion.wr_id)[0], error)
         if self._parting:
-            for connection in [each for each in self._parting if each.exhausted]:
-                self._end(connection, failed=False)
+            for link in [each for each in self._parting if each.exhausted]:
+                self._end(link, failed=False)
         started = self._started
         for index, filled, read, failed in _core.relays_news(self._relays):
             moved = True
@@ -108,21 +108,21 @@ class Loop:
                 self._refused(next(each for each in self._started if each.flow is flow), error)
         return moved
 
-    def _owner(self, completion: int) -> tuple[Connection, Rail]:
+    def _owner(self, completion: int) -> tuple[ProxyLink, Rail]:
         return self._rails[completion - completion % IDS_A_RAIL]
 
     def _on_error(self, completion: int, status: int) -> None:
         # A queue can still hold completions for a link that has ended.
         if completion in self._on_completion:
-            connection, rail = self._owner(completion)
-            if rail in connection.flow.rails:
+            link, rail = self._owner(completion)
+            if rail in link.flow.rails:
                 # A peer that has closed its queue pairs will have said so first.
-                self._listen(connection)
-            if cause := connection.on_error(rail, status):
-                self._fail(connection, cause)
+                self._listen(link)
+            if cause := link.on_error(rail, status):
+                self._fail(link, cause)
 
-    def _refused(self, connection: Connection, error: Exception) -> None:
-        self._fail(connection, f"the NIC refused a work request: {error}")
+    def _refused(self, link: ProxyLink, error: Exception) -> None:
+        self._fail(link, f"the NIC refused a work request: {error}")
 
     def _work(self) -> None:
         """Returns after a slice of traffic, or after a sleep."""
@@ -161,37 +161,37 @@ class Loop:
         self._watch(nic.fd, nic.take_event)
         return nic
 
-    def _listen(self, connection: Connection) -> None:
-        assert connection.lifeline
-        connection.listen()
-        if connection.exhausted:
-            self._end(connection, failed=False)
-        elif not connection.flow.peer_listens:
-            self._parting.add(connection)
-            self._unwatch(connection.lifeline.fileno())
+    def _listen(self, link: ProxyLink) -> None:
+        assert link.lifeline
+        link.listen()
+        if link.exhausted:
+            self._end(link, failed=False)
+        elif not link.flow.peer_listens:
+            self._parting.add(link)
+            self._unwatch(link.lifeline.fileno())
 
-    def _fail(self, connection: Connection, cause: str) -> None:
-        if not connection.ended:
-            self._tell({"link": connection.number, "failure": cause})
-            self._end(connection, failed=True)
+    def _fail(self, link: ProxyLink, cause: str) -> None:
+        if not link.ended:
+            self._tell({"link": link.number, "failure": cause})
+            self._end(link, failed=True)
 
-    def _end(self, connection: Connection, failed: bool) -> None:
-        if self._connections.pop(connection.number, None):
-            if connection.lifeline:
-                self._unwatch(connection.lifeline.fileno())
-            for rail in connection.rails:
+    def _end(self, link: ProxyLink, failed: bool) -> None:
+        if self._links.pop(link.number, None):
+            if link.lifeline:
+                self._unwatch(link.lifeline.fileno())
+            for rail in link.rails:
                 del self._rails[rail.first_id]
                 for completion in range(rail.first_id, rail.first_id + IDS_A_RAIL):
                     del self._on_completion[completion]
-            self._parting.discard(connection)
-            self._set_started([other for other in self._started if other is not connection])
-            connection.end(failed)
+            self._parting.discard(link)
+            self._set_started([other for other in self._started if other is not link])
+            link.end(failed)
 
-    def _set_started(self, started: list[Connection]) -> None:
+    def _set_started(self, started: list[ProxyLink]) -> None:
         self._started, self._relays = started, tuple(each.relay for each in started)
         self._precedence = Precedence(each.flow for each in started)
 
-    def _obey(self) -> None:
+    def _serve_request(self) -> None:
         order, fds = messages.receive(self._control)
         if order is None:
             self._serving = False
@@ -219,30 +219,30 @@ class Loop:
             try_out(nic, order["port"], device)
 
     def _on_open(self, order: Message, fds: list[int]) -> list[Message]:
-        connection = Connection(order, fds, [self._nic(port["device"]) for port in order["ports"]])
-        self._connections[connection.number] = connection
-        for rail in connection.rails:
-            self._rails[rail.first_id] = connection, rail
-            self._on_completion.update(connection.handlers(rail))
-        return [rail.address for rail in connection.rails]
+        link = ProxyLink(order, fds, [self._nic(port["device"]) for port in order["ports"]])
+        self._links[link.number] = link
+        for rail in link.rails:
+            self._rails[rail.first_id] = link, rail
+            self._on_completion.update(link.handlers(rail))
+        return [rail.address for rail in link.rails]
 
     def _on_connect(self, order: Message, fds: list[int]) -> list[str | None]:
-        self._connections[order["link"]].connect(order["addresses"])
+        self._links[order["link"]].connect(order["addresses"])
         return self._on_problems(order, fds)
 
     def _on_prove(self, order: Message, fds: list[int]) -> None:
-        self._connections[order["link"]].prove(order["rails"])
+        self._links[order["link"]].prove(order["rails"])
 
     def _on_problems(self, order: Message, fds: list[int]) -> list[str | None]:
-        return self._connections[order["link"]].problems()
+        return self._links[order["link"]].problems()
 
     def _on_start(self, order: Message, fds: list[int]) -> None:
-        connection = self._connections[order["link"]]
-        connection.start(order["rails"], fds[0])
-        assert connection.lifeline
-        self._watch(connection.lifeline.fileno(), partial(self._listen, connection))
-        self._set_started([*self._started, connection])
+        link = self._links[order["link"]]
+        link.start(order["rails"], fds[0])
+        assert link.lifeline
+        self._watch(link.lifeline.fileno(), partial(self._listen, link))
+        self._set_started([*self._started, link])
 
     def _on_close(self, order: Message, fds: list[int]) -> None:
-        if connection := self._connections.get(order["link"]):
-            self._end(connection, failed=False)
+        if link := self._links.get(order["link"]):
+            self._end(link, failed=False)

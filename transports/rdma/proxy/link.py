@@ -22,7 +22,7 @@ _RETRY_EXCEEDED = 12
 _MEMORY_ERRORS = (4, 10, 11)
 
 
-class Connection:
+class ProxyLink:
     def __init__(self, order: Message, fds: Sequence[int], nics: Sequence[Nic]) -> None:
         """`fds` are the link's host memory and perhaps a dma-buf; `nics` has one for each rail."""
         self.number, self._flushes = order["link"], order["flushes"]
