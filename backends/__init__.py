@@ -1,1 +1,1 @@
-"""One module for each vendor; see hetccl.contracts.Backend."""
+"""The built-in backends: NVIDIA, AMD, Ascend and CPU. hetccl.device.contract is their interface."""

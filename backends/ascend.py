@@ -1,4 +1,4 @@
-"""Huawei ranks: torch_npu for the device, and HCCL inside a domain.
+"""The Huawei Ascend backend. It uses torch_npu for the device, and HCCL inside a domain.
 
 An ordinary NIC cannot register an NPU's memory, so data between domains is staged through the host.
 """
@@ -24,26 +24,29 @@ from hetccl.device.memory import PAGE, HostMemory
 from .ascend_patches import divert_patches
 from .environment import overridden
 
-# torch_npu's average divides after the sum, where float16 may already have overflowed.
+# The ops and dtypes that HCCL is not asked to reduce. "avg" is among them because torch_npu divides
+# after the sum, by which time float16 may have overflowed.
 _LACKS = frozenset({"avg", "float64", "uint8", "int16", "band", "bor", "bxor", "product:bfloat16"})
 _ALSO_LACKS_BY_CHIP = {"Ascend910(Premium|Pro)?[AB]": "bfloat16", "Ascend950.*": "product"}
-# torch_npu 2.10 knows two of these only without their prefix.
+# These turn HCCL's watchdog off. torch_npu 2.10 reads two of them only without the TORCH_ prefix.
 _WITHOUT_WATCHDOG = {
     f"{prefix}HCCL_{name}": "0"
     for prefix in ("TORCH_", "")
     for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "BLOCKING_WAIT")
 }
-# NCHW, NHWC, ND and NCDHW. The other formats are tiled.
+# The formats NCHW, NHWC, ND and NCDHW, which strides describe. All other formats are tiled.
 _PLAIN_FORMATS = (0, 1, 2, 30)
 _REGISTER_MAPPED = 0
 
 
 class AscendBackend(TorchBackend):
+    """An Ascend NPU."""
+
     preference = 10
     device_type = "npu"
     library = Library("hccl", _LACKS)
     pci_ids = "0x19e5", ("0x1200",)
-    # `abort_hccl_comm` only destroys the communicator, under calls that are still queued for it.
+    # `abort_hccl_comm` does not end queued calls. It destroys the communicator that they still use.
     can_abort = False
 
     def __init__(self, index: int | None, rank: int) -> None:
@@ -56,7 +59,8 @@ class AscendBackend(TorchBackend):
         divert_patches(self._torch_npu.distributed.distributed_c10d)
 
     def _identity(self, index: int) -> str:
-        # Older drivers have no UUID, and a launcher may show each rank its card as number 0.
+        # Older drivers report no UUID, and a launcher may show every rank its own device as number
+        # 0.
         return f"{super()._identity(index)}/{os.environ.get('ASCEND_RT_VISIBLE_DEVICES', '')}"
 
     @classmethod
@@ -82,7 +86,8 @@ class AscendBackend(TorchBackend):
             options.hccl_config = joining.options.hccl_config
             options.is_high_priority_stream = joining.options.is_high_priority_stream
         options._timeout = NEVER
-        # Without its ranks, torch_npu would take this for the world, and apply RANK_TABLE_FILE.
+        # Without the ranks, torch_npu would take this group for the world and apply
+        # RANK_TABLE_FILE.
         options.global_ranks_in_group = joining.world_ranks
         options.group_id = joining.name
         with overridden(_WITHOUT_WATCHDOG):
@@ -93,7 +98,7 @@ class AscendBackend(TorchBackend):
 
     @contextmanager
     def pinned(self, memory: HostMemory) -> Iterator[int]:
-        # A page holds only counters, which the host reads and writes for this device.
+        # A single page holds only counters. The NPU never touches those, so they need no pinning.
         registered = memory.nbytes > PAGE and self._register(memory)
         try:
             yield memory.address
@@ -103,6 +108,7 @@ class AscendBackend(TorchBackend):
                     self._acl.aclrtHostUnregister(ctypes.c_void_p(memory.address))
 
     def _register(self, memory: HostMemory) -> bool:
+        """Pins host memory through CANN. If that fails, warns once and returns False."""
         problem = "this CANN has no aclrtHostRegister"
         if hasattr(self._acl, "aclrtHostRegister"):
             start, size = ctypes.c_void_p(memory.address), ctypes.c_uint64(memory.nbytes)

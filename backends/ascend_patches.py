@@ -1,8 +1,9 @@
-"""Keeps torch_npu's replacements for torch's collectives away from hetccl's groups.
+"""Keeps torch_npu's replacements for some of torch's functions away from hetccl's groups.
 
-Only the Ascend ranks of a mixed group have them. Their `gather` is a broadcast and an all-gather,
-which the other ranks never make. Their `batch_isend_irecv` wants HCCL's own group, and drops tags.
-And in torch_npu 2.10, their SyncBatchNorm exchanges sums where the others' exchanges means.
+In a mixed group only the Ascend ranks have the replacements, so the ranks would disagree.
+torch_npu's `gather` makes a broadcast and an all-gather, which the other ranks never make. Its
+`batch_isend_irecv` needs an HCCL group, and drops tags. In torch_npu 2.10, its SyncBatchNorm
+exchanges sums, where torch's exchanges means.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from hetccl.common.torch_internals import GatherOptions
 
 
 def divert_patches(npu_c10d: Any) -> None:
+    """Wraps each replacement, so that it behaves as before only for other backends' groups."""
     _divert(npu_c10d._gather, _gather)
     _divert(npu_c10d._batch_isend_irecv, _batch_isend_irecv)
     normalise: Any = SyncBatchNorm.forward
@@ -28,9 +30,10 @@ def divert_patches(npu_c10d: Any) -> None:
 
 
 def _divert(patch: FunctionType, ours: Callable[..., Any]) -> None:
-    """Makes `patch` call `ours`, with a copy of itself first.
+    """Makes the function `patch` call `ours`, passing a copy of the original `patch` first.
 
-    It is changed in place, since programs and torch_npu itself already hold it by name.
+    The function object is changed in place, since programs and torch_npu already hold references to
+    it.
     """
     if patch.__code__ is not _forward.__code__:
         theirs = FunctionType(patch.__code__, patch.__globals__, argdefs=patch.__defaults__)

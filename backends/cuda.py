@@ -1,4 +1,4 @@
-"""NVIDIA ranks: the CUDA driver for memory and streams, and NCCL inside a domain."""
+"""The NVIDIA backend. It uses the CUDA driver for memory and streams, and NCCL inside a domain."""
 
 from __future__ import annotations
 
@@ -20,16 +20,21 @@ from . import gpu
 from .cuda_calls import CudaCalls, checked
 from .gpu import GpuBackend, GpuStream
 
+# CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER: this GPU's kernels see a NIC's writes in order.
 _ORDERED_FOR_THE_OWNER = 100
 _calls: dict[int, CudaCalls] = {}
 
 
 class CudaStream(GpuStream):
+    """A CUDA stream that copies through the driver."""
+
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         checked(self._driver.cuMemcpyAsync(target.address, source.address, nbytes, self.handle))
 
 
 class CudaBackend(GpuBackend):
+    """An NVIDIA GPU, reached through the `cuda-bindings` package."""
+
     library = Library("nccl", gpu.NCCL_LACKS)
     pci_ids = "0x10de", ("0x0300", "0x0302")
     direct_cure = "use NVIDIA's open kernel modules on Linux 5.12 or later, or load nvidia-peermem"
@@ -45,16 +50,19 @@ class CudaBackend(GpuBackend):
         super().__init__(index, rank)
         self._gpu = checked(self._driver.cuDeviceGet(self._index))
         self._context = checked(self._driver.cuDevicePrimaryCtxRetain(self._gpu))
+        # Misaligned blocks that `allocate` set aside, by the address of the block that replaced
+        # each.
         self._packed: dict[int, int] = {}
         major, minor = (
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
         )
-        # Once, since to load a kernel for a later job could wait for an earlier one's streams.
+        # The sum kernel is loaded once for each process. Loading it again for a later job could
+        # block behind the streams of an earlier job.
         if self._index not in _calls:
             with self.active():
                 _calls[self._index] = CudaCalls(self._driver, 10 * major + minor)
         self.driver_calls = _calls[self._index]
-        # As in NCCL. On Arm the NIC's data and its completion can take different paths.
+        # This is NCCL's rule. On Arm, a NIC's data and its completion can take different paths.
         self.needs_flush = not (
             major >= 9
             and self._attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= _ORDERED_FOR_THE_OWNER
@@ -72,7 +80,7 @@ class CudaBackend(GpuBackend):
 
     def enter_thread(self) -> None:
         checked(self._driver.cuCtxSetCurrent(self._context))
-        # Otherwise this thread's calls would spoil a graph that another is capturing.
+        # In the default mode, this thread's calls would invalidate another thread's graph capture.
         relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         checked(self._driver.cuThreadExchangeStreamCaptureMode(relaxed))
 
@@ -116,8 +124,9 @@ class CudaBackend(GpuBackend):
     def allocate(self, nbytes: int) -> int:
         address = int(checked(self._driver.cuMemAlloc(nbytes)))
         if address % PAGE:
-            # A dma-buf begins at a page, and only a short block is ever packed among others. It is
-            # kept, since to free it now would wait for the device's streams.
+            # A dma-buf must begin at a page, but the driver packs small blocks together. A block of
+            # 2 MiB is never packed. The first block is freed later, since freeing waits for all of
+            # the device's streams.
             packed, address = address, int(checked(self._driver.cuMemAlloc(max(nbytes, 2 << 20))))
             self._packed[address] = packed
         return address

@@ -1,4 +1,4 @@
-"""Settings that a vendor's library takes only from the environment."""
+"""Temporary environment variables, for settings that a library reads from nowhere else."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _lock = threading.Lock()
 
 @contextmanager
 def overridden(settings: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the `with` block, one thread at a time."""
     with _lock:
         before = {name: os.environ[name] for name in settings if name in os.environ}
         os.environ.update(settings)

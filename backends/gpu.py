@@ -1,4 +1,8 @@
-"""What NVIDIA and AMD share: `torch.cuda`, and NCCL's process group. Their drivers differ."""
+"""What the NVIDIA and AMD backends share: `torch.cuda` and `ProcessGroupNCCL`.
+
+They share device memory through the same public contract as an outside plug-in. What they add is
+private: streams that wait for counters and set them, and native calls to the driver and library.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +27,15 @@ from . import nccl
 from .environment import overridden
 
 NCCL_LACKS = frozenset({"int16", "band", "bor", "bxor"})
-# The two drivers give these the same values.
+# CUDA and HIP give these constants the same values.
 PORTABLE_AND_MAPPED = 3
 LAZY_PEER_ACCESS = 1
 NON_BLOCKING = 1
 HIGH_PRIORITY = -1
 IPC_HANDLE_BYTES = 64
 
-# torch reads these when it makes a communicator. Left on, they end the process on any failure.
+# torch reads these variables when it creates a ProcessGroupNCCL. Left on, they would end the
+# process on any failure, where hetccl raises an error.
 _WITHOUT_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
@@ -43,6 +48,8 @@ _spare_streams: dict[torch.device, list[Stream]] = {}
 
 
 class GpuStream(WrappedStream):
+    """A stream that waits for counters and sets them through the driver, with no helper thread."""
+
     def __init__(self, driver: Any, stream: torch.cuda.Stream, backend: GpuBackend) -> None:
         super().__init__(torch.cuda, stream, backend.device)
         self._driver, self.handle = driver, stream.cuda_stream
@@ -50,6 +57,8 @@ class GpuStream(WrappedStream):
 
 
 class GpuBackend(IpcBackend, RdmaBackend):
+    """A GPU that torch calls `cuda`. A subclass supplies the calls to its vendor's driver."""
+
     preference = 10
     device_type = "cuda"
     driver_calls: DriverCalls
@@ -57,6 +66,7 @@ class GpuBackend(IpcBackend, RdmaBackend):
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
         self._callers_streams: dict[int, Stream] = {}
+        # NCCL accepts several ranks on one GPU if it is told to, or takes them for different hosts.
         shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
         self.seat = f"{self.identity}/{os.environ.get('NCCL_HOSTID', '')}/{rank if shares else ''}"
         gpu: Any = torch.cuda.get_device_properties(self._index)
@@ -90,7 +100,8 @@ class GpuBackend(IpcBackend, RdmaBackend):
         if spare:
             stream = spare.pop()
         else:
-            # Not one of torch's pool, where a user's work could land behind a counter wait.
+            # A stream from torch's pool could also be handed to the user, whose work would then be
+            # stuck behind a wait for a counter.
             with self.active():
                 stream = self._wrap(torch.cuda.ExternalStream(self._new_stream(), self.device))
         yield stream
@@ -99,7 +110,8 @@ class GpuBackend(IpcBackend, RdmaBackend):
     def copying_stream(self) -> AbstractContextManager[Stream]:
         return self.stream(lambda error: None)
 
-    # The public forms in torch.cuda of what these five use take microseconds.
+    # The next five methods run in every collective. They avoid the public functions of torch.cuda,
+    # which take microseconds.
 
     def callers_stream(self) -> Stream:
         handle = torch_internals.raw_current_stream(self._index)
@@ -122,16 +134,18 @@ class GpuBackend(IpcBackend, RdmaBackend):
     def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
         return self._held(lambda: self._pin(memory), lambda _: self._unpin(memory))
 
-    # The driver's own calls. Those that release something ignore errors.
+    # Calls to the driver. As with `free` and `close_ipc`, `_unpin` ignores errors.
 
     @abstractmethod
-    def _new_stream(self) -> int: ...
+    def _new_stream(self) -> int:
+        """Creates a non-blocking stream of high priority, and returns its handle."""
 
     @abstractmethod
     def _wrap(self, stream: torch.cuda.Stream) -> Stream: ...
 
     @abstractmethod
-    def _pin(self, memory: HostMemory) -> int: ...
+    def _pin(self, memory: HostMemory) -> int:
+        """Pins host memory, and returns the address at which the device sees it."""
 
     @abstractmethod
     def _unpin(self, memory: HostMemory) -> None: ...

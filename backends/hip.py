@@ -1,6 +1,7 @@
-"""The few HIP and HSA functions that hetccl calls, from the very libraries that torch has loaded.
+"""ctypes bindings for the few HIP and HSA functions that hetccl calls.
 
-hip-python may load a second runtime, and before version 10 it holds the GIL while HIP blocks.
+They use the libraries that torch has already loaded. The hip-python package is avoided, since it
+may load a second copy of the runtime, and before version 10 it holds the GIL while HIP blocks.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ UNCACHED = 3
 
 
 class IpcHandle(ctypes.Structure):
+    """A `hipIpcMemHandle_t`."""
+
     _fields_ = (("content", ctypes.c_ubyte * IPC_HANDLE_BYTES),)
 
 
@@ -47,8 +50,10 @@ PROTOTYPES: dict[str, list[Any]] = {
 
 
 class Hip:
+    """The loaded HIP and HSA libraries. A function that fails raises HetcclError."""
+
     def __init__(self, dependent: str) -> None:
-        """`dependent` is a loaded library. A symbol is looked for in all that it depends on."""
+        """`dependent` is the path of a loaded library that links to HIP, directly or not."""
         self._library = ctypes.CDLL(dependent)
         for name, types in PROTOTYPES.items():
             if hasattr(self._library, name):
@@ -59,15 +64,17 @@ class Hip:
             raise HetcclError(f"ROCm's {name} returned error {status}")
 
     def native_call(self, name: str, *arguments: int | Given) -> NativeCall:
+        """Describes a call for the C core to make later."""
         return NativeCall(name, address_of(self._function(name)), arguments)
 
     def result(self, name: str, *arguments: Any, kind: Any = c_void_p) -> int:
-        """Calls a function whose first argument takes its result."""
+        """Calls a function that writes its result through its first argument, and returns that."""
         result = kind()
         self.call(name, ctypes.byref(result), *arguments)
         return int(result.value)
 
     def release(self, name: str, what: int) -> None:
+        """Calls a function that frees something, and ignores its errors."""
         getattr(self._library, name)(what)
 
     def _function(self, name: str) -> Any:

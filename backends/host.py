@@ -1,4 +1,4 @@
-"""CPU ranks. The C core does their work, and Gloo joins those of several hosts."""
+"""The backend for CPU ranks."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from hetccl.planner.topology import Library
 
 
 class HostBackend(Backend):
+    """The CPU. The C core copies and reduces, and Gloo is the library for a multi-host domain."""
+
     preference = 0
     device_type = "cpu"
     can_abort = False

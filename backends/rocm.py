@@ -1,4 +1,4 @@
-"""AMD ranks: HIP for memory and streams, and RCCL inside a domain."""
+"""The AMD backend. It uses HIP for memory and streams, and RCCL inside a domain."""
 
 from __future__ import annotations
 
@@ -19,12 +19,16 @@ _ALL_BITS = 0xFFFFFFFF
 
 
 class HipStream(GpuStream):
+    """A HIP stream that copies through the driver."""
+
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         places = target.address, source.address
         self._driver.call("hipMemcpyAsync", *places, nbytes, hip.COPY_BY_ADDRESS, self.handle)
 
 
 class HipCalls(DriverCalls):
+    """The HIP functions that the C core calls directly: counter waits and writes, and copies."""
+
     def __init__(self, driver: hip.Hip) -> None:
         self._driver, where = driver, (Hole.STREAM, COUNTER, VALUE)
         self.signals = Signals(
@@ -40,6 +44,8 @@ class HipCalls(DriverCalls):
 
 
 class RocmBackend(GpuBackend):
+    """An AMD GPU, reached through the HIP library that torch has loaded."""
+
     library = Library("rccl", gpu.NCCL_LACKS)
     pci_ids = "0x1002", ("0x0380", "0x1200")
     direct_cure = (
@@ -51,7 +57,7 @@ class RocmBackend(GpuBackend):
         super().__init__(index, rank)
         self._hip = hip.Hip(torch_internals.loaded_library_path())
         self.driver_calls = HipCalls(self._hip)
-        # Later chips than the MI300 have the common kind.
+        # The MI300 has its own kind of FP8. Later chips have the standard kind.
         if torch.cuda.get_device_properties(self._index).gcnArchName.startswith("gfx94"):
             self.fp8 = "float8_e4m3fnuz"
         asked = hip.CAN_USE_STREAM_WAIT_VALUE, self._index
@@ -64,12 +70,12 @@ class RocmBackend(GpuBackend):
         return super().unavailable()
 
     def can_wait(self, first: int, last: int) -> bool:
-        # HIP compares unsigned numbers, so it cannot follow a counter through its wrap.
+        # HIP compares counters as unsigned numbers, so its wait is wrong across a wrap-around.
         return self._has_waits and first >= 0 and last <= _ALL_BITS
 
     def enter_thread(self) -> None:
         super().enter_thread()
-        # Otherwise this thread's calls would spoil a graph that another is capturing.
+        # In the default mode, this thread's calls would invalidate another thread's graph capture.
         self._hip.call("hipThreadExchangeStreamCaptureMode", byref(c_int(hip.CAPTURE_RELAXED)))
 
     def export_ipc(self, address: int) -> bytes:
@@ -100,7 +106,7 @@ class RocmBackend(GpuBackend):
         self._hip.release("hipHostUnregister", memory.address)
 
     def allocate(self, nbytes: int) -> int:
-        # A NIC or another GPU writes the slots, behind the back of this GPU's cache.
+        # The memory is uncached, since this GPU's cache does not see writes by a NIC or a peer GPU.
         return self._hip.result("hipExtMallocWithFlags", nbytes, hip.UNCACHED)
 
     def free(self, address: int) -> None:

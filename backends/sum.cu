@@ -1,12 +1,16 @@
-// One pass over a step: scales and adds its sources, and writes every target. It rounds as the
-// host does, in float32 and without fused multiply-adds. Any operand may be in pinned host memory.
+// The CUDA kernel for a fold that sums. In one pass it scales and adds the sources, and writes the
+// result to every target. It computes in float32 without fused multiply-adds, so that its results
+// equal a CPU rank's bit for bit. Any operand may be in pinned host memory.
 
 enum Format { FLOAT32, BFLOAT16, FLOAT16 };
 
+// The operands' addresses: first the sources, then the targets.
 struct Places {
     char *at[KERNEL_PLACES];
 };
 
+// What to compute. cuda_calls.py packs this struct. A halved operand holds float32 data as
+// bfloat16, for HETCCL_WIRE_DTYPE.
 struct Recipe {
     unsigned long long count;
     unsigned sources, operands;
@@ -37,7 +41,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
     T of[N];
 };
 
-// Past the caches, since a slot's lines may be left there from its last message.
+// Loads without using the caches, which may still hold the slot's previous message.
 template <typename T>
 __device__ T fetch(const T *from) {
     T result;
@@ -72,7 +76,7 @@ __device__ void fold(const Places &places, const Recipe &recipe, size_t index) {
             total.of[k] = source ? __fadd_rn(total.of[k], term.of[k]) : term.of[k];
         }
     }
-    // If one target is halved, all get the rounded value.
+    // If any target is halved, every target gets the rounded value, so that all ranks agree.
     unsigned rounding = recipe.halved >> recipe.sources ? BFLOAT16 : recipe.format;
     Narrow rounded;
     for (int k = 0; k < N && rounding != FLOAT32; k++) {
@@ -87,7 +91,8 @@ __device__ void fold(const Places &places, const Recipe &recipe, size_t index) {
     }
 }
 
-// A warp's loads must cover whole lines, or each crosses PCIe in pieces.
+// Each thread takes N elements at a time, so that a warp's loads cover whole cache lines. Otherwise
+// each line would cross PCIe in pieces.
 template <int N>
 __device__ void fold_all(const Places &places, const Recipe &recipe) {
     size_t first = (size_t)blockIdx.x * THREADS + threadIdx.x, stride = (size_t)gridDim.x * THREADS;

@@ -1,4 +1,8 @@
-"""The base of a vendor's backend. The names in `__all__` are public; see docs/vendors.md."""
+"""The base classes for a vendor's backend. docs/vendors.md says which members are public.
+
+A subclass of `TorchBackend` works at once, but its data is staged through host memory. Subclassing
+`IpcBackend`, `RdmaBackend` or both lets data go from device to device instead.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +29,10 @@ _copying_streams: dict[torch.device, Stream] = {}
 
 
 class TorchBackend(DeviceBackend):
-    """A device that is driven through `torch.<device_type>` alone, and staged through the host.
+    """A backend that uses its device only through `torch.<device_type>`, as in `torch.xpu`.
 
-    A subclass gives `device_type`, `library` and `join`.
+    A subclass defines `device_type`, `library` and `join`. torch's streams cannot wait for a
+    counter or set one, so hetccl's threads do both, with the help of events.
     """
 
     preference = 5
@@ -46,7 +51,8 @@ class TorchBackend(DeviceBackend):
         self.identity = self.seat = self._identity(index)
 
     def _default_index(self, rank: int) -> int:
-        """The device that the program has chosen, or the one that it is likely to choose next."""
+        """The device that the program has chosen, or else the device that it is likely to choose.
+        """
         current = self._runtime.current_device() if self._runtime.is_initialized() else None
         if current:
             return int(current)
@@ -86,7 +92,8 @@ class TorchBackend(DeviceBackend):
             yield stream
 
     def copying_stream(self) -> AbstractContextManager[Stream]:
-        # torch deals streams from a ring for each priority. This one is never a library's as well.
+        # torch hands out streams from a fixed pool for each priority. Asking for high priority
+        # keeps this stream from also being one that a library runs its collectives on.
         if self.device not in _copying_streams:
             own = self._runtime.Stream(self.device, priority=-1)
             _copying_streams[self.device] = TorchStream(self._runtime, own, self.device)
@@ -99,7 +106,7 @@ class TorchBackend(DeviceBackend):
         return False
 
     def can_fold(self, dtype: torch.dtype) -> bool:
-        # Some devices do the other types' arithmetic in float32, with only a warning.
+        # For other dtypes, some devices compute in float32 and give only a warning.
         return dtype in (torch.float32, torch.float16, torch.bfloat16)
 
     def record_event(self) -> Event:
@@ -110,7 +117,7 @@ class TorchBackend(DeviceBackend):
         self._runtime.current_stream(self.device).wait_event(event.event)
 
     def capturing(self) -> bool:
-        # A device that has no graphs has no such function.
+        # A device without graphs lacks the function, and `bool()` then answers False.
         return bool(getattr(self._runtime, "is_current_stream_capturing", bool)())
 
     def future_devices(self) -> list[torch.device]:

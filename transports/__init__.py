@@ -1,1 +1,2 @@
-"""One module for each kind of link; see hetccl.contracts.Transport."""
+"""The built-in transports: `ipc`, `shm`, `rdma` and `tcp`. hetccl.link.contract is their interface.
+"""

@@ -1,4 +1,4 @@
-"""Slots in the receiver's device memory, which the sender maps. Only counters are on the host."""
+"""The `ipc` transport, which joins two devices of one vendor on one host."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ from .lingering import free_unclaimed, lent
 
 
 class IpcTransport(Transport):
+    """Keeps the slots in the receiver's device memory, which the sender maps and writes to.
+
+    Only the counters are in host memory.
+    """
+
     name = "ipc"
     preference = 40
     local = True
@@ -32,7 +37,8 @@ class IpcTransport(Transport):
         return None
 
     def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:
-        # Processes take turns on a shared card, so every message between them costs a switch.
+        # Two processes on one device take turns, so each message costs a context switch. Larger
+        # slots need fewer messages.
         return (32 if one.device == other.device else 8) << 20
 
     def free_unused(self) -> None:

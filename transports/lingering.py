@@ -1,7 +1,8 @@
-"""Device memory that a peer has mapped, and that must stay until the peer lets go.
+"""Delays freeing an `ipc` block until the peer that mapped the block has unmapped it.
 
-Freed sooner, its address could go to a new block, which the peer's driver would refuse to map.
-Freeing waits for the device's streams, so only a thread that is destroying a group does it.
+If the block were freed sooner, a new block could get the same address, and the peer's driver would
+refuse to map the new one. Freeing also waits for the device's streams, so it is done only by a
+thread that is destroying a group.
 """
 
 from __future__ import annotations
@@ -18,12 +19,14 @@ from hetccl.bootstrap.connection import Connection, own
 
 T = TypeVar("T")
 
-# Ranks that destroy a group together are well within this of each other.
+# How long to wait for the peer to unmap. Ranks that destroy a group together need much less.
 _UNMAP_WAIT_SECONDS = 0.5
 
 
 class _Block(NamedTuple):
-    # The peer holds the other end.
+    """A block whose link has closed, and which has not been freed yet."""
+
+    # One end of a socket pair. The peer closes the other end when it unmaps the block, or dies.
     claim: socket.socket
     memory: ExitStack
     awaited_until: float
@@ -35,7 +38,11 @@ _lock = threading.RLock()
 
 @contextmanager
 def lent(allocation: AbstractContextManager[T], connection: Connection) -> Iterator[T]:
-    """Both ends of `wire` lend a block. Each must unmap the other's before it leaves this."""
+    """Enters `allocation` and yields its block. On exit, leaves the block for `free_unclaimed`.
+
+    Both ends of `connection` call this together. Each end must unmap the other's block before it
+    leaves the `with` block.
+    """
     memory = ExitStack()
     block = memory.enter_context(allocation)
     claim, theirs = map(own, socket.socketpair())
@@ -51,6 +58,7 @@ def lent(allocation: AbstractContextManager[T], connection: Connection) -> Itera
 
 
 def free_unclaimed() -> None:
+    """Frees the blocks that their peers have unmapped, and keeps the rest for a later call."""
     with _lock:
         blocks = _blocks.copy()
         _blocks.clear()
@@ -63,7 +71,7 @@ def free_unclaimed() -> None:
 
 
 def _is_unclaimed(block: _Block) -> bool:
-    # A forked child has closed the socket, and the block is not its to free.
+    # In a forked child the socket is closed, and the block belongs to the parent.
     if block.claim.fileno() < 0:
         return False
     poller = select.poll()

@@ -1,4 +1,4 @@
-"""Slots in host memory that both ranks map. A device rank pins it and copies by DMA."""
+"""The `shm` transport, which joins any two ranks on one host."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from hetccl.link.link import Link, Meeting
 
 
 class ShmTransport(Transport):
+    """Keeps the slots in shared host memory. A device rank pins that memory and copies by DMA."""
+
     name = "shm"
     preference = 30
     local = True
@@ -21,7 +23,8 @@ class ShmTransport(Transport):
         if one.device or other.device:
             return 8 << 20
         threads = min(one.threads, other.threads)
-        # Short messages stay in cache. Threads, or ranks that take turns on a core, need longer.
+        # Small slots stay in the cache. But larger slots are faster when several threads split each
+        # message, or when the ranks take turns on a core.
         if threads == 1 and one.cores and other.cores:
             return 64 << 10
         return (256 << 10) * threads

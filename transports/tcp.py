@@ -1,4 +1,4 @@
-"""Slots in each rank's own host memory, moved by the core's threads over several sockets."""
+"""The `tcp` transport, which joins any two ranks."""
 
 from __future__ import annotations
 
@@ -15,11 +15,18 @@ from hetccl.link.contract import Transport
 from hetccl.link.link import Link, Meeting
 
 _BYTES_A_SOCKET = 1 << 20
-# CS1, the usual mark for low priority; and TC_PRIO_BULK, the same for this host's own queues.
+# The marks for bulk traffic: DSCP CS1, the usual low priority in a network, and TC_PRIO_BULK, which
+# is the same for this host's own queues.
 _BULK_DSCP, _BULK_PRIORITY = 8, 2
 
 
 class TcpTransport(Transport):
+    """Keeps each rank's slots in its own host memory, and stripes messages over several sockets.
+
+    The C core's pump threads move the bytes. On an inline link, the calling thread moves them
+    itself while it waits.
+    """
+
     name = "tcp"
     preference = 10
     local = False
@@ -39,14 +46,14 @@ class TcpTransport(Transport):
         return _BYTES_A_SOCKET * min(one.sockets, other.sockets)
 
     def connect(self, meeting: Meeting) -> Link:
-        # The core cuts no stripe under 256 KiB, so small slots have no use for many sockets.
+        # The pump makes no stripe under 256 KiB, so small slots cannot use many sockets.
         count = min(meeting.me.sockets, meeting.peer.sockets, max(1, meeting.slot_bytes >> 18))
         sockets = [
             meeting.resources.enter_context(each).socket for each in meeting.more_connections(count)
         ]
         memory = meeting.private_memory(PAGE + 2 * meeting.ring_bytes)
         tx = Place(memory.address + PAGE)
-        # With no core to spare, threads would only take turns with the rank.
+        # Without a spare core, pump threads would only take turns with the calling thread.
         inline = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
         link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, driven=inline)
         for sock in sockets:

@@ -1,4 +1,7 @@
-"""A fourth vendor for hetccl, as an example. It has run only against a double."""
+"""The smallest example backend, for Intel GPUs. It has run only against a test double.
+
+Its data is staged through host memory. hetccl_acme.py shows how to go from device to device.
+"""
 
 from datetime import timedelta
 from typing import Any
@@ -9,6 +12,8 @@ from hetccl.backend import Joining, Library, TorchBackend
 
 
 class IntelBackend(TorchBackend):
+    """An Intel GPU, with XCCL inside a domain."""
+
     device_type = "xpu"
     library = Library("xccl", lacks=frozenset({"int16", "band", "bor", "bxor"}))
 

@@ -1,1 +1,1 @@
-"""A vendor's device and library: the contract that a backend meets, and its streams and memory."""
+"""What hetccl needs from a vendor: the backend's contract, and streams, events and memory."""

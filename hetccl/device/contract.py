@@ -1,4 +1,8 @@
-"""What a backend implements: one for each vendor, with its device and its library."""
+"""The interfaces between hetccl and a vendor's backend, which wraps one device and one library.
+
+`Backend` is enough for CPU ranks. `DeviceBackend` adds streams and events, and `DirectBackend` adds
+device memory that can be shared. Outside plug-ins subclass the classes in hetccl/backend.py.
+"""
 
 from __future__ import annotations
 
@@ -19,59 +23,64 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# For a library's own timeout, since hetccl times its calls.
+# The timeout that a library is given. It never fires, since hetccl times the library's calls.
 NEVER = timedelta(days=20)
 
 
 @dataclass(frozen=True)
 class Joining:
-    """One rank's part in making a communicator of the vendor's library."""
+    """What one rank needs in order to create the library's communicator with the other members."""
 
     store: Store
     rank: int
     size: int
     world_ranks: list[int]
     name: str  # the same on every member, and unique in the job
-    address: str  # at which the other members reach this host
+    address: str  # the IP address at which the other members reach this host
     options: Any = None  # the group's `pg_options`, if they are of the backend's `options_type`
 
 
 class Backend(ABC):
-    """A vendor's library. A plain Backend computes on the host, in the C core."""
+    """A vendor's library. A Backend that is not a DeviceBackend computes on the host, in C."""
 
     # With no HETCCL_DEVICE, the available backend with the highest preference is used.
     preference: int
     device_type: str
     library: Library
     device: torch.device
-    # Where the device sits, as in 0000:3b:00.0, if that is known.
+    # The device's PCI address, as in 0000:3b:00.0, if known. It is used to find the nearest NIC.
     pci_address = ""
-    # Whether a communicator's `abort()` ends its calls. If not, a failed one is left behind.
+    # Whether `abort()` on the library's communicator ends its calls. If not, hetccl abandons the
+    # communicator after a failure.
     can_abort = True
-    # The name of torch's dtype for the FP8 that it computes in.
+    # The name of the torch dtype for the kind of FP8 that the device computes in.
     fp8 = "float8_e4m3fn"
-    # The PCI vendor and classes of its cards, by which the doctor finds those that torch does not.
+    # The PCI vendor ID and class codes of the vendor's cards. `hetccl doctor` uses them to find
+    # cards that torch cannot see.
     pci_ids: tuple[str, tuple[str, ...]] = ("", ())
 
     @abstractmethod
     def __init__(self, index: int | None, rank: int) -> None:
-        """Takes device `index`, or else the one that suits world rank `rank`."""
+        """Opens device `index`. If that is None, chooses a device for the world rank `rank`."""
 
     @classmethod
     @abstractmethod
     def unavailable(cls) -> str | None:
-        """Why this process cannot use the backend, if it cannot."""
+        """The reason why this process cannot use the backend, or None if it can."""
 
     def library_version(self) -> str:
-        """Ranks join one domain only if this is the same."""
+        """The library's version. Ranks can share a domain only if their versions are equal."""
         return ""
 
     @abstractmethod
     def join(self, joining: Joining) -> Any:
-        """A c10d backend of the library that never times out, nor ends the process, by itself."""
+        """Creates the library's communicator, as a c10d backend.
+
+        The c10d backend must never time out or end the process, since hetccl handles failures.
+        """
 
     def devices(self) -> list[tuple[str, int]]:
-        """The name and the memory of each device that this process sees."""
+        """The name and the memory size, in bytes, of each device that this process sees."""
         return []
 
     def options_type(self) -> type | None:
@@ -79,32 +88,36 @@ class Backend(ABC):
         return None
 
     def is_opaque(self, tensor: torch.Tensor) -> bool:
-        """Whether a device tensor's memory is in a private order, whatever its strides say."""
+        """Whether a tensor is stored in a vendor's own layout, which its strides do not show."""
         return False
 
     def capturing(self) -> bool:
-        """Whether the current stream is recording a graph."""
+        """Whether the current stream is capturing a graph."""
         return False
 
 
 class Event(Protocol):
-    def query(self) -> bool: ...
+    """A point in a stream, as a CUDA event is."""
+
+    def query(self) -> bool:
+        """Whether the stream has passed the point."""
 
 
 class Stream(ABC):
-    """An in-order queue on the device."""
+    """A queue of device work that runs in order, as a CUDA stream does."""
 
-    # What foreign calls get for a stream.
+    # The stream as the driver names it. Native calls receive this value.
     handle: int
+    # The native calls with which the stream waits for a counter, and sets one.
     signals: Signals
 
     @abstractmethod
     def current(self) -> AbstractContextManager[object]:
-        """Directs the thread's torch operations to this stream."""
+        """Makes this the stream on which the calling thread's torch operations run."""
 
     @abstractmethod
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
-        """Between any two places, on the host or the device."""
+        """Queues a copy. Either place may be in host memory or in device memory."""
 
     @abstractmethod
     def record_event(self) -> Event: ...
@@ -117,7 +130,7 @@ class Stream(ABC):
 
 
 class DeviceBackend(Backend):
-    """A vendor whose tensors live on a device."""
+    """A backend whose tensors live on a device."""
 
     # Names the physical device, in the same way in every process.
     identity: str
@@ -133,7 +146,10 @@ class DeviceBackend(Backend):
         return []
 
     def library_calls(self, library: Any) -> LibraryCalls | None:
-        """For what `join` returned, once that has made a call."""
+        """The library's C functions, bound to a communicator from `join`, if they can be had.
+
+        The communicator must already have made one call, since torch creates it lazily.
+        """
         return None
 
     @abstractmethod
@@ -142,57 +158,62 @@ class DeviceBackend(Backend):
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
-        """Lets any thread use streams for a while, and leaves its current device as it was."""
+        """Makes the device current on the calling thread, and restores the previous device after.
+        """
 
     @abstractmethod
     def stream(self, on_error: Callable[[Exception], None]) -> AbstractContextManager[Stream]:
-        """A stream for hetccl's use. It must be idle when it is given back.
+        """Lends hetccl a stream, which must be idle when it is given back.
 
-        `on_error` hears of work that fails after it was queued, before any later counter is set.
+        If queued work fails, `on_error` is called before any later counter is set.
         """
 
     @abstractmethod
     def copying_stream(self) -> AbstractContextManager[Stream]:
-        """A stream for copies, which no collective of any group can hold up."""
+        """Lends a stream for copies. No collective, of any group, can hold that stream up."""
 
     @abstractmethod
     def callers_stream(self) -> Stream | None:
-        """The thread's current stream, if calls can run on it; one object for one stream."""
+        """The calling thread's current stream, or None if hetccl cannot run collectives on it.
+
+        The same stream always gives the same object.
+        """
 
     def is_active(self) -> bool:
-        """Whether this thread can make foreign calls without `active`."""
+        """Whether the device is already current, so that native calls do not need `active`."""
         return False
 
     @abstractmethod
     def can_wait(self, first: int, last: int) -> bool:
         """Whether a stream can wait for a counter that goes from `first` to `last`.
 
-        Those are not yet reduced to 32 bits. Where it cannot, a thread waits for it.
+        The two values have not been reduced to the counter's 32 bits, so a backend can tell whether
+        the counter wraps between them. If the stream cannot wait, a thread waits instead.
         """
 
     @abstractmethod
     def can_fold(self, dtype: torch.dtype) -> bool:
-        """Whether torch's kernels for the device are exact in `dtype`. If not, the host folds."""
+        """Whether the device's kernels compute exactly in `dtype`. If not, the host reduces."""
 
     @abstractmethod
     def record_event(self) -> Event:
-        """An event on the calling thread's current stream."""
+        """Records an event on the calling thread's current stream."""
 
     @abstractmethod
     def wait_event(self, event: Event) -> None:
-        """Orders the calling thread's current stream after the event."""
+        """Makes the calling thread's current stream wait for the event."""
 
     @abstractmethod
     def future_devices(self) -> list[torch.device]:
-        """Those on whose streams a future orders its consumers."""
+        """The `devices` argument for a torch Future, which then orders their streams."""
 
     @abstractmethod
     def host_tensor(self, like: torch.Tensor) -> torch.Tensor:
-        """A contiguous CPU tensor that the device can copy without blocking the host."""
+        """A contiguous CPU tensor shaped like `like`, pinned so that copies do not block."""
 
     @abstractmethod
     def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
-        """Lets the device reach host memory, and gives its streams' address for it."""
+        """Pins host memory for the device, and gives the address at which streams see it."""
 
 
 class DirectBackend(DeviceBackend):

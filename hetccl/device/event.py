@@ -1,7 +1,8 @@
-"""A device's events, which are used again and never destroyed.
+"""Device events that are reused and never destroyed.
 
-The driver can hold up a destruction for as long as another thread is in a blocking copy. That copy
-may be waiting for the very thread that let go of the event: to set a counter, or to abort a call.
+The driver can block the destruction of an event for as long as another thread is inside a blocking
+copy. That copy may itself be waiting for the destroying thread to set a counter or abort a call,
+and then the two would deadlock.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ _spare: defaultdict[torch.device, list[Any]] = defaultdict(list)
 
 
 class PooledEvent:
-    """A point in one of torch's streams."""
+    """An event recorded on a torch stream. Its torch event returns to a pool when it is dropped."""
 
     event: Any = None
 

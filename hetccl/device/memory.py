@@ -1,4 +1,7 @@
-"""Memory that slots and counters live in."""
+"""Addresses and host memory for a link's slots and counters.
+
+The RDMA proxy imports this module, so it must not import torch at run time.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ PAGE = mmap.PAGESIZE
 
 
 class Place(NamedTuple):
-    """An address. In device memory, `base` is the tensor that holds it."""
+    """A memory address. `base` is the device tensor that contains it, or None for host memory."""
 
     address: int
     base: Tensor | None = None
@@ -24,7 +27,7 @@ class Place(NamedTuple):
 
 
 class HostMemory:
-    """Zeroed pages, or the pages of `fd`. They stay mapped while anything refers to this."""
+    """A mapping of new zeroed pages, or of the file `fd`. It lasts as long as this object."""
 
     def __init__(self, nbytes: int, fd: int = -1) -> None:
         self._mapping = mmap.mmap(fd, nbytes)
@@ -32,6 +35,6 @@ class HostMemory:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
 
     def discard(self) -> None:
-        """Gives the pages back now. They read as zeros afterwards."""
+        """Returns the pages to the kernel now. They stay mapped, and then read as zeros."""
         with suppress(OSError):
             self._mapping.madvise(mmap.MADV_REMOVE)

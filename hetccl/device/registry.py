@@ -15,11 +15,16 @@ if TYPE_CHECKING:
 
 @cache
 def backends() -> dict[str, type[Backend]]:
+    """Every backend class in the entry-point group `hetccl.backends`, by vendor name."""
     return {entry.name: entry.load() for entry in entry_points(group="hetccl.backends")}
 
 
 def open_backend(device: str, rank: int, device_id: torch.device | None) -> tuple[str, Backend]:
-    """The vendor's name and backend for HETCCL_DEVICE, which may be empty, and `device_id=`."""
+    """Opens the most preferred backend that can be used, and returns its name with it.
+
+    `device` is the value of HETCCL_DEVICE, which may be empty. `device_id` is the argument of that
+    name to `init_process_group`.
+    """
     vendors = backends()
     device = device or str(device_id or "")
     match = re.fullmatch(r"([a-z][\w-]*|)(?::(\d+))?", device)
@@ -53,6 +58,7 @@ def open_backend(device: str, rank: int, device_id: torch.device | None) -> tupl
 
 
 def _require_complete(name: str, vendor: type[Backend]) -> None:
+    """Names the members that a plug-in has left out, before their absence fails a call."""
     missing = sorted(vendor.__abstractmethods__) + ["library"] * (not hasattr(vendor, "library"))
     if missing:
         raise ValueError(

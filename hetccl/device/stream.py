@@ -1,4 +1,4 @@
-"""A stream made of what torch has for every device: copies, events, and a thread that follows."""
+"""Streams built only from what torch offers on every device: copies and events."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _write_64(address: int, value: int) -> int:
 
 
 class WrappedStream(Stream):
-    """One of torch's. `runtime` is `torch.cuda` or the like."""
+    """A Stream on top of a torch stream. `runtime` is the device's module, such as `torch.cuda`."""
 
     def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
         self._runtime, self._stream, self._device = runtime, stream, device
@@ -48,13 +48,18 @@ class WrappedStream(Stream):
 
 
 class TorchStream(WrappedStream):
-    """It cannot wait for a counter, so whoever queues work has already waited on the host."""
+    """A stream for a device whose driver hetccl does not call.
+
+    It cannot wait for a counter, so the thread that queues work must first wait on the host. To set
+    a counter it records an event, and a helper thread sets the counter once that event has passed.
+    """
 
     def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
         super().__init__(runtime, stream, device)
         self._pending: queue.SimpleQueue[tuple[PooledEvent | None, int, int] | None] = (
             queue.SimpleQueue()
         )
+        # The C core signals through function pointers. These must live as long as the stream.
         self._callbacks = _Callback(self._set_counter), _Callback(_write_64)
         calls = [NativeCall("a callback", address_of(c), (COUNTER, VALUE)) for c in self._callbacks]
         self.handle, self.signals = 0, Signals(MISSING, *calls)
@@ -63,7 +68,7 @@ class TorchStream(WrappedStream):
     def setting_counters(
         self, enter_thread: Callable[[], None], on_error: Callable[[Exception], None]
     ) -> Iterator[None]:
-        """Runs the thread that sets counters."""
+        """Runs the helper thread that sets counters, for the length of the `with` block."""
         self._enter_thread, self._on_error = enter_thread, on_error
         thread = threading.Thread(target=self._set_after_events, name="hetccl-event", daemon=True)
         thread.start()

@@ -1,4 +1,4 @@
-"""Memory, seen as flat tensors."""
+"""Views of raw memory as flat tensors, so that torch's kernels can work on it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from .memory import Place
 
 
 def window(plain: Tensor, offset: int, nbytes: int, dtype: torch.dtype) -> Tensor:
-    """Bytes of a contiguous tensor, as a flat tensor of `dtype`."""
-    # Through `data`, since autograd does not count a collective as a change in place.
+    """A range of bytes in the contiguous tensor `plain`, as a flat tensor of `dtype`."""
+    # `data` has its own version counter. As with NCCL, autograd must not see a collective as an
+    # in-place change.
     data, itemsize = plain.data, plain.itemsize
     if offset % itemsize or nbytes % itemsize:
         flat = data.as_strided((data.numel(),), (1,)).view(torch.uint8)[offset : offset + nbytes]
@@ -24,6 +25,7 @@ def window(plain: Tensor, offset: int, nbytes: int, dtype: torch.dtype) -> Tenso
 
 
 def tensor_at(place: Place, nbytes: int, dtype: torch.dtype) -> Tensor:
+    """The bytes at a place on the host or the device, as a flat tensor of `dtype`."""
     if place.base is None:
         return torch.frombuffer((ctypes.c_char * nbytes).from_address(place.address), dtype=dtype)
     return window(place.base, place.address - place.base.data_ptr(), nbytes, dtype)

@@ -1,4 +1,8 @@
-"""The rank's side of its proxy: a child process, or a thread where only pointers can be shared."""
+"""Starts the RDMA proxy, and sends it requests.
+
+The proxy is normally a child process. It is a thread of the rank when device memory can be
+registered only by its address, which means nothing in another process.
+"""
 
 from __future__ import annotations
 
@@ -31,24 +35,28 @@ _EXIT_SECONDS = 5.0
 
 
 class Proxy(ABC):
+    """The rank's handle on a running proxy. A reader thread takes its replies and failures."""
+
     def __init__(self) -> None:
-        """Returns once the proxy is ready. Raises VerbsError if it cannot be."""
+        """Starts the proxy and waits until it is ready. Raises VerbsError if it cannot start."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        # Whatever the program has given to socket.setdefaulttimeout.
+        # Overrides any timeout that the program has set with socket.setdefaulttimeout.
         ours.settimeout(None)
         theirs.settimeout(None)
         self._control = own(ours)
         self._requests = itertools.count(1)
         self._replies: dict[int, Future[Any]] = {0: Future()}
         self._lock = threading.Lock()
-        # By link: whom to tell of its failure.
+        # By link number: the function to call when that link fails.
         self.failure_handlers: dict[int, Callable[[str], None]] = {}
+        # Why the proxy ended, once it has.
         self.gone: str | None = None
         self._reader = threading.Thread(
             target=self._read, args=(own(theirs),), name="hetccl-rdma", daemon=True
         )
         self._reader.start()
         try:
+            # The proxy's greeting says where its pyverbs is, and for which Python.
             self.pyverbs: Message = self._reply(0, _REPLY_SECONDS, lambda: None)
         except BaseException:
             self.close()
@@ -62,12 +70,16 @@ class Proxy(ABC):
         seconds: float = _REPLY_SECONDS,
         **order: Any,
     ) -> Any:
+        """Has the proxy run `Loop._on_<verb>`, and returns the result or raises VerbsError.
+
+        `check` is called regularly during the wait, and can raise to end it.
+        """
         with self._lock:
             if self.gone:
                 raise VerbsError(self.gone)
             number = next(self._requests)
             self._replies[number] = Future()
-            # The reader learns how it ended.
+            # If the proxy has died, the reader thread fails this request with the cause.
             with suppress(ConnectionError):
                 message = {**order, "verb": verb, "request": number, "fds": len(fds)}
                 messages.send(self._control, message, fds)
@@ -86,11 +98,11 @@ class Proxy(ABC):
 
     @abstractmethod
     def _start(self, control: socket.socket) -> None:
-        """Hands the socket over."""
+        """Starts the proxy, which takes over `control`, its end of the socket pair."""
 
     @abstractmethod
     def _outcome(self) -> str:
-        """Waits for it to end, and says how it did."""
+        """Waits for the proxy to end, and describes how it ended."""
 
     def _reply(self, number: int, seconds: float, check: Callable[[], None]) -> Any:
         deadline = time.monotonic() + seconds
@@ -107,7 +119,8 @@ class Proxy(ABC):
 
     def _read(self, theirs: socket.socket) -> None:
         try:
-            # On this thread, since a child's parent-death signal follows the thread that made it.
+            # The proxy is started from this long-lived thread, because Linux sends the parent-death
+            # signal when the thread that started the child ends.
             self._start(theirs)
             while message := messages.receive(self._control)[0]:
                 self._take(message)
@@ -135,6 +148,8 @@ class Proxy(ABC):
 
 
 class ProxyProcess(Proxy):
+    """A proxy in a child process, under the interpreter `python`."""
+
     def __init__(self, python: str) -> None:
         self._python = python
         self._child: subprocess.Popen[bytes] | None = None
@@ -147,7 +162,7 @@ class ProxyProcess(Proxy):
     def _start(self, control: socket.socket) -> None:
         script, folder = Path(messages.__file__).with_name("start.py"), Path(_core.__file__).parent
         with control:
-            # In a session of its own, so that Ctrl-C reaches only the rank, which then decides.
+            # A new session keeps Ctrl-C from the proxy, so that the rank decides what happens.
             self._child = subprocess.Popen(
                 [self._python, str(script), str(folder), str(control.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -163,8 +178,10 @@ class ProxyProcess(Proxy):
 
 
 class ProxyThread(Proxy):
+    """A proxy on a thread of the rank. It competes with the program for the GIL."""
+
     def __init__(self, pyverbs: Message) -> None:
-        """`pyverbs` is what a proxy process has said of its own."""
+        """`pyverbs` is the greeting of a proxy process, which says where pyverbs is installed."""
         self._elsewhere = pyverbs
         self._error: BaseException | None = None
         super().__init__()
@@ -176,7 +193,8 @@ class ProxyThread(Proxy):
         loop = import_loop(self._elsewhere).Loop(control)
 
         def serve() -> None:
-            # A forked child that freed the loop's objects would destroy this process's queue pairs.
+            # The extra reference keeps a forked child from freeing the loop's objects, which would
+            # destroy this process's queue pairs.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(loop))
             try:
                 loop.serve()
@@ -195,33 +213,40 @@ class ProxyThread(Proxy):
 
 
 def import_loop(elsewhere: Message) -> Any:
+    """Imports the proxy's loop into this process, borrowing another Python's pyverbs if need be.
+
+    `elsewhere` is the greeting of a proxy process that ran under the other Python.
+    """
     if util.find_spec("pyverbs") is None:
         if elsewhere["python"] != sys.implementation.cache_tag:
             raise ImportError(f"it needs a pyverbs that is built for {sys.executable}")
-        # That one package, and not the rest of the other Python's.
+        # Only pyverbs is loaded, so that the other Python's packages cannot shadow ours.
         spec = util.spec_from_file_location("pyverbs", elsewhere["pyverbs"])
         assert spec and spec.loader
         sys.modules["pyverbs"] = util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["pyverbs"])
-    # Importing pyverbs configures the root logger, unless that has a handler.
+    # Importing pyverbs configures the root logger, unless the logger already has a handler.
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:
         loop = import_module(".proxy.loop", __package__)
     finally:
         logging.root.removeHandler(placeholder)
-    # Before Linux 5.12, a fork takes the NIC's queues from this process unless it has asked so.
+    # Before Linux 5.12, a fork breaks the parent's NIC queues unless fork_init has been called.
     with suppress(loop.PyverbsError):
         import_module("pyverbs.fork").fork_init()
     return loop
 
 
 def start_with_any_python(chosen: str) -> tuple[str, ProxyProcess]:
-    """A proxy under the first Python that has pyverbs, and that Python."""
+    """Finds a Python that has pyverbs, and returns its path and a proxy running under it.
+
+    `chosen` is HETCCL_IB_PYTHON. If it is set, no other Python is tried.
+    """
     on_path = [Path(folder, "python3") for folder in [*os.get_exec_path(), "/usr/bin"]]
     others = {path.parent.resolve(): str(path) for path in on_path if path.is_file()}
     others.pop(Path(sys.executable).parent.resolve(), None)
-    # The system's is the likeliest, since that is where distributions put it.
+    # The system's Python comes first, since distributions install pyverbs there.
     ordered = sorted(others.values(), key=lambda path: not path.startswith("/usr/bin"))
     problems = []
     for python in [chosen] if chosen else [sys.executable, *ordered]:

@@ -1,4 +1,4 @@
-"""This host's RDMA ports and its route to the device, for `hetccl doctor`."""
+"""What `hetccl doctor` reports about this host's RDMA ports, and their route to the device."""
 
 from __future__ import annotations
 

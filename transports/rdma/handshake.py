@@ -1,4 +1,4 @@
-"""Makes one link. Both ends take each step together, so that they succeed or give up together."""
+"""Sets up one RDMA link."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from .proxy.messages import DMA_BUF, HOST, POINTER, VerbsError
 from .rails import Rails
 from .sharing import SharedProxy
 
-# Longer than a 4 MiB chunk takes at 400 Gb/s, so that a busy proxy never waits for an interrupt.
+# How long the proxy polls before it sleeps. A 4 MiB chunk takes less at 400 Gb/s, so a busy proxy
+# never waits for an interrupt.
 _SPIN_SECONDS = 200e-6
 _PROOF_SECONDS = 10.0
 _CLOSE_SECONDS = 10.0
@@ -32,6 +33,11 @@ _numbers = itertools.count()
 
 
 class Handshake:
+    """One end's part in setting up a link: allocate, open, connect, test each rail, and start.
+
+    The two ends exchange their results after every step, so they succeed or give up together.
+    """
+
     def __init__(
         self,
         meeting: Meeting,
@@ -40,7 +46,10 @@ class Handshake:
         options: Options,
         dead_rails: dict[tuple[str, str], str],
     ) -> None:
-        """`dead_rails` has, by their GIDs, those that failed a test: each costs seconds."""
+        """`dead_rails` maps the two GIDs of each rail that has failed a test to the reason.
+
+        It is shared by all of the job's links, since a failing test takes seconds.
+        """
         self._meeting, self._proxies, self._route = meeting, proxies, route
         self._options, self._dead_rails = options, dead_rails
         self._failure_handlers: dict[int, Callable[[str], None]] = {}
@@ -48,7 +57,7 @@ class Handshake:
         self._ports: list[dict[str, Any]] = []
 
     def link(self, fabrics: Sequence[Rails]) -> Link:
-        """Over the first fabric that has a working rail."""
+        """Makes the link on the first fabric that has a working rail, or raises LinkError."""
         meeting, problems = self._meeting, []
         with open(os.memfd_create("hetccl"), "r+b", buffering=0) as memory:
             self._together(lambda: self._allocate(memory.fileno()))
@@ -79,8 +88,9 @@ class Handshake:
         return link
 
     def _allocate(self, memfd: int) -> None:
+        """Starts the proxy if need be, and allocates the link's counters and slots."""
         meeting, keep = self._meeting, self._meeting.resources
-        # A thread that spun would keep the GIL from the program.
+        # A proxy thread must not poll, since it would keep the GIL from the program.
         spins = meeting.me.cores > 1 and self._route != POINTER
         self._running = keep.enter_context(self._proxies.use(_SPIN_SECONDS if spins else 0))
         self._failure_handlers = self._running.proxy.failure_handlers
@@ -92,11 +102,15 @@ class Handshake:
             assert isinstance(meeting.backend, RdmaBackend)
             block = keep.enter_context(meeting.backend.allocated(2 * meeting.ring_bytes))
             self._tx = Place(block.data_ptr(), block)
-        # Last, so that the NIC is the first to let go of the memory.
+        # Added last and so run first: the NIC must let go of the memory before that is freed.
         keep.callback(self._close)
 
     def _test(self, rails: Rails, memfd: int) -> tuple[list[int], list[str]]:
-        """Which of the rails that it has opened work, and what is wrong with all the others."""
+        """Opens and tests the rails of one fabric, skipping those that are known to be dead.
+
+        Returns the working rails, as indices into `self._ports`, and the problem of each other
+        rail.
+        """
         gids = [(mine.gid, theirs.gid) for mine, theirs in rails]
         known = self._problems(lambda: [self._dead_rails.get(pair, "") for pair in gids])
         untried = [index for index, problem in enumerate(known) if not problem]
@@ -118,10 +132,11 @@ class Handshake:
         return proven, [problem for problem in known if problem]
 
     def _open(self, memfd: int) -> Any:
+        """Has the proxy register the memory and create queue pairs. Returns their addresses."""
         meeting, backend, block = self._meeting, self._meeting.backend, self._tx.base
         self._number = next(_numbers)
         self._failure_handlers[self._number] = meeting.fail
-        # Anew for each fabric, since an attempt that failed has marked the page closed.
+        # The page of counters is reset for each fabric, since a failed try marks it as closed.
         ctypes.memset(self._host.address, 0, PAGE)
         _core.page_init(self._host.address)
         with ExitStack() as until_registered:
@@ -144,6 +159,7 @@ class Handshake:
             )
 
     def _prove(self, rails: list[int]) -> list[str]:
+        """Makes a test write on each of `rails`. Returns every rail's problem, or "" for none."""
         self._ask("prove", rails=rails)
         start = time.monotonic()
         while None in (problems := self._ask("problems")):
@@ -158,11 +174,14 @@ class Handshake:
         ]
 
     def _problems(self, step: Callable[[], list[str]]) -> list[str]:
-        """For each rail, what either end found wrong with it."""
+        """Runs `step` at both ends, and returns what either end found wrong with each rail."""
         return [mine or theirs for mine, theirs in zip(*self._together(step), strict=True)]
 
     def _together(self, step: Callable[[], Any]) -> tuple[Any, Any]:
-        """Both ends' results."""
+        """Runs `step` at both ends, and returns our result and the peer's.
+
+        If the step fails at either end, both ends raise LinkError.
+        """
         connection, result, problem = self._meeting.connection, None, None
         try:
             result = step()

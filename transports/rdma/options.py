@@ -1,4 +1,4 @@
-"""The HETCCL_IB_* settings. Those that NCCL has too take the same values."""
+"""The HETCCL_IB_* settings. A setting that NCCL also has takes the same values as NCCL's."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ NAMES = (
 
 @dataclass(frozen=True)
 class Options:
+    """The parsed settings; docs/rdma.md describes each."""
+
     hca: str
-    gid_index: int  # -1: the best
+    gid_index: int  # -1 chooses the best GID
     service_level: int
     traffic_class: int
     bulk_service_level: int
@@ -31,12 +33,14 @@ class Options:
             gid_index=settings.number("IB_GID_INDEX", -1, 255, default=-1),
             service_level=(level := settings.number("IB_SL", 0, 15, default=0)),
             traffic_class=(kind := settings.number("IB_TC", 0, 255, default=0)),
-            # The same by default: on a fabric that is not set up for it, another may be lossy.
+            # Bulk traffic gets no class of its own by default, since another class may be lossy on
+            # a fabric that was not set up for it.
             bulk_service_level=settings.number("IB_BULK_SL", 0, 15, default=level),
             bulk_traffic_class=settings.number("IB_BULK_TC", 0, 255, default=kind),
             timeout=settings.number("IB_TIMEOUT", 1, 31, default=20),
             python=settings.text("IB_PYTHON"),
         )
+        # Raises now if HETCCL_IB_HCA is malformed.
         options.allows("", 1)
         return options
 
@@ -45,7 +49,10 @@ class Options:
         return replace(self, service_level=level, traffic_class=kind)
 
     def allows(self, device: str, port: int) -> bool:
-        """HETCCL_IB_HCA lists prefixes, or with = whole names; with ^ it lists what to avoid."""
+        """Whether HETCCL_IB_HCA lets a port be used.
+
+        The setting lists prefixes of names, or whole names after "=". A leading "^" inverts it.
+        """
         listed = self.hca.removeprefix("^").lstrip()
         entries = [entry.strip() for entry in listed.removeprefix("=").split(",") if entry.strip()]
         named = False

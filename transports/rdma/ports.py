@@ -1,4 +1,4 @@
-"""This host's RDMA ports as sysfs shows them: their state, their GIDs and how near they are."""
+"""Reads this host's RDMA ports from sysfs: their state, GIDs, and distance from the device."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .proxy.messages import MOST_RAILS
 
 SYSFS = Path("/sys")
 
-# Kinds of fabric, the preferred first. Two ports can talk only over a kind that both have.
+# The kinds of fabric, best first. Two ports can talk only over a kind that both have.
 INFINIBAND = "InfiniBand"
 FABRICS = (
     INFINIBAND,
@@ -26,16 +26,19 @@ FABRICS = (
 
 
 class Port(NamedTuple):
+    """One port of a NIC. `device` is the NIC's name, as in mlx5_0."""
+
     device: str
     number: int
     guid: str
     gigabits: float
-    # The best GID for each kind of fabric, and its index.
+    # By kind of fabric: the port's best GID, and the index of that GID.
     gids: dict[str, tuple[str, int]]
+    # Whether the NIC is attached to the same processor as the rank's device.
     near: bool
-    # How many levels of the PCIe tree it shares with the rank's device.
+    # How many levels of the PCIe tree the NIC shares with the rank's device. More is nearer.
     depth: int
-    # Why it cannot be used.
+    # Why the port cannot be used, or "" if it can.
     problem: str = ""
 
     @property
@@ -51,14 +54,14 @@ def has_devices() -> bool:
 
 
 def names() -> list[str]:
-    """Of each device, and of each port."""
+    """The name of each NIC, as in mlx5_0, and of each port, as in mlx5_0:1."""
     ports = sorted((SYSFS / "class/infiniband").glob("*/ports/*"), key=_natural_order)
     devices = dict.fromkeys(port.parents[1].name for port in ports)
     return [*devices, *(f"{port.parents[1].name}:{port.name}" for port in ports)]
 
 
 def find_ports(pci_address: str, options: Options) -> list[Port]:
-    """Raises LookupError if there is none to choose from."""
+    """The ports that HETCCL_IB_HCA allows, working or not. Raises LookupError if there are none."""
     every = sorted((SYSFS / "class/infiniband").glob("*/ports/*"), key=_natural_order)
     allowed = [path for path in every if options.allows(path.parents[1].name, int(path.name))]
     if not every:
@@ -70,11 +73,11 @@ def find_ports(pci_address: str, options: Options) -> list[Port]:
 
 
 def nearest(ports: Sequence[Port]) -> list[Port]:
-    """Those that tie for nearest, among InfiniBand's and then among Ethernet's."""
+    """The working ports nearest to the device: InfiniBand's first, and then Ethernet's."""
     chosen: list[Port] = []
     for infiniband in (True, False):
         alike = [p for p in ports if not p.problem and (INFINIBAND in p.gids) == infiniband]
-        # A management NIC can be nearer than the fast ones.
+        # Slow ports are dropped first, since a management NIC can be nearer than the fast NICs.
         fast = [port for port in alike if 2 * port.gigabits >= max(p.gigabits for p in alike)]
         best = max(((port.near, port.depth) for port in fast), default=None)
         chosen += [port for port in fast if (port.near, port.depth) == best][:MOST_RAILS]
@@ -82,7 +85,7 @@ def nearest(ports: Sequence[Port]) -> list[Port]:
 
 
 def missed(ports: Sequence[Port], chosen: Sequence[Port], options: Options) -> list[str]:
-    """What is wrong with ports that the user asked for, or that would have been better."""
+    """The problems of broken ports that the user asked for, or that would have been better."""
     asked = options.hca and not options.hca.startswith("^")
     return [
         port.problem
@@ -97,6 +100,7 @@ def missed(ports: Sequence[Port], chosen: Sequence[Port], options: Options) -> l
 
 
 def readable(gid: str) -> str:
+    """A GID in the short form that people write addresses in."""
     address = IPv6Address(gid)
     return f"::ffff:{address.ipv4_mapped}" if address.ipv4_mapped else str(address)
 
@@ -121,7 +125,8 @@ def _read_port(path: Path, pci_address: str, gid_index: int) -> Port:
 
 
 def _best_gids(port: Path, layer: str, wanted: int) -> dict[str, tuple[str, int]]:
-    # An InfiniBand port's other GIDs are aliases, and an index that is set for RoCE is not for it.
+    """The first GID of each kind of fabric, with its index. `wanted` is HETCCL_IB_GID_INDEX."""
+    # InfiniBand always uses GID 0. Its other GIDs are aliases, and the setting is meant for RoCE.
     if layer == INFINIBAND:
         indices = [0]
     else:
@@ -129,10 +134,10 @@ def _best_gids(port: Path, layer: str, wanted: int) -> dict[str, tuple[str, int]
     best: dict[str, tuple[str, int]] = {}
     for index in indices:
         gid = _read(port / f"gids/{index}")
-        # An unused entry has no interface part.
+        # In an unused entry, the low 64 bits (the interface ID) are zero.
         if not gid.replace(":", "")[16:].strip("0"):
             continue
-        # In a container, the entries of other namespaces cannot be read.
+        # In a container, the type of an entry from another network namespace cannot be read.
         version = INFINIBAND if layer == INFINIBAND else _read(port / f"gid_attrs/types/{index}")
         if version:
             best.setdefault(_fabric(version, IPv6Address(gid)), (gid, index))
@@ -149,7 +154,7 @@ def _fabric(version: str, gid: IPv6Address) -> str:
 
 
 def _place(nic: Path, pci_address: str) -> tuple[bool, int]:
-    """Whether the NIC is on the rank's processor, and how much of its PCIe path is the device's."""
+    """Where a NIC sits relative to the rank's device, as `Port.near` and `Port.depth`."""
     device = SYSFS / "bus/pci/devices" / (pci_address or "none")
     mine = _cores(device) or sum(1 << core for core in os.sched_getaffinity(0))
     near = bool(mine & (_cores(nic) or mine))
@@ -160,6 +165,7 @@ def _place(nic: Path, pci_address: str) -> tuple[bool, int]:
 
 
 def _cores(device: Path) -> int:
+    """The cores of the processor to which a PCI device is attached, as a bit mask."""
     return int(_read(device / "local_cpus").replace(",", "") or "0", 16)
 
 

@@ -1,4 +1,4 @@
-"""Finds out, when a job starts, what this rank can do over RDMA: by trying it."""
+"""Finds which ports and which route work for this rank, by trying them when a job starts."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ _SAMPLE_BYTES = 2 << 20
 
 
 class Advert(NamedTuple):
-    """What the rank tells the others."""
+    """What a rank tells the other ranks about its RDMA, in its peer info."""
 
     has_devices: bool
     ports: Sequence[Port] = ()
-    # Why it has no ports, or else why its device's data is staged.
+    # Why the rank has no ports or, if it has some, why its route is not dma-buf.
     problem: str = ""
     route: str = HOST
 
@@ -36,7 +36,7 @@ class Advert(NamedTuple):
 
 
 def order_for(port: Port, gid: str, gid_index: int, options: Options) -> Message:
-    """A port, as the proxy is told of it."""
+    """Describes a port and its settings for a request to the proxy."""
     return {
         "device": port.device,
         "number": port.number,
@@ -50,6 +50,8 @@ def order_for(port: Port, gid: str, gid_index: int, options: Options) -> Message
 
 
 class Findings(NamedTuple):
+    """The result of `probe`. `start_proxy` starts the kind of proxy that the route needs."""
+
     advert: Advert
     start_proxy: Callable[[], Proxy] | None = None
     # Why better ports than the chosen ones are not used.
@@ -57,12 +59,13 @@ class Findings(NamedTuple):
 
 
 def probe(backend: Backend, options: Options) -> Findings:
+    """Tries this host's ports with a temporary proxy. A failure goes into the advert."""
     try:
         ports = sysfs.find_ports(backend.pci_address, options)
         _require_one(ports)
         python, proxy = start_with_any_python(options.python)
         with closing(proxy):
-            # A container sees every NIC in sysfs, but may open only those that it was given.
+            # A container sees every NIC in sysfs, but can open only the NICs that it was given.
             ports = _tried(proxy, ports, options)
             _require_one(ports)
             advert = _find_route(backend, proxy, sysfs.nearest(ports), options)
@@ -74,12 +77,14 @@ def probe(backend: Backend, options: Options) -> Findings:
 
 
 def _find_route(backend: Backend, proxy: Proxy, ports: list[Port], options: Options) -> Advert:
+    """Tries to reach device memory by dma-buf, then by its address, and else settles for staging.
+    """
     if not isinstance(backend, RdmaBackend):
         why = f"a NIC cannot register {backend.device_type} memory, and no setting changes that"
         return Advert(True, ports, why if isinstance(backend, DeviceBackend) else "")
 
     def reaching(through: Proxy, **sample: Any) -> list[Port]:
-        # A slow NIC for management must not decide for the fast ones.
+        # A route counts only if one of the fastest ports can use it, and not just a management NIC.
         tried = _tried(through, ports, options, **sample)
         _require_one([port for port in tried if port.gigabits == max(p.gigabits for p in ports)])
         return [port for port in tried if not port.problem]
@@ -101,6 +106,10 @@ def _find_route(backend: Backend, proxy: Proxy, ports: list[Port], options: Opti
 
 
 def _tried(proxy: Proxy, ports: Sequence[Port], options: Options, **sample: Any) -> list[Port]:
+    """The ports, each with `problem` set if its trial failed.
+
+    `sample` describes a block of device memory that each port must also write and read back.
+    """
     tried = []
     for port in ports:
         try:

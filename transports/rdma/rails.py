@@ -1,4 +1,4 @@
-"""Which of two ranks' ports talk to which."""
+"""Pairs one rank's ports with another's. Each pair is a rail, and a link stripes over its rails."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from .ports import FABRICS, INFINIBAND, Port, readable
 
 
 class End(NamedTuple):
+    """One end of a rail: a port, and the GID that it uses on this rail's fabric."""
+
     port: Port
     gid: str
     gid_index: int
@@ -23,22 +25,24 @@ Rails = list[tuple[End, End]]
 
 
 def pair_up(ours: Sequence[Port], theirs: Sequence[Port]) -> list[Rails]:
-    """InfiniBand's rails, then those of the best kind of RoCE. Both ends put the same side first.
+    """The sets of rails to try, in order: InfiniBand's, then those of the best common RoCE.
 
-    Separate InfiniBand fabrics usually have one subnet prefix, so only trying tells them apart.
+    Both ends must pass the same rank's ports as `ours`. RoCE is kept as a fallback because separate
+    InfiniBand fabrics usually have the same subnet prefix, so only a test can tell them apart.
     """
     infiniband, *roce = (_rails(ours, theirs, fabric) for fabric in FABRICS)
     return [rails for rails in (infiniband, next(filter(None, roce), [])) if rails]
 
 
 def _rails(ours: Sequence[Port], theirs: Sequence[Port], fabric: str) -> Rails:
-    """They use every port of the side with more."""
+    """The rails on one kind of fabric: one for each port of the side that has more ports."""
     sides = [[End(p, *p.gids[fabric]) for p in side if fabric in p.gids] for side in (ours, theirs)]
     swapped = len(sides[0]) < len(sides[1])
     more, fewer = sides[::-1] if swapped else sides
     rails = []
     for index, end in enumerate(more):
-        # Rails are often subnets with no route between them. Only IP can have one.
+        # A port in the same subnet is preferred, since rails are often subnets with no route
+        # between them. Only RoCE, which runs over IP, can try a port in another subnet.
         neighbours = [other for other in fewer if _subnet(other.gid) == _subnet(end.gid)]
         if choices := neighbours or (fewer if fabric != INFINIBAND else []):
             other = choices[index % len(choices)]
@@ -55,6 +59,6 @@ def describe(ports: Sequence[Port]) -> str:
 
 @cache
 def _subnet(gid: str) -> int:
-    """sysfs has no netmask, so this takes the usual /24 and /64."""
+    """The GID's subnet. sysfs shows no netmask, so this assumes the usual /24 and /64."""
     address = IPv6Address(gid)
     return int(address) >> (8 if address.ipv4_mapped else 64)

@@ -1,4 +1,4 @@
-"""One proxy serves all of a process's links. It starts with the first, and ends with the last."""
+"""Shares one proxy among all of a process's RDMA links."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from .client import Proxy
 
 @dataclass
 class Running:
+    """A running proxy. `doorbell` is the eventfd with which the rank wakes it."""
+
     proxy: Proxy
     doorbell: int
     resources: ExitStack
@@ -20,6 +22,8 @@ class Running:
 
 
 class SharedProxy:
+    """Starts a proxy for the first link that needs one, and stops it when the last link closes."""
+
     def __init__(self, start: Callable[[], Proxy]) -> None:
         self._start = start
         self._lock = threading.Lock()
@@ -27,6 +31,7 @@ class SharedProxy:
 
     @contextmanager
     def use(self, spin_seconds: float) -> Iterator[Running]:
+        """Keeps the proxy running for the `with` block. A proxy that has died is replaced."""
         with self._lock:
             if self._running is None or self._running.proxy.gone:
                 self._running = self._run(spin_seconds)

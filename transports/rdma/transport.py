@@ -1,4 +1,4 @@
-"""Slots in device memory wherever a NIC can reach it, and else in the host's."""
+"""The `rdma` transport's entry point, which joins ranks over InfiniBand or RoCE."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _MOST_SLOT_BYTES = 16 << 20
 
 
 class RdmaTransport(Transport):
+    """Keeps a rank's slots in device memory if its NICs can reach that, and else in host memory."""
+
     name = "rdma"
     preference = 20
     local = False
@@ -36,7 +38,7 @@ class RdmaTransport(Transport):
     settings = NAMES
 
     def __init__(self) -> None:
-        # By process, since a forked child has none of its parent's, and by route.
+        # By process ID and route. The ID keeps a forked child from using its parent's proxy.
         self._proxies: dict[tuple[int, str], SharedProxy] = {}
 
     def nics(self) -> list[str]:
@@ -109,7 +111,7 @@ class RdmaTransport(Transport):
         return Advert.from_json(info.adverts[self.name])
 
     def _fabrics(self, me: PeerInfo, peer: PeerInfo) -> list[Rails]:
-        """This end's port first in each rail, and in the same order at both ends."""
+        """The sets of rails to try. Both ends get the same order, each with its own port first."""
         if me.rank > peer.rank:
             return [[(mine, theirs) for theirs, mine in rails] for rails in self._fabrics(peer, me)]
         return pair_up(self._advert(me).ports, self._advert(peer).ports)

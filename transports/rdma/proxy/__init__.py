@@ -1,4 +1,6 @@
-"""The RDMA proxy. It imports pyverbs and the core, and never torch.
+"""The RDMA proxy, which makes all of a rank's verbs calls.
 
-It may run under another Python, as a package of another name, so it imports siblings relatively.
+It is a separate process because pyverbs never releases the GIL. It imports pyverbs and the C core,
+but never torch. It may run under another Python and under another package name (see start.py), so
+its modules import each other relatively.
 """

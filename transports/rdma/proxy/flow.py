@@ -1,7 +1,11 @@
-"""A link's traffic: credits, stripes, and handing slots back and forth in order.
+"""Moves one link's messages, with flow control.
 
-A message goes once the rank has filled its slot, and the peer's rank has read the slot that it will
-land in. An immediate is a stripe's slot and the number of stripes, or else a credit.
+A message is sent once the rank has filled its slot, and the peer has read the slot in which it will
+land. The peer reports slots that it has read as credits. A long message is cut into stripes, one
+for each rail.
+
+Each stripe or credit ends with a WRITE whose immediate value says what it was: `stripes *
+RING_SLOTS + slot` for a stripe, and `_CREDIT + slots` for a credit.
 """
 
 from __future__ import annotations
@@ -16,38 +20,45 @@ from hetccl._core import RING_SLOTS, relay_drain, relay_fill
 
 from .rail import CREDITED, FLUSHED, RECEIVED, SENT, Rail
 
-# Takes a completion's immediate.
+# Handles a completion, given its immediate value.
 Handler = Callable[[int], None]
 
 _CREDIT = 1 << 8
 _LEAST_STRIPE_BYTES = 512 << 10
 _STRIPE_ALIGNMENT = 4096
-# Credits go in pairs, which halves their cost. The peer always has the other slots to write to.
+# Credits are sent two at a time, which halves their cost. The peer cannot stall on that, since it
+# still has the ring's other slots to write to.
 _LEAST_CREDIT = 2
 
 
 class Flow:
+    """The state of a link's two channels. Messages are handed over in order, whatever their rails.
+    """
+
     def __init__(
         self, relay: _core.Relay, lengths: Sequence[c_uint32], flushes: bool, is_bulk: bool
     ) -> None:
-        """`lengths` are the length fields of the descriptors that the rank writes."""
+        """`lengths` has the length field of each outgoing slot's descriptor, set by the rank."""
         self.rails: list[Rail] = []
-        # Then it posts only when it is told to.
+        # A bulk flow posts a message only when `Precedence` gives it a turn.
         self.is_bulk = is_bulk
         self._relay, self._lengths, self._flushes = relay, lengths, flushes
-        # Messages, counted from the first: filled by the rank, allowed by the peer, and so on.
+        # Running counts of outgoing messages: filled by the rank, allowed by the peer's credits,
+        # posted to a NIC, and acknowledged.
         self._filled, self._allowed, self._posted, self.sent = 0, RING_SLOTS, 0, 0
         self.received = 0
-        # By slot: stripes that the peer has yet to acknowledge, and that have arrived here.
+        # By slot: outgoing stripes not yet acknowledged, incoming stripes that have arrived, and
+        # whether the incoming message is complete.
         self._unacknowledged = [0] * RING_SLOTS
         self._arrived = [0] * RING_SLOTS
         self._whole = [False] * RING_SLOTS
-        # Slots that the rank has read and the peer has not heard of. One credit flies at a time.
+        # Slots that the rank has read but that are not yet credited, and whether a credit is in
+        # flight. Only one is in flight at a time.
         self._owed, self._crediting = 0, False
         self.peer_listens = True
 
     def handlers(self, rail: Rail) -> dict[int, Handler]:
-        """By the completion's id."""
+        """The handlers for a rail's completions, by work request ID."""
         flushing: deque[int] = deque()
 
         def on_received(immediate: int) -> None:
@@ -71,6 +82,7 @@ class Flow:
         return {rail.first_id + kind: handler for kind, handler in own.items()}
 
     def on_rank(self, filled: int, read: int) -> None:
+        """Acts on the number of slots that the rank has filled, and read, since the last call."""
         if filled:
             self._filled += filled
             if not self.is_bulk:
@@ -92,6 +104,7 @@ class Flow:
         self._post(self._posted + 1)
 
     def _post(self, stop: int) -> None:
+        """Posts the messages before number `stop`, as far as the peer's credits allow."""
         rails, number = self.rails, self._posted
         while number < stop and number < self._allowed and self.peer_listens:
             slot = number % RING_SLOTS
@@ -101,7 +114,7 @@ class Flow:
                 stripes = len(rails)
             self._unacknowledged[slot] = stripes
             immediate, start = stripes * RING_SLOTS + slot, 0
-            # The first rail turns with the number, so that short messages spread out too.
+            # The rails rotate with the message's number, so that short messages use them all too.
             while stripes > 1:
                 end = (start + (length - start) // stripes) & -_STRIPE_ALIGNMENT
                 stripes -= 1

@@ -1,4 +1,4 @@
-"""A link's life in the proxy: opened, connected, proven, started and ended."""
+"""The proxy's side of one link: its setup, its errors and its end. flow.py moves the data."""
 
 from __future__ import annotations
 
@@ -17,14 +17,22 @@ from .messages import DMA_BUF, HOST, Message, VerbsError
 from .rail import PROVEN, Layout, Rail
 from .verbs import Memory, Nic, explained
 
+# Values of `ibv_wc_status`.
 _RETRY_EXCEEDED = 12
-# Local protection, remote access and remote operation.
+# The local protection, remote access and remote operation errors.
 _MEMORY_ERRORS = (4, 10, 11)
 
 
 class ProxyLink:
+    """One link's registered memory and rails.
+
+    The rank takes it through `connect`, `prove`, `start` and `end`, in that order. Its `relay` is
+    the C core's view of the counters that it shares with the rank. Its `lifeline` is a TCP socket
+    to the peer's proxy, since a queue pair that only receives never learns that its peer has gone.
+    """
+
     def __init__(self, order: Message, fds: Sequence[int], nics: Sequence[Nic]) -> None:
-        """`fds` are the link's host memory and perhaps a dma-buf; `nics` has one for each rail."""
+        """`fds` has the link's host memory, then any dma-buf. `nics` has the NIC of each rail."""
         self.number, self._flushes = order["link"], order["flushes"]
         rings_bytes = 2 * _core.RING_SLOTS * order["slot_bytes"]
         host = HostMemory(os.fstat(fds[0]).st_size, fds[0])
@@ -51,7 +59,7 @@ class ProxyLink:
         self.rails: list[Rail] = []
         self.lifeline: socket.socket | None = None
         self.ended = False
-        # By rail: completions that its test still needs, or why it failed.
+        # By rail: how many completions its test write still needs, or why the rail failed.
         self._proofs: dict[Rail, int | str] = {}
         self._peer_sent: int | None = None
         distinct = list(dict.fromkeys(nics))
@@ -60,7 +68,8 @@ class ProxyLink:
             regions = {
                 nic: [
                     held.enter_context(closing(nic.register(Memory(host.address, PAGE)))),
-                    # A flush relies on reads not passing writes.
+                    # Relaxed ordering is off when flushing, since a flush's read must not overtake
+                    # the writes.
                     held.enter_context(
                         closing(nic.register(rings, self._flushes, not self._flushes))
                     ),
@@ -81,11 +90,12 @@ class ProxyLink:
                 self._proofs[rail] = str(error)
 
     def prove(self, indices: Sequence[int]) -> None:
+        """Posts a test write on each of the given rails."""
         for index in indices:
             self._proofs[self.rails[index]] = self.rails[index].prove()
 
     def problems(self) -> list[str | None]:
-        """For each rail: why it is useless, "" if nothing is wrong, or None while in its test."""
+        """For each rail: why it failed, "" if it has not, or None while its test is running."""
         proofs = [self._proofs.get(rail, 0) for rail in self.rails]
         return [proof if isinstance(proof, str) else None if proof else "" for proof in proofs]
 
@@ -97,25 +107,30 @@ class ProxyLink:
             self._proofs[rail] = left - 1
 
     def start(self, indices: Sequence[int], lifeline: int) -> None:
+        """Starts carrying messages on the given rails, and closes the other rails."""
         self.flow.rails = [self.rails[index] for index in indices]
         for rail in set(self.rails) - set(self.flow.rails):
-            # It may still be sending its test write again, which would land on a message.
+            # The rail may still be retrying its test write, which would overwrite a message.
             rail.close()
         self.lifeline = socket.socket(fileno=os.dup(lifeline))
         self.lifeline.setblocking(False)
 
     def on_error(self, rail: Rail, status: int) -> str | None:
-        """Returns the cause, if the link has failed by it."""
+        """Handles a failed completion. Returns the cause if the whole link must fail."""
         cause = _explain(status, rail.port["path"])
         if rail not in self.flow.rails:
-            # The first error flushes the rest of the queue, with a status that says nothing.
+            # Only the first error is kept. It cancels the rest of the queue with a generic status.
             if not isinstance(self._proofs.get(rail), str):
                 self._proofs[rail] = cause
             return None
         return cause if self.flow.peer_listens else None
 
     def listen(self) -> None:
-        """A peer that closes in good order says how much it sent, which may not all be here yet."""
+        """Checks the lifeline for the peer's departure.
+
+        A peer that closes in good order sends its count of messages, modulo 256, since some of them
+        may not have arrived yet.
+        """
         assert self.lifeline
         if self.flow.peer_listens:
             try:
@@ -129,13 +144,13 @@ class ProxyLink:
 
     @property
     def exhausted(self) -> bool:
-        """Whether the peer has gone, and all that it sent has been handed over."""
+        """Whether the peer has gone, and the rank has been given every message that it sent."""
         if self._peer_sent is None:
             return not self.flow.peer_listens
         return not 0 < (self._peer_sent - self.flow.received) % 256 <= _core.RING_SLOTS
 
     def end(self, failed: bool) -> None:
-        """Afterwards no NIC touches the link's memory."""
+        """Closes the link. Afterwards no NIC touches the link's memory."""
         self.ended = True
         _core.relay_end(self.relay, failed)
         if self.lifeline:

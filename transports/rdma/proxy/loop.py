@@ -1,4 +1,4 @@
-"""The proxy's one thread: it takes the rank's orders, and keeps every link moving."""
+"""The proxy's event loop, which serves the rank's requests and keeps every link moving."""
 
 from __future__ import annotations
 
@@ -26,12 +26,14 @@ from .trial import try_out
 from .verbs import RAILS_A_NIC, Memory, Nic
 
 _BATCH = 32
-# How long traffic can keep an order or a hang-up waiting.
+# The longest that steady traffic can delay a request from the rank, or a peer's departure.
 _SLICE_SECONDS = 0.002
 _RANKS_DOORBELL_BYTES = 8
 
 
 class Loop:
+    """The whole proxy, on one thread. `control` is its socket to the rank."""
+
     def __init__(self, control: socket.socket) -> None:
         self._control, self._serving, self._spin_seconds = control, True, 0.0
         self._events = select.epoll()
@@ -40,7 +42,7 @@ class Loop:
         self._links: dict[int, ProxyLink] = {}
         self._rails: dict[int, tuple[ProxyLink, Rail]] = {}
         self._on_completion: dict[int, Handler] = {}
-        # Those whose peer has gone, with messages that are still to be handed over.
+        # Links whose peer has gone, but whose last messages have not yet reached the rank.
         self._parting: set[ProxyLink] = set()
         self._started: list[ProxyLink] = []
         self._relays: tuple[_core.Relay, ...] = ()
@@ -49,7 +51,7 @@ class Loop:
         self._watch(control.fileno(), self._serve_request)
 
     def serve(self) -> None:
-        """Until the rank hangs up."""
+        """Greets the rank, and then runs until the rank closes the control socket."""
         where = {"pyverbs": pyverbs.__file__, "python": sys.implementation.cache_tag}
         self._tell({"request": 0, "result": where})
         try:
@@ -68,7 +70,7 @@ class Loop:
                 os.close(self._doorbell)
 
     def step(self) -> bool:
-        """Acts on whatever has happened. Returns whether anything had."""
+        """Handles new completions and moved counters once. Returns whether there were any."""
         moved = False
         for nic in self._nics:
             for completion in nic.poll(_BATCH)[1]:
@@ -116,7 +118,8 @@ class Loop:
         if completion in self._on_completion:
             link, rail = self._owner(completion)
             if rail in link.flow.rails:
-                # A peer that has closed its queue pairs will have said so first.
+                # The error may only mean that the peer has closed. If so, its lifeline already says
+                # so.
                 self._listen(link)
             if cause := link.on_error(rail, status):
                 self._fail(link, cause)
@@ -125,7 +128,8 @@ class Loop:
         self._fail(link, f"the NIC refused a work request: {error}")
 
     def _work(self) -> None:
-        """Returns after a slice of traffic, or after a sleep."""
+        """Polls for one time slice. If the links go idle first, sleeps until an event and returns.
+        """
         start = moved_at = now = time.monotonic()
         while now - start < _SLICE_SECONDS:
             moved = self.step()
@@ -135,7 +139,7 @@ class Loop:
             elif now - moved_at >= self._spin_seconds:
                 for nic in self._nics:
                     nic.arm()
-                # What completed before the queues were armed wakes nobody.
+                # A completion from before the queues were armed raises no event, so poll once more.
                 if not self.step():
                     _core.relays_sleep(self._relays, self._events.fileno())
                     self.step()
@@ -154,6 +158,7 @@ class Loop:
             messages.send(self._control, message)
 
     def _nic(self, name: str) -> Nic:
+        """An open handle on the NIC whose completion queue has room for another link's rails."""
         for nic in self._nics:
             if nic.name == name and nic.rails + messages.MOST_RAILS <= RAILS_A_NIC:
                 return nic
@@ -207,7 +212,7 @@ class Loop:
                 os.close(fd)
         self._tell({"request": order["request"], **reply})
 
-    # The rank's orders.
+    # One method for each request that the rank can make; see `Proxy.request`.
 
     def _on_prepare(self, order: Message, fds: list[int]) -> None:
         self._spin_seconds, self._doorbell = order["spin_seconds"], os.dup(fds[0])

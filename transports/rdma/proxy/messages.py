@@ -1,4 +1,5 @@
-"""What a rank and its proxy say to each other: one JSON object a packet, with descriptors."""
+"""Messages between a rank and its proxy. Each packet is a JSON object, with any file descriptors.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +11,7 @@ from typing import Any
 
 Message = dict[str, Any]
 
-# Where a link's slots are, and so how a NIC gets to them.
+# The routes by which a NIC reaches a link's slots. With the last two, the slots are on the device.
 HOST, DMA_BUF, POINTER = "host memory", "dma-buf", "peer memory"
 
 MOST_RAILS = 8
@@ -20,7 +21,7 @@ _MOST_FDS = 2
 
 
 class VerbsError(Exception):
-    """Names a cause and its cure."""
+    """An RDMA operation has failed. The message gives the cause and, if one is known, the cure."""
 
 
 def send(control: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
@@ -28,7 +29,7 @@ def send(control: socket.socket, message: Message, fds: Sequence[int] = ()) -> N
 
 
 def receive(control: socket.socket) -> tuple[Message | None, list[int]]:
-    """No message means that the other end has gone."""
+    """The next message and its file descriptors. The message is None if the other end has gone."""
     try:
         data, fds, _, _ = socket.recv_fds(control, _MOST_BYTES, _MOST_FDS)
     except ConnectionError:

@@ -1,4 +1,4 @@
-"""Makes bulk links yield to the rank's others, between chunks."""
+"""Makes bulk links, which carry KV caches, yield to a rank's other links between chunks."""
 
 from __future__ import annotations
 
@@ -11,12 +11,16 @@ from hetccl._core import RING_SLOTS
 if TYPE_CHECKING:
     from .flow import Flow
 
-# Bulk gets one chunk after this many of the others', so that it never starves.
+# Bulk links may send one chunk after this many chunks of other links, so they never starve.
 _OTHERS_TURNS = 99
 
 
 class Precedence:
-    """All bulk links together have one ring's worth in flight, which is about a millisecond's."""
+    """Decides when a bulk link may send.
+
+    All bulk links together have at most one ring of slots in flight, which takes about a
+    millisecond to send.
+    """
 
     def __init__(self, flows: Iterable[Flow]) -> None:
         every = list(flows)
@@ -25,7 +29,7 @@ class Precedence:
         self._last_turn = self._others_sent()
 
     def next_to_send(self) -> Flow | None:
-        """A bulk link that may post one chunk now. They take turns."""
+        """A bulk flow that may post one chunk now, if there is one. Bulk flows take turns."""
         waiting = next((flow for flow in self.bulk if flow.has_chunk), None)
         if not waiting or sum(flow.in_flight for flow in self.bulk) >= RING_SLOTS:
             return None

@@ -1,4 +1,4 @@
-"""A rail: one of a link's queue pairs, and what is posted to it."""
+"""A rail: one queue pair of a link, and the work requests that are posted to it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ _PROOF_BYTES = 64
 _FLUSH_BYTES = 4
 _SLOTS = _core.RING_SLOTS
 
-# What a completion's id says, counted from its rail's first. SENT is followed by one for each slot.
+# The kinds of completion. A work request's ID is its rail's `first_id` plus its kind. SENT is the
+# first of several kinds, one for each slot.
 RECEIVED, FLUSHED, CREDITED, PROVEN, SENT = range(5)
 IDS_A_RAIL = SENT + _SLOTS
 
@@ -25,7 +26,11 @@ _first_ids = itertools.count(0, IDS_A_RAIL)
 
 
 class Layout(NamedTuple):
-    """Where one end's slots and descriptors are, as its NICs address them."""
+    """The addresses of one end's slots and descriptors, as its NICs see them.
+
+    A descriptor is the header of a slot's message. `unused` is spare host memory for flushes to
+    read into.
+    """
 
     tx_slots: Sequence[int]
     rx_slots: Sequence[int]
@@ -36,23 +41,28 @@ class Layout(NamedTuple):
 
 
 class Rail:
+    """A queue pair between one of our ports and one of the peer's."""
+
     def __init__(self, nic: Nic, port: Message, layout: Layout, page: Any, rings: Any) -> None:
-        """`page` and `rings` are the link's memory, as registered with this NIC."""
+        """`page` and `rings` are this NIC's memory regions for the descriptors and the slots."""
         self.port, self.first_id = port, next(_first_ids)
         self._nic, self._layout = nic, layout
         self._page_key, self._rings_key = page.lkey, rings.lkey
         self._pair = QueuePair(nic, port)
         self._post = self._pair.post_send
         self._loopback: QueuePair | None = None
-        # By slot: a read from the device. PCIe answers once this NIC's earlier writes have landed.
+        # By slot: posts a flush, which is a small READ from the device. PCIe answers the read only
+        # after this NIC's earlier writes have landed.
         self.flushes: list[Callable[[], None]] = []
         self._closed = False
         nic.rails += 1
         self._requests = work.spare.pop() if work.spare else work.Requests()
-        # By slot: what its requests were last filled in for, and the one to post for that.
+        # By slot: the `aim` that its work requests were last filled in for, and the first request
+        # to post for it.
         self._aims: list[tuple[int, int, int] | None] = [None] * _SLOTS
         self._heads: list[Any] = [None] * _SLOTS
         self._requests.receive.wr_id = self.first_id + RECEIVED
+        # Posts one receive request. Each incoming WRITE with an immediate consumes one.
         self.expect = partial(self._pair.post_recv, self._requests.receive)
         for _ in range(QUEUE_DEPTH):
             self.expect()
@@ -76,7 +86,8 @@ class Rail:
         mine.credit.whole.set_wr_rdma(theirs["page_key"], theirs["descriptors"][0])
         mine.credit.whole.wr_id = self.first_id + CREDITED
         if flushes:
-            # Of its own, so that a flush never queues behind data, nor crosses the network.
+            # Flushes use a loopback queue pair, so they never wait behind data or cross the
+            # network.
             self._loopback = QueuePair(self._nic, self.port)
             self._loopback.connect(self._loopback.address)
             for flush, slot_address in zip(mine.flushes, layout.rx_slots, strict=True):
@@ -86,9 +97,9 @@ class Rail:
                 self.flushes.append(partial(self._loopback.post_send, flush.whole))
 
     def write(self, slot: int, aim: tuple[int, int, int]) -> None:
-        """A stripe, and behind it the message's descriptor, whose arrival tells the other end.
+        """Writes a stripe and then the slot's descriptor, whose arrival notifies the peer.
 
-        `aim` is where the stripe starts and ends in the slot, and the descriptor's immediate.
+        `aim` has the stripe's start and end within the slot, and the descriptor's immediate value.
         """
         if aim != self._aims[slot]:
             start, end, immediate = self._aims[slot] = aim
@@ -96,17 +107,19 @@ class Rail:
             there = self._theirs["rings_key"], self._theirs["slots"][slot] + start
             stripe.aim((self._rings_key, self._layout.tx_slots[slot] + start), there, end - start)
             notice.whole.imm_data = immediate
-            # Some NICs read a length of 0 as 2 GiB.
+            # An empty stripe is skipped, since some NICs take a length of 0 to mean 2 GiB.
             self._heads[slot] = stripe.whole if end > start else notice.whole
         self._post(self._heads[slot])
 
     def signal(self, immediate: int) -> None:
+        """Sends a credit, as an empty WRITE with this immediate value."""
         credit = self._requests.credit.whole
         credit.imm_data = immediate
         self._post(credit)
 
     def prove(self) -> int:
-        """Writes from a slot to a slot, and flushes if it will. Returns the completions to come."""
+        """Posts a test write, and a flush if the link flushes. Returns the completions to expect.
+        """
         proof, flush = self._requests.proof, self._requests.flushes[0].whole
         there = self._theirs["rings_key"], self._theirs["slots"][0]
         proof.aim((self._rings_key, self._layout.tx_slots[0]), there, _PROOF_BYTES)

@@ -1,6 +1,7 @@
-"""The proxy's main script: `python start.py FOLDER FD`. FOLDER is hetccl's; FD reaches the rank.
+"""The proxy process's main script, run as `python start.py FOLDER FD`.
 
-Any Python 3 must be able to parse this, in order to say that it is too old.
+FOLDER is the hetccl package's folder, and FD is the socket to the rank. Every Python 3 must be able
+to parse this file, so that an old one can report that it is too old.
 """
 
 import ctypes
@@ -21,7 +22,8 @@ _OLDEST = (3, 10)
 def _load(folder: str) -> Any:
     if sys.version_info < _OLDEST:
         raise ImportError("it is older than Python 3.10")
-    # Bare packages: this Python need not have hetccl installed, and `__init__` may load torch.
+    # Empty packages stand in for the real ones, since this Python may not have hetccl installed,
+    # and hetccl's `__init__` may import torch.
     for name, path in (("hetccl", folder), ("hetccl_proxy", os.path.dirname(__file__))):
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__path__ = [path]
@@ -39,7 +41,7 @@ def main() -> None:
         control.send(json.dumps({"request": 0, "error": str(error)}).encode())
     else:
         loop.Loop(control).serve()
-    # The kernel frees what is left, and sooner than pyverbs would.
+    # Skips Python's cleanup, since the kernel frees what is left faster than pyverbs would.
     os._exit(0)
 
 

@@ -1,4 +1,4 @@
-"""Tries a port, and whether it can reach a device's memory, with no peer."""
+"""Tests a port without a peer: that it opens, and that it can reach device memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _requests = Request(WRITE), Request(READ)
 
 
 def try_out(nic: Nic, port: Message, device: Memory | None) -> None:
-    """Raises VerbsError. ACS or an IOMMU can let registration pass, and stop only the bytes."""
+    """Raises VerbsError if the port cannot be used, or cannot write `device` and read it back.
+
+    Registering the memory is not proof enough, since PCIe ACS or an IOMMU can still block the data.
+    """
     page = HostMemory(PAGE)
     with ExitStack() as held, explained(f"use {nic.name}", PAGE):
         host = held.enter_context(closing(nic.register(Memory(page.address, PAGE))))

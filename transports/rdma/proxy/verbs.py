@@ -1,4 +1,4 @@
-"""A NIC, its registered memory and its queue pairs, alike on pyverbs 44 and on later releases."""
+"""Thin wrappers for NICs, memory regions and queue pairs, which work on pyverbs 44 and later."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 
 from .messages import Message, VerbsError
 
-# The kernel's ABI fixes these numbers, whereas pyverbs has moved their names.
+# The constants are written as numbers: the kernel's ABI fixes those, but pyverbs has moved the
+# names.
 _LOCAL_WRITE, _REMOTE_WRITE, _REMOTE_READ, _RELAXED_ORDERING = 1, 2, 4, 1 << 20
 _RELIABLE_CONNECTED = 2
 _GRH_REQUIRED = 1
@@ -29,13 +30,13 @@ _GRH_REQUIRED = 1
 QUEUE_DEPTH = 16
 RAILS_A_NIC = 64
 _FIRST_FIELD_OF_A_PYVERBS_OBJECT = 40
-_RETRIES = 6  # Soft-RoCE takes 7 for "for ever".
+_RETRIES = 6  # Not 7, which Soft-RoCE takes to mean "for ever".
 _FOR_EVER = 7
 _RNR_DELAY = 12  # 0.64 ms
 
 
 class Memory(NamedTuple):
-    """Bytes at an address of this process or, given `dma_buf`, at an offset into that."""
+    """A range to register. `start` is an address in this process, or an offset into `dma_buf`."""
 
     start: int
     nbytes: int
@@ -44,7 +45,10 @@ class Memory(NamedTuple):
 
 @contextmanager
 def explained(doing: str, host_bytes: int = 0) -> Iterator[None]:
-    """Puts pyverbs' errors into words. `host_bytes` is what the block is about to pin."""
+    """Turns a pyverbs error in the `with` block into a VerbsError that says "cannot <doing>".
+
+    `host_bytes` is how much host memory is about to be pinned, for advice on the memlock limit.
+    """
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     limited = limit != resource.RLIM_INFINITY
     needed = host_bytes + (_pinned_bytes() if limited else 0)
@@ -68,7 +72,7 @@ def _pinned_bytes() -> int:
 
 
 class Nic:
-    """One completion queue serves its rails, so that polling costs the same for any number."""
+    """An open NIC. Its rails share one completion queue, so more rails cost no more polling."""
 
     def __init__(self, name: str) -> None:
         self.name, self.rails = name, 0
@@ -82,7 +86,7 @@ class Nic:
         with explained(f"make a completion queue on {name}"):
             self._domain = PD(self._context)
             self._channel = CompChannel(self._context)
-            # A rail has a send queue, a receive queue, and a send queue that flushes.
+            # Each rail has three queues: one to send, one to receive, and one for flushes.
             self._queue = CQ(self._context, 3 * QUEUE_DEPTH * RAILS_A_NIC, None, self._channel)
         self.poll = self._queue.poll
         self.fd = _descriptor_of(self._channel)
@@ -90,7 +94,7 @@ class Nic:
         self._armed = False
 
     def arm(self) -> None:
-        """Makes the next completion wake whoever waits on `fd`."""
+        """Asks for the next completion to make `fd` readable."""
         if not self._armed:
             self._queue.req_notify()
             self._armed = True
@@ -101,7 +105,10 @@ class Nic:
         self._armed = False
 
     def register(self, memory: Memory, flushed: bool = False, relaxed: bool = False) -> Any:
-        """Work requests address the region from `memory.start`: a dma-buf's by its offsets."""
+        """Registers a memory region. Work requests address its first byte as `memory.start`.
+
+        `flushed` allows the READs that flush it, and `relaxed` allows PCIe's relaxed ordering.
+        """
         access = _LOCAL_WRITE | _REMOTE_WRITE | flushed * _REMOTE_READ | relaxed * _RELAXED_ORDERING
         if memory.dma_buf is None:
             return MR(self._domain, memory.nbytes, access, address=memory.start)
@@ -114,7 +121,7 @@ class Nic:
 
 
 class QueuePair:
-    """`port` is a message with the port's number, its GID, and the HETCCL_IB_* settings."""
+    """A reliable-connected queue pair. `port` has the port's number, GID and IB settings."""
 
     def __init__(self, nic: Nic, port: Message) -> None:
         self._port, self._attributes = port, QPAttr(port_num=port["number"])
@@ -131,7 +138,7 @@ class QueuePair:
         state = nic._context.query_port(port["number"])
         self.address: Message = {
             "number": self._pair.qp_num,
-            # Random, so that late packets for an earlier pair of this number are dropped.
+            # Random, so that late packets for an earlier queue pair with this number are dropped.
             "sequence": int.from_bytes(os.urandom(3), "little"),
             "lid": state.lid,
             "gid": port["gid"],
@@ -169,6 +176,6 @@ class QueuePair:
 def _descriptor_of(channel: Any) -> int:
     if hasattr(channel, "fd"):
         return int(channel.fd)
-    # Before pyverbs 57 it is only in the C struct: a context's address, and then the descriptor.
+    # Before pyverbs 57, the descriptor is only in the C struct, just after the context's pointer.
     struct = ctypes.c_size_t.from_address(id(channel) + _FIRST_FIELD_OF_A_PYVERBS_OBJECT).value
     return ctypes.c_int.from_address(struct + ctypes.sizeof(ctypes.c_void_p)).value

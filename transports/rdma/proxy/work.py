@@ -1,7 +1,7 @@
-"""Work requests, made once and filled in again only where they change.
+"""Work requests that are created once, and then updated only where they change.
 
-To make one costs more than a chunk may. pyverbs never frees them either, so each set goes on to
-serve a later rail.
+Creating a request takes longer than the proxy can spend on a chunk. pyverbs also never frees one,
+so a closed rail leaves its requests in `spare` for a later rail.
 """
 
 from __future__ import annotations
@@ -15,20 +15,22 @@ _SIGNALED = 2
 
 
 class Request:
+    """A send work request (`whole`) with one scatter-gather entry (`part`)."""
+
     def __init__(self, opcode: int, flags: int = _SIGNALED) -> None:
         self.part = SGE(0, 0, 0)
         self.whole = SendWR(opcode=opcode, num_sge=1, sg=[self.part], send_flags=flags)
         self.whole.sg_list = self.part
 
     def aim(self, local: tuple[int, int], remote: tuple[int, int], nbytes: int) -> None:
-        """Each place is a key and an address."""
+        """Points the request at memory. `local` and `remote` are each a key and an address."""
         self.part.lkey, self.part.addr = local
         self.part.length = nbytes
         self.whole.set_wr_rdma(*remote)
 
 
 class Requests:
-    """One rail's."""
+    """All the work requests of one rail. A notice writes a slot's descriptor after a stripe."""
 
     def __init__(self) -> None:
         self.stripes = [Request(WRITE, flags=0) for _ in range(_core.RING_SLOTS)]
