@@ -26,6 +26,10 @@ def open_backend(device: str, rank: int, device_id: torch.device | None) -> tupl
     name to `init_process_group`.
     """
     vendors = backends()
+    for name, vendor in vendors.items():
+        # The choice needs every backend's device type. Other members matter only in the chosen one.
+        if not hasattr(vendor, "device_type"):
+            _require_complete(name, vendor)
     device = device or str(device_id or "")
     match = re.fullmatch(r"([a-z][\w-]*|)(?::(\d+))?", device)
     suited = [
@@ -59,8 +63,8 @@ def open_backend(device: str, rank: int, device_id: torch.device | None) -> tupl
 
 def _require_complete(name: str, vendor: type[Backend]) -> None:
     """Names the members that a plug-in has left out, before their absence fails a call."""
-    missing = sorted(vendor.__abstractmethods__) + ["library"] * (not hasattr(vendor, "library"))
-    if missing:
+    unset = [member for member in ("device_type", "library") if not hasattr(vendor, member)]
+    if missing := unset + sorted(vendor.__abstractmethods__):
         raise ValueError(
             f"the backend {name!r} ({vendor.__module__}.{vendor.__qualname__}) does not define "
             f"{', '.join(missing)}; see 'Adding a vendor' in hetccl's docs/vendors.md"

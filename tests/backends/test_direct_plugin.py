@@ -5,22 +5,22 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import scenarios
 import torch
-from doubles import acme
-from doubles.nics import with_nics
-from harness import SMALL_BUFFERS, at_both_paces, each_with, layout, on_doubles, run
-from rdma_scenarios import with_warnings
-from scenarios import raises_within
+import torch.distributed as dist
+from support import CHECKOUT, scenarios
+from support.doubles import acme
+from support.doubles.nics import with_nics
+from support.harness import SMALL_BUFFERS, at_both_paces, each_with, layout, on_doubles, run
+from support.scenarios import raises_within
+from support.scenarios.rdma_scenarios import with_warnings
 
 from hetccl import backend
 from hetccl.device import registry
 from hetccl.errors import HetcclError
 
-EXAMPLE = Path(__file__).parents[1] / "examples/vendor_plugin"
+EXAMPLE = CHECKOUT / "examples/vendor_plugin"
 SHARED = {"device_type", "library", "join", "allocate", "free"}
 FOR_IPC = {"can_access_peer", "export_ipc", "open_ipc", "close_ipc"}
 FOR_RDMA = {"export_dma_buf"}
@@ -74,6 +74,7 @@ def keep_only(bases, members):
     registry.backends()["acme"] = type("Partial", bases, own)
 
 
+@pytest.mark.slow
 def test_a_plug_in_may_have_only_ipc(on_acme, tmp_path):
     ranks = with_nics(on_acme("abc", "acme:0 acme:1 acme:4"), tmp_path)
     ranks[2]["HETCCL_TRANSPORT"] = "rdma"
@@ -91,9 +92,14 @@ def only_ipc(launch):
 
 def only_rdma(launch):
     keep_only((backend.RdmaBackend,), SHARED | FOR_RDMA)
-    return with_warnings(launch)
+    result = with_warnings(launch)
+    assert acme.held
+    dist.destroy_process_group()
+    assert not acme.held
+    return result
 
 
+@pytest.mark.slow
 def test_a_plug_in_may_have_only_rdma(on_acme, tmp_path):
     ranks = with_nics(on_acme("ab", "acme:0 acme:1", require_direct="1"), tmp_path)
     for rank, (_, stats, warnings) in enumerate(run(only_rdma, ranks, init=False)):
@@ -101,6 +107,7 @@ def test_a_plug_in_may_have_only_rdma(on_acme, tmp_path):
         assert warnings == []
 
 
+@pytest.mark.slow
 def test_devices_that_cannot_reach_each_other_share_host_memory(on_acme):
     _, stats, _ = run(with_warnings, on_acme("abc", "acme:0 acme:1 acme:4"), init=False)[0]
     assert stats["links"] == {1: "ipc", 2: "shm"}
@@ -116,6 +123,7 @@ def without_a_dma_buf(launch):
     return result
 
 
+@pytest.mark.slow
 def test_a_driver_without_dma_buf_is_staged_with_its_reason(on_acme, tmp_path):
     ranks = with_nics(on_acme("ab", "acme:0 acme:1", transport="rdma"), tmp_path)
     for _, stats, [warning] in run(without_a_dma_buf, ranks, init=False):
@@ -125,7 +133,7 @@ def test_a_driver_without_dma_buf_is_staged_with_its_reason(on_acme, tmp_path):
 
 def with_members_missing(launch):
     every, whole = SHARED | FOR_IPC | FOR_RDMA, registry.backends()["acme"]
-    for member in sorted(every - {"device_type"}):
+    for member in sorted(every):
         registry.backends()["acme"] = whole
         keep_only(whole.__bases__, every - {member})
         message = rf"the backend 'acme' \(partial.Partial\) does not define {member}; see "
