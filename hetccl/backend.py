@@ -51,8 +51,7 @@ class TorchBackend(DeviceBackend):
         self.identity = self.seat = self._identity(index)
 
     def _default_index(self, rank: int) -> int:
-        """The device that the program has chosen, or else the device that it is likely to choose.
-        """
+        """The device that the program has chosen, or else is likely to choose next."""
         current = self._runtime.current_device() if self._runtime.is_initialized() else None
         if current:
             return int(current)

@@ -1,2 +1,1 @@
-"""The built-in transports: `ipc`, `shm`, `rdma` and `tcp`. hetccl.link.contract is their interface.
-"""
+"""The built-in transports: `ipc`, `shm`, `rdma` and `tcp`. See hetccl.link.contract."""

@@ -146,7 +146,7 @@ class DeviceBackend(Backend):
         return []
 
     def library_calls(self, library: Any) -> LibraryCalls | None:
-        """The library's C functions, bound to a communicator from `join`, if they can be had.
+        """The library's C functions, bound to a communicator from `join`, if available.
 
         The communicator must already have made one call, since torch creates it lazily.
         """
@@ -158,8 +158,7 @@ class DeviceBackend(Backend):
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
-        """Makes the device current on the calling thread, and restores the previous device after.
-        """
+        """Makes the device current on the calling thread, for the length of the `with` block."""
 
     @abstractmethod
     def stream(self, on_error: Callable[[Exception], None]) -> AbstractContextManager[Stream]:

@@ -77,8 +77,7 @@ def probe(backend: Backend, options: Options) -> Findings:
 
 
 def _find_route(backend: Backend, proxy: Proxy, ports: list[Port], options: Options) -> Advert:
-    """Tries to reach device memory by dma-buf, then by its address, and else settles for staging.
-    """
+    """Tries to reach device memory by dma-buf, and then by its address. Failing both, stages."""
     if not isinstance(backend, RdmaBackend):
         why = f"a NIC cannot register {backend.device_type} memory, and no setting changes that"
         return Advert(True, ports, why if isinstance(backend, DeviceBackend) else "")

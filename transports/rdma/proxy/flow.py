@@ -32,8 +32,7 @@ _LEAST_CREDIT = 2
 
 
 class Flow:
-    """The state of a link's two channels. Messages are handed over in order, whatever their rails.
-    """
+    """The state of a link's two channels. Messages stay in order, whatever their rails."""
 
     def __init__(
         self, relay: _core.Relay, lengths: Sequence[c_uint32], flushes: bool, is_bulk: bool

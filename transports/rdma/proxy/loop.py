@@ -128,8 +128,7 @@ class Loop:
         self._fail(link, f"the NIC refused a work request: {error}")
 
     def _work(self) -> None:
-        """Polls for one time slice. If the links go idle first, sleeps until an event and returns.
-        """
+        """Polls for one time slice or, if the links go idle first, sleeps until an event."""
         start = moved_at = now = time.monotonic()
         while now - start < _SLICE_SECONDS:
             moved = self.step()

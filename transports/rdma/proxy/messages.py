@@ -1,5 +1,4 @@
-"""Messages between a rank and its proxy. Each packet is a JSON object, with any file descriptors.
-"""
+"""Messages between a rank and its proxy. Each is a JSON object, with any file descriptors."""
 
 from __future__ import annotations
 

@@ -118,8 +118,7 @@ class Rail:
         self._post(credit)
 
     def prove(self) -> int:
-        """Posts a test write, and a flush if the link flushes. Returns the completions to expect.
-        """
+        """Posts a test write and any flush, and returns the number of completions to expect."""
         proof, flush = self._requests.proof, self._requests.flushes[0].whole
         there = self._theirs["rings_key"], self._theirs["slots"][0]
         proof.aim((self._rings_key, self._layout.tx_slots[0]), there, _PROOF_BYTES)
