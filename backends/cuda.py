@@ -1,9 +1,8 @@
-"""NVIDIA ranks: the CUDA driver for memory and streams, and NCCL inside a domain."""
+"""The NVIDIA backend. It uses the CUDA driver for memory and streams, and NCCL inside a domain."""
 
 from __future__ import annotations
 
 import ctypes
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,16 +20,21 @@ from . import gpu
 from .cuda_calls import CudaCalls, checked
 from .gpu import GpuBackend, GpuStream
 
+# CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER: this GPU's kernels see a NIC's writes in order.
 _ORDERED_FOR_THE_OWNER = 100
 _calls: dict[int, CudaCalls] = {}
 
 
 class CudaStream(GpuStream):
+    """A CUDA stream that copies through the driver."""
+
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         checked(self._driver.cuMemcpyAsync(target.address, source.address, nbytes, self.handle))
 
 
 class CudaBackend(GpuBackend):
+    """An NVIDIA GPU, reached through the `cuda-bindings` package."""
+
     library = Library("nccl", gpu.NCCL_LACKS)
     pci_ids = "0x10de", ("0x0300", "0x0302")
     direct_cure = "use NVIDIA's open kernel modules on Linux 5.12 or later, or load nvidia-peermem"
@@ -46,16 +50,19 @@ class CudaBackend(GpuBackend):
         super().__init__(index, rank)
         self._gpu = checked(self._driver.cuDeviceGet(self._index))
         self._context = checked(self._driver.cuDevicePrimaryCtxRetain(self._gpu))
+        # Misaligned blocks that `allocate` set aside, by the address of the block that replaced
+        # each.
         self._packed: dict[int, int] = {}
         major, minor = (
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
         )
-        # Once, since to load a kernel for a later job could wait for an earlier one's streams.
+        # The sum kernel is loaded once for each process. Loading it again for a later job could
+        # block behind the streams of an earlier job.
         if self._index not in _calls:
             with self.active():
                 _calls[self._index] = CudaCalls(self._driver, 10 * major + minor)
         self.driver_calls = _calls[self._index]
-        # As in NCCL. On Arm the NIC's data and its completion can take different paths.
+        # This is NCCL's rule. On Arm, a NIC's data and its completion can take different paths.
         self.needs_flush = not (
             major >= 9
             and self._attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= _ORDERED_FOR_THE_OWNER
@@ -73,7 +80,7 @@ class CudaBackend(GpuBackend):
 
     def enter_thread(self) -> None:
         checked(self._driver.cuCtxSetCurrent(self._context))
-        # Otherwise this thread's calls would spoil a graph that another is capturing.
+        # In the default mode, this thread's calls would invalidate another thread's graph capture.
         relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         checked(self._driver.cuThreadExchangeStreamCaptureMode(relaxed))
 
@@ -85,23 +92,15 @@ class CudaBackend(GpuBackend):
         finally:
             self._driver.cuCtxPopCurrent()
 
-    def handle(self, block: torch.Tensor) -> bytes:
-        with self.active():
-            handle = checked(self._driver.cuIpcGetMemHandle(block.data_ptr()))
+    def export_ipc(self, address: int) -> bytes:
+        handle = checked(self._driver.cuIpcGetMemHandle(address))
         return ctypes.string_at(handle.getPtr(), gpu.IPC_HANDLE_BYTES)
 
-    @contextmanager
-    def dma_buf(self, block: torch.Tensor) -> Iterator[tuple[int, int]]:
+    def export_dma_buf(self, address: int, nbytes: int) -> tuple[int, int]:
         if not self._attribute("DMA_BUF_SUPPORTED"):
             raise HetcclError("the GPU's driver has no dma-buf")
-        export = self._driver.cuMemGetHandleForAddressRange
         kind = self._driver.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
-        with self.active():
-            fd = int(checked(export(block.data_ptr(), block.nbytes, kind, 0)))
-        try:
-            yield fd, 0
-        finally:
-            os.close(fd)
+        return int(checked(self._driver.cuMemGetHandleForAddressRange(address, nbytes, kind, 0))), 0
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -122,24 +121,25 @@ class CudaBackend(GpuBackend):
     def _unpin(self, memory: HostMemory) -> None:
         self._driver.cuMemHostUnregister(memory.address)
 
-    def _allocate(self, nbytes: int) -> int:
-        pointer = int(checked(self._driver.cuMemAlloc(nbytes)))
-        if pointer % PAGE:
-            # A dma-buf begins at a page, and only a short block is ever packed among others. It is
-            # kept, since to free it now would wait for the device's streams.
-            packed, pointer = pointer, int(checked(self._driver.cuMemAlloc(max(nbytes, 2 << 20))))
-            self._packed[pointer] = packed
-        return pointer
+    def allocate(self, nbytes: int) -> int:
+        address = int(checked(self._driver.cuMemAlloc(nbytes)))
+        if address % PAGE:
+            # A dma-buf must begin at a page, but the driver packs small blocks together. A block of
+            # 2 MiB is never packed. The first block is freed later, since freeing waits for all of
+            # the device's streams.
+            packed, address = address, int(checked(self._driver.cuMemAlloc(max(nbytes, 2 << 20))))
+            self._packed[address] = packed
+        return address
 
-    def _free(self, pointer: int) -> None:
-        self._driver.cuMemFree(pointer)
-        if pointer in self._packed:
-            self._driver.cuMemFree(self._packed.pop(pointer))
+    def free(self, address: int) -> None:
+        self._driver.cuMemFree(address)
+        if address in self._packed:
+            self._driver.cuMemFree(self._packed.pop(address))
 
-    def _open(self, handle: bytes) -> int:
+    def open_ipc(self, handle: bytes) -> int:
         theirs = self._driver.CUipcMemHandle()
         (ctypes.c_char * gpu.IPC_HANDLE_BYTES).from_address(theirs.getPtr()).raw = handle
         return int(checked(self._driver.cuIpcOpenMemHandle(theirs, gpu.LAZY_PEER_ACCESS)))
 
-    def _close(self, pointer: int) -> None:
-        self._driver.cuIpcCloseMemHandle(pointer)
+    def close_ipc(self, address: int) -> None:
+        self._driver.cuIpcCloseMemHandle(address)

@@ -1,13 +1,12 @@
-"""AMD ranks: HIP for memory and streams, and RCCL inside a domain."""
+"""The AMD backend. It uses HIP for memory and streams, and RCCL inside a domain."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint64
 
 import torch
 
+from hetccl.common import torch_internals
 from hetccl.device.contract import Stream
 from hetccl.device.memory import HostMemory, Place
 from hetccl.device.native_call import COUNTER, VALUE, DriverCalls, Given, Hole, NativeCall, Signals
@@ -20,12 +19,16 @@ _ALL_BITS = 0xFFFFFFFF
 
 
 class HipStream(GpuStream):
+    """A HIP stream that copies through the driver."""
+
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         places = target.address, source.address
         self._driver.call("hipMemcpyAsync", *places, nbytes, hip.COPY_BY_ADDRESS, self.handle)
 
 
 class HipCalls(DriverCalls):
+    """The HIP functions that the C core calls directly: counter waits and writes, and copies."""
+
     def __init__(self, driver: hip.Hip) -> None:
         self._driver, where = driver, (Hole.STREAM, COUNTER, VALUE)
         self.signals = Signals(
@@ -41,9 +44,10 @@ class HipCalls(DriverCalls):
 
 
 class RocmBackend(GpuBackend):
+    """An AMD GPU, reached through the HIP library that torch has loaded."""
+
     library = Library("rccl", gpu.NCCL_LACKS)
     pci_ids = "0x1002", ("0x0380", "0x1200")
-    needs_flush = True
     direct_cure = (
         "use a kernel with CONFIG_DMABUF_MOVE_NOTIFY and CONFIG_PCI_P2PDMA, or amdgpu's peer "
         "memory with the NIC vendor's driver"
@@ -51,9 +55,9 @@ class RocmBackend(GpuBackend):
 
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
-        self._hip = hip.Hip(str(torch._C.__file__))
+        self._hip = hip.Hip(torch_internals.loaded_library_path())
         self.driver_calls = HipCalls(self._hip)
-        # Later chips than the MI300 have the common kind.
+        # The MI300 has its own kind of FP8. Later chips have the standard kind.
         if torch.cuda.get_device_properties(self._index).gcnArchName.startswith("gfx94"):
             self.fp8 = "float8_e4m3fnuz"
         asked = hip.CAN_USE_STREAM_WAIT_VALUE, self._index
@@ -66,30 +70,27 @@ class RocmBackend(GpuBackend):
         return super().unavailable()
 
     def can_wait(self, first: int, last: int) -> bool:
-        # HIP compares unsigned numbers, so it cannot follow a counter through its wrap.
+        # HIP compares counters as unsigned numbers, so its wait is wrong across a wrap-around.
         return self._has_waits and first >= 0 and last <= _ALL_BITS
 
     def enter_thread(self) -> None:
         super().enter_thread()
-        # Otherwise this thread's calls would spoil a graph that another is capturing.
+        # In the default mode, this thread's calls would invalidate another thread's graph capture.
         self._hip.call("hipThreadExchangeStreamCaptureMode", byref(c_int(hip.CAPTURE_RELAXED)))
 
-    def handle(self, block: torch.Tensor) -> bytes:
+    def export_ipc(self, address: int) -> bytes:
         handle = hip.IpcHandle()
-        with self.active():
-            self._hip.call("hipIpcGetMemHandle", byref(handle), block.data_ptr())
+        self._hip.call("hipIpcGetMemHandle", byref(handle), address)
         return bytes(handle)
 
-    @contextmanager
-    def dma_buf(self, block: torch.Tensor) -> Iterator[tuple[int, int]]:
-        # From HSA, since HIP's own export needs ROCm 7 and does not return the offset.
+    def export_dma_buf(self, address: int, nbytes: int) -> tuple[int, int]:
+        # HSA makes the export, since HIP's own needs ROCm 7 and does not return the offset.
         fd, offset = c_int(), c_uint64()
-        results = byref(fd), byref(offset)
-        self._hip.call("hsa_amd_portable_export_dmabuf", block.data_ptr(), block.nbytes, *results)
-        try:
-            yield fd.value, offset.value
-        finally:
-            self._hip.release("hsa_amd_portable_close_dmabuf", fd.value)
+        self._hip.call("hsa_amd_portable_export_dmabuf", address, nbytes, byref(fd), byref(offset))
+        return fd.value, offset.value
+
+    def close_dma_buf(self, fd: int) -> None:
+        self._hip.release("hsa_amd_portable_close_dmabuf", fd)
 
     def _new_stream(self) -> int:
         return self._hip.result("hipStreamCreateWithPriority", gpu.NON_BLOCKING, gpu.HIGH_PRIORITY)
@@ -104,16 +105,16 @@ class RocmBackend(GpuBackend):
     def _unpin(self, memory: HostMemory) -> None:
         self._hip.release("hipHostUnregister", memory.address)
 
-    def _allocate(self, nbytes: int) -> int:
-        # A NIC or another GPU writes the slots, behind the back of this GPU's cache.
+    def allocate(self, nbytes: int) -> int:
+        # The memory is uncached, since this GPU's cache does not see writes by a NIC or a peer GPU.
         return self._hip.result("hipExtMallocWithFlags", nbytes, hip.UNCACHED)
 
-    def _free(self, pointer: int) -> None:
-        self._hip.release("hipFree", pointer)
+    def free(self, address: int) -> None:
+        self._hip.release("hipFree", address)
 
-    def _open(self, handle: bytes) -> int:
+    def open_ipc(self, handle: bytes) -> int:
         theirs = hip.IpcHandle.from_buffer_copy(handle)
         return self._hip.result("hipIpcOpenMemHandle", theirs, gpu.LAZY_PEER_ACCESS)
 
-    def _close(self, pointer: int) -> None:
-        self._hip.release("hipIpcCloseMemHandle", pointer)
+    def close_ipc(self, address: int) -> None:
+        self._hip.release("hipIpcCloseMemHandle", address)

@@ -1,4 +1,4 @@
-"""A stream made of what torch has for every device: copies, events, and a thread that follows."""
+"""Streams built only from what torch offers on every device: copies and events."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _write_64(address: int, value: int) -> int:
 
 
 class WrappedStream(Stream):
-    """One of torch's. `runtime` is `torch.cuda` or the like."""
+    """A Stream on top of a torch stream. `runtime` is the device's module, such as `torch.cuda`."""
 
     def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
         self._runtime, self._stream, self._device = runtime, stream, device
@@ -48,30 +48,35 @@ class WrappedStream(Stream):
 
 
 class TorchStream(WrappedStream):
-    """It cannot wait for a counter, so whoever queues work has already waited on the host."""
+    """A stream for a device whose driver hetccl does not call.
+
+    It cannot wait for a counter, so the thread that queues work must first wait on the host. To set
+    a counter it records an event, and a helper thread sets the counter once that event has passed.
+    """
 
     def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
         super().__init__(runtime, stream, device)
-        self._signals: queue.SimpleQueue[tuple[PooledEvent | None, int, int] | None] = (
+        self._pending: queue.SimpleQueue[tuple[PooledEvent | None, int, int] | None] = (
             queue.SimpleQueue()
         )
+        # The C core signals through function pointers. These must live as long as the stream.
         self._callbacks = _Callback(self._set_counter), _Callback(_write_64)
         calls = [NativeCall("a callback", address_of(c), (COUNTER, VALUE)) for c in self._callbacks]
         self.handle, self.signals = 0, Signals(MISSING, *calls)
 
     @contextmanager
-    def followed(
+    def setting_counters(
         self, enter_thread: Callable[[], None], on_error: Callable[[Exception], None]
-    ) -> Iterator[Stream]:
-        """Runs the thread that sets counters."""
+    ) -> Iterator[None]:
+        """Runs the helper thread that sets counters, for the length of the `with` block."""
         self._enter_thread, self._on_error = enter_thread, on_error
-        follower = threading.Thread(target=self._follow, name="hetccl-event", daemon=True)
-        follower.start()
+        thread = threading.Thread(target=self._set_after_events, name="hetccl-event", daemon=True)
+        thread.start()
         try:
-            yield self
+            yield
         finally:
-            self._signals.put(None)
-            follower.join()
+            self._pending.put(None)
+            thread.join()
 
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         with self.current(), torch.inference_mode():
@@ -80,20 +85,20 @@ class TorchStream(WrappedStream):
 
     def _set_counter(self, address: int, value: int) -> int:
         try:
-            mark = PooledEvent(self._stream, self._device)
+            recorded = PooledEvent(self._stream, self._device)
         except Exception as error:
             self._on_error(error)
-            mark = None
-        self._signals.put((mark, address, value))
+            recorded = None
+        self._pending.put((recorded, address, value))
         return 0
 
-    def _follow(self) -> None:
+    def _set_after_events(self) -> None:
         self._enter_thread()
-        while signal := self._signals.get():
-            mark, address, value = signal
+        while pending := self._pending.get():
+            recorded, address, value = pending
             try:
-                if mark:
-                    mark.event.synchronize()
+                if recorded:
+                    recorded.event.synchronize()
             except Exception as error:
                 self._on_error(error)
             _core.counter_set(address, value)
