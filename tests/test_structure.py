@@ -48,13 +48,14 @@ def dotted_names(source):
                 yield node.lineno, f"{imported[root]}.{rest}"
 
 
-def offences(files, is_forbidden):
-    return [
+def assert_none_used(files, is_forbidden):
+    uses = [
         f"{file.relative_to(CHECKOUT)}:{line}: {name}"
         for file in files
         for line, name in dotted_names(file.read_text())
         if is_forbidden(name)
     ]
+    assert not uses, "\n".join(uses)
 
 
 def is_private_to_torch(name):
@@ -66,8 +67,10 @@ def is_private_to_hetccl(name):
     if name.partition(".")[0] != "hetccl" or name in PUBLIC_NAMES:
         return False
     module = max((each for each in PUBLIC_NAMES if name.startswith(f"{each}.")), key=len)
-    public = {*PUBLIC_NAMES[module].split(), *getattr(import_module(module), "__all__", ())}
-    return name.removeprefix(f"{module}.").partition(".")[0] not in public
+    member = name.removeprefix(f"{module}.").partition(".")[0]
+    if member in PUBLIC_NAMES[module].split():
+        return False
+    return member not in getattr(import_module(module), "__all__", ())
 
 
 @pytest.mark.parametrize(("folder", "pattern", "most"), [("hetccl", "*.py*", 8), ("tests", "*", 4)])
@@ -79,11 +82,11 @@ def test_few_files_are_loose(folder, pattern, most):
 def test_private_names_of_torch_are_used_in_one_module():
     allowed = CHECKOUT / "hetccl/common/torch_internals.py"
     files = [file for file in python_files(*SOURCE_FOLDERS) if file != allowed]
-    assert offences(files, is_private_to_torch) == []
+    assert_none_used(files, is_private_to_torch)
 
 
 def test_examples_use_only_the_public_surface():
-    assert offences(python_files("examples"), is_private_to_hetccl) == []
+    assert_none_used(python_files("examples"), is_private_to_hetccl)
 
 
 @pytest.mark.parametrize(

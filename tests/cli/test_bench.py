@@ -1,3 +1,5 @@
+"""`hetccl bench`: its launchers, its rivals and what it prints."""
+
 import json
 import os
 import shutil

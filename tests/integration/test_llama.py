@@ -1,3 +1,5 @@
+"""examples/train_llama.py, whose loss must match that of one process."""
+
 import subprocess
 import sys
 

@@ -1,3 +1,5 @@
+"""PyTorch's own distributed tests, run on hetccl by support/programs/torch_suite.py."""
+
 import re
 import subprocess
 import sys

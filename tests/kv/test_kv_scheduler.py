@@ -1,3 +1,5 @@
+"""The placement rules in hetccl.kv.scheduler, which are pure functions."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -1,3 +1,5 @@
+"""Sends and receives between CPU ranks."""
+
 import time
 
 import pytest

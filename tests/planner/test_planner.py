@@ -1,3 +1,5 @@
+"""The planner, whose plans are checked on symbols, with no job."""
+
 import random
 from dataclasses import replace
 

@@ -1,4 +1,11 @@
-"""Runs a function as the ranks of a job, in real processes."""
+"""Runs a function as the ranks of a job, in real processes.
+
+A test describes its ranks as a list with one dict of environment variables for each rank. `layout`
+makes that list, and the other helpers here return changed copies of it. `run` then starts a process
+for each rank, initialises the world, and calls `function(rank, *arguments)` there:
+
+    run(some_scenario, layout("aab", transport="tcp"))
+"""
 
 import contextlib
 import faulthandler
@@ -46,30 +53,38 @@ SMALL_BUFFERS = {"HETCCL_HOST_MEMORY": "1M", "HETCCL_DEVICE_MEMORY": "1M"}
 
 
 def layout(domains, **shared):
-    """Settings for each rank; `domains` has one letter a rank."""
+    """The settings of CPU ranks, with one letter of `domains` naming each rank's domain.
+
+    Each keyword is a setting for all ranks: `transport="tcp"` sets HETCCL_TRANSPORT.
+    """
     common = {f"HETCCL_{name.upper()}": value for name, value in shared.items()}
     return [{"HETCCL_DEVICE": "cpu", "HETCCL_DOMAIN": name, **common} for name in domains]
 
 
 def each_with(ranks, extra):
+    """The same ranks, each with the environment variables `extra` added."""
     return [{**settings, **extra} for settings in ranks]
 
 
 def on_devices(ranks, *devices):
+    """The same ranks, placed on real devices: one value of HETCCL_DEVICE for each rank."""
     return [{**own, "HETCCL_DEVICE": name} for own, name in zip(ranks, devices, strict=True)]
 
 
 def on_doubles(ranks, devices):
-    """`devices` has a word a rank: cpu, or a vendor and a card's index, as in rocm:1."""
+    """The same ranks, placed on doubles of devices.
+
+    `devices` has one word for each rank: cpu, or a vendor and a device's index, as in rocm:1.
+    """
     placed = on_devices(ranks, *devices.split())
     vendors = [own["HETCCL_DEVICE"].partition(":")[0].replace("cpu", "") for own in placed]
     return [{**own, "DOUBLES": vendor} for own, vendor in zip(placed, vendors, strict=True)]
 
 
 def running_late(ranks, queues=64, seed=0):
-    """Ranks from `on_doubles`, whose devices are now asynchronous; see doubles/late.py.
+    """Makes the devices of ranks from `on_doubles` asynchronous; see doubles/late.py.
 
-    By default each stream has a hardware queue to itself. DOUBLES_SEED replaces the seed.
+    By default each stream has a hardware queue to itself. DOUBLES_SEED overrides `seed`.
     """
     late = {
         "DOUBLES_QUEUES": str(queues),
@@ -92,20 +107,25 @@ at_both_paces = pytest.mark.parametrize(
 
 
 def with_nccl(ranks):
-    """NCCL refuses two ranks on a card, unless it takes them for different hosts."""
+    """Lets ranks share one GPU under NCCL, by making each rank look like a separate host."""
     over_loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     return [{**own, **over_loopback, "NCCL_HOSTID": f"host{r}"} for r, own in enumerate(ranks)]
 
 
 @dataclass
 class Raised:
+    """Stands for the result of a rank whose function raised."""
+
     error: Exception
     trace: str
 
 
 @dataclass
 class Launch:
-    """Given to a rank that starts its own group."""
+    """What a rank needs to initialise the world.
+
+    With `init=False`, it replaces the rank's number.
+    """
 
     rank: int
     size: int
@@ -124,6 +144,7 @@ class Launch:
 
 
 def store_of(launch, prefix):
+    """A new connection to the test's store, with its keys under `prefix`."""
     return dist.PrefixStore(prefix, dist.TCPStore("127.0.0.1", launch.port))
 
 
@@ -148,7 +169,11 @@ def _rank_main(pipe, launch, settings, function, arguments, init, limit):
 
 
 def outcomes(function, ranks, *arguments, timeout=60, limit=90, init=True):
-    """Each rank's result, Raised or None, and its exit code. A job past `limit` fails the test."""
+    """Runs a job whose ranks may fail, and returns their results and their exit codes.
+
+    A rank's result is what `function` returned, a `Raised`, or None if the rank died. `timeout` is
+    the world's timeout, and a job that takes more than `limit` fails the test; both are in seconds.
+    """
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     processes, pipes, results = [], {}, [None] * len(ranks)
     try:
@@ -178,7 +203,7 @@ def outcomes(function, ranks, *arguments, timeout=60, limit=90, init=True):
 
 
 def run(function, ranks, *arguments, **options):
-    """Each rank's result. All must return, and then exit cleanly."""
+    """Runs a job and returns each rank's result. The test fails unless every rank exits cleanly."""
     results, codes = outcomes(function, ranks, *arguments, **options)
     assert not _traces(results), _traces(results)
     assert not any(codes), f"exit codes: {codes}"
@@ -186,6 +211,6 @@ def run(function, ranks, *arguments, **options):
 
 
 def _traces(results):
-    """The error comes first, since pytest's summary shows only the start."""
+    """The ranks' tracebacks. Each starts with its error, the part that pytest's summary shows."""
     raised = {rank: each for rank, each in enumerate(results) if isinstance(each, Raised)}
     return "\n".join(f"rank {rank}: {each.error!r}\n{each.trace}" for rank, each in raised.items())

@@ -1,4 +1,4 @@
-"""Hosts and containers, as Linux namespaces."""
+"""Linux namespaces that make one machine look like several hosts, or like a container."""
 
 import contextlib
 import ctypes
@@ -46,7 +46,7 @@ def two_hosts():
 
 
 def contain(hostname, hosts_file=None):
-    """Gives this process its own name, and a /dev/shm far smaller than Docker's."""
+    """Gives this process its own hostname, and a /dev/shm far smaller than Docker's."""
     assert _libc.unshare(NEW_MOUNTS | NEW_HOSTNAME | NEW_IPC) == 0
     command("mount --make-rprivate /")
     command("mount -t tmpfs -o size=64k shm /dev/shm")

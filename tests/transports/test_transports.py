@@ -1,3 +1,5 @@
+"""The cases of support/scenarios/transport_suite.py, on the transports that need no hardware."""
+
 import pytest
 from support.doubles.nics import with_nics
 from support.harness import layout, on_doubles

@@ -1,7 +1,7 @@
-"""Stand-ins for hardware, at the drivers' boundary, so that hetccl's own code runs unchanged.
+"""Doubles: imitations of vendors' drivers and libraries, on which hetccl's own code runs unchanged.
 
-A rank gets those that its DOUBLES variable names. Their devices' memory is the host's. Their
-streams run each operation at once, unless the list begins with "late"; see late.py.
+A rank installs the modules that its DOUBLES variable names. A double's device memory is really host
+memory. Its streams run each operation at once, unless DOUBLES begins with "late"; see late.py.
 """
 
 from importlib import import_module

@@ -1,9 +1,9 @@
 """The memory of device tensors, with the hazards of torch's caching allocator.
 
-That allocator hands a block to its next owner on the same stream at once, while the last owner's
-kernels may still be queued. So each block here is overwritten on its stream when it is handed out
-and again when it is freed, as those other owners might. Any other stream must be ordered between
-the two.
+torch hands a freed block to its next owner on the same stream at once, while the last owner's
+kernels may still be queued. To imitate those other owners, each block here is overwritten on its
+stream when it is allocated and again when it is freed. So another stream that uses the block gets
+wrong data, unless its work is ordered between the two writes.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ def is_on_device(tensor):
 
 
 def adopt(address, device, nbytes):
-    """A storage on memory that is now known to be the device's."""
+    """Notes that the memory at `address` is device memory, and returns a storage over it."""
     _blocks[address] = torch._C._construct_storage_from_data_pointer(
         address, torch.device("cpu"), nbytes
     )
@@ -65,7 +65,7 @@ def allocate(like):
 
 
 def borrowed(tensor):
-    """The tensor as a queued kernel has it: an address, which keeps no device memory alive."""
+    """An alias that does not keep the tensor's memory alive, as a queued kernel does not."""
     if not is_on_device(tensor):
         return tensor
     alias = _on(_blocks[tensor.untyped_storage().data_ptr()], tensor)

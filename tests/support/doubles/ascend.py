@@ -1,7 +1,8 @@
-"""torch_npu and CANN. The real torch_npu cannot load without a card, so its source is used.
+"""A double of torch_npu and CANN, checked against the source of the real torch_npu.
 
-Every call is bound to the real function's signature, and its patches of torch.distributed are the
-real ones, with the double's device type in place of "npu".
+The real package cannot be imported without a card, so its source is parsed. Each call must fit the
+real function's signature. The patches of torch.distributed are the real ones, with the double's
+device type in place of "npu".
 """
 
 import ast
@@ -41,7 +42,7 @@ def _definition(body, *names):
 
 
 def _checked(double, definition, skipped=()):
-    """`double`, for calls that the real function would accept."""
+    """Wraps `double` so that it refuses arguments that the real `definition` would refuse."""
     if isinstance(definition, ast.ClassDef):
         return _checked(double, _definition(definition.body, "__new__", "__init__"), [None])
     for parameter in ast.walk(definition.args):

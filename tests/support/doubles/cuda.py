@@ -1,4 +1,7 @@
-"""The CUDA driver, as cuda-bindings presents it. tests/hardware/test_cuda.py runs the real one."""
+"""A double of the CUDA driver, as cuda-bindings presents it.
+
+tests/hardware uses the real driver.
+"""
 
 import ctypes
 import struct

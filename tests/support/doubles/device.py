@@ -1,4 +1,4 @@
-"""torch's view of a device, which the vendors' doubles share."""
+"""torch's device module, such as `torch.cuda`, as all the vendors' doubles imitate it."""
 
 from importlib import import_module
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from . import streams
 
 
 def runtime(vendor, **more):
-    """`torch.cuda` or the like, on a host with eight of the vendor's cards."""
+    """A module like `torch.cuda`, for a host with eight of the vendor's devices."""
 
     def properties(index):
         place = {"pci_domain_id": 0, "pci_bus_id": 0x10 * (index + 1), "pci_device_id": 0}
@@ -43,7 +43,7 @@ class Overlay:
 
 
 def replace_torch(modules, **replaced):
-    """In those modules, every device is the CPU under another name."""
+    """Gives hetccl's `modules` a torch in which every device is the CPU under another name."""
     overlay = Overlay(
         torch,
         device=lambda kind, index: torch.device("cpu", index if streams.queues else None),

@@ -1,7 +1,8 @@
-"""`torch.futures.Future(devices=...)`, which a CPU build of torch lacks.
+"""A double of `torch.futures.Future(devices=...)`, which a CPU build of torch lacks.
 
-Such a future is complete before its tensors are. It records an event on the stream that completes
-it. `wait` makes the current stream follow that event, and a callback gets a new stream that does.
+Such a future is complete before its tensors are written, and records an event on the stream that
+completes it. `wait` makes the current stream wait for that event. A callback runs with a new stream
+that waits for the event too.
 """
 
 from torch.futures import Future

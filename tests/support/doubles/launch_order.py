@@ -1,8 +1,8 @@
-"""The order in which a process enters its vendor library, across all its communicators.
+"""Logs and enforces the order in which a process calls its library, across all communicators.
 
-NCCL promises progress only if every rank enters its communicators in the same order. When work runs
-late, the double promises no more: a process's library kernels run one at a time, in the order of
-entry, so ranks that differ deadlock every time.
+NCCL promises progress only if every rank uses its communicators in the same order. A double that
+runs late promises no more: it runs a process's library kernels one at a time, in the order of the
+calls. So ranks whose orders differ deadlock every time.
 """
 
 import queue
@@ -31,7 +31,7 @@ _last = None
 
 
 class _Kernel:
-    """It waits for its peers on another thread, and so stalls only its own hardware queue."""
+    """A library's kernel. It waits for peers on another thread, so it stalls only its own queue."""
 
     def __init__(self, library, body, before):
         self._library, self._body, self._before = library, body, before

@@ -1,4 +1,4 @@
-"""NCCL, RCCL and HCCL as c10d backends over Gloo. Each refuses what the real one does."""
+"""Doubles of NCCL, RCCL and HCCL: c10d backends over Gloo that refuse what the real ones refuse."""
 
 import ctypes
 import functools
@@ -167,7 +167,7 @@ class ProcessGroupNCCL(Library):
 
 
 class ProcessGroupHCCL(Library):
-    """As on an Atlas A2."""
+    """HCCL, with the limits that it has on an Atlas A2."""
 
     watchdog_setting = "HCCL_ASYNC_ERROR_HANDLING"
 
@@ -190,7 +190,7 @@ class ProcessGroupHCCL(Library):
 
 
 def pose_as_gpu_build(vendor, version, functions):
-    """torch, as the backend of NVIDIA or of AMD sees it. It has loaded the C `functions`."""
+    """Makes torch look like a CUDA or ROCm build to hetccl, with the C `functions` loaded."""
     from hetccl.backends import gpu
 
     load_library(f"lib{vendor}.so", {**functions, **nccl.FUNCTIONS})

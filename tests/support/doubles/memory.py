@@ -1,4 +1,4 @@
-"""The driver's side of memory: device blocks, pinned host memory, and counters in that."""
+"""The memory that a driver manages: device blocks, pinned host memory, and the counters in it."""
 
 import ctypes
 import json
@@ -59,7 +59,7 @@ class Memory:
         streams.launch(streams.by_handle(handle), ctypes.memmove, target, source, nbytes)
 
     def writer(self, kind):
-        """The driver's function with which a stream sets a counter of that C type."""
+        """Returns the driver function that queues a write to a counter of the C type `kind`."""
 
         def write(handle, alias, value, flags):
             word = self._word(alias, kind)

@@ -1,4 +1,4 @@
-"""A shared library whose functions are Python's."""
+"""Builds a real shared library whose C functions call back into Python."""
 
 import ctypes
 import subprocess
@@ -13,7 +13,10 @@ class Handle(ctypes.Structure):
 
 
 def load_library(name, functions):
-    """`functions` has each one's argument types and body. One that raises returns an error."""
+    """Builds and loads a library. `functions` maps each symbol to its argument types and body.
+
+    If a body raises, its C function returns an error code.
+    """
     source = ["typedef struct { char content[64]; } Handle;"]
     for symbol, (types, body) in functions.items():
 

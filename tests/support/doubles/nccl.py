@@ -1,4 +1,4 @@
-"""NCCL's C functions, with the prototypes and numbers of nccl.h, on the c10d double."""
+"""NCCL's C functions, with the prototypes and constants of nccl.h, built on library.py."""
 
 import ctypes
 import threading
@@ -70,7 +70,7 @@ def _start():
 
 
 def _end():
-    """Only the pairs that have something to say meet, and nobody else need make the call."""
+    """ncclGroupEnd. Only ranks that exchange data meet, so the others need not make the call."""
     if _group.place:
         library, stream = _group.place
         library.enter(stream, "transfer", partial(library.transfer, *_group.sides))

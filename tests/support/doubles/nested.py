@@ -1,4 +1,4 @@
-"""The tensors in nested arguments. torch's pytree is several times as slow."""
+"""Finds the tensors in nested arguments, several times as fast as torch's pytree."""
 
 from torch import Tensor
 

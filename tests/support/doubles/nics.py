@@ -1,4 +1,4 @@
-"""A host's NICs: a sysfs tree for the rank, and the pyverbs in verbs/ for its proxy."""
+"""A double of a host's RDMA NICs: a sysfs tree for the rank, and verbs/pyverbs for its proxy."""
 
 import json
 import os
@@ -14,7 +14,7 @@ UNUSED_GID = IPv6Address(0).exploded
 
 
 def add_pci_device(sysfs, path, cores="ffffffff,ffffffff"):
-    """`path` leads from a root complex to the device."""
+    """Adds a PCI device to the sysfs tree. `path` leads from a root complex to the device."""
     device = sysfs / "devices" / path
     device.mkdir(parents=True)
     (device / "local_cpus").write_text(f"{cores}\n")
@@ -24,7 +24,10 @@ def add_pci_device(sysfs, path, cores="ffffffff,ffffffff"):
 
 
 def add_nic(sysfs, name, gids, device=None, layer="Ethernet", state="4: ACTIVE", rate=400):
-    """A GID is an address and its RoCE version, with None for a version that cannot be read."""
+    """Adds a NIC to the sysfs tree.
+
+    A GID is an address and its RoCE version, or None if unreadable.
+    """
     nic = sysfs / "class/infiniband" / name
     files = {
         "node_type": "1: CA",
@@ -82,7 +85,7 @@ def install():
 
     @contextmanager
     def recorded(backend, block):
-        """Only a NIC can map a real dma-buf, so the double is told how else to reach the block."""
+        """Exports a dma-buf, and notes the block's IPC handle, since only a real NIC can map it."""
         with one_at_a_time, export(backend, block) as (fd, offset):
             note = Path(settings["sysfs"], f"dma-buf-{os.fstat(fd).st_ino}")
             note.write_text(json.dumps([backend.handle(block).hex(), block.nbytes]))

@@ -1,4 +1,4 @@
-"""NVRTC, with g++ behind it, so that the CUDA double runs the real source of a kernel."""
+"""A double of NVRTC that compiles with g++, so that the CUDA double runs a kernel's real source."""
 
 import ctypes
 import hashlib
@@ -63,7 +63,7 @@ CALLS = {
 
 
 def load(image):
-    """It has a function `launch_NAME(blocks, threads, first, second)` for each kernel."""
+    """Loads a compiled image. Each kernel is `launch_NAME(blocks, threads, first, second)`."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(image)
         file.flush()

@@ -1,4 +1,4 @@
-"""A real NVIDIA card, driven as Ascend's is: through torch alone, with no waits on its streams."""
+"""A backend that uses a real NVIDIA GPU as Ascend's does: through torch, with no counter waits."""
 
 from contextlib import contextmanager
 
@@ -19,7 +19,7 @@ class PlainBackend(TorchBackend):
 
     @contextmanager
     def pinned(self, memory):
-        """Copies to pageable memory would block, and so hide a missing event."""
+        """Pins the memory, since a copy to pageable memory blocks and hides a missing event."""
         with self._real.pinned(memory):
             yield memory.address
 

@@ -1,8 +1,8 @@
 """A device's hardware queues, and the thread that runs their work as late as it plausibly can.
 
 Each queue is first in, first out, so an operation that waits holds up every stream that shares its
-queue. Between queues the newest operation usually goes first, which reverses any two that nothing
-orders.
+queue. Between queues the newest operation usually goes first, so two operations that nothing orders
+tend to run in reverse.
 """
 
 import itertools
@@ -23,7 +23,7 @@ _NEWEST_FIRST = 0.75
 
 
 class Operation:
-    """`attempt` does the work and returns True, or returns False if it must still wait."""
+    """One entry of a queue. `attempt` does the work and returns True, or False if it must wait."""
 
     _numbers = itertools.count()
 
@@ -57,7 +57,7 @@ class Queues:
         return operation
 
     def hurry(self):
-        """Ends the wait for a lull."""
+        """Makes the device run its work now, without waiting for the host to stop submitting."""
         self._post(None)
 
     def _post(self, entry):

@@ -1,4 +1,4 @@
-"""HIP's and HSA's C libraries. HIP's functions take what hip-python declares that they take."""
+"""Doubles of the C libraries of HIP and HSA. HIP's argument types are read from hip-python."""
 
 import ctypes
 import functools

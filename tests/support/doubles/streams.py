@@ -1,7 +1,7 @@
-"""Streams and events as `torch.cuda` has them, and each thread's current card and stream.
+"""Streams and events as `torch.cuda` has them, and each thread's current device and stream.
 
-A rank uses one card, the one in its HETCCL_DEVICE. A thread starts on card 0, as in CUDA, and the
-driver refuses its calls until it has entered the rank's card.
+A rank uses the one device that its HETCCL_DEVICE names. As in CUDA, a new thread starts on device
+0, and the driver refuses the thread's calls until it has switched to the rank's device.
 """
 
 import os
@@ -92,7 +92,7 @@ def current_stream(device=None):
 
 @contextmanager
 def on_stream(stream):
-    """As `torch.cuda.stream`, which also switches to the stream's card."""
+    """Like `torch.cuda.stream`: makes the stream and its device current for a block."""
     before, thread.stream = thread.stream, stream
     try:
         with on_card(own_card()):
@@ -102,7 +102,7 @@ def on_stream(stream):
 
 
 def by_handle(handle):
-    """The stream that a call of the driver's names."""
+    """The stream that a handle in a driver call refers to."""
     check_card()
     return _streams[handle or 0]
 

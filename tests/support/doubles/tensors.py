@@ -1,8 +1,8 @@
 """Device tensors whose operations are queued on the current stream, as CUDA's are.
 
-Card 3 is the device "cpu:3", and the host is "cpu". torch drops that index, so here a tensor is on
-the card if its memory is. The host waits for the stream only where it does with CUDA: for a
-blocking copy, and for a value or a shape that depends on the data.
+Device 3 is called "cpu:3", and the host is "cpu". torch drops that index from a tensor, so a tensor
+counts as being on the device if allocator.py owns its memory. The host waits for the stream only
+where it does with CUDA: for a blocking copy, and for a value or a shape that depends on the data.
 """
 
 import functools
@@ -72,7 +72,7 @@ def _fill(outputs, op, arguments, named):
 
 
 def _written(op, arguments, named):
-    """What an operation in place, or one with `out`, returns."""
+    """The return value of an in-place or `out=` operation: the tensors that it writes."""
     schema = op._schema
     given = dict(zip((each.name for each in schema.arguments), arguments, strict=False), **named)
     written = [given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -117,7 +117,7 @@ class _Queuing(TorchDispatchMode):
 
 
 class _queuing:
-    """The mode's own `with` also sets flags that all threads share."""
+    """Enters the dispatch mode on one thread. The mode's own `with` sets flags for all threads."""
 
     def __enter__(self):
         torch._C._push_on_torch_dispatch_stack(_Queuing())
@@ -144,7 +144,7 @@ def _made_on_the_host(make):
 
 
 def _start_queuing(thread, start=threading.Thread.start):
-    """A dispatch mode belongs to one thread."""
+    """Replaces `Thread.start`, since each thread must enter the dispatch mode for itself."""
 
     def run(run=thread.run):
         with _queuing():

@@ -56,7 +56,10 @@ def framed(body):
 
 
 def check(data):
-    """Takes `data` as a stream and as one message's body. Returns how many messages passed."""
+    """Parses `data` as a stream and as one message's body.
+
+    Returns how many messages were accepted.
+    """
     passed = 0
     for stream in (data, framed(data)):
         piece = 1 + len(stream) // (1 + len(data) % 5)

@@ -1,6 +1,6 @@
-"""Two ranks that end in each of several ways, through the interpreter's own exit.
+"""A program that ends a job of two ranks in several ways, through the interpreter's own exit.
 
-Prints, for each way, the ranks' exit codes, rank 0's seconds, and rank 1's errors.
+For each way it prints the ranks' exit codes, the seconds that rank 0 took, and rank 1's errors.
 """
 
 import json

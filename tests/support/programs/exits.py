@@ -1,6 +1,7 @@
-"""Ranks that still make calls after their main function has returned. Run with a folder.
+"""A program whose ranks still make calls after their main function has returned.
 
-Each leaves a file for each late call that gave the right sum.
+Its first argument is a folder. There each rank leaves a file for each such call that gave the right
+sum.
 """
 
 import atexit

@@ -1,4 +1,9 @@
-"""Calls and their references, for any layout of ranks. Data differs by rank and by position."""
+"""Scenarios: functions that every rank of a job runs, and that check their own results.
+
+A scenario takes its layout of ranks from the test, so the same code runs on CPUs, on doubles and on
+real GPUs. This module has the collectives, sends and receives, and the helpers that all scenarios
+use. Data differs by rank and by position, so that a misplaced element is noticed.
+"""
 
 import hashlib
 import math
@@ -23,10 +28,12 @@ warnings.filterwarnings("ignore", ".*_(into_tensor|scatter_tensor).* is deprecat
 
 
 def device():
+    """The device that hetccl has chosen for this rank."""
     return torch.device(hetccl.stats()["device"])
 
 
 def values(rank, count, dtype=torch.float32, salt=0):
+    """Random data on the CPU, which any rank can make again. Another `salt` gives other data."""
     generator = torch.Generator().manual_seed(1000 * salt + rank)
     if dtype.is_floating_point:
         return torch.randn(count, generator=generator, dtype=torch.float64).to(dtype)
@@ -34,6 +41,7 @@ def values(rank, count, dtype=torch.float32, salt=0):
 
 
 def poison(count, dtype=torch.float32):
+    """A tensor on this rank's device, filled with 111 so that an unwritten element is noticed."""
     return torch.full((count,), 111, dtype=dtype, device=device())
 
 
@@ -42,9 +50,10 @@ def same(got, wanted):
 
 
 def meet(name="before the fault", ranks=None):
-    """Waits for the ranks through the store, with no call of the group's.
+    """A barrier through the store, which makes no call in any group.
 
-    A barrier would not do before a fault, which ends it on the ranks that are still leaving it.
+    `dist.barrier` is unsafe just before a fault, which fails it on the ranks that have yet to leave
+    it.
     """
     store = dist.distributed_c10d._get_default_store()
     store.set(f"{name}/{dist.get_rank()}", "")
@@ -74,7 +83,10 @@ def check_reduced(got, contributions, op):
 
 
 class Suite:
-    """Every collective in one group. `digest` covers the results that all ranks must share."""
+    """Makes and checks each collective in one group.
+
+    `digest` is a hash of the results that must have the same bits on every rank.
+    """
 
     def __init__(self, group=None, async_op=False):
         self.group, self.async_op = group, async_op
@@ -222,7 +234,10 @@ def crossed_transfers(rank, count):
 
 
 def receive_across_a_collective(rank, count):
-    """The receive's copies are issued after the collective, which waits on the sender."""
+    """Rank 0 keeps a receive open during an all-reduce, and rank 1 sends before or after it.
+
+    The receive's copies are queued behind the all-reduce, which itself waits for the sender.
+    """
     suite = Suite()
     suite.all_reduce(count)
     for send_first in (True, False):
@@ -242,7 +257,7 @@ def receive_across_a_collective(rank, count):
 
 
 def freed_after_an_async_call(rank, count):
-    """The peer is late, so the call reads its input long after the caller let go of it."""
+    """Frees an async call's input, which the call reads much later because a peer is late."""
     Suite().all_gather(count)
     size = dist.get_world_size()
     output, mine = poison(size * count), values(rank, count).to(device())
@@ -271,7 +286,7 @@ def many_groups(rank, groups, count):
 
 
 def awkward_tensors(rank):
-    """Strided, on the CPU whatever the rank's device, a Parameter, and a scalar."""
+    """Calls on a strided tensor, a CPU tensor on a rank of any device, a Parameter and a scalar."""
     size = dist.get_world_size()
     everyone = [values(peer, 600, torch.int64).view(20, 30) for peer in range(size)]
     for place in (device(), "cpu"):
@@ -307,7 +322,7 @@ def raises_within(seconds, kind, pattern, function, *arguments, **options):
 
 
 def reduce_until_it_raises(count=1000):
-    """On a device a failure shows at the next call, once the stream has been released."""
+    """Repeats an all-reduce, because on a device only the call after the failed one raises."""
     while True:
         tensor = poison(count)
         dist.all_reduce(tensor)
@@ -350,7 +365,10 @@ def assert_halved(results, count):
 
 
 def sums_of_any_bits(rank, nbytes=1 << 20):
-    """Returns the results, in which one NaN stands for all."""
+    """Sums and averages random bit patterns.
+
+    Returns the results' bytes, with all NaNs made alike.
+    """
     generator, results = torch.Generator().manual_seed(rank), []
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for op, start in ((ReduceOp.SUM, 0), (ReduceOp.AVG, 0), (ReduceOp.AVG, 1)):
@@ -362,7 +380,7 @@ def sums_of_any_bits(rank, nbytes=1 << 20):
 
 
 def library_ended_by_the_user(device):
-    """Its communicator is then freed memory, which no call may reach."""
+    """The user aborts the library's communicator, so no later call may touch its freed memory."""
     Suite().all_reduce(1001)
     dist.barrier()
     meet()

@@ -1,4 +1,4 @@
-"""What PyTorch builds on its collectives, each beside one process on the same global batch."""
+"""Features that PyTorch builds on collectives, each compared with one process on the same batch."""
 
 import torch
 import torch.distributed as dist

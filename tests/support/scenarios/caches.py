@@ -1,4 +1,4 @@
-"""KV that differs by token, position, layer and column, and jobs that move it."""
+"""Scenarios for hetccl.kv, with KV that differs by token, position, layer and column."""
 
 import time
 from datetime import timedelta
@@ -15,7 +15,7 @@ PATIENCE = timedelta(seconds=30)
 
 
 def prompt(length, seed=0):
-    """Those of one seed begin alike."""
+    """A prompt's tokens. Prompts with the same seed share their prefix."""
     return [(seed * 7919 + place * place) % 50_000 for place in range(length)]
 
 
@@ -45,7 +45,7 @@ def connect(folder, decode=(1,), prefill=(0,), limit=None, memory="16M", **optio
 
 
 def compute(request, device="cpu"):
-    """Returns the tokens that were cached at each try."""
+    """Plays the model's prefill, again after each CacheMiss. Returns each try's cached tokens."""
     wanted, tries = [rows.to(device) for rows in kv_of(request.tokens)], []
     while True:
         tries.append(cached := request.cached)
@@ -67,7 +67,7 @@ def serve(connector, tokens, decode=1, path="auto"):
 
 
 def accept_all(connector):
-    """Returns the lengths of the prompts, once it has checked each."""
+    """Accepts and checks handovers until the prefill ranks close. Returns the prompts' lengths."""
     lengths = []
     while True:
         try:

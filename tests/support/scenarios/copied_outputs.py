@@ -1,4 +1,4 @@
-"""Outputs that hetccl fills by a copy, in calls whose Work nobody waits for. For two ranks."""
+"""Scenarios for two ranks: hetccl fills an output by a copy, and nobody waits for the Work."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""The calls that Megatron and vLLM make of DeepEP, made of hetccl's Buffer."""
+"""The calls that Megatron and vLLM make to DeepEP, run against hetccl's `deep_ep.Buffer`."""
 
 import os
 from types import SimpleNamespace
@@ -23,7 +23,7 @@ from support.scenarios.experts import (
 
 
 def megatron(rank):
-    """Its own dispatcher, as it is shipped."""
+    """Runs Megatron's own token dispatcher, unmodified."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     deep_ep.install()
     from megatron.core.transformer.moe.token_dispatcher import MoEFlexTokenDispatcher
@@ -148,7 +148,7 @@ def buffer_with_another_handle(rank, call):
 
 
 def buffer_with_bad_ids(rank):
-    """On the CPU, where every rank finds its own at once."""
+    """Every rank passes a bad expert id. For CPU ranks, which each raise in the call itself."""
     tokens, good, weights = batch(rank, "full")
     for dtype, bad, words in (
         (torch.int64, -(1 << 63), f"the expert id {-(1 << 63)};"),

@@ -1,4 +1,4 @@
-"""A dense reference for hetccl.moe, and what ranks run against it."""
+"""Scenarios for hetccl.moe, and the dense computation that their results are compared with."""
 
 import time
 from datetime import timedelta
@@ -171,7 +171,7 @@ def idle_rank_matches_dense(group, rank, needs, is_cached):
 
 
 def with_another_handle(rank, mode, call, odd):
-    """Rank `odd` takes the second of two handles. The ids are the same, so no size differs."""
+    """Rank `odd` passes another handle than its peers. Both route alike, so no size differs."""
     with made(mode=mode, timeout=timedelta(seconds=10)) as group:
         tokens, ids, weights = (each.to(group.device) for each in batch(rank, "full"))
         both = [group.dispatch((tokens + n).requires_grad_(), ids, weights) for n in range(2)]
@@ -193,7 +193,7 @@ def with_another_handle(rank, mode, call, odd):
 
 
 def is_a_mismatch(call, check):
-    """A CPU rank raises in the call. A device does not check what it gets, and is told later."""
+    """Expects MismatchError: from `call` on a CPU rank, and from a later `check` on a device."""
     on_a_device = dist.group.WORLD.communicator.on_device
 
     def until_told():
@@ -215,7 +215,7 @@ def every_mismatch(rank):
 
 
 def in_fp8(rank, mode):
-    """Each rank gets the others' numbers in its own format, whichever theirs is."""
+    """Each rank receives its peers' tokens in its own FP8 format, whatever format the peers use."""
     for dtype in (torch.bfloat16, torch.float32):
         with made(mode=mode, layout="flat", fp8=True, dtype=dtype) as group:
             batches = [batch(r, dtype=dtype) for r in range(dist.get_world_size())]
@@ -239,7 +239,7 @@ def in_fp8(rank, mode):
 
 
 def bad_input(rank, mode, fault, id_dtype=torch.int64):
-    """Rank 1 is at fault."""
+    """Rank 1 passes too many tokens, if `fault` is "many", or else the expert id `fault`."""
     group, (tokens, ids, weights) = made(mode=mode), batch(rank, "full")
     ids = ids.to(id_dtype)
     dist.barrier()

@@ -1,4 +1,4 @@
-"""Faults that the CPU's tests and the GPU's share."""
+"""Scenarios in which ranks die or disagree, shared by the tests on CPUs and on the GPU."""
 
 import os
 import signal
@@ -42,7 +42,10 @@ def signal_later(seconds, number):
 
 
 def until_the_group_fails(group=None):
-    """Waits with no collective, which could itself show the fault."""
+    """Raises the group's error once it has failed.
+
+    Makes no collective, which could itself fail it.
+    """
     while True:
         time.sleep(0.02)
         (group or dist.group.WORLD).communicator.health.check()
@@ -54,7 +57,7 @@ def all_to_all(group, sends, receives):
 
 
 def disagreements(size):
-    """By what the error must say: a call of the last rank's, and that of all the others."""
+    """Calls on which the last rank differs from the others, keyed by the words of the error."""
 
     def uneven(sent, expected):
         # Between the last rank and rank 0.
@@ -113,7 +116,7 @@ def every_disagreement(rank):
 
 
 def killed(rank, victim, when):
-    """Returns how long after the kill this rank raised."""
+    """Kills the rank `victim`. Returns how many seconds after the kill this rank raised."""
     Suite().all_reduce(300_000)
     moment = torch.tensor(time.monotonic() + 0.3, dtype=torch.float64)
     dist.broadcast(moment, 0)
@@ -139,7 +142,10 @@ def killed(rank, victim, when):
 
 
 def destroys_ahead_of_its_peer(rank):
-    """Rank 0's second block would get the address of its first, which rank 1 still maps."""
+    """Rank 0 destroys a group and uses the next, while rank 1 still maps the first group's memory.
+
+    If rank 0 freed that memory at once, the next group's would get the same address.
+    """
     groups = [dist.new_group() for _ in range(3)]
     for first, second in pairwise(groups):
         Suite(first).all_reduce(99_999)

@@ -1,4 +1,4 @@
-"""Compares the example's training with one process on the same global batches."""
+"""Compares examples/train_llama.py with one process on the same global batches."""
 
 import sys
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""Calls with a timeout of their own, for two ranks on any devices. Rank 1 is the late one."""
+"""Scenarios for two ranks, in which a call has a timeout of its own and rank 1 comes late."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ SHORT, LONG, LATE_SECONDS = timedelta(seconds=0.4), timedelta(seconds=30), 1.2
 
 
 def calls(rank):
-    """By name: a function of a group and a timeout, which makes one call and checks its result."""
+    """Functions by name. Each takes a group and a timeout, makes one call and checks the result."""
     both = [values(peer, 6, torch.int64) for peer in range(2)]
 
     def mine():
@@ -64,7 +64,7 @@ def waits(rank):
 
 
 def side_by_side(rank, cases, check):
-    """Each case has a group and a thread, so that they all wait out the same delay."""
+    """Runs each case in a group and a thread of its own, so that their delays overlap."""
     groups = {name: dist.new_group() for name in cases}
     for name, case in cases.items():
         # A repeated all-reduce takes a path of its own.

@@ -15,7 +15,7 @@ from support.scenarios import Suite, meet, raises_within, reduce_until_it_raises
 
 
 def proxies():
-    """The ids of this process's proxies."""
+    """The process ids of the RDMA proxies that this process has started."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
@@ -40,7 +40,7 @@ def has_ended(pid, seconds=10):
 
 
 def with_warnings(launch, function=None, *arguments):
-    """Starts the group, and returns the function's result, the statistics and the warnings."""
+    """Initialises the world. Returns the function's result, the stats and the warnings."""
     warnings, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("hetccl").addHandler(handler)
@@ -84,7 +84,10 @@ def wake_ups_when_idle(rank):
 
 
 def killed_with_a_forked_child(rank, folder, seconds):
-    """The child has inherited whatever the rank holds, and must not keep the proxy alive."""
+    """Kills rank 1.
+
+    Its proxy must end, though a forked child has inherited the rank's descriptors.
+    """
     Suite().all_reduce(1000)
     meet()
     if rank == 1:

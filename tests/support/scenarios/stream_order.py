@@ -1,8 +1,9 @@
 """Programs that give wrong data if a call is not ordered with the work around it on the device.
 
-They need doubles that run late. In most, each rank takes a turn at being slow: its input is written
-behind a long kernel. That rank shows whether the call waits for its producer. The others show
-whether their consumers wait for the call, which cannot end before the slow rank has joined it.
+They need doubles that run late (doubles/late.py). In most programs, each rank takes a turn at being
+slow: its input is written behind a long kernel. The slow rank shows whether the call waits for the
+kernel that produces its input. The other ranks show whether later kernels wait for the call, which
+cannot end before the slow rank has joined it.
 """
 
 import itertools
@@ -23,13 +24,13 @@ _receives = itertools.count()
 
 
 def new_group(ranks=None):
-    """With the world's timeout, and not torch's half an hour."""
+    """A new group with the world's timeout, and not torch's default of half an hour."""
     seconds = dist.group.WORLD.communicator.health.timeout
     return dist.new_group(ranks, timedelta(seconds=seconds))
 
 
 def hold_up():
-    """A CPU rank has no stream, so it is late itself."""
+    """Delays the current stream with a long kernel. A CPU rank has no stream, so it sleeps."""
     streams.long_kernel() if streams.queues else time.sleep(0.03)
 
 
@@ -43,7 +44,7 @@ def total(salt, count=COUNT):
 
 
 def produced(rank, salt, slow, count=COUNT):
-    """The rank's data, from a kernel that is still queued."""
+    """The rank's data, written by a kernel that is still queued, behind a long one if `slow`."""
     source = data(rank, salt, count).to(device())
     if slow:
         hold_up()
@@ -51,7 +52,10 @@ def produced(rank, salt, slow, count=COUNT):
 
 
 def turns(rank):
-    """A salt, and whether this rank is slow. The first turn makes the plans and the links."""
+    """Yields a salt for each turn's data, and whether this rank is slow in that turn.
+
+    No rank is slow in the first turn, which makes the plans and the links.
+    """
     for turn in range(-1, dist.get_world_size()):
         yield turn + 1, turn == rank
         streams.synchronize()
@@ -59,7 +63,7 @@ def turns(rank):
 
 @contextmanager
 def open_receive(rank):
-    """Meanwhile a thread of hetccl's, and not the caller, queues the collectives."""
+    """Keeps a receive open, so that the submit thread queues the collectives made meanwhile."""
     size, output = dist.get_world_size(), poison(5)
     receiving = dist.irecv(output, (rank - 1) % size, tag=99)
     try:
@@ -102,7 +106,10 @@ def calls_during_a_receive(rank):
 
 
 def _on_two_streams(rank, first_is_async):
-    """The second call could start first, but must not take the group's slots out of turn."""
+    """Two calls on two streams.
+
+    The second could start first, but must wait its turn for the slots.
+    """
     # Short, so that the first does not fill the slots, and hold the second back that way.
     one, other, count = streams.Stream(), streams.Stream(), 1001
     for salt, slow in turns(rank):
@@ -134,7 +141,7 @@ def futures(rank):
 
 
 def a_future_for_a_call_on_the_callers_stream(rank):
-    """A blocking call runs there. With a strided tensor, a device rank still gets a Work."""
+    """A blocking call runs on the caller's stream, but returns a Work if its tensor is strided."""
     options = dist.AllreduceOptions()
     options.asyncOp = False
     for salt, slow in turns(rank):
@@ -174,7 +181,7 @@ def strided_sends_and_receives(rank):
 
 
 def a_message_that_comes_before_its_receive(rank):
-    """It is kept in new memory, while the receiver's stream is still busy."""
+    """The message is kept in newly allocated memory, while the receiver's stream is still busy."""
     for salt, _ in turns(rank):
         if rank == 0:
             dist.send(produced(rank, salt, False, 5), 1, tag=1)
@@ -198,7 +205,7 @@ def strided_tensors(rank):
 
 
 def a_strided_call_waited_for_on_another_stream(rank):
-    """Its contiguous copy came from the first stream's memory, which that wait does not order."""
+    """The stand-in's memory belongs to the first stream, which a wait on another does not order."""
     for salt, slow in turns(rank):
         tensor = produced(rank, salt, slow)
         work = dist.all_reduce(tensor[::2], async_op=True)
@@ -235,7 +242,7 @@ def a_staged_call_on_the_result_of_an_async_one(rank):
 
 
 def an_exchange_in_place_on_the_result_of_an_async_call(rank):
-    """Its input is copied first, since its output would overwrite that."""
+    """An all-to-all in place copies its input, and the copy must wait for the earlier call."""
     size = dist.get_world_size()
     for salt, slow in turns(rank):
         dist.all_reduce(tensor := produced(rank, salt, slow, size * 1001), async_op=True)
@@ -283,7 +290,7 @@ def a_group_destroyed_under_its_last_call(rank):
 
 
 def folds_without_the_sum_kernel(rank):
-    """They use torch's kernels on NVIDIA and AMD. Ascend folds integers on the host."""
+    """An integer MAX, which NVIDIA and AMD fold with torch's kernels, and Ascend on the host."""
     for salt, slow in turns(rank):
         tensor = produced(rank, salt, slow).long()
         dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True).wait()

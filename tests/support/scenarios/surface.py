@@ -1,4 +1,4 @@
-"""The rest of torch.distributed's calls, on any layout of ranks and devices."""
+"""Scenarios for the torch.distributed calls that `Suite` leaves out, on any ranks and devices."""
 
 import threading
 import time
@@ -36,7 +36,7 @@ def coalesced(rank):
 
 
 def blocking_calls_in_a_block(rank):
-    """Every rank sends first, which would deadlock outside the block."""
+    """Every rank sends before it receives, which would deadlock outside a coalescing block."""
     size, data = dist.get_world_size(), everyones(40_000)
     output, shared = poison(40_000), own(data)
     sparse = own(everyones(5, torch.int64)).to_sparse()
@@ -150,7 +150,10 @@ def in_the_profiler(rank):
 
 
 def callbacks_that_make_collectives(rank):
-    """As PowerSGD's hook does. Rank 0's futures end late, and the others' early."""
+    """Futures' callbacks make collectives, as PowerSGD's hook does.
+
+    Only rank 0's futures end late.
+    """
     data, futures = everyones(9, torch.int64), []
 
     def again(future):
@@ -168,7 +171,7 @@ def callbacks_that_make_collectives(rank):
 
 
 def callbacks_across_groups(rank):
-    """Attached out of order, making calls in another group, and still due at its destruction."""
+    """Callbacks attached out of order use a second group, and are pending as it is destroyed."""
     data, other = everyones(9, torch.int64), dist.new_group()
     tensors = [own(data) * turn for turn in range(1, 5)]
     time.sleep(0.1 * (rank == 1))
@@ -190,7 +193,10 @@ def callbacks_across_groups(rank):
 
 
 def groups_on_threads(rank, count=30_001):
-    """Each rank holds up a different group until the other's calls have ended."""
+    """Threads use two groups.
+
+    Each rank delays a different group until the other group has finished.
+    """
     groups, ended = [dist.new_group(), dist.new_group()], threading.Event()
     data = everyones(count, torch.int64)
 

@@ -1,4 +1,4 @@
-"""Tensors as users really have them, on any layout of ranks and devices."""
+"""Scenarios with the layouts, dtypes and overlaps of users' tensors, on any ranks and devices."""
 
 import functools
 import operator
@@ -23,7 +23,10 @@ def own(tensors):
 
 
 def in_layout(logical, kind):
-    """The values of a 4-d tensor, laid out in one of several ways; and the memory around them."""
+    """Copies a 4-d tensor into the memory layout numbered `kind`.
+
+    Returns the copy and, if the copy has gaps, the larger tensor that it is a view of.
+    """
     logical = logical.to(device())
     if kind % 4 == 0:
         return logical.clone(), None
@@ -133,7 +136,7 @@ def unsigned_reductions(rank):
 
 
 def premultiplied_sums(rank):
-    """Each rank has a factor of its own, as NCCL allows."""
+    """PREMUL_SUM with a different factor on each rank, as NCCL allows."""
     size = dist.get_world_size()
     for dtype in (torch.float32, torch.bfloat16):
         data = everyones(50 * size, dtype)
@@ -182,7 +185,7 @@ def sparse_sums(rank):
 
 
 def aliased_buffers(rank, count):
-    """In place as FSDP has it, and then overlapping in ways that NCCL would get wrong."""
+    """Inputs that overlap outputs: in place as in FSDP, and in ways that NCCL would get wrong."""
     size = dist.get_world_size()
     data = everyones(size * count, torch.int64)
     blocks = [each.view(size, count) for each in data]
@@ -204,7 +207,10 @@ def aliased_buffers(rank, count):
 
 
 def calls_in_flight_on_one_tensor(rank):
-    """With no wait between them, as NCCL allows, and though some are staged."""
+    """Async calls share a tensor with no wait between them, as NCCL allows.
+
+    Some need a stand-in.
+    """
     size = dist.get_world_size()
     data = everyones(600 * size, torch.int64)
     matrix, whole, swapped = own(data).view(-1, 2), own(data).float(), own(data)
@@ -287,7 +293,10 @@ def every_kind(rank, count=30_001):
 
 
 def past_two_to_the_31(rank):
-    """The period of the data is prime, so an index that wrapped would show."""
+    """Calls on over 2^31 elements.
+
+    The data's period is prime, so a wrapped index would be noticed.
+    """
     period, repeats = 1_000_003, 2148
     data = everyones(period, torch.uint8)
     tensor = own(data).repeat(repeats)

@@ -36,7 +36,7 @@ def carries_every_length_in_order(rank):
 
 
 def holds_back_a_sender_whose_receiver_is_slow(rank):
-    """Also takes the counters through their wrap, which comes within the first 16 messages."""
+    """Sends more than the slots hold. The counters also wrap, as they do within 16 messages."""
     suite = Suite()
     count = 20 * slot_bytes(rank, Lane.MESH) // 4 + 1
     for root in range(2):

@@ -1,4 +1,4 @@
-"""Random calls and their exact references. Every rank can work out every other's data."""
+"""Random calls and their exact expected results. Every rank can compute every other rank's data."""
 
 import functools
 import random
@@ -46,7 +46,7 @@ class WrongResult(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    """The same on every rank. `root` and `peer` are ranks of the group."""
+    """Describes one call, alike on every rank. `root` and `peer` are ranks of the group."""
 
     kind: str
     size: int
@@ -156,7 +156,7 @@ class Started:
         )
 
     def _tensor(self, before, after=None):
-        """Without `after` it is an input, which must stay as it is."""
+        """A tensor that holds `before`, and must end as `after`. An input has no `after`."""
         call, layout = self.call, layouts.Spaced()
         if call.strided:
             # Each rank and each tensor has a layout of its own.
@@ -181,7 +181,7 @@ class Started:
             self._works.append(work)
 
     def _naming(self, rank, keyword):
-        """A rank of the group as torch wants it: a world rank, or else a keyword argument."""
+        """Names a rank of the group to torch: by its world rank, or else by a keyword."""
         return (None, {keyword: rank}) if self._team.is_separate else (self._team.members[rank], {})
 
     def _rooted(self, function, keyword, *arguments):

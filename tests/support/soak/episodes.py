@@ -1,4 +1,7 @@
-"""What a seed decides. An episode is one job, from its start to a kill, a freeze or a clean end."""
+"""Turns a seed into episodes.
+
+An episode is one job, from its start to a kill, freeze or clean end.
+"""
 
 import random
 from dataclasses import dataclass, replace
@@ -79,7 +82,11 @@ def plan(seed, job, calls, faults, devices, libraries, features):
 
 
 def _calm(dice, name, devices):
-    """The first warms the veterans up. The last frees a Gloo call that a fault left behind."""
+    """An episode with no fault.
+
+    The soak begins with one, which warms up the processes that are never killed. It also ends with
+    one, which frees any Gloo call that a fault has left behind.
+    """
     places = list(range(VETERANS))
     widest = {"HETCCL_TRANSPORT": "tcp", "HETCCL_SOCKETS": "2"}
     settings = _layout(dice, [devices[place % len(devices)] for place in places], ["builtin"])

@@ -18,7 +18,10 @@ _LONGEST_LIFE_SECONDS = 10
 
 
 def be_refused_in_a_child(start, destroys):
-    """`start` starts a call. With `destroys` the child then destroys the inherited world."""
+    """Forks a child, in which the call that `start` makes must be refused.
+
+    With `destroys`, the child then destroys the world that it has inherited.
+    """
     child = os.fork()
     if not child:
         status = 1

@@ -1,4 +1,4 @@
-"""What a long-lived process holds between jobs, and whether that grows."""
+"""Finds leaks: whether a process's memory, descriptors or threads grow from job to job."""
 
 import math
 import os
@@ -29,7 +29,7 @@ class Growth:
         self._samples.append(_holdings(self._pid))
 
     def since_warm_up(self):
-        """Each holding's level after the first quarter of the jobs, and after the last job."""
+        """The amount of each resource held after a quarter of the jobs, and after the last."""
         warm_up, window = (math.ceil(len(self._samples) / part) for part in (4, 16))
         # The least of a few samples, since a job's threads may outlive it by a moment.
         warm = self._samples[warm_up - 1 :][:window]

@@ -1,4 +1,4 @@
-"""A process's life: a rank of one job after another, which tells the supervisor how each ends."""
+"""A worker process. It is a rank of one job after another, and reports how each job ends."""
 
 import contextlib
 import ctypes
@@ -49,7 +49,7 @@ class Raised:
 
 
 class _Log(logging.StreamHandler):
-    """The engine's threads log their errors and go on, which must not pass for success."""
+    """Reports logged errors, since hetccl's threads log an error and go on, as if all were well."""
 
     def __init__(self):
         super().__init__()
@@ -103,7 +103,7 @@ class Rank:
         self._pipe, self._progress, self._episode, self._rank = pipe, progress, episode, rank
 
     def play(self, store, other_store):
-        """Returns how often each feature came up."""
+        """Runs this rank's part in the episode. Returns how often each feature came up."""
         episode, settings = self._episode, self._episode.settings[self._rank]
         for name in [name for name in os.environ if name.startswith("HETCCL_")]:
             del os.environ[name]

@@ -1,4 +1,4 @@
-"""What ranks do between two reports of progress: a few calls, made in one of several manners."""
+"""Rounds: the few calls that ranks make between two reports of progress, in various styles."""
 
 import itertools
 import random
@@ -22,9 +22,9 @@ MOST_CALLS = 13
 
 
 class Rounds:
-    """Each manner is a method, which returns how many calls it made.
+    """Plays rounds. Each style of round is a method, which returns how many calls it made.
 
-    Every rank throws the same dice, also for the groups that it is not in.
+    Every rank draws the same random numbers, also for the groups that it is not in.
     """
 
     def __init__(self, dice, teams, device, features):
@@ -34,7 +34,10 @@ class Rounds:
         self.seen = Counter()
 
     def play(self, is_safe):
-        """`is_safe` says that no rank will be killed or frozen before this round has ended."""
+        """Plays a round.
+
+        `is_safe` says that no rank will be killed or frozen before the round ends.
+        """
         dice = self._dice
         # A job that is starting learns of a death only at its timeout.
         may_separate = is_safe and "separate" in self._features
@@ -131,7 +134,10 @@ class Rounds:
         return self._plain(meanwhile=fork)
 
     def _dropped(self):
-        """Nobody waits for these collectives. Their results are due after the next blocking one."""
+        """Nobody waits for these collectives.
+
+        Their results are checked after the next blocking call.
+        """
         dice, team = self._dice, self._teams.pick()
         *earlier, last = (self._draw(team, calls.COLLECTIVES) for _ in range(dice.randint(2, 5)))
         if team.group:
@@ -152,7 +158,10 @@ class Rounds:
         return count + 1
 
     def _draw(self, team, kinds=calls.KINDS):
-        """Mostly a recent call again, as in training: planning a new one takes far longer."""
+        """Picks a call.
+
+        Most repeat a recent call, as in training, since planning takes far longer.
+        """
         dice, recent = self._dice, self._recent[tuple(team.members)]
         fitting = [call for call in recent if call.kind in kinds]
         if fitting and dice.random() < 0.8:

@@ -42,10 +42,10 @@ def _alarms(handler, first, then=0.0):
 
 
 def share_with_a_handler(calls, start, period, seen):
-    """Makes each call once, from the main thread or from a handler, whichever comes to it first.
+    """Makes each call once, from the main thread or from a handler, whichever reaches it first.
 
-    Ranks then make them in different orders. So the collectives must all be alike, and any other
-    call must be a ring with a tag of its own.
+    Ranks may then make the calls in different orders. So the collectives must all be alike, and any
+    other call must be a ring of sends with a tag of its own.
     """
     left, in_flight = deque(calls), []
     # A handler that blocked could wait for a peer that needs the ring which it has interrupted.
@@ -72,7 +72,7 @@ def share_with_a_handler(calls, start, period, seen):
 
 
 def _take(calls):
-    """A handler could come between a test for emptiness and the taking."""
+    """Pops a call in one step, since a handler could run just after a test for emptiness."""
     try:
         return calls.popleft()
     except IndexError:

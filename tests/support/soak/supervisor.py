@@ -1,4 +1,4 @@
-"""Runs episodes on a crew of processes, sends the faults, and judges what the ranks report."""
+"""Runs episodes on a pool of processes, injects the faults, and judges what the ranks report."""
 
 import functools
 import multiprocessing
@@ -41,7 +41,7 @@ class Tally:
 
 
 class Broken(Exception):
-    """A kind of problem and its details, after which the crew cannot go on."""
+    """A problem after which the soak cannot go on, as its kind and its details."""
 
 
 class Member:
@@ -174,7 +174,7 @@ class Supervisor:
         return survivors
 
     def _calls(self):
-        """Those that every rank has finished and checked."""
+        """The number of calls that every rank has finished and checked."""
         return min(member.progress.value for member in self._ranks.values())
 
     def _await_calls(self, count):

@@ -25,7 +25,7 @@ class Team:
 
     @contextlib.contextmanager
     def blamed(self):
-        """Gives an error from this block a `team`, unless an inner block already has."""
+        """Sets `team` on an error that leaves this block, unless an inner block already has."""
         try:
             yield
         except HetcclError as error:
@@ -40,7 +40,10 @@ class Team:
 
 
 class Teams:
-    """Every rank makes the same changes with the same dice, also to groups that it is not in."""
+    """All of an episode's groups.
+
+    Every rank makes the same random changes, even as a non-member.
+    """
 
     def __init__(self, dice, other_store, seconds):
         self.world = Team(dist.group.WORLD, list(range(dist.get_world_size())))
@@ -84,7 +87,7 @@ class Teams:
         return Team(group if dist.get_rank() in members else None, members)
 
     def _separate(self, members):
-        """Made directly, or through torch's private helper as RL frameworks do."""
+        """A group on the other store, made directly or by the torch helper that RL code uses."""
         self._separates_made += 1
         name, is_direct = f"separate-{self._separates_made}", self._dice.random() < 0.5
         if dist.get_rank() not in members:

@@ -1,4 +1,4 @@
-"""Finding and mending replicas that have drifted."""
+"""Scenarios in which replicas drift apart, and `find_drift` and `resync` find and repair them."""
 
 import copy
 import hashlib
@@ -19,7 +19,7 @@ from support.scenarios.balancing.reference import ADAM, SGD, corpus, loss_of, ne
 
 
 def nudge(tensor):
-    """The last element, by one unit in the last place."""
+    """Changes the tensor's last element by one unit in the last place."""
     local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     local.detach().view(torch.int32).view(-1)[-1] += 1
 

@@ -1,4 +1,4 @@
-"""Measuring the ranks' speeds."""
+"""Scenarios for `balance.measure`, which times each rank's forward and backward pass."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from support.scenarios.balancing.reference import corpus, loss_of, network, shar
 
 
 class Pretence:
-    """A clock that sees queued work only once it is waited for, and on which peers are late."""
+    """A fake clock. Queued work counts only once it is waited for, and a wait for peers is long."""
 
     def __init__(self):
         self.now = self.queued = 0.0

@@ -1,4 +1,4 @@
-"""Meshes that follow the domains."""
+"""Scenarios for `domain_mesh`, which lays a DeviceMesh out along the domains."""
 
 from unittest import mock
 

@@ -22,7 +22,7 @@ ADAM = functools.partial(torch.optim.Adam, lr=0.01, eps=1e-3)
 
 
 def corpus(samples):
-    """Rows have different numbers of labels, and every third has none."""
+    """Inputs, full labels, and ragged labels. Every third row of the ragged labels is empty."""
     inputs = values(0, samples * 5 * 4).view(samples, 5, 4)
     labels = values(1, samples * 5, torch.int64).remainder(4).view(samples, 5)
     lengths = torch.tensor([0 if row % 3 == 0 else 1 + row % 5 for row in range(samples)])
@@ -49,7 +49,10 @@ def whole(tensor):
 
 
 def matches_one_process(model, make_optimizer, by_token, *, epochs=1, workers=0, **options):
-    """Two steps of 19 samples and one of 2, in which most ranks have nothing."""
+    """Trains on balanced batches, and compares with one process on the same global batches.
+
+    An epoch has two steps of 19 samples, and one of 2 in which most ranks get no sample.
+    """
     rank, (inputs, dense, ragged) = dist.get_rank(), corpus(40)
     labels = ragged if by_token else dense
     data = TensorDataset(inputs, labels, torch.arange(40))

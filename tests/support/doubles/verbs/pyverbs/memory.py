@@ -115,7 +115,7 @@ def _context():
 
 
 def warm_up():
-    """CUDA takes seconds to start, which a test write does not allow."""
+    """Starts CUDA early, since that takes seconds and the proxy's trial write would time out."""
     if SETTINGS["gpu"]:
         _gpu()
 
