@@ -26,7 +26,11 @@ def python(code, folder, **settings):
 
 @pytest.mark.parametrize(
     ("imports", "autoload"),
-    [("", "1"), ("import hetccl", "1"), ("import torch, hetccl", "0")],
+    [
+        ("", "1"),
+        pytest.param("import hetccl", "1", marks=pytest.mark.slow),
+        pytest.param("import torch, hetccl", "0", marks=pytest.mark.slow),
+    ],
 )
 def test_the_backend_is_registered_whatever_is_imported_first(imports, autoload, tmp_path):
     result = python(imports + JOB, tmp_path, TORCH_DEVICE_BACKEND_AUTOLOAD=autoload)

@@ -92,7 +92,7 @@ def summed_by_the_kernel(rank):
 
 
 @nvrtc.needs_compiler
-@pytest.mark.parametrize("wire", ["none", "bf16"])
+@pytest.mark.parametrize("wire", ["none", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_the_sums_source_rounds_as_the_host_does(wire):
     memory = {"HETCCL_HOST_MEMORY": "16M", "HETCCL_DEVICE_MEMORY": "16M"}
     ranks = each_with(layout("abc", wire_dtype=wire), memory)

@@ -84,7 +84,7 @@ def test_nccl_rccl_and_hccl_in_one_group(tmp_path, pace):
         assert stats["links"][(rank + 1) % 6] == "rdma"
 
 
-@pytest.mark.parametrize("vendor", ["rocm", "ascend"])
+@pytest.mark.parametrize("vendor", ["rocm", pytest.param("ascend", marks=pytest.mark.slow)])
 @at_both_paces
 def test_the_border_reduction_is_the_librarys(vendor, pace):
     ranks = pace(found_by_vendor(f"{vendor}:0 {vendor}:1 cpu"))

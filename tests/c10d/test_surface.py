@@ -35,7 +35,9 @@ def everything(rank):
     surface.groups_on_threads(rank)
 
 
-@pytest.mark.parametrize("name", RANKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param("gloo-and-builtin", marks=pytest.mark.slow), "two-ranks", "doubles"]
+)
 def test_every_call_and_kind_of_tensor(name):
     run(everything, each_with(RANKS[name], SMALL_BUFFERS))
 
@@ -102,7 +104,9 @@ def timeouts_that_change(rank):
     dist.barrier()
 
 
-@pytest.mark.parametrize(("domains", "library"), [("ab", "auto"), ("aa", "gloo")])
+@pytest.mark.parametrize(
+    ("domains", "library"), [("ab", "auto"), pytest.param("aa", "gloo", marks=pytest.mark.slow)]
+)
 def test_a_timeout_can_be_set_later(domains, library):
     run(timeouts_that_change, layout(domains, library=library))
 

@@ -99,7 +99,12 @@ def with_one_slower_pair(launch, factor):
 
 
 @pytest.mark.parametrize(
-    ("domains", "factor", "is_slow"), [("abc", 100, True), ("aabb", 100, True), ("abc", 4, False)]
+    ("domains", "factor", "is_slow"),
+    [
+        ("abc", 100, True),
+        pytest.param("aabb", 100, True, marks=pytest.mark.slow),
+        ("abc", 4, False),
+    ],
 )
 def test_a_slow_link_is_named_where_it_is_the_only_one_of_its_kind(domains, factor, is_slow):
     (status, shown), *_ = run(with_one_slower_pair, layout(domains), factor, init=False)

@@ -22,6 +22,7 @@ from hetccl.planner.choice import choose
 from hetccl.planner.cost import crossings
 
 EXAMPLES = CHECKOUT / "topology_examples"
+LARGE = ("rail_1024", "torus")
 EVERY_EXAMPLE = pytest.mark.parametrize("file", sorted(EXAMPLES.iterdir()), ids=lambda f: f.stem)
 
 
@@ -31,7 +32,13 @@ def predicted(name, nbytes):
     return choose(topology, call).estimate(call).seconds
 
 
-@EVERY_EXAMPLE
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param(file, id=file.stem, marks=pytest.mark.slow if file.stem in LARGE else ())
+        for file in sorted(EXAMPLES.iterdir())
+    ],
+)
 def test_every_example_is_planned_and_simulated(file, capsys):
     for collective in COLLECTIVES:
         assert main(["plan", str(file), collective, "64M", "--rank", "1", "--root", "2"]) == 0
@@ -105,6 +112,7 @@ def test_a_new_file_that_is_cut_short_is_removed(tmp_path):
     assert not file.exists()
 
 
+@pytest.mark.slow
 def test_standard_output_on_a_full_disk_is_a_one_line_error():
     command = [sys.executable, "-m", "hetccl", "simulate", EXAMPLES / "torus.yaml"]
     with open("/dev/full", "w") as full:

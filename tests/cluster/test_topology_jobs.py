@@ -42,6 +42,7 @@ def test_a_file_sets_the_domains_the_borders_and_the_shares(tmp_path):
     assert sent == pytest.approx([1, 0.75, 0, 0.75, 1.5], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_file_gives_each_rank_its_rdma_nic_and_its_share(tmp_path):
     content = """\
     version: 1

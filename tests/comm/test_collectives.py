@@ -15,21 +15,21 @@ from torch.distributed import ReduceOp
 import hetccl
 
 LAYOUTS = {"1+1": "ab", "2+2": "aabb", "3+1": "aaab", "2+1+2": "aabcc", "interleaved": "abab"}
-# Each layout, and each transport with each library.
-EVERYDAY = {
-    ("1+1", "shm", "builtin"),
-    ("1+1", "tcp", "builtin"),
-    ("2+2", "tcp", "gloo"),
-    ("3+1", "shm", "gloo"),
-    ("2+1+2", "shm", "builtin"),
-    ("interleaved", "tcp", "builtin"),
+# CI runs each layout, and each transport with each library. The other cases are exhaustive.
+MARKS = {
+    ("1+1", "shm", "builtin"): (),
+    ("1+1", "tcp", "builtin"): (),
+    ("2+2", "tcp", "gloo"): pytest.mark.slow,
+    ("3+1", "shm", "gloo"): (),
+    ("2+1+2", "shm", "builtin"): (),
+    ("interleaved", "tcp", "builtin"): pytest.mark.slow,
 }
 
 
 @pytest.mark.parametrize(
     ("name", "transport", "library"),
     [
-        pytest.param(*case, marks=() if case in EVERYDAY else pytest.mark.exhaustive)
+        pytest.param(*case, marks=MARKS.get(case, pytest.mark.exhaustive))
         for case in itertools.product(LAYOUTS, ("shm", "tcp"), ("builtin", "gloo"))
     ],
 )
@@ -97,7 +97,7 @@ def every_dtype(rank):
     return suite.digest.hexdigest(), None
 
 
-@pytest.mark.parametrize("library", ["builtin", "gloo"])
+@pytest.mark.parametrize("library", ["builtin", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_every_dtype_and_op(library):
     scenarios.assert_bit_identical(run(every_dtype, layout("aab", library=library)))
 
@@ -159,7 +159,7 @@ def reused_at_once(rank):
     Suite().everything(400_001)
 
 
-@pytest.mark.parametrize("domains", ["ab", "aab"])
+@pytest.mark.parametrize("domains", ["ab", pytest.param("aab", marks=pytest.mark.slow)])
 def test_sending_in_place_over_tcp(domains):
     run(reused_at_once, layout(domains, transport="tcp", sockets="2"))
 

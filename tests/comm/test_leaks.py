@@ -52,7 +52,7 @@ def made_and_destroyed(launch):
     "ranks",
     [
         layout("ab", transport="shm", threads="2"),
-        layout("ab", transport="tcp"),
+        pytest.param(layout("ab", transport="tcp"), marks=pytest.mark.slow),
         pytest.param(layout("aa", library="gloo"), marks=pytest.mark.exhaustive),
     ],
     ids=["shm", "tcp", "gloo"],

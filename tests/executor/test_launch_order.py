@@ -67,7 +67,7 @@ def two_groups_during_a_receive(rank):
 @pytest.mark.parametrize(
     "ranks",
     [
-        pytest.param(late("aa", "cuda:0 cuda:1", 1), id="one-queue"),
+        pytest.param(late("aa", "cuda:0 cuda:1", 1), id="one-queue", marks=slow),
         pytest.param(late("aab", "cuda:0 cuda:1 cpu", 1), id="one-queue-two-domains"),
         pytest.param(late("aa", "cuda:0 cuda:1", 8), id="eight-queues", marks=slow),
         pytest.param(

@@ -11,7 +11,7 @@ from support.harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcom
     [
         layout("ab"),
         layout("aabc", transport="tcp"),
-        layout("aabb", library="gloo"),
+        pytest.param(layout("aabb", library="gloo"), marks=pytest.mark.slow),
         on_doubles(layout("aab"), "cuda:0 cuda:1 cpu"),
     ],
     ids=["shm", "tcp", "gloo", "doubles"],

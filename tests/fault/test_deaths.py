@@ -23,7 +23,7 @@ from hetccl.errors import CallTimeoutError, PeerError
     [
         ({"transport": "shm"}, 0, "with a forked worker"),
         ({"transport": "tcp"}, 5, "in a call"),
-        ({"library": "gloo"}, 1, "idle"),
+        pytest.param({"library": "gloo"}, 1, "idle", marks=pytest.mark.slow),
     ],
 )
 def test_every_survivor_names_a_dead_rank(settings, victim, when):
@@ -40,7 +40,9 @@ def killed_at_start_up(launch, victim, late):
 
 
 @pytest.mark.parametrize(
-    ("victim", "late"), [(0, 2), (2, 1), (5, 1)], ids=["root", "leaf", "orphan"]
+    ("victim", "late"),
+    [(0, 2), pytest.param(2, 1, marks=pytest.mark.slow), (5, 1)],
+    ids=["root", "leaf", "orphan"],
 )
 def test_a_death_at_start_up(victim, late):
     survivors_of(victim, killed_at_start_up, layout("aaabbb"), victim, late, init=False)

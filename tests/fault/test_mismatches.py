@@ -51,7 +51,7 @@ def receives_wrong_data(rank):
             raised_by(MismatchError, "", lambda: (call(group), until_the_group_fails(group)))  # noqa: B023
 
 
-@pytest.mark.parametrize("library", ["builtin", "gloo"])
+@pytest.mark.parametrize("library", ["builtin", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_a_receiver_raises_before_it_returns(library):
     run(receives_wrong_data, layout("aab", library=library))
 
@@ -69,6 +69,7 @@ def buried_in_a_burst(rank):
     assert 5 in error.ranks
 
 
+@pytest.mark.slow
 def test_one_odd_call_among_thousands():
     run(buried_in_a_burst, layout("aaabbb"))
 

@@ -121,7 +121,9 @@ def test_a_receives_timeout_blames_only_its_sender():
     run(a_bystander_is_busy, layout("aab"))
 
 
-@pytest.mark.parametrize(("domains", "library"), [("ab", "auto"), ("aa", "gloo")])
+@pytest.mark.parametrize(
+    ("domains", "library"), [("ab", "auto"), pytest.param("aa", "gloo", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("scenario", [longer_than_the_groups, shorter_than_the_groups])
 def test_a_calls_own_timeout_replaces_the_groups(scenario, domains, library):
     run(scenario, layout(domains, library=library))

@@ -41,7 +41,7 @@ from hetccl.fault.monitor import Monitor
 EXAMPLES = CHECKOUT / "examples"
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", pytest.param("tcp", marks=pytest.mark.slow)])
 def test_both_paths(transport, tmp_path):
     run(caches.both_paths, layout("ab", transport=transport), tmp_path)
 

@@ -24,9 +24,14 @@ from hetccl.moe.rows import FORMATS, Rows, Terms
 
 @pytest.mark.parametrize(
     ("domains", "transport"),
-    [("abab", "tcp"), ("aaab", "auto"), pytest.param("abcab", "auto", marks=pytest.mark.slow),
-     pytest.param("aaa", "auto", marks=pytest.mark.slow)],
-)  # fmt: skip
+    [
+        ("aba", "tcp"),
+        pytest.param("abab", "tcp", marks=pytest.mark.slow),
+        pytest.param("aaab", "auto", marks=pytest.mark.slow),
+        pytest.param("abcab", "auto", marks=pytest.mark.slow),
+        pytest.param("aaa", "auto", marks=pytest.mark.slow),
+    ],
+)
 def test_outputs_and_gradients_match_a_dense_layer(domains, transport):
     run(experts.every_case, layout(domains, transport=transport))
 
@@ -173,7 +178,9 @@ def on_the_wire(launch, hosts, most):
     return int(line.split()[9])
 
 
-@pytest.mark.parametrize("devices", ["cpu cpu", "cuda:0 cuda:0"])
+@pytest.mark.parametrize(
+    "devices", ["cpu cpu", pytest.param("cuda:0 cuda:0", marks=pytest.mark.slow)]
+)
 def test_low_latency_sends_no_empty_rows_over_a_network(devices):
     with two_hosts() as hosts:
         hosts.network.rails(0)
