@@ -23,7 +23,6 @@ from hetccl.planner.cost import crossings
 
 EXAMPLES = CHECKOUT / "topology_examples"
 LARGE = ("rail_1024", "torus")
-EVERY_EXAMPLE = pytest.mark.parametrize("file", sorted(EXAMPLES.iterdir()), ids=lambda f: f.stem)
 
 
 def predicted(name, nbytes):

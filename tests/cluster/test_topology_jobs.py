@@ -94,20 +94,27 @@ def test_ranks_that_hold_different_files_are_refused(tmp_path, other):
             raise raised.error
 
 
-def by_each_route(rank):
-    for count, route in enumerate(("halving", "ring", "tree"), 20_001):
+ROUTES = ("halving", "ring", "tree")
+
+
+def by_each_route(rank, routes):
+    for count, route in enumerate(routes, 20_001):
         choice.priced = lambda way, call, route=route: route not in way.name
         scenarios.Suite().everything(count)
     return hetccl.stats()
 
 
 @pytest.mark.parametrize(
-    ("transport", "devices"),
-    [("tcp", "cpu"), pytest.param("auto", "cuda:0", marks=pytest.mark.slow)],
+    ("transport", "devices", "routes"),
+    [
+        ("tcp", "cpu", ["halving"]),
+        pytest.param("tcp", "cpu", ROUTES, marks=pytest.mark.slow),
+        pytest.param("auto", "cuda:0", ROUTES, marks=pytest.mark.slow),
+    ],
 )
-def test_every_route_gives_the_right_values(transport, devices):
+def test_every_route_gives_the_right_values(transport, devices, routes):
     ranks = on_doubles(layout("aaaaab", transport=transport), " ".join([devices] * 6))
-    run(by_each_route, each_with(ranks, SMALL_BUFFERS))
+    run(by_each_route, each_with(ranks, SMALL_BUFFERS), routes)
 
 
 def links_of_one_all_reduce(rank):

@@ -78,19 +78,18 @@ def even_topology(*sizes, library=None, slot=16, scratch=4096):
     return Topology(tuple(domains), slot, slot, scratch)
 
 
+@pytest.mark.parametrize(
+    "examples",
+    [10, pytest.param(40, marks=pytest.mark.slow), pytest.param(200, marks=pytest.mark.exhaustive)],
+)
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(topology=topologies(), data=st.data())
-def test_plans_pass_the_checker(kind, topology, data):
-    check_a_drawn_call(kind, topology, data)
+def test_plans_pass_the_checker(kind, examples):
+    @settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+    @given(topology=topologies(), data=st.data())
+    def check_drawn_calls(topology, data):
+        check_a_drawn_call(kind, topology, data)
 
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
-@given(topology=topologies(), data=st.data())
-def test_many_more_plans_pass_the_checker(kind, topology, data):
-    check_a_drawn_call(kind, topology, data)
+    check_drawn_calls()
 
 
 def check_a_drawn_call(kind, topology, data):
