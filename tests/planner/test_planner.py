@@ -122,7 +122,7 @@ def check_every_way(topology, calls):
     return routes
 
 
-@pytest.mark.parametrize("sizes", [(17,), (19, 3), (20, 20)])
+@pytest.mark.parametrize("sizes", [(17,), (19, 3), pytest.param((20, 20), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS[:5])
 def test_a_large_domain_with_no_library_takes_a_route(kind, sizes):
     topology = even_topology(*sizes, slot=400, scratch=6400)
