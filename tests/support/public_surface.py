@@ -20,7 +20,7 @@ import yaml
 
 # As docs/reference.md and the pages that it links list them.
 PUBLIC_NAMES = {
-    "hetccl": "__version__ dump stats",
+    "hetccl": "ProcessGroupHetccl __version__ dump get_error stats",
     "hetccl.backend": "Joining Library TorchBackend",
     "hetccl.balance": "BalancedBatchSampler Speed domain_mesh find_drift measure resync",
     "hetccl.errors": "CallTimeoutError HetcclError MismatchError PeerError",
@@ -38,6 +38,7 @@ _LISTED_MEMBERS = {
         "can_abort", "device_type", "join", "library", "library_version", "options_type",
     },
     "Library": {"name", "lacks"},
+    "ProcessGroupHetccl": set(),  # its interface is torch's
 }  # fmt: skip
 # Users never construct these classes themselves, so their constructors are private.
 _MADE_BY_HETCCL = {"Handle", "InFlight", "Request", "TorchBackend"}
