@@ -49,13 +49,13 @@ def dotted_names(source):
 
 
 def assert_none_used(files, is_forbidden):
-    uses = [
-        f"{file.relative_to(CHECKOUT)}:{line}: {name}"
+    uses = {
+        f"{file.relative_to(CHECKOUT)}:{line}": name
         for file in files
         for line, name in dotted_names(file.read_text())
         if is_forbidden(name)
-    ]
-    assert not uses, "\n".join(uses)
+    }
+    assert not uses, "\n".join(f"{place}: {name}" for place, name in uses.items())
 
 
 def is_private_to_torch(name):
