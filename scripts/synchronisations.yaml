@@ -9,7 +9,7 @@ executor/stream.py:
     instead: None
     fails: test_one_program[cuda-calls_during_a_receive]
   - remove: self._executor.backend.wait_event(self.end)
-    before: self._executor.copy
+    before: if self._executor.bound_for_host
     fails: test_one_program[cuda-async_calls]
   - remove: self._executor.backend.wait_event(self.end)
     before: return
@@ -26,6 +26,7 @@ executor/stream.py:
   - remove: self._block(self.ended, math.inf)
     fails: test_one_program[cuda-futures_during_a_receive]
   - remove: self._executor.copy_back_to_host(self)
+    before: self.health.check()
     fails: test_one_program[cuda-cpu_outputs_before_a_later_blocking_call]
   - remove: self.copy_back_to_host()
     fails: test_one_program[cuda-cpu_outputs_before_a_later_blocking_call]
@@ -59,18 +60,18 @@ executor/device_fold.py:
     before: def
     fails: test_one_program[ascend-folds_without_the_sum_kernel]
 
-executor/vendor.py:
+executor/libraries.py:
   - remove: stream.synchronize()
     fails: test_a_communicator_is_warm_before_the_first_call_is_queued
   - remove: work.wait()
     fails: test_hccl_runs_on_a_stream_of_its_own
 
 comm/communicator.py:
-  - remove: self._executor.follow_overlapping(tensors, staged)
+  - remove: executor.follow_overlapping(tensors, needs_any)
     fails: test_one_program[cuda-a_staged_call_on_the_result_of_an_async_one]
-  - remove: self._executor.follow_overlapping(tensors[:count], staged=True)
+  - remove: executor.follow_overlapping(tensors[:count], has_stand_ins=True)
     fails: test_one_program[cuda-an_exchange_in_place_on_the_result_of_an_async_call]
-  - remove: self._executor.follow_overlapping([target, source], staged=True)
+  - remove: self._executor.follow_overlapping([target, source], has_stand_ins=True)
     fails: test_one_program[cuda-an_uneven_gather_of_the_result_of_an_async_call]
 
 executor/futures.py:
@@ -128,8 +129,8 @@ backends/gpu.py:
     instead: self._wrap(torch.cuda.Stream()).record_event()
     fails: test_one_program[cuda-calls_from_a_side_stream]
 
-kv/ferry.py:
-  - remove: self._stream.wait_event(mark)
+kv/copier.py:
+  - remove: self._stream.wait_event(event)
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
   - remove: self._stream.synchronize()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
@@ -137,16 +138,16 @@ kv/ferry.py:
     instead: None
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
 
-kv/attempt.py:
-  - remove: ferry.record_event()
+kv/load_task.py:
+  - remove: copier.record_event()
     before: ','
-    instead: ferry._stream.record_event()
+    instead: copier._stream.record_event()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
-  - remove: site.ferry.record_event()
-    instead: site.ferry._stream.record_event()
+  - remove: resources.copier.record_event()
+    instead: resources.copier._stream.record_event()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
 
-moe/latency.py:
+moe/low_latency.py:
   - remove: self._backend.wait_event(last_use)
     fails: test_low_latency_buffers_pass_from_one_stream_to_another
   - remove: self._backend.record_event()
@@ -154,7 +155,7 @@ moe/latency.py:
     fails: test_low_latency_buffers_pass_from_one_stream_to_another
 
 moe/deep_ep_events.py:
-  - remove: self._runtime.current_stream().wait_event(self._mark.event)
+  - remove: self._runtime.current_stream().wait_event(self._event.event)
     fails: test_deep_eps_event_orders_another_stream
 
 balance/stopwatch.py:

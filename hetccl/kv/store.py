@@ -1,4 +1,4 @@
-"""KV blocks in a folder that any number of ranks and jobs share."""
+"""A store of KV blocks, in a folder that any number of ranks and jobs can share."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..common.settings import parse_bytes, parse_path
+from .block_folder import MISSES, BlockFolder
 from .errors import CacheMiss
 from .layout import Layout, Tokens, ids_of
-from .shelf import MISSES, Shelf
 
 
 def size_of(name: str, given: int | str) -> int:
+    """Parses the argument `name` as a positive number of bytes, such as 1024 or "2G"."""
     try:
         nbytes = parse_bytes(str(given))
     except ValueError as error:
@@ -26,15 +27,20 @@ def size_of(name: str, given: int | str) -> int:
 
 
 class Store:
-    """`limit` is on all the blocks in the folder, of whatever model."""
+    """Saves and loads the KV of one model in a folder.
+
+    `limit` bounds the total size of the folder's blocks, including the blocks of other models.
+    """
 
     def __init__(
         self, folder: str | os.PathLike[str], layout: Layout, limit: int | str | None = None
     ) -> None:
         self.folder, self.layout = parse_path(folder).absolute(), layout
-        self._shelf = Shelf(self.folder, layout, None if limit is None else size_of("limit", limit))
+        self._block_folder = BlockFolder(
+            self.folder, layout, None if limit is None else size_of("limit", limit)
+        )
         try:
-            # Not its parents, which would hide a volume that is not mounted.
+            # Parent folders are not made, since that would hide a volume that is not mounted.
             self.folder.mkdir(exist_ok=True)
         except OSError as error:
             raise ValueError(
@@ -42,29 +48,31 @@ class Store:
                 "new one inside a folder that exists"
             ) from None
         with suppress(OSError):
-            self._shelf.ledger.tidy()
+            self._block_folder.quota.remove_orphans()
 
     def lookup(self, tokens: Tokens) -> int:
-        """How many of the first tokens have blocks. Those are checked only as they are read."""
-        return self._shelf.count(self.layout._keys(ids_of(tokens))) * self.layout.block_tokens
+        """Returns how many of the first tokens have blocks. Blocks are verified only when read."""
+        return (
+            self._block_folder.count(self.layout._keys(ids_of(tokens))) * self.layout.block_tokens
+        )
 
     def load(self, tokens: Tokens) -> list[Tensor]:
-        """For each layer, on the CPU, the KV of as many of the first tokens as are sound."""
+        """Returns each layer's KV on the CPU, for the longest prefix whose blocks are intact."""
         layout, keys = self.layout, self.layout._keys(ids_of(tokens))
-        count = self._shelf.count(keys) * layout.block_tokens
+        count = self._block_folder.count(keys) * layout.block_tokens
         layers = torch.empty(layout.layers, count, *layout.shape, dtype=layout.dtype, device="cpu")
         while count:
             try:
-                blocks = self._shelf.open(keys[: count // layout.block_tokens])
+                blocks = self._block_folder.open(keys[: count // layout.block_tokens])
                 for layer, rows in enumerate(layers):
-                    self._shelf.read(blocks, layer, rows)
+                    self._block_folder.read(blocks, layer, rows)
                 break
             except CacheMiss as miss:
                 count = miss.tokens
         return list(layers[:, :count])
 
     def save(self, tokens: Tokens, layers: Sequence[Tensor]) -> int:
-        """`layers` have the KV of the first tokens. Returns how many whole blocks were new."""
+        """Saves `layers`, the KV of a prefix of `tokens`. Returns the number of new blocks."""
         ids, lengths = ids_of(tokens), {len(kv) for kv in layers}
         for index, kv in enumerate(layers):
             self.layout._check(f"layer {index}", kv)
@@ -73,13 +81,13 @@ class Store:
                 f"{len(layers)} layers of {sorted(lengths)} tokens were given; the store needs "
                 f"{self.layout.layers} of one length, which is at most the {len(ids)} tokens'"
             )
-        return self._shelf.write(self.layout._keys(ids[: max(lengths)]), 0, layers)
+        return self._block_folder.write(self.layout._keys(ids[: max(lengths)]), 0, layers)
 
     def stats(self) -> dict[str, int]:
-        """What this object has done and met."""
-        counts = self._shelf.counts
+        """Counts the bytes read and the blocks saved, evicted or found bad by this Store object."""
+        counts = self._block_folder.counts
         return {
             **{name: counts[name] for name in ("bytes_read", "blocks_saved", "blocks_unsaved")},
-            "blocks_evicted": self._shelf.ledger.evicted,
+            "blocks_evicted": self._block_folder.quota.evicted,
             **{f"blocks_{kind}": counts[kind] for kind in MISSES},
         }

@@ -1,4 +1,4 @@
-"""DeepEP's two classes for ordering streams."""
+"""DeepEP's two event classes, with which callers order one stream after another."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from ..device.event import PooledEvent
 
 
 class EventHandle:
-    """The point that the current stream has been given. On a CPU rank it is nothing."""
+    """An event recorded on the current stream at construction. Does nothing on a CPU rank."""
 
     def __init__(self) -> None:
         device = torch.accelerator.current_accelerator()
         self._runtime = device and getattr(torch, device.type)
-        self._mark = None
+        self._event = None
         if self._runtime and self._runtime.is_initialized():
             stream = self._runtime.current_stream()
-            self._mark = PooledEvent(stream, stream.device)
+            self._event = PooledEvent(stream, stream.device)
 
     def current_stream_wait(self) -> None:
-        if self._mark and self._runtime:
-            self._runtime.current_stream().wait_event(self._mark.event)
+        if self._event and self._runtime:
+            self._runtime.current_stream().wait_event(self._event.event)
 
 
 class EventOverlap:
-    """As a context, it makes the current stream wait when the block ends."""
+    """Wraps an optional event. In a `with` block, the current stream waits for it at the end."""
 
     def __init__(self, event: EventHandle | None = None, extra_tensors: object = None) -> None:
         self.event, self.extra_tensors = event, extra_tensors

@@ -1,4 +1,4 @@
-"""Dispatch and combine in autograd's graph. Each one's gradient is the other."""
+"""Autograd functions for dispatch and combine. The backward pass of each is the other."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import cargo
-from .errand import Errand
+from . import exchange
 from .layouts import Layout
+from .operation import Operation
 from .route import Route
 from .rows import blocks
 
 
 class Dispatch(torch.autograd.Function):
-    """Ties results that are already there to the tokens and weights that they came from.
+    """Attaches the results of a finished dispatch to its tokens and weights in autograd's graph.
 
-    The results are the rows, an empty tensor for `Combine` to take, and the weights if any were
-    sent. Quantising counts as changing nothing.
+    The results are the rows, an empty anchor tensor for `Combine`, and the weights if any were
+    sent. The gradient passes through FP8 quantisation unchanged.
     """
 
     @staticmethod
@@ -37,7 +37,7 @@ class Dispatch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(
-        context: Any, of_rows: Tensor, of_link: Tensor, of_weights: Tensor | None = None
+        context: Any, of_rows: Tensor, of_anchor: Tensor, of_weights: Tensor | None = None
     ) -> Any:
         route, layout, (*_, for_tokens, for_weights) = (
             context.route,
@@ -46,23 +46,23 @@ class Dispatch(torch.autograd.Function):
         )
         tokens = weights = None
         if for_tokens:
-            errand = Errand("the backward pass of dispatch")
-            tokens = cargo.send_back(errand, route, layout, of_rows, None)()
+            op = Operation("the backward pass of dispatch")
+            tokens = exchange.send_back(op, route, layout, of_rows, None)()
         if for_weights and of_weights is not None:
             is_here = route.ids < len(route.placement.own)
             each = torch.arange(len(of_weights), device=of_weights.device)[:, None]
-            errand = Errand("the backward pass of dispatch, for the weights,")
-            weights = cargo.send_back(
-                errand, route, layout._replace(rows=each), of_weights * is_here, None
+            op = Operation("the backward pass of dispatch, for the weights,")
+            weights = exchange.send_back(
+                op, route, layout._replace(rows=each), of_weights * is_here, None
             )()
         return None, None, None, tokens, weights
 
 
 class Combine(torch.autograd.Function):
-    """Ties sums that are already there to the experts' rows, and to the arena's weights.
+    """Attaches the result of a finished combine to the experts' rows and the received weights.
 
-    `link` is an output of the dispatch. Through it a rank joins the dispatch's backward pass even
-    if its experts got no token, and their output does not depend on their input.
+    `anchor` is an output of the dispatch. It makes this rank join the dispatch's backward pass even
+    if its experts got no token, so that their output does not depend on their input.
     """
 
     @staticmethod
@@ -73,7 +73,7 @@ class Combine(torch.autograd.Function):
         result: tuple[Tensor],
         rows: Tensor,
         weights: Tensor,
-        link: Tensor | None,
+        anchor: Tensor | None,
     ) -> Tensor:
         context.route, context.layout = route, layout
         if layout.offsets is not None:
@@ -84,15 +84,15 @@ class Combine(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, of_tokens: Tensor) -> Any:
         layout: Layout = context.layout
-        with cargo.send(
-            Errand("the backward pass of combine"), context.route, of_tokens, None
+        with exchange.send(
+            Operation("the backward pass of combine"), context.route, of_tokens, None
         ) as arrived:
             of_rows = arrived.unpacked(layout, of_tokens.dtype)
         assert isinstance(of_rows, Tensor)
         if layout.offsets is None:
             return None, None, None, of_rows, None, None
         rows, weights = context.saved_tensors
-        # The spare last entries are for the rows of -1.
+        # An index of -1 selects the extra last entry, which stands for "no row".
         dots, factors = (weights.new_zeros(len(of_rows) + 1) for _ in range(2))
         factors[layout.rows] = weights
         for some in blocks(len(of_rows), of_rows):

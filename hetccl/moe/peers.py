@@ -1,4 +1,4 @@
-"""The ranks that share a layer's experts, and the moving of rows between them."""
+"""The communicators of the ranks that share a layer's experts, and the all-to-all of rows."""
 
 from __future__ import annotations
 
@@ -10,22 +10,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..c10d.observers import refuse_tracing
 from ..c10d.own_group import OwnGroups
 from ..comm.communicator import Communicator
 from ..comm.requests import Extras, Request
+from ..common.torch_internals import is_observed
 from ..device.contract import DeviceBackend
 from ..errors import HetcclError, MismatchError
 from ..executor.pending import Pending
 from .kernels import FusedRows, rows_for
 
-# For the slots of each of the two groups.
+# The most memory that the slots of each of the two communicators may take.
 _SLOT_BYTES = 256 << 20
-# A row's length and dtype, and the exchange's purpose. Ranks compare them as a call's signature.
+# A row's length, its dtype, and the exchange's purpose. The label is part of the call's signature,
+# which ranks compare to detect mismatched calls.
 Label = tuple[int, str, str]
 
 
 class Peers:
-    """Rows cross borders in one group and fan out in another, so that the two overlap."""
+    """This rank's communicators, and the row operations for its device.
+
+    Rows cross borders in the communicator `everyone`, and spread inside this rank's domain in
+    `home`. Using two communicators lets the two hops overlap.
+    """
 
     def __init__(self, parent: dist.ProcessGroup | None, timeout: timedelta | None) -> None:
         self._groups = OwnGroups(parent, timeout)
@@ -40,13 +47,15 @@ class Peers:
         self.rows = rows_for(self.device, getattr(torch, self.backend.fp8))
         self.fused = self.rows.index if isinstance(self.rows, FusedRows) else None
         self.close = self._groups.close
-        # How many times rows have been sent out or back. It is the same on every rank.
+        # How many dispatches and combines have been made. The count is the same on every rank.
         self.exchanges = 0
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Makes the rank's device current, and fails both groups if either does."""
+        """Makes the rank's device current, and fails both communicators if either fails."""
         backend = self.backend
+        if is_observed():
+            refuse_tracing("dispatch or combine")
         try:
             if isinstance(backend, DeviceBackend) and not backend.is_active():
                 with backend.active():
@@ -54,7 +63,7 @@ class Peers:
             else:
                 yield
         except HetcclError as error:
-            # Peers may be waiting for this rank in the group that has not failed.
+            # Peers may be waiting for this rank in the communicator that has not failed.
             if failure := self.everyone.health.failure or self.home.health.failure:
                 for group in (self.everyone, self.home):
                     group.health.accept(failure, is_news=True)
@@ -71,10 +80,11 @@ class Peers:
             self.home.health.check()
 
     def name(self, rank: int | None = None) -> str:
+        """Describes `rank`, by default this rank, for an error message."""
         return str(self.everyone.peer_infos[self.rank if rank is None else rank])
 
 
-def exchange(
+def all_to_all_rows(
     group: Communicator,
     label: Label,
     outgoing: Tensor,
@@ -84,7 +94,11 @@ def exchange(
     overlaps: bool,
     counted: bool = False,
 ) -> tuple[Pending, ...]:
-    """Starts an all-to-all of rows of bytes. Unless it `overlaps` work, it stays on this stream."""
+    """Starts an all-to-all of uint8 rows, whose splits `sends` and `receives` are in rows.
+
+    The call stays on the current stream, unless it `overlaps` other work. With `counted`, each
+    block starts with the header that low_latency.py describes.
+    """
     row = outgoing.shape[1]
     counts = tuple(rows * row for rows in (*sends, *receives))
     request: Request = "all_to_all", None, None, Extras(label, counted)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kv.block_folder import BlockFolder
 from ...kv.blockfile import Block
 from ...kv.layout import Layout
-from ...kv.shelf import Shelf
 
 
 class Means(NamedTuple):
@@ -73,7 +73,7 @@ def kv_of(tokens: Tensor, layout: Layout) -> Tensor:
     return rows[:, None] + torch.arange(layout.layers * width).int().view(-1, 1, width)
 
 
-class ThrottledShelf(Shelf):
+class ThrottledBlockFolder(BlockFolder):
     """Block storage whose reads and writes take as long as on a link of `rate` bytes a second."""
 
     def __init__(self, folder: Path, layout: Layout, rate: float) -> None:

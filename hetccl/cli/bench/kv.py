@@ -17,7 +17,7 @@ from ... import kv
 from ...c10d.gathering import gather_json
 from .. import flags as values
 from ..terminal import columns
-from .agents import TRACES, ThrottledShelf, agents, kv_of
+from .agents import TRACES, ThrottledBlockFolder, agents, kv_of
 from .serving import Mode, Prefill, decode
 from .turns import own_device, show
 
@@ -65,7 +65,7 @@ def one_rank(flags: argparse.Namespace) -> int:
         store = kv.Store(gather_json(folder)[0], _LAYOUT)
         if not all(gather_json((store.folder / "usage").exists())):
             raise ValueError("the ranks do not share the store's folder; name one with --store")
-        store._shelf = ThrottledShelf(store.folder, _LAYOUT, flags.storage)
+        store._block_folder = ThrottledBlockFolder(store.folder, _LAYOUT, flags.storage)
         with kv.Connector(store, prefill=[0], decode=range(1, dist.get_world_size())) as connector:
             wrong = decode(connector) if dist.get_rank() else _compare(connector, flags)
         wrong = sum(gather_json(wrong))
