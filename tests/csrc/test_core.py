@@ -258,7 +258,8 @@ def test_a_queued_step_lies_between_its_wait_and_its_counter():
         number, slot = START + turn, memory.address + PAGE + turn % _core.RING_SLOTS * SLOT
         assert wait[1] == (number + 1 - _core.RING_SLOTS) % 2**32
         assert filled == (memory.address, (number + 1) % 2**32)
-        assert steps.pop() == (0, 0, array("Q", [64, slot]).tobytes())
+        # The two operands' addresses, and then their lengths in bytes.
+        assert steps.pop() == (0, 0, array("Q", [64, slot, 1, 1]).tobytes())
 
 
 def test_queuing_passes_errors_on():
