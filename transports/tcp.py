@@ -55,7 +55,7 @@ class TcpTransport(Transport):
         tx = Place(memory.address + PAGE)
         # Without a spare core, pump threads would only take turns with the calling thread.
         inline = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
-        link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, driven=inline)
+        link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, inline=inline)
         for sock in sockets:
             sock.setblocking(False)
             if meeting.is_bulk:

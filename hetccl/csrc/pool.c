@@ -53,7 +53,7 @@ static void *helper(void *unused) {
 
 static void start_helpers(void) {
     while (helpers < wanted_helpers &&
-           !start_thread(&helper_threads[helpers], "hetccl-crew", helper, NULL))
+           !start_thread(&helper_threads[helpers], "hetccl-pool", helper, NULL))
         helpers++;
 }
 

@@ -88,11 +88,11 @@ class Link:
         rx: Place,
         *,
         mover: bool,
-        driven: bool = False,
+        inline: bool = False,
     ) -> None:
         """`memory` begins with the counters. `tx` and `rx` are the first slots of the two rings.
 
-        `driven` means that the mover has no thread: the rank does the mover's work while it waits.
+        `inline` means that the mover has no thread: the rank does the mover's work while it waits.
         """
         self.peer, self.slot_bytes, self.tx, self.rx = meeting.peer, meeting.slot_bytes, tx, rx
         self.direct = tx.base is not None
@@ -123,7 +123,7 @@ class Link:
             by_stream and not mover,
             # Spin while waiting only with a core to spare, and never on the stamp lane: there the
             # CPU library's own threads need the core.
-            meeting.me.cores > (mover and not driven) and meeting.lane is not Lane.STAMP,
+            meeting.me.cores > (mover and not inline) and meeting.lane is not Lane.STAMP,
             by_core and not mover and abs(tx.address - rx.address) == meeting.ring_bytes,
             lifeline,
             meeting.lane is Lane.P2P,

@@ -25,7 +25,7 @@ TEST(a_bypassing_copy_starts_and_ends_anywhere_in_a_line) {
             copy_and_compare(offset, 1 + (offset + bytes) % 17, bytes);
 }
 
-TEST(the_crew_shares_a_bypassing_copy) {
+TEST(the_pool_shares_a_bypassing_copy) {
     pool_resize(3);
     copy_and_compare(0, 0, 5 * PIECE);
     copy_and_compare(3, 1, 5 * PIECE + 7);

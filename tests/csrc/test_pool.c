@@ -15,12 +15,12 @@ static void run_job(void) {
     free(counts);
 }
 
-TEST(the_crew_grows_shrinks_and_ends) {
+TEST(the_pool_grows_shrinks_and_ends) {
     static const int SIZES[] = {3, 5, 2, 1, 4, 0, 2, 1};
     for (size_t index = 0; index < COUNT(SIZES); index++) {
         pool_resize(SIZES[index]);
         run_job();
-        EVENTUALLY(count_threads("hetccl-crew") == (SIZES[index] ? SIZES[index] - 1 : 0));
+        EVENTUALLY(count_threads("hetccl-pool") == (SIZES[index] ? SIZES[index] - 1 : 0));
         /* Long enough for the helpers to fall asleep. */
         if (index % 2) nap(5 * MILLISECOND);
     }
@@ -32,7 +32,7 @@ static void *run_jobs(void *running) {
     return NULL;
 }
 
-TEST(the_crew_is_resized_under_two_callers) {
+TEST(the_pool_is_resized_under_two_callers) {
     atomic_int running = 2;
     pthread_t callers[] = {spawn(run_jobs, &running), spawn(run_jobs, &running)};
     for (int turn = 0; running; turn++) {

@@ -206,10 +206,10 @@ TEST(an_abort_ends_a_driven_wait) {
     pair_close(ends);
 }
 
-TEST(ranks_lend_striped_messages_and_share_the_crew) {
+TEST(ranks_lend_striped_messages_and_share_the_pool) {
     pool_resize(3);
     check_calls(3, THREE_STRIPES, 3);
-    CHECK(count_threads("hetccl-crew") == 2);
+    CHECK(count_threads("hetccl-pool") == 2);
     pool_resize(1);
 }
 
