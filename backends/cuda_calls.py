@@ -1,4 +1,4 @@
-"""The CUDA driver's functions that the core calls by address, and the kernel that sums."""
+"""Native calls for CUDA: the driver's functions that the core calls by address, and a kernel."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from hetccl.device.native_call import COUNTER, VALUE, DriverCalls, Given, Hole, 
 from hetccl.errors import HetcclError
 from hetccl.planner.steps import Fold
 
-# The version of CUDA whose prototypes are asked for.
+# The CUDA version whose function signatures cuGetProcAddress is asked for.
 _API = 12000
 _FORMATS = {"float32": 0, "bfloat16": 1, "float16": 2}
 _THREADS, _ELEMENTS_A_THREAD = 512, 4
-# Enough loads in flight to fill PCIe. More would only keep the caller's kernels waiting.
+# The most blocks for a sum that touches host memory. These keep enough loads in flight to fill
+# PCIe, and more would only delay the caller's kernels.
 _BLOCKS_FOR_THE_HOST = 32
 _MOST_BLOCKS = 1024
 
 
 def checked(result: tuple[Any, ...]) -> Any:
+    """The value in a cuda-bindings result, if it has one. Raises if the status is an error."""
     if result[0]:
         raise HetcclError(f"CUDA returned {result[0].name}")
     return result[1] if len(result) > 1 else None
@@ -32,6 +34,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 @cache
 def compiled_sum(capability: int) -> bytes:
+    """Compiles sum.cu with NVRTC for a compute capability, and returns the cubin."""
     nvrtc = import_module("cuda.bindings.nvrtc")
     source = Path(__file__).with_name("sum.cu").read_bytes()
     options = [f"-arch=sm_{capability}", "-std=c++17", f"-DTHREADS={_THREADS}"]
@@ -47,8 +50,10 @@ def compiled_sum(capability: int) -> bytes:
 
 
 class CudaCalls(DriverCalls):
+    """The native calls for one NVIDIA GPU: counter waits and writes, copies, and sums."""
+
     def __init__(self, driver: Any, capability: int) -> None:
-        """The device's context must be current, and none of its streams waiting for a counter."""
+        """The device's context must be current, and no stream may be waiting on a counter."""
         self._driver = driver
         names = "cuStreamWaitValue32", "cuStreamWriteValue32", "cuStreamWriteValue64"
         wait, set_32, set_64 = (self._call(n, Hole.STREAM, COUNTER, VALUE, 0) for n in names)

@@ -1,6 +1,6 @@
-"""NCCL's C interface, which RCCL shares, on a communicator that torch has made.
+"""Native calls into NCCL or RCCL, which share a C interface, on a communicator that torch made.
 
-torch's wrapper takes several times as long as the call itself, and would be paid for each chunk.
+torch's wrapper takes several times as long as the call itself, and hetccl calls once per chunk.
 """
 
 from __future__ import annotations
@@ -54,6 +54,8 @@ def calls_on(group: Any, dependent: str) -> NcclCalls | None:
 
 
 class NcclCalls(LibraryCalls):
+    """The native calls for the NCCL communicator inside one ProcessGroupNCCL."""
+
     def __init__(self, group: Any, functions: dict[str, int]) -> None:
         self._group, self._functions, self._communicator = (
             group,

@@ -111,7 +111,7 @@ def balanced_steps(
 
 
 def seconds_of(step: Callable[[], object] | None, device: torch.device) -> float:
-    """The longest that any rank takes. A rank with no step waits."""
+    """Times one step on every rank, and returns the longest time. A rank with no step waits."""
     synchronize = partial(torch.get_device_module(device).synchronize, device)
     dist.barrier()
     synchronize()
@@ -141,21 +141,21 @@ def main() -> None:
     data, model = TensorDataset(tokens), parallel(build(), options.fsdp, device)
     measure = partial(balance.measure, model, lambda n: loss_of(model, tokens[:n]).backward())
     first = balance.BalancedBatchSampler(data, total, measure([options.batch], repeats=3))
-    # Again at those shares, where the ranks are all busy at once as they are in training.
+    # Measure again at those shares, so that all ranks are busy at once, as they are in training.
     speed = measure([first.shares[rank]], repeats=options.rounds)
     sampler = balance.BalancedBatchSampler(data, total, speed)
 
-    # Each case's samples a step, and its steps if this rank takes part.
+    # For each case: the samples in a step, and an iterator of steps if this rank takes part.
     cases: dict[object, tuple[int, Iterator[None] | None]] = {
         "equal": (total, plain_steps(parallel(build(), options.fsdp, device), data, options.batch)),
         "balanced": (total, balanced_steps(model, data, sampler)),
-        # With no collectives: what this loses to the sum, the ranks lose by sharing a machine.
+        # No collectives. Its gap to the sum of the lone ranks is the cost of sharing a machine.
         "unconnected": (total, plain_steps(build(), data, sampler.shares[rank])),
     }
     for who, share in enumerate(sampler.shares):
         for size in sorted({share, options.batch}):
             cases[who, size] = size, plain_steps(build(), data, size) if who == rank else None
-    # The cases take turns, so that a change in the machine's pace reaches all of them.
+    # The cases take turns, so that a change in the machine's speed affects them all alike.
     seconds: dict[object, list[float]] = {name: [] for name in cases}
     for _ in range(warm_up + options.rounds):
         for name, (_, steps) in cases.items():

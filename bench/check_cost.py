@@ -1,10 +1,10 @@
-"""What comparing every call costs an 8-byte all-reduce on two CPU ranks.
+"""What it costs to check that ranks' calls match, for an 8-byte all-reduce on two CPU ranks.
 
     torchrun --standalone --nproc-per-node 2 bench/check_cost.py
 
-On hetccl's channels the cost is below the noise of a timing, so its parts are added up: the
-caller's note of the call, and all the processor time of the control thread, which compares them.
-With HETCCL_LIBRARY=gloo, calls with and without the check before Gloo take turns.
+On hetccl's own links the cost is too small to time directly, so its two parts are added up: the
+caller's recording of the call, and all the CPU time of the control thread, which compares calls.
+With HETCCL_LIBRARY=gloo, calls with and without the check that precedes Gloo are timed in turns.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ def seconds_a_call(calls: int) -> float:
 
 
 def on_channels() -> tuple[float, float]:
+    """The seconds that a call takes on hetccl's links, and the seconds that checking it takes."""
     (control,) = [thread for thread in threading.enumerate() if thread.name == "hetccl-control"]
     clock, calls = time.pthread_getcpuclockid(control.ident or 0), 500_000
     start = time.clock_gettime(clock)
@@ -39,6 +40,8 @@ def on_channels() -> tuple[float, float]:
 
 
 def on_gloo() -> tuple[float, float]:
+    """The seconds that a call takes on Gloo, and the seconds that checking it takes."""
+
     def skipped(*_: Any) -> None: ...
 
     checked, differences = [], []

@@ -2,10 +2,11 @@
 
     python bench/classes.py
 
-Two CPU ranks are in network namespaces, joined by a veth that is shaped to 1 Gb/s. Its burst is
-small, since a real link has none to give after a pause. KV flows both ways: the decode rank reads
-long prompts for the prefill rank, which reads others and passes them on. The three cases take turns
-in the same processes, with a pause before each all-to-all, as compute would make.
+Two CPU ranks are in network namespaces, joined by a veth that is shaped to 1 Gb/s. The shaper's
+burst is small, since a real link cannot send faster after a pause. KV flows both ways: the decode
+rank reads long prompts for the prefill rank, which reads others and passes them on. Three cases
+take turns: an idle link, and KV with and without traffic classes. A pause before each all-to-all
+stands for compute.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ ROUNDS, CALLS, PAUSE = 5, 60, 0.01
 
 @contextmanager
 def saturating(connector: kv.Connector) -> Iterator[None]:
+    """Keeps the link full of KV traffic, in both directions, for the length of the block."""
     stop, last = threading.Event(), kv_of(PROMPT, LAYOUT)[:, -1:]
 
     def load(path: str) -> None:
@@ -70,7 +72,7 @@ def sent() -> int:
 
 
 def all_to_alls(group: dist.ProcessGroup) -> tuple[list[float], float]:
-    """Each one's time, and how busy the less busy direction of the link was."""
+    """Returns each all-to-all's time, and the utilisation of the link's less busy direction."""
     rank, half = dist.get_rank(), torch.arange(1 << 17, dtype=torch.int32)
     given = torch.cat([half + 2 * rank + to for to in range(2)])
     wanted, got = torch.cat([half + 2 * of + rank for of in range(2)]), torch.empty_like(given)
@@ -111,7 +113,7 @@ def one_rank(folder: str) -> None:
         with saturating(connectors[name]) if name != "idle" and not rank else nullcontext():
             figures[name].append(all_to_alls(group))
         dist.barrier()
-    # The first round touches the connectors' memory.
+    # Drop the first round, which pays for the first touch of the connectors' memory.
     figures = {name: rounds[1:] for name, rounds in figures.items()}
     times = {name: [t for each, _ in rounds for t in each] for name, rounds in figures.items()}
     for name, each in times.items():
@@ -120,7 +122,7 @@ def one_rank(folder: str) -> None:
             f"{name:17}{median * 1e3:6.2f} ms, {median / statistics.median(times['idle']):.2f}x; "
             f"90% within {statistics.quantiles(each, n=10)[-1] * 1e3:6.2f} ms; link {used:.0%} busy"
         )
-    # They end when the prefill rank closes.
+    # The draining threads end when the prefill rank closes its connectors.
     for thread in drains:
         thread.join()
     for connector in connectors.values():

@@ -1,4 +1,4 @@
-"""What the benchmarks share that time several groups in turns, in the same processes."""
+"""Helpers for the benchmarks that time several groups in turns, in the same processes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ import torch.distributed as dist
 
 
 def hetccl_group(members: list[list[int]] | None = None, **settings: str) -> Any:
-    """Under a Gloo world each is a job of its own, and so reads its own settings."""
+    """Makes a hetccl group with its own HETCCL_* settings, or one for each list of `members`.
+
+    The world must be Gloo's. Each hetccl group is then a job of its own, and reads the settings
+    anew.
+    """
     everyone = [list(range(dist.get_world_size()))]
     with mock.patch.dict(os.environ, {f"HETCCL_{k.upper()}": v for k, v in settings.items()}):
         return dist.new_subgroups_by_enumeration(members or everyone, backend="hetccl")[0]
@@ -21,7 +25,7 @@ def hetccl_group(members: list[list[int]] | None = None, **settings: str) -> Any
 def checked_all_reduce(
     group: Any, nbytes: int, device: str = "cpu", tolerance: float = 1e-6
 ) -> Callable[..., Any]:
-    """A call that has been made once, and given the right values."""
+    """Makes one all-reduce and checks its values. Returns a function that repeats the call."""
 
     def values(rank: int) -> torch.Tensor:
         generator = torch.Generator(device).manual_seed(rank)

@@ -1,8 +1,8 @@
-"""A training step of the Llama-3.2-1B shape, beside the same step with no communication.
+"""The time of a training step at Llama-3.2-1B's shape, with and without communication.
 
     torchrun --standalone --nproc-per-node 2 bench/llama_step.py
 
-Each rank is its own domain, and takes 4 x 2,048 tokens in bf16. Two ranks on one card need about
+Each rank is its own domain, and takes 4 x 2,048 tokens in bf16. Two ranks on one GPU need about
 80 GiB. `--tiny` takes the example's small model, which a CPU can run.
 """
 
@@ -43,7 +43,7 @@ def step(module: Any, optimizer: Any, tokens: torch.Tensor, alone: bool = False)
 
 
 def check_replicas(model: Any) -> None:
-    """The ranks train on different tokens, so they stay alike only through their gradients."""
+    """Checks that the replicas are equal. Their tokens differ, so this tests the gradients' sum."""
     own = torch.stack([parameter.detach().double().sum() for parameter in model.parameters()]).cpu()
     first = own.clone()
     dist.broadcast(first, 0)
@@ -64,7 +64,7 @@ def main() -> None:
     def stepper(module: Any) -> Any:
         optimizer = torch.optim.AdamW(module.parameters(), options.lr, fused=True)
         one = partial(step, module, optimizer, tokens)
-        # These connect links and rebuild DDP's buckets.
+        # Two warm-up steps connect the links and rebuild DDP's buckets.
         one(), one()
         return one
 

@@ -1,4 +1,4 @@
-"""The memory that a rank's buffers take at their peak, for short and long tensors, beside Gloo's.
+"""The peak memory of a rank's buffers, for short and long tensors, compared with Gloo's.
 
     torchrun --standalone --nproc-per-node 2 bench/memory.py
 
@@ -24,7 +24,10 @@ def host_mib(field: str) -> float:
 
 
 def device_mib(device: torch.device, gloo: dist.ProcessGroup) -> float:
-    """Meets over Gloo, since a barrier of hetccl's would take buffers before they are counted."""
+    """This rank's share of the GPU's used memory.
+
+    The barriers are Gloo's, since hetccl's would allocate buffers before they are counted.
+    """
     if device.type == "cpu":
         return 0.0
     torch.cuda.synchronize(device)
@@ -39,7 +42,7 @@ def main() -> None:
     dist.init_process_group("hetccl")
     device = torch.device(hetccl.stats()["device"])
     source = torch.rand(1024 * MIB // 4, device=device)
-    # Also loads the kernels, which are no part of the buffers.
+    # The addition also loads torch's kernels, so that their memory is not counted as buffers.
     target = source + source
     gloo = dist.new_group(backend="gloo")
     for name, group in (("hetccl", None), ("gloo", gloo)):

@@ -2,8 +2,8 @@
 
     python bench/moe_overlap.py
 
-The kernels are those of one rank of two at DeepEP's shape: packing, the gather by expert, and the
-weighted sum. They run without a pause on a stream of their own, for as long as the products do.
+The kernels are those that one of two ranks runs at DeepEP's shape: packing, gathering by expert,
+and the weighted sum. They run back to back on their own stream for as long as the products do.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Hosts made of network namespaces, and shaped links between them. Needs root, and iproute2."""
+"""Simulated hosts (network namespaces) with shaped links between them. Needs root and iproute2."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ def address(host: int, rail: int = 0) -> str:
 
 
 class Network:
+    """A set of hosts, each a network namespace. Hosts are numbered by their place in `names`."""
+
     def __init__(self, names: list[str]) -> None:
         self.names = names
 
@@ -31,7 +33,7 @@ class Network:
         rate: float = 0,
         burst: str = "256kb",
     ) -> None:
-        """A veth pair with an MTU of 9000, and tbf at each end for a `rate` in bits a second."""
+        """Joins two hosts by a veth pair with an MTU of 9000, shaped by tbf to `rate` bits/s."""
         one, other = (self.names[host] for host in hosts)
         command(
             f"ip -n {one} link add {interfaces[0]} type veth peer {interfaces[1]} netns {other}"
@@ -44,13 +46,13 @@ class Network:
                 command(f"tc -n {name} qdisc add dev {interface} root {shape}")
 
     def mesh(self, rates: Mapping[tuple[int, int], float], burst: str = "256kb") -> None:
-        """Host h has `address(h)`, and reaches host k through its interface `to{k}`."""
+        """Joins each pair in `rates`. Host h has `address(h)`, and reaches host k by `to{k}`."""
         for (one, other), rate in rates.items():
             ends = [f"{address(a)} peer {address(b)}" for a, b in ((one, other), (other, one))]
             self.wire((one, other), (f"to{other}", f"to{one}"), ends, rate, burst)
 
     def rails(self, *rates: float) -> None:
-        """Side by side between hosts 0 and 1, each of which has `rail0`, `rail1` and so on."""
+        """Joins hosts 0 and 1 by one link for each rate, on interfaces `rail0`, `rail1`, etc."""
         for rail, rate in enumerate(rates):
             ends = [f"{address(host, rail)}/28" for host in (0, 1)]
             self.wire((0, 1), (f"rail{rail}",) * 2, ends, rate)
@@ -58,7 +60,7 @@ class Network:
     def launch(
         self, arguments: Sequence[str], ranks: Sequence[tuple[int, Mapping[str, str]]]
     ) -> int:
-        """Runs Python once for each host and settings. Returns the greatest exit status."""
+        """Runs Python for each (host, environment) in `ranks`. Returns the worst exit status."""
         shared = {
             **os.environ, "WORLD_SIZE": str(len(ranks)), "MASTER_ADDR": address(ranks[0][0]),
             "MASTER_PORT": "29500", "OMP_NUM_THREADS": "1", "HETCCL_DEVICE": "cpu",

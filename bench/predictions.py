@@ -1,8 +1,8 @@
-"""The cost model beside measured all-reduces, on shaped links. Needs root, and iproute2.
+"""Compares the cost model with measured all-reduces on shaped links. Needs root and iproute2.
 
     python bench/predictions.py
 
-Each job runs under the topology file that the prediction is made from. A file states its links'
+Each job runs under the topology file that the prediction is made from. The file states its links'
 nominal rates and nothing that was measured. Every result is checked.
 """
 
@@ -28,9 +28,11 @@ from hetccl.planner.choice import choose
 
 
 class Case(NamedTuple):
+    """A cluster to measure: each rank's host, and how to build the links between the hosts."""
+
     hosts: list[int]
     build: Callable[[Network], None]
-    # In YAML: the domains, one a host.
+    # Each host's NICs, in a topology file's YAML. Each host is one domain.
     nics: list[str]
 
 

@@ -1,7 +1,7 @@
-"""The RDMA proxy's own time for a 4 MiB chunk. It needs pyverbs, but no NIC.
+"""The CPU time that the RDMA proxy spends on a 4 MiB chunk. It needs pyverbs, but no NIC.
 
-The real loop fills in pyverbs' real work requests. The calls that would reach a NIC do nothing, and
-each completion comes in a turn of its own, which is the dearest way for them to come.
+The proxy's real loop fills in real pyverbs work requests, but the calls that would reach a NIC do
+nothing. Each completion arrives in its own turn of the loop, which is the most costly case.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ ROUNDS, CHUNKS_A_ROUND = 101, 2000
 
 
 class Bench:
+    """A proxy loop with one link and a fake NIC. The benchmark plays the rank and the peer."""
+
     def __init__(self, proxy: Any, rails: int, flushes: bool) -> None:
         self._rail = import_module("hetccl.transports.rdma.proxy.rail")
         self._completion, self._flushes = import_module("pyverbs.cq").WC, flushes
@@ -39,7 +41,7 @@ class Bench:
         )
         self._sockets = socket.socketpair()
         self._loop = proxy.Loop(self._sockets[0])
-        # A dict's `pop` is a poll that costs next to nothing.
+        # A dict's `pop` stands in for polling the NIC, because it costs almost nothing.
         self._polled: dict[int, tuple[int, list[Any]]] = {}
         region = SimpleNamespace(lkey=1, rkey=2, close=int)
         nic = MagicMock(rails=0, register=lambda *_: region)
@@ -64,7 +66,7 @@ class Bench:
         return [statistics.median(side) / 2000 for side in zip(*times, strict=True)]
 
     def send_two(self, slots: tuple[int, int]) -> int:
-        """Credits go in pairs, so this is the shortest cycle."""
+        """The nanoseconds to send two chunks: the shortest cycle, as slots come back in pairs."""
         spent = 0
         for slot in slots:
             assert _core.link_room(self._link) is not None

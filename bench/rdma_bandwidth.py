@@ -1,4 +1,4 @@
-"""One-way bandwidth of hetccl's `rdma` link, beside perftest's ib_write_bw on the same NIC.
+"""One-way bandwidth of hetccl's `rdma` link, compared with ib_write_bw's on the same NIC.
 
 Both ends are on this host. With no NIC: scripts/softroce-run python bench/rdma_bandwidth.py
 """
@@ -51,7 +51,7 @@ def rank_main(rank: int, store: str, nic: str, orders: Connection) -> None:
 
 
 def perftest(nic: str, gid_index: int, nbytes: int, repeats: int) -> float:
-    """Bytes a second, at ib_write_bw's default depth."""
+    """The bytes per second that perftest's ib_write_bw reaches at its default queue depth."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = f"ib_write_bw -F -d {nic} -x {gid_index} -p {port} -s {nbytes} -n {repeats}".split()

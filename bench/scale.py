@@ -1,9 +1,9 @@
-"""How planning, simulating and starting a job grow with its ranks.
+"""How the cost of planning, simulating and starting a job grows with the number of ranks.
 
     python bench/scale.py
 
-A connection is a connected socket that a rank holds after start-up and one all-reduce, so a link
-over shared memory counts too. Requests are those that it makes of torch's store until then.
+Connections are the connected sockets that a rank holds after start-up and one all-reduce, so a link
+over shared memory counts too. Requests are the rank's calls to torch's store up to that point.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def one_rank(rank: int, size: int, domains: int, port: int, results: SimpleQueue
     dist.init_process_group("hetccl", store=store, rank=rank, world_size=size)
     checked_all_reduce(dist.group.WORLD, 1 << 20)
     links = {os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()}
-    # Two of the sockets only listen.
+    # Two of the sockets are listeners, and not connections.
     results.put((sum("socket:" in link for link in links) - 2, len(requests)))
     time.sleep(2)
     dist.destroy_process_group()

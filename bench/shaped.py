@@ -31,7 +31,7 @@ HOSTS = {
     "pipelining": [[0, 1, 2, 3]],
     "moe": [[0, 0, 1, 1]],
 }
-# The rates between hosts. Those of 0 carry only control messages, and are not shaped.
+# The rates between hosts. A link with a rate of 0 carries only control messages, and is not shaped.
 BORDER = {(0, 1): GIGABIT}
 SQUARE = {
     (0, 1): GIGABIT, (2, 3): GIGABIT, (0, 2): GIGABIT / 2, (1, 3): GIGABIT / 2,
@@ -55,7 +55,7 @@ def launch(made: Network, hosts: list[int], what: str) -> None:
 
 
 def sent() -> int:
-    """By the interface's own count, which has the headers and the acknowledgements."""
+    """The bytes that this host's interface has sent, including headers and acknowledgements."""
     interface = os.environ["HETCCL_SOCKET_IFNAME"]
     return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
 

@@ -42,13 +42,14 @@ def get_error(group: ProcessGroup | None = None) -> HetcclError | None:
 
 
 def dump(folder: str | os.PathLike[str] | None = None) -> list[Path]:
-    """Writes this rank's recent calls to `folder` (default: HETCCL_DUMP_DIR), a file a job."""
+    """Writes this rank's recent calls to `folder` (default: HETCCL_DUMP_DIR), one file per job."""
     from .comm.job import dump_all
 
     return dump_all(folder)
 
 
 def __getattr__(name: str) -> Any:
+    """Imports on first use the names that need torch, and the `errors` module."""
     if name == "ProcessGroupHetccl":
         return import_module(f"{__name__}.c10d.creation").ProcessGroupHetccl
     if name in ("balance", "errors", "kv", "moe"):

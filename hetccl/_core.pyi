@@ -1,4 +1,8 @@
-"""The C core. Times are seconds, memory is passed by address, and counters wrap at 2^32."""
+"""The core: hetccl's C extension, whose sources are in hetccl/csrc.
+
+Times are in seconds, memory is passed by address, and counters wrap at 2^32. The C headers define
+the terms: channel.h has links and movers, guard.h has guards, and relay.h has relays.
+"""
 
 from collections.abc import Callable, Hashable
 from socket import socket
@@ -22,7 +26,9 @@ PEER_CLOSED: int
 PEER_FAILED: int
 MISMATCH: int
 
-def page_init(page: int, /) -> None: ...
+def page_init(page: int, /) -> None:
+    """Initialises a link's shared counters, in the zeroed memory at `page`."""
+
 def link_new(
     page: int,
     side: bool,
@@ -37,84 +43,127 @@ def link_new(
     point_to_point: bool,
     owners: object,
     /,
-) -> Link: ...
+) -> Link:
+    """Makes one rank's end of a link. csrc/channel.h explains the fields.
+
+    `side` picks which of the page's two rings this end sends on. `owners` is kept alive with the
+    link, since the link points into its memory.
+    """
+
 def link_counts(link: Link, /) -> tuple[int, int]:
-    """The numbers of the next messages to be sent and taken."""
+    """The numbers of the next message to send and the next to receive."""
 
 def link_set_doorbell(link: Link, eventfd: int, /) -> None:
-    """For a mover that is outside the core; -1 once that has gone."""
+    """Sets the eventfd that wakes the link's RDMA proxy, or -1 once the proxy has gone."""
 
 def link_room(link: Link, /) -> int | None:
-    """The next slot to fill, if it is free."""
+    """The address of the next slot to fill, or None if that slot is not yet free."""
 
 def link_publish(
     link: Link, length: int, kind: int, tag: int, total: int, transfer: int, /
-) -> None: ...
-def link_peek(link: Link, /) -> tuple[int, int, int, int, int, int] | None:
-    """The next filled slot, followed by what link_publish was given."""
+) -> None:
+    """Sends the slot that link_room gave. The other arguments become the message's descriptor."""
 
-def link_release(link: Link, /) -> None: ...
+def link_peek(link: Link, /) -> tuple[int, int, int, int, int, int] | None:
+    """The next message's address and the fields given to link_publish, or None if none has come."""
+
+def link_release(link: Link, /) -> None:
+    """Gives the slot that link_peek gave back to the sender."""
+
 def link_move_pieces(
     link: Link, outgoing: tuple[int, int, int, int], incoming: tuple[int, int, int, int], /
 ) -> tuple[int, int]:
-    """Each side is a transfer's number, address, bytes left and size. Returns the bytes moved."""
+    """Moves pieces of one long send and one long receive, and returns the bytes moved for each.
 
-def link_closed(link: Link, /) -> bool: ...
+    Each tuple is a transfer's number, next address, bytes left and total bytes.
+    """
+
+def link_closed(link: Link, /) -> bool:
+    """Whether the peer has gone. Messages that it has already sent can still be read."""
+
 def link_flushed(link: Link, /) -> bool:
-    """Whether no mover still has something of ours to deliver."""
+    """Whether the link's mover, if it has one, has nothing left to send for this rank."""
 
 def pump_start(
     link: Link, sockets: list[socket], driven: bool = False, is_bulk: bool = False, /
-) -> Pump: ...
+) -> Pump:
+    """Starts moving a link's messages over TCP.
+
+    With `driven` the link is inline: the thread that waits moves the messages. With `is_bulk` they
+    give way to other links' messages.
+    """
+
 def pump_stop(pump: Pump, /) -> None: ...
 def relay_new(page: int, side: bool, owners: object, /) -> Relay:
-    """A mover's view of the link at `page`. It counts messages from 0, and never wraps."""
+    """Makes the RDMA proxy's view of the link whose counters are at `page`."""
 
 def relay_descriptors(relay: Relay, /) -> tuple[int, int, int, int]:
-    """Where the tx and the rx descriptors begin in the page, their stride, and their size."""
+    """The offsets of the tx and rx descriptors in the page, then their stride and their size."""
 
 def relay_fill(relay: Relay, /) -> None:
-    """Hands the rank the next slot, which has arrived."""
+    """Tells the rank that the next message has arrived in its slot."""
 
 def relay_drain(relay: Relay, /) -> None:
-    """Gives the rank back the next slot, which has left."""
+    """Tells the rank that its oldest message has left, so that it can reuse the slot."""
 
-def relay_end(relay: Relay, failed: bool, /) -> None: ...
+def relay_end(relay: Relay, failed: bool, /) -> None:
+    """Tells the rank that the link has closed, and marks the link if it has `failed`."""
+
 def relays_news(relays: tuple[Relay, ...], /) -> list[tuple[int, int, int, bool]]:
-    """For each that has changed: its index, slots newly filled, slots newly read, and failure."""
+    """What the rank has done since the last call, with one tuple for each relay that has changed.
+
+    A tuple has the relay's index, the slots newly filled, the slots newly drained, and whether the
+    link has failed.
+    """
 
 def relays_sleep(relays: tuple[Relay, ...], fd: int, /) -> None:
-    """Until there is news, or `fd` is readable."""
+    """Blocks until a relay has news, or `fd` is readable."""
 
 def guard_new(timeout: float, /) -> Guard: ...
 def guard_set_timeout(guard: Guard, timeout: float, /) -> None: ...
 def guard_time_call(guard: Guard, number: int, timeout: float, /) -> None:
-    """Gives a call that has yet to start a timeout in place of the group's."""
+    """Gives one call, which must not have started, a timeout in place of the group's."""
 
 def guard_timeout(guard: Guard, /) -> tuple[int, float]:
     """The number of the oldest unfinished call, and its timeout. A failure freezes both."""
 
 def guard_wait_stream(guard: Guard, finished: int, number: int, limit: float, /) -> bool:
-    """Waits for a stream's counter. Then fails the guard if a peer has marked a link as failed."""
+    """Waits up to `limit` for a stream's counter to reach `number`, and returns whether it has.
+
+    If it has, this also fails the guard if a peer has marked one of the links as failed.
+    """
 
 def guard_add(guard: Guard, link: Link, /) -> None: ...
 def guard_watch_stream(guard: Guard, finished: int, owner: object, /) -> None:
-    """`finished` is the counter to which the group's stream writes each call's number."""
+    """Has the watchdog watch the group's stream, which writes each call's number to `finished`."""
 
-def guard_enqueued(guard: Guard, number: int, /) -> None: ...
+def guard_enqueued(guard: Guard, number: int, /) -> None:
+    """Tells the watchdog the number of the last call that was enqueued on the stream."""
+
 def guard_fail(guard: Guard, /) -> None: ...
 def guard_failure(guard: Guard, /) -> tuple[int, int] | None:
-    """The cause, and the peer or -1."""
+    """The cause of the failure and the peer's world rank (or -1), or None if there is none."""
 
 def guard_close(guard: Guard, /) -> None: ...
-def guard_ring(guard: Guard, /) -> None: ...
-def guard_activity(guard: Guard, /) -> int: ...
-def guard_wait_activity(guard: Guard, seen: int, waited: float, limit: float, /) -> None: ...
+def guard_ring(guard: Guard, /) -> None:
+    """Wakes any thread that is in guard_wait_activity."""
+
+def guard_activity(guard: Guard, /) -> int:
+    """A number that changes on guard_ring, on a failure, and when a send/receive link moves."""
+
+def guard_wait_activity(guard: Guard, seen: int, waited: float, limit: float, /) -> None:
+    """Waits up to `limit` for guard_activity to differ from `seen`.
+
+    `waited` is how long the caller has already been idle, which sets how often this polls.
+    """
+
 def counter_set(counter: int, value: int, /) -> None: ...
 def stamps_agree(guard: Guard, after: Link, before: Link, signature: int, number: int, /) -> bool:
-    """Shows a call's stamp to one peer, and fails the guard unless another shows the same."""
+    """Sends a call's stamp on `after`, and fails the guard unless `before` brings the same."""
 
-def pool_resize(threads: int, /) -> None: ...
+def pool_resize(threads: int, /) -> None:
+    """Sets how many threads, counting the caller, may share a long copy or reduction."""
+
 def program_new(
     steps: bytes,
     operands: bytes,
@@ -128,7 +177,9 @@ def program_new(
     signature: int,
     ranks: int,
     /,
-) -> Program: ...
+) -> Program:
+    """Makes the core's form of a plan, from tables that are laid out as in csrc/program.h."""
+
 def runner_new(guard: Guard, /) -> Runner: ...
 def runner_launch(
     runner: Runner,
@@ -142,16 +193,24 @@ def runner_launch(
     is_brief: bool = False,
     /,
 ) -> bool | None:
-    """Returns whether the call succeeded if it has ended on this thread, or None if it is queued.
+    """Runs a call on the host, or queues it for the runner's thread.
 
-    An open program takes `counts`, and the address of each block or of one input and one output.
+    Returns whether the call succeeded if it has ended on this thread, or None if it is queued. A
+    program with no block sizes of its own (an open one) takes them from `counts`. Its `addresses`
+    are then those of every block, or of one input and one output.
     """
 
-def runner_wait(runner: Runner, number: int, limit: float, /) -> bool: ...
+def runner_wait(runner: Runner, number: int, limit: float, /) -> bool:
+    """Waits up to `limit` for call `number` to end, and returns whether it has."""
+
 def runner_succeeded(runner: Runner, number: int, /) -> bool: ...
-def runner_serve(runner: Runner, run_in_python: Callable[[int, int, int], bool], /) -> None: ...
+def runner_serve(runner: Runner, run_in_python: Callable[[int, int, int], bool], /) -> None:
+    """The body of the runner's thread. It returns after runner_stop, once the queue is empty."""
+
 def runner_stop(runner: Runner, /) -> None: ...
-def script_new(program: Program, actions: bytes, calls: bytes, uses: bytes, /) -> Script: ...
+def script_new(program: Program, actions: bytes, calls: bytes, uses: bytes, /) -> Script:
+    """Pairs a program with the native calls that enqueue its steps; see csrc/queue.h."""
+
 def queue_run(
     guard: Guard,
     script: Script,
@@ -164,28 +223,30 @@ def queue_run(
     counts: tuple[int, ...] | None = None,
     /,
 ) -> bool:
-    """Enqueues a call, and returns False if the guard has failed.
+    """Enqueues a call on a device's stream. Returns False if the guard has failed.
 
-    `step` enqueues a step that has no native calls. It gets the step's index, the chunk, and the
-    operands' addresses and lengths.
+    The core calls `step` to enqueue any step that has no native calls. `step` gets the step's
+    index, the chunk, and the operands' addresses and lengths.
     """
 
 def inspect(
     request: Hashable, tensors: list[Any], inputs: int, by_size: bool, layout: Any, device: Any, /
 ) -> tuple[Hashable, list[int] | None]:
-    """A call's key, and its tensors' addresses if all are plain and no output may overlap an input.
+    """Returns the key under which a call's routine is cached, and the tensors' addresses.
 
-    The key has the request and each tensor's dtype, and with `by_size` its number of elements.
+    The key has the request and each tensor's dtype, and with `by_size` its number of elements. The
+    addresses are None if a tensor needs a stand-in, or if an output may overlap an input.
     """
 
 def split_counts(
     input_shape: Any, sends: Any, output_shape: Any, receives: Any, ranks: int, /
 ) -> tuple[int, ...] | None:
-    """The counts of an all-to-all whose splits are in rows, or None if the splits do not fit."""
+    """Turns an all-to-all's splits from rows into elements. Returns None if they do not fit."""
 
-def queue_call(call: bytes, stream: int, first: int, second: int, /) -> bool: ...
+def queue_call(call: bytes, stream: int, first: int, second: int, /) -> bool:
+    """Makes one native call on a stream, such as a wait for a counter, with two given arguments."""
 
-# Each of one or two terms is a source and its stride, picks, weights or 0, and their columns.
+# Each of the one or two terms is (source, stride, picks, weights or 0, columns); see csrc/rows.h.
 def rows_sum(
     dtype: str, out: int, stride: int, rows: int, width: int, /, *terms: tuple[int, ...]
 ) -> None: ...

@@ -1,7 +1,7 @@
-"""Makes a group from a store, a rank and a size: for torch, or for the user directly.
+"""Makes a group from a store, a rank and a size, for torch or directly for the user.
 
 A group that `new_group` makes under a hetccl world joins the world's job, whose processes have
-already met. Any other group starts a job of its own, with whoever comes to its store.
+already met. Any other group starts a job of its own with the processes that share its store.
 """
 
 from __future__ import annotations
@@ -49,9 +49,9 @@ class ProcessGroupHetccl(Group):
 def create_group(
     request: Any, pg_options: Any, device_id: torch.device | None, is_world: bool
 ) -> Group:
-    """What torch calls for each group whose backend is "hetccl"."""
-    # torch wraps the user's store in the group's name, and that in a device type. The device type
-    # differs between vendors, so it is left out of the keys.
+    """Makes the group for an `init_process_group` or `new_group` whose backend is "hetccl"."""
+    # torch wraps the user's store in two PrefixStores: the group's name, and then a device type.
+    # The device type differs between vendors, so hetccl's keys must leave it out.
     named = request.store.underlying_store
     given = named.underlying_store
     ranks, timeout = list(request.global_ranks_in_group), request.timeout.total_seconds()
@@ -62,7 +62,8 @@ def create_group(
     if is_subgroup and isinstance(world := dist.group.WORLD, Group):
         job = world.job
     else:
-        # The world's name counts this process's tries at making it, so it may differ too.
+        # The world's name counts this process's attempts to make a world, so it may differ between
+        # ranks. The world's keys leave that name out too.
         store = given if is_world else named
         device_id = device_id or _worlds_device()
         job = Job(store, ranks, rank, timeout, device_id, one_launch=is_world or is_subgroup)

@@ -1,7 +1,7 @@
-"""What DistributedDataParallel needs from a backend that is written in Python.
+"""What DistributedDataParallel needs from a c10d backend that is written in Python.
 
-Its reducer is C++, so it can hold neither a Python exception nor the Python half of a Work. Nothing
-in a call says that it is DDP's, so these functions look at the stack.
+DDP's reducer is C++, so it keeps neither a Python exception nor the Python half of a Work. Nothing
+in a call's arguments says that DDP made it, so these functions look at the stack.
 """
 
 from __future__ import annotations
@@ -17,19 +17,20 @@ _KNOWN_CALLERS = "hetccl.", "torch.distributed.algorithms.ddp_comm_hooks."
 
 
 def is_for_join() -> bool:
-    """Whether DDP's Join is making this call. It keeps only the C++ half of the call's Work.
+    """Whether DDP's Join is making the current call.
 
-    If the Python half were freed, waiting for that Work would never return.
+    Join keeps only the C++ half of the call's Work. If the Python half were freed, waiting for that
+    Work would never return.
     """
     callers = islice(traceback.walk_stack(sys._getframe()), 8)
     return any(frame.f_code.co_name == "notify_join_context" for frame, _ in callers)
 
 
 def raise_failure_from_backward(finish: Callable[[], None]) -> None:
-    """If the reducer is asking for a future, makes `backward()` raise what `finish` raises.
+    """If DDP's reducer is asking for a future, makes `backward()` raise what `finish` raises.
 
     The reducer waits for its futures at the end of the backward pass, and turns any failure into a
-    plain RuntimeError. This wait comes just before that one.
+    plain RuntimeError. `finish` runs just before that wait, so hetccl's error keeps its type.
     """
     if is_in_backward() and _is_for_reducer():
         call_after_backward(finish)
@@ -42,7 +43,7 @@ def _is_for_reducer() -> bool:
         # A user's hook may start a call that is meant to end after the pass.
         if not frame.f_globals.get("__name__", "").startswith(_KNOWN_CALLERS):
             return False
-    # Activation checkpointing runs passes inside the pass, and those must not wait.
+    # Activation checkpointing runs nested backward passes, which must not wait.
     return not any(
         frame.f_globals.get("__name__") == "torch.autograd.function" for frame in callers
     )

@@ -1,6 +1,6 @@
-"""`monitored_barrier`: the first rank hears from each of the others, and names those it did not.
+"""`monitored_barrier`: rank 0 waits for a message from each rank, and names any that is absent.
 
-The errors begin with Gloo's words, which programs look for.
+The errors begin with Gloo's words, because programs look for those.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ..errors import CallTimeoutError, HetcclError
 from ..executor.pending import Pending
 
 RESERVED_TAG = -(1 << 63)
-# The other ranks outwait the first by this much, so that they hear whom it names.
+# The other ranks wait this much longer than rank 0, so that they learn which ranks it names.
 _VERDICT_SECONDS = 2.0
 
 

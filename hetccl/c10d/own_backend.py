@@ -1,4 +1,4 @@
-"""What `group._get_backend(device)` gives where no vendor's library spans the group."""
+"""What `group._get_backend(device)` returns when no vendor's library spans the group."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ..common.constants import NAME
 
 
 class OwnBackend:
+    """A minimal c10d backend, with only the methods that frameworks use to inspect a group."""
+
     supports_splitting = supports_coalescing = supports_shrinking = False
     supports_time_estimate = False
 
@@ -45,5 +47,7 @@ class OwnBackend:
 
 
 class OwnHostBackend(OwnBackend):
-    # Up to torch 2.13, `_set_pg_timeout` passes over a backend that is neither Gloo nor NCCL.
+    """An OwnBackend that passes for Gloo's in `isinstance`."""
+
+    # Up to torch 2.13, `_set_pg_timeout` skips a backend that is neither Gloo nor NCCL.
     __class__: Any = dist.ProcessGroupGloo

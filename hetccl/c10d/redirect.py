@@ -1,4 +1,7 @@
-"""Sends the requests for default, NCCL and HCCL groups to hetccl. Runs inside `import torch`."""
+"""Redirects a program's default, NCCL and HCCL groups to hetccl, with no change to the program.
+
+This runs inside `import torch`.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +27,10 @@ def install() -> None:
 
 
 def _redirect_names() -> None:
-    """torch parses every request with `Backend(name)`, just before it acts on it.
+    """Patches `Backend(name)`, with which torch parses every request just before acting on it.
 
-    The functions above that call are held by name all over, and torch_npu wraps them and replaces
-    the one below it, before or after this runs.
+    No other function is safe to patch. Programs import torch's public ones by name, and torch_npu
+    wraps those and replaces the private one that they call, either before or after this runs.
     """
     parse = dist.Backend.__new__
 
@@ -43,12 +46,19 @@ def _redirect_names() -> None:
 
 
 def _is_redirected(request: str) -> bool:
-    """A hetccl group takes CPU tensors too, so it replaces the whole of "cpu:gloo,cuda:nccl"."""
+    """Whether any backend in a request such as "cpu:gloo,cuda:nccl" is redirected.
+
+    A hetccl group takes CPU tensors too, so it replaces the whole request.
+    """
     return any(pair.split(":", 1)[-1].strip() in _REDIRECTED for pair in request.split(","))
 
 
 def _allow_a_world_of_one() -> None:
-    """Decided only when the group is made: a program that saw RANK would not start its workers."""
+    """Lets a program that no launcher started make a world of one rank.
+
+    This patches the env:// rendezvous, and does not set RANK. A program that starts its own workers
+    would not start them if it saw RANK.
+    """
     from_environment = rendezvous_handlers["env"]
 
     def meet(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:

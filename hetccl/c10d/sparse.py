@@ -1,6 +1,6 @@
-"""All-reduce of sparse tensors, as a dense one over the entries that any rank has.
+"""All-reduce of sparse tensors, done as a dense all-reduce over the entries that any rank has.
 
-So all vendors get the same bits, which they would not if each summed every rank's values.
+This gives every vendor the same bits. Gathering all values and summing them on each rank would not.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _MOST_DIMENSIONS = 64
 
 
 def all_reduce(group: Any, tensor: Tensor, op: Any, timeout: timedelta) -> None:
-    """Blocks the host, since the sizes of the later steps depend on the peers' entries."""
+    """Reduces `tensor` in place. It blocks the host, as later steps' sizes depend on the peers."""
     if tensor.layout != torch.sparse_coo:
         raise ValueError(f"a tensor has layout {tensor.layout}; convert it with to_sparse_coo()")
     if op.op not in (ReduceOp.SUM, ReduceOp.AVG, ReduceOp.PREMUL_SUM):
@@ -31,7 +31,7 @@ def all_reduce(group: Any, tensor: Tensor, op: Any, timeout: timedelta) -> None:
         padded[: len(indices)] = indices
         gathered = _gathered(group, padded, timeout)
         everyones = torch.cat([rows[:n] for rows, n in zip(gathered, counts, strict=True)])
-        # An entry's place in the flattened tensor orders it as a coalesced tensor does.
+        # Sorting entries by their index in the flattened tensor gives the coalesced order.
         steps = torch.empty(mine.shape[: mine.sparse_dim()], device="meta").stride()
         places = (everyones * everyones.new_tensor(steps)).sum(1)
         union, slots = places.unique(return_inverse=True)
@@ -49,6 +49,7 @@ def all_reduce(group: Any, tensor: Tensor, op: Any, timeout: timedelta) -> None:
 
 
 def _entries_of_each(group: Any, mine: Tensor, timeout: timedelta) -> list[int]:
+    """Every rank's number of entries. Fails the group if the ranks' shapes differ."""
     sizes = [*mine.shape, *[-1] * (_MOST_DIMENSIONS - mine.dim())]
     outline = torch.tensor([len(mine.values()), mine.sparse_dim(), *sizes], device="cpu")
     outlines = _gathered(group, outline, timeout).tolist()

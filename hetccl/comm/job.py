@@ -1,4 +1,7 @@
-"""A set of processes that have met: their cards, their control tree, and their groups."""
+"""A job: the processes that have met on one store, with their control tree and their groups.
+
+This module also ends the process's jobs when it exits, and disowns them in a forked child.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ from ..link.budget import Budget, Bytes, budget
 from .communicator import Communicator, Services
 from .startup import Startup
 
-# Those that are open in this process.
+# The jobs that are open in this process.
 _jobs: list[Job] = []
 
 
@@ -45,7 +48,7 @@ def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
 
 
 def _let_callbacks_end() -> None:
-    """They may have collectives still to make."""
+    """Waits for futures' callbacks, which may still have collectives to make."""
     with suppress(HetcclError):
         await_callbacks()
 
@@ -55,6 +58,7 @@ def _groups_of_all_jobs() -> list[tuple[Job, Communicator]]:
 
 
 def _after_main(error: BaseException | None) -> None:
+    """Runs when the main program ends. An uncaught exception fails every group."""
     if not error:
         return _let_callbacks_end()
     for _, group in _groups_of_all_jobs():
@@ -64,7 +68,7 @@ def _after_main(error: BaseException | None) -> None:
 def _destroy_all() -> None:
     _let_callbacks_end()
     groups = _groups_of_all_jobs()
-    # All leave before any is closed, since a peer may be waiting in any of them.
+    # Leave every group before closing any, since a peer may be waiting in any of them.
     for _, group in groups:
         group.leave()
     for job, group in reversed(groups):
@@ -72,7 +76,7 @@ def _destroy_all() -> None:
 
 
 def _disown_all() -> None:
-    """A forked child never frees its parent's jobs: their destructors would act on the peers."""
+    """Leaks the parent's jobs in a forked child, where destructors would disturb the peers."""
     for job in _jobs:
         job.disown()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(job))
@@ -83,7 +87,11 @@ os.register_at_fork(after_in_child=_disown_all)
 
 
 class Job:
-    """Lives until the last of its groups is destroyed."""
+    """This process's part of a job. It lives until the last of its groups is destroyed.
+
+    The groups share the job's backend, listener and control tree. The job passes the tree's notices
+    and the listener's connections on to the right group.
+    """
 
     def __init__(
         self,
@@ -94,7 +102,10 @@ class Job:
         device_id: torch.device | None,
         one_launch: bool,
     ) -> None:
-        """Meets the other `ranks` on the store. Those of `one_launch` share a default group."""
+        """Meets the other `ranks` on the store.
+
+        `one_launch` says that the ranks share a default group, and so must have one topology file.
+        """
         warn_if_untested()
         self._rank, self._pid = rank, os.getpid()
         self._groups: dict[str, Communicator] = {}
@@ -113,12 +124,14 @@ class Job:
         self._services = Services(
             start.backend, start.listener, start.control, self._dump_on_failure
         )
-        # torch keeps only the C++ half of a store that is written in Python, so the root is kept.
+        # torch keeps only the C++ half of a store that is written in Python. So hold the innermost
+        # store, to keep its Python half alive.
         self._stores = [this.store, without_prefixes(store)]
         start.listener.handlers["link"] = self._answer
         start.listener.on_error = self._fail_to_listen
         budget.limit = Bytes(start.settings.device_memory, start.settings.host_memory)
-        # A later job knows fewer of the ranks that share this host's cores.
+        # Only the first job sizes the thread pool. A later job may know fewer of the ranks that
+        # share this host's cores.
         if not _jobs:
             _core.pool_resize(self._peer_infos[rank].threads)
         _jobs.append(self)
@@ -135,6 +148,11 @@ class Job:
         own: Budget | None = None,
         is_bulk: bool = False,
     ) -> Communicator:
+        """Makes a group of `ranks`, all of which must call this.
+
+        `own` is a memory budget to use in place of the process's. With `is_bulk`, the group's
+        traffic gives way to that of other groups.
+        """
         if os.getpid() != self._pid:
             raise next(iter(self._groups.values())).health.error()
         with self._lock:
@@ -151,7 +169,7 @@ class Job:
             group.assemble(self._stores[0], pg_options, own or budget, is_bulk)
         except BaseException as error:
             if isinstance(error, HetcclError) and error.ranks:
-                # Peers that got further must blame the same ranks, and not this one.
+                # Peers that got further must blame the ranks at fault, and not this rank.
                 group.health.fail(type(error), str(error), error.ranks)
             group.health.fail_on(error, "making the group")
             self._forget(group)
@@ -163,7 +181,8 @@ class Job:
         # A group is destroyed once, however many threads and signal handlers ask.
         if os.getpid() != self._pid or not self._undestroyed.pop(group.name, None):
             return
-        # In a `finally` or a handler: the peers may be waiting elsewhere, so do not wait for them.
+        # The caller is in a `finally` or an `except`. The peers may be waiting in another call, so
+        # fail the group and do not wait for them.
         if (error := exiting.error_in_hand()) and group.busy:
             group.health.fail_here(f"ended with {error!r}")
         try:
@@ -177,7 +196,7 @@ class Job:
             group.health.log_if_unheard(math.inf)
 
     def destroy_later(self, group: Communicator) -> None:
-        """For the garbage collector, which may run on any thread and under any lock."""
+        """Destroys a group on a new thread, since the garbage collector may hold any lock."""
         if group.name in self._undestroyed:
             ending = partial(self.destroy_group, group)
             threading.Thread(target=ending, name="hetccl-end", daemon=False).start()
@@ -206,7 +225,7 @@ class Job:
         return found.monitor.recorder.last() if found else (0, "")
 
     def partners(self, group: str) -> list[int]:
-        """The world ranks with which this one has a send or receive outstanding in the group."""
+        """The world ranks with which this rank has a send or receive outstanding in the group."""
         found = self._groups.get(group)
         transfers = found.state()["transfers"] if found else []
         return sorted({each["peer"] for each in transfers} - {None})
@@ -215,7 +234,10 @@ class Job:
         return [group for group in list(self._groups.values()) if group.assembled.is_set()]
 
     def _dump_on_failure(self) -> None:
-        """Later failures only follow from the first, unless the program goes on to a new group."""
+        """Writes a dump for the first failure only, since later ones follow from it.
+
+        Making a new group shows that the program has recovered, and allows another dump.
+        """
         with self._lock:
             has_dumped, self._has_dumped = self._has_dumped, True
         try:
@@ -229,12 +251,14 @@ class Job:
             group.health.fail_on(error, "accepting a connection")
 
     def _answer(self, connection: Connection, hello: Message) -> None:
-        # The caller finished making the group, so this rank has at least begun to.
+        """Passes a peer's request for a link to its group, once that group is ready."""
+        # The peer has finished making the group, so this rank has at least begun to make it.
         while group := self._groups.get(hello["group"]):
             if group.assembled.wait(0.1):
                 return group.links.answer(connection, hello)
 
     def _forget(self, group: Communicator) -> None:
+        """Drops a group, and closes the job if no group is left."""
         with self._lock:
             self._groups.pop(group.name, None)
             if self._groups or self not in _jobs:

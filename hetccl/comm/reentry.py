@@ -1,7 +1,8 @@
-"""Lets a signal handler, or a finalizer, destroy a group while its thread is inside hetccl.
+"""Lets a signal handler or a finalizer destroy a group while its thread is inside hetccl.
 
-The interrupted code cannot go on until the handler returns. It may hold the locks that destroying
-needs, and it still uses the memory that destroying frees. So another thread does the destroying.
+The interrupted code cannot continue until the handler returns. That code may hold locks that
+destroying the group needs, and may still use memory that would be freed. So another thread destroys
+the group.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from functools import partial
 
 from .communicator import Communicator
 
-# Every call, wait and change of a group's state has a frame of one of these modules.
+# Whenever a thread makes a call, waits, or changes a group, one of these modules is on its stack.
 _ENGINE = {
     f"hetccl.{name}"
     for name in (
@@ -26,12 +27,15 @@ _ENGINE = {
         "c10d.work",
     )
 }
-# A call that is about to end gets this long before its group is failed.
+# How long an interrupted call has to end by itself, before its group is failed.
 _GRACE_SECONDS = 0.5
 
 
 def end_safely(end: Callable[[], None], *groups: Communicator) -> None:
-    """Calls `end`, which destroys the groups. After an interruption it may return first."""
+    """Calls `end`, which destroys `groups`.
+
+    If the caller has interrupted hetccl, `end` runs on another thread and may outlast this call.
+    """
     if not _has_interrupted_hetccl():
         return end()
     ender = _started(end)

@@ -1,6 +1,7 @@
-"""How a process meets the others of its job.
+"""Start-up: how a process meets the other processes of its job.
 
-It joins the control tree first, so that a death during the slower steps is noticed at once.
+A process joins the control tree first, so that a death during the slower steps is noticed at once.
+It then opens its device, and exchanges peer info with all ranks through the store.
 """
 
 from __future__ import annotations
@@ -40,7 +41,10 @@ _PROBE_SECONDS = 0.5
 
 
 class Startup:
-    """What it opens goes into `resources`."""
+    """One process's start-up. Whatever it opens is added to `resources`, for the job to close.
+
+    After `meet`, it has the job's `settings`, `listener`, `control` and `backend`.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class Startup:
     def meet(
         self, groups: Groups, device_id: torch.device | None, one_launch: bool
     ) -> list[PeerInfo]:
-        """Every rank's card. Ranks of `one_launch` must all have the same topology file."""
+        """Returns every rank's peer info. With `one_launch`, their topology files must agree."""
 
         def introduce() -> dict[str, Any]:
             return asdict(self._peer_info(self._join_tree(groups), device_id))
@@ -71,7 +75,8 @@ class Startup:
         try:
             peer_infos = [PeerInfo.from_json(info) for info in self._rendezvous.exchange(introduce)]
         finally:
-            # It refers back to this object, and that cycle would keep the store's port in use.
+            # The rendezvous refers back to this object. That cycle would keep the store alive, and
+            # its port in use.
             del self._rendezvous
         mine = peer_infos[self._ranks.index(self._rank)]
         if mine.local_name != self.listener.local_name:
@@ -86,6 +91,7 @@ class Startup:
         return peer_infos
 
     def _join_tree(self, groups: Groups) -> Contact:
+        """Starts listening, publishes this rank's contact, and connects to its parent."""
         self.settings = settings = Settings.from_environment(selection.transport_settings())
         # A process has one place in the cluster, whatever its rank is in a later group.
         world = dist.group.WORLD
@@ -93,7 +99,8 @@ class Startup:
         self._locality = Locality(settings, *place)
         if settings.debug:
             show_info()
-        # As NCCL does: a link to each of a thousand peers would pass the usual soft limit.
+        # Raise the limit on open files, as NCCL does. Links to a thousand peers would exceed the
+        # usual soft limit.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.listener = listener = Listener(self._address())
@@ -123,7 +130,8 @@ class Startup:
         return address.address_towards(target or socket.gethostname())
 
     def _attach(self, me: Contact, found: dict[str, Any]) -> None:
-        # Ranks must make the same plans. These three fields are all that versions need share.
+        # Different versions could make plans that do not fit together. Every version must keep the
+        # three fields read here, so that it can report the difference.
         if found["version"] != me.version:
             raise ValueError(
                 f"rank {found['rank']} on {found['host']} runs hetccl {found['version']}, but {me} "
@@ -149,6 +157,7 @@ class Startup:
             raise Failure.of(PeerError, cause, [parent.rank, me.rank]).raised() from None
 
     def _check(self) -> None:
+        """Raises if a rank has died. The rendezvous calls this while it waits."""
         if not self._joined:
             return
         self._probe_children()
@@ -160,7 +169,7 @@ class Startup:
                 raise Failure.of(PeerError, cause, [notice["rank"]]).raised()
 
     def _probe_children(self) -> None:
-        """One that died while it waited for this rank has no connection to show it."""
+        """Looks for children that died before they could connect, as no connection shows that."""
         store, tree = self._generation.store, self.control.tree
         if time.monotonic() < self._next_probe:
             return

@@ -3,7 +3,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* A shorter run than LONG_BYTES fits in the cache, where its reader would like to find it. */
+/* A run shorter than LONG_BYTES fits in the cache, where its reader will find it quickest. */
 enum { LINE = 64, AHEAD = 2048, LONG_BYTES = 4 << 20 };
 
 #if defined(__x86_64__)
@@ -17,7 +17,7 @@ static void write_lines(char *out, const char *in, size_t lines) {
         for (size_t at = 0; at < LINE; at += sizeof(__m128i))
             _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i *)(in + at)));
     }
-    /* Such stores can otherwise be passed by the one that publishes them. */
+    /* Without the fence, the store that publishes the slot could overtake the streaming stores. */
     _mm_sfence();
 }
 #else

@@ -1,10 +1,12 @@
-/* Copies that write past the caches, and so need not fetch the lines that they replace. */
+/* Copies with non-temporal stores. They bypass the caches, so the processor need not first fetch
+ * the lines that they overwrite. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Whether this processor gains by them, over a run of copies that comes to `bytes`. */
+/* Whether bypassing the caches is quicker on this processor, for copies that total `bytes`. */
 bool bypass_pays(size_t bytes);
 
-/* The ranges do not overlap. Any thread that sees a later store of the caller's sees the copy. */
+/* Copies between ranges that do not overlap. The copy is visible to any thread that sees a later
+ * store by the caller. */
 void bypass_copy(char *out, const char *in, size_t bytes);

@@ -1,4 +1,12 @@
-/* A channel is a ring of slots and two counters. A link is one channel in each direction. */
+/* Channels and links, which carry messages between two ranks.
+ *
+ * A channel is a ring of slots and two counters. The sender writes a message to a slot and advances
+ * `filled`; the receiver reads the slot and advances `drained`. A link is one channel in each
+ * direction.
+ *
+ * Two ranks that can share memory use the same slots and counters. Otherwise each rank has its own,
+ * and a "mover" carries the messages between them. A mover is a TCP pump (pump.h) or the RDMA proxy
+ * (relay.h). */
 #pragma once
 #include <stdalign.h>
 
@@ -6,7 +14,7 @@
 
 enum { RING_SLOTS = 4 };
 
-/* Counters start just short of their wrap, so that every job exercises it. */
+/* Counters start just below 2^32, so that every job tests the code that handles their wrap. */
 #define COUNTER_START UINT32_C(0xFFFFFFF0)
 
 typedef struct {
@@ -14,7 +22,8 @@ typedef struct {
     Word sleeping; /* set by a waiter that wants a futex wake */
 } Counter;
 
-/* A device writes `length` and `stamp` with one 64-bit store. */
+/* The header of the message in a slot. A device writes `length` and `stamp` with one 64-bit store.
+ * Only send and receive use the other fields. */
 typedef struct {
     uint32_t length; /* bytes */
     uint32_t stamp;  /* the call's number and signature; for send/receive, the kind of message */
@@ -23,56 +32,65 @@ typedef struct {
     uint64_t transfer;
 } Descriptor;
 
+/* One channel's counters and descriptors. The slots' data lies elsewhere, perhaps on a device. */
 typedef struct {
     Counter filled, drained;
     struct {
         alignas(64) Descriptor descriptor;
-        uint32_t place; /* on a link that trades slots: which of the two rings' this one is now */
+        uint32_t place; /* on a link that trades: the index of this slot's memory in both rings */
     } slots[RING_SLOTS];
-    Word booked; /* for a mover: where `filled` will get to with no further doorbell */
-    Word closed; /* its producer has gone; what that sent can still be read */
+    Word booked; /* tells a mover how far `filled` will advance without another doorbell */
+    Word closed; /* the sender has gone; messages that it has sent can still be read */
 } Ring;
 
-/* Host memory that both ends see: two processes, or a process and its mover. */
+/* A link's shared state, in host memory that two ranks map, or a rank and its mover. */
 typedef struct {
     Ring rings[2];
     alignas(128) Word failed;
 } LinkPage;
 
+/* One rank's end of a link. It sends on the `tx` channel, and receives on the `rx` channel. */
 typedef struct Link {
     LinkPage *page;
     Ring *tx, *rx;
     char *tx_slots, *rx_slots;
     size_t slot_bytes;
     int peer;
-    bool polled;         /* a device bumps the other end's counters, which wakes no thread */
-    bool spins;          /* whatever bumps them runs without this thread's core */
-    bool trades;         /* both rings are one shared array, and both ends are run by the core */
-    bool traded;         /* the next slot to fill came by a trade, so it is in this core's cache */
+    bool polled;         /* the peer's device advances the counters, which wakes no thread */
+    bool spins;          /* a wait may spin, as the other end does not need this thread's core */
+    bool trades;         /* link_trade is allowed: two CPU ranks share both rings as one array */
+    bool traded;         /* the next slot to fill came from a trade, so is in this core's cache */
     bool drafting;       /* the next message to send is partly written */
     atomic_int doorbell; /* an eventfd that wakes the mover, or -1 */
-    atomic_int ringers;  /* threads that may be writing to it */
-    /* Messages that this end has sent and taken, or has queued on a device to send and take. */
+    atomic_int ringers;  /* how many threads may be writing to the doorbell */
+    /* How many messages this end has sent and received, counting those enqueued on a stream. */
     Word sent, received;
-    /* With a mover: by slot, where a message lies that is sent in place, or NULL. */
+    /* The link's TCP pump, or NULL. */
     struct Pump *pump;
+    /* For each slot, the address of a message that the pump sends straight from a tensor, or NULL
+     * if the message is in the slot. */
     const char *lent[RING_SLOTS];
-    bool lending;
-    bool is_bulk; /* its messages yield to those of other links */
-    bool driven;  /* there is no core to spare, so the thread that waits moves its messages */
+    bool lending; /* the current call has lent the pump some of a tensor's memory */
+    bool is_bulk; /* its messages give way to those of other links; see pacer.h */
+    bool driven;  /* an inline link: with no core to spare, the waiting thread moves its messages */
 
-    struct Link *next;    /* in its guard */
+    struct Link *next;    /* the next link in the guard's list */
     int lifeline;         /* a socket that hangs up when the other end goes, or -1 */
     atomic_bool streamed; /* a device stream waits on its counters */
     bool point_to_point;
 } Link;
 
 void link_page_init(LinkPage *page);
+/* Stores a counter's value, and wakes any thread that sleeps on the counter. */
 void counter_set(Counter *counter, uint32_t value);
+/* Tells the link's mover, if it has one, to look for new messages or a failure. */
 void link_ring_doorbell(Link *link);
-/* Once this returns, no thread writes to the doorbell for this link, so it may be closed. */
+/* Detaches the doorbell, and waits until no thread is ringing it for this link. The caller may then
+ * close the eventfd. */
 void link_drop_doorbell(Link *link);
+/* Marks the sender on `rx` as gone, and wakes all waiters. */
 void link_page_close(LinkPage *page, Ring *rx);
+/* Marks the link as failed, for both of the processes that map the page, and wakes all waiters. */
 void link_page_fail(LinkPage *page);
 
 static inline Descriptor *ring_descriptor(Ring *ring, uint32_t number) {
@@ -83,7 +101,7 @@ static inline char *link_slot(const Link *link, char *slots, uint32_t number) {
     return slots + (number % RING_SLOTS) * link->slot_bytes;
 }
 
-/* The counter values that let this end send, or take, its next message. */
+/* The counter values that this end must wait for before it sends, or receives, its next message. */
 static inline uint32_t link_room_target(Link *link) { return link->sent + 1 - RING_SLOTS; }
 static inline uint32_t link_message_target(Link *link) { return link->received + 1; }
 
@@ -95,16 +113,19 @@ static inline bool link_has_message(Link *link) {
     return reached(link->rx->filled.value, link_message_target(link));
 }
 
-/* Where the next message to send, or to take, lies. */
+/* The address of the slot for the next message to send, or to receive. */
 char *link_tx_slot(Link *link);
 char *link_rx_slot(Link *link);
 
-/* Exchanges the memory of those two slots. Both must be this end's, and the first empty.
+/* Swaps the memory of the next slot to send with that of the slot just received. This end must hold
+ * both slots, and the slot to send must be empty.
  *
- * What this core has just read is in its cache, so writing there takes no lines from the peer's. */
+ * The memory just read is in this core's cache, so writing the next message there takes no cache
+ * lines from the peer's core. */
 void link_trade(Link *link);
 
-/* Hand the current slot to the other end. `link_fill` does not tell the mover. */
+/* Both hand the slot just written to the other end. Only `link_publish` also wakes the mover. */
 void link_fill(Link *link, Descriptor descriptor);
 void link_publish(Link *link, Descriptor descriptor);
+/* Gives the slot just read back to the sender. */
 void link_release(Link *link);

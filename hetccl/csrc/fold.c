@@ -7,10 +7,11 @@
 #include "bypass.h"
 #include "pool.h"
 
-/* A block stays in the first-level cache between its passes. A piece is one thread's turn. */
+/* A fold is cut into pieces of PIECE_BYTES, which the pool's threads take one at a time. A piece is
+ * reduced in blocks of BLOCK elements, which stay in the first-level cache between passes. */
 enum { BLOCK = 1024, PIECE_BYTES = 128 << 10, CACHED_BYTES = 2 << 20 };
 
-/* The loader picks the widest version that the processor runs. */
+/* A kernel is compiled for several vector widths, and the loader picks the widest that works. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
 #define KERNEL __attribute__((target_clones("avx512f", "avx2", "default"))) static void
 #else
@@ -19,12 +20,13 @@ enum { BLOCK = 1024, PIECE_BYTES = 128 << 10, CACHED_BYTES = 2 << 20 };
 
 #define EACH _Pragma("omp simd") for (size_t i = 0; i < count; i++)
 
-/* The hardware's prefetcher stops at each page, and is slow to pull lines from another core.
- * Lines are taken for writing, since a slot that has been read is soon written. But a Xeon is a
- * quarter quicker if it reads them into its second-level cache, which takes more misses at once. */
+/* The kernels prefetch, because the hardware's prefetcher stops at each page and is slow to pull
+ * lines from another core. They prefetch for writing, since a slot that has been read is soon
+ * written. But a Xeon is a quarter quicker if it reads sources into its second-level cache, which
+ * can have more misses outstanding. */
 enum { LINE = 64, AHEAD = 2048 };
 #if defined(__x86_64__)
-/* Compilers emit this only for a named processor. Those that lack it do nothing. */
+/* Compilers emit prefetchw only for a named processor. Processors that lack it ignore it. */
 #define PREFETCH(pointer) __asm__("prefetchw (%0)" : : "r"((uintptr_t)(pointer) + AHEAD))
 #define IS_INTEL __builtin_cpu_is("intel")
 #else
@@ -67,7 +69,7 @@ static inline void prefetch_source(const void *pointer, bool intel) {
         }                                                             \
     }
 
-/* A NaN wins, as in torch.minimum and torch.maximum. */
+/* MIN and MAX propagate a NaN, as torch.minimum and torch.maximum do. */
 #define FLOAT_KERNELS(id, type)                         \
     COMBINE(sum_##id, type, a + b)                      \
     COMBINE(product_##id, type, a *b)                   \
@@ -75,7 +77,7 @@ static inline void prefetch_source(const void *pointer, bool intel) {
     COMBINE(max_##id, type, (a > b) | (a != a) ? a : b) \
     AVERAGE(average_##id, type, a *(type)(1.0 / ranks))
 
-/* Sums and products wrap, so they are done unsigned and serve both signs. */
+/* Sums and products wrap, so one unsigned kernel serves both signed and unsigned types. */
 #define WRAPPING_KERNELS(bits)                          \
     COMBINE(sum_##bits, uint##bits##_t, a + b)          \
     COMBINE(product_##bits, uint##bits##_t, 1u * a * b) \
@@ -100,7 +102,7 @@ ORDERED_KERNELS(i16, int16_t)
 ORDERED_KERNELS(i32, int32_t)
 ORDERED_KERNELS(i64, int64_t)
 
-/* Beats memcpy when one side is in another core's cache, as a short message's slot is. */
+/* A copy that beats memcpy when one side is in another core's cache, as a short message's is. */
 KERNEL copy_lines(char *out, const char *in, size_t bytes) {
     const bool intel = IS_INTEL;
     for (; bytes >= LINE; bytes -= LINE, out += LINE, in += LINE) {
@@ -151,8 +153,8 @@ KERNEL narrow_f16(void *out, const void *in, size_t count) {
     EACH {
         uint32_t bits = bits_of(((const float *)in)[i]), size = bits & 0x7FFFFFFF;
         uint32_t half = (size - HALF_REBIAS + 0xFFF + (size >> HALF_SHIFT & 1)) >> HALF_SHIFT;
-        /* Beside 0.5, float32's step is 2^-24, a subnormal half's; the addition does the rounding.
-         */
+        /* Near 0.5, float32 values are 2^-24 apart, as subnormal halves are. So adding 0.5 does the
+         * rounding. */
         uint32_t subnormal = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
         half = size < bits_of(0x1p-14f) ? subnormal : half;
         half = size >= bits_of(65520.0f) ? 0x7C00 : half;
@@ -198,7 +200,8 @@ bool arithmetic_find(Arithmetic *arithmetic, const char *dtype, const char *op) 
     return false;
 }
 
-/* One source's block, ready to combine: in place if it needs no change, else in `spare`. */
+/* Returns one source's block, ready to combine. A block that must be widened or scaled is written
+ * to `spare`; any other is used where it lies. */
 static const void *operand(const Fold *fold, int source, size_t offset, size_t count, void *spare) {
     const void *values = fold->places[source] + offset;
     if (fold->halved && fold->halved[source]) {
@@ -215,6 +218,7 @@ static const void *operand(const Fold *fold, int source, size_t offset, size_t c
     return values;
 }
 
+/* Rounds a float32 block to bfloat16, and writes the rounded values to every target. */
 static void write_halved(const Fold *fold, size_t first, size_t count, const void *values) {
     alignas(64) uint16_t rounded[BLOCK];
     char *const *targets = fold->places + fold->sources;

@@ -7,6 +7,7 @@ typedef void (*Combine)(void *out, const void *a, const void *b, size_t count);
 typedef void (*Convert)(void *out, const void *in, size_t count);
 typedef void (*Average)(void *out, const void *in, size_t count, int ranks);
 
+/* The kernels for one dtype and one reduction. */
 typedef struct {
     size_t itemsize;
     Combine combine;
@@ -14,20 +15,22 @@ typedef struct {
     Convert widen, narrow; /* 16-bit floats are combined as float32 */
 } Arithmetic;
 
-/* Returns false if there is no such reduction. */
+/* Looks up the kernels for a dtype and an op. Returns false if there is no such reduction. */
 bool arithmetic_find(Arithmetic *arithmetic, const char *dtype, const char *op);
 
+/* One fold: `count` elements of the sources are reduced in order, and written to each target. */
 typedef struct {
     const Arithmetic *arithmetic;
     size_t count;
     int sources, targets;
     char **places;      /* sources, then targets; a target may be one of the sources */
-    const bool *scaled; /* by source */
-    bool divide;
+    const bool *scaled; /* for each source, whether to average it over `ranks` before reducing */
+    bool divide;        /* whether to average the result over `ranks` */
     int ranks;
-    /* By place, or NULL: bfloat16 in a float32 fold. One such target rounds the result for all. */
+    /* For each place, whether it holds bfloat16 although the fold is in float32; or NULL if none
+     * does. If any target is bfloat16, all targets get the rounded result. */
     const bool *halved;
-    bool bypasses; /* a plain copy is to write past the cache */
+    bool bypasses; /* a plain copy should bypass the cache; see bypass.h */
 } Fold;
 
 void fold_run(const Fold *fold);

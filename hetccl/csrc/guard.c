@@ -8,11 +8,13 @@
 #include "pump.h"
 
 enum { PAUSES = 64 };
-/* A system call evicts the caller's working set, which costs more than a short wait does. */
+/* A wait spins without yielding for BUSY_NS. A system call would evict the caller's working set
+ * from the cache, which costs more than a short wait does. */
 #define BUSY_NS (100 * MICROSECOND)
 #define SPIN_NS (200 * MICROSECOND)
 #define CHECK_NS (20 * MILLISECOND)
-/* Released streams write garbage, so the marks and the abort get this long to reach the peers. */
+/* How long the watchdog waits before it releases a failed group's stream. A released stream writes
+ * garbage, so news of the failure must reach the peers first. */
 #define GRACE_NS (200 * MILLISECOND)
 #define FAR_AHEAD (UINT32_C(1) << 30)
 
@@ -57,7 +59,7 @@ bool guard_time_call(Guard *guard, uint32_t number, int64_t ns) {
     if (!own) return false;
     *own = (OwnTimeout){NULL, number, ns};
     pthread_mutex_lock(&lock);
-    timeout_locked(guard); /* drops those of calls that have finished */
+    timeout_locked(guard); /* drops the timeouts of calls that have finished */
     OwnTimeout *last = guard->own_timeouts;
     while (last && last->next) last = last->next;
     if (last)
@@ -98,7 +100,8 @@ void guard_add(Guard *guard, Link *link) {
     if (guard->failure) mark_failed(link);
 }
 
-/* Spins, then yields, then sleeps: quick when the peer runs, and kind when it needs this core. */
+/* One pause in a wait. It yields at first, which is quick when the peer is running. After SPIN_NS
+ * it sleeps, in case the peer needs this core. */
 static void relax(Counter *counter, uint32_t seen, bool polled, int64_t waited_ns) {
     if (waited_ns < SPIN_NS) {
         sched_yield();
@@ -121,7 +124,7 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
     if (link->driven ? !reached(counter->value, target) : !spin(counter, target)) {
         int64_t start = now_ns(), next_check = CHECK_NS;
         while (!guard->failure && !link->page->failed) {
-            /* Read first: a peer that closes has already made its last bump. */
+            /* Read `closed` before the counter: a peer advances its counters before it closes. */
             bool closed = link->rx->closed;
             uint32_t seen = counter->value;
             if (reached(seen, target)) break;
@@ -148,7 +151,8 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
 }
 
 bool counter_wait(Counter *counter, uint32_t target, bool polled, int64_t ns) {
-    /* Python waits in slices, and a long wait must not begin to spin again at each. */
+    /* Python waits in short slices. Remember the last slice, so that a long wait does not start
+     * spinning again with each one. */
     static _Thread_local struct {
         Counter *counter;
         uint32_t target;
@@ -189,6 +193,7 @@ void guard_wait_activity(Guard *guard, uint32_t seen, int64_t waited_ns, int64_t
     }
 }
 
+/* Fails the guard if the peer has failed, or has gone while a stream still waits for it. */
 static void watch_link(Guard *guard, Link *link) {
     struct pollfd lifeline = {link->lifeline, POLLRDHUP, 0};
     if (!link->rx->closed && link->lifeline >= 0 && poll(&lifeline, 1, 0) > 0)
@@ -200,6 +205,7 @@ static void watch_link(Guard *guard, Link *link) {
         fail_locked(guard, PEER_CLOSED, link->peer);
 }
 
+/* Times out a stream that has stopped finishing calls, and releases a failed group's stream. */
 static void watch_stream(Guard *guard, int64_t now) {
     uint32_t finished = *guard->finished;
     bool idle = finished == guard->enqueued;
@@ -209,8 +215,9 @@ static void watch_stream(Guard *guard, int64_t now) {
     if (!guard->failure) return;
     if (!guard->failed_at) guard->failed_at = now;
     if (idle || now - guard->failed_at < GRACE_NS) return;
-    /* Again on every round, since the peer's stream may still write these counters. CUDA's wait
-     * wraps and HIP's does not, so the rounds take turns with the value that frees each. */
+    /* Release the stream by setting its counters far ahead. This is repeated every round, since the
+     * peer's stream may overwrite them. CUDA's wait compares with wrap-around and HIP's does not,
+     * so the rounds alternate between the values that free each. */
     bool wraps = guard->releases++ % 2 == 0;
     for (Link *link = guard->links; link; link = link->next) {
         if (!link->streamed) continue;
@@ -235,7 +242,7 @@ static void *watchdog(void *unused) {
     return NULL;
 }
 
-/* A forked child has none of these threads, and must not touch its parent's links. */
+/* For a forked child, which has no watchdog and must not touch its parent's links. */
 void guard_forget_all(void) {
     pthread_mutex_init(&lock, NULL);
     for (; guards; guards = guards->next) {

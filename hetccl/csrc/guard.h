@@ -1,13 +1,15 @@
-/* A guard holds one group's links and its failure. Every wait goes through it, so every wait ends.
+/* A guard is the core's record of one group's links, timeout and failure. Every wait goes through
+ * the guard, so a failure or a timeout ends every wait.
  *
- * A native thread, the watchdog, watches all guards. It needs no GIL, so it frees a stuck stream
- * even when the caller blocks in the driver while holding that. */
+ * One native thread, the watchdog, watches all guards. It needs no GIL, so it can release a stuck
+ * stream even while the caller is blocked in the GPU's driver with the GIL held. */
 #pragma once
 #include "channel.h"
 
+/* Why a guard has failed. */
 typedef enum {
     OK,
-    ABORTED, /* by Python, which knows why */
+    ABORTED, /* by Python, which keeps the reason */
     TIMED_OUT,
     PEER_CLOSED,
     PEER_FAILED,
@@ -23,53 +25,59 @@ typedef struct OwnTimeout {
 } OwnTimeout;
 
 typedef struct Guard {
-    _Atomic uint64_t failure; /* the cause, and above it the peer; only the first is kept */
+    _Atomic uint64_t failure; /* the first failure: its Cause, and the peer in the high 32 bits */
     _Atomic int64_t timeout_ns;
     OwnTimeout *_Atomic own_timeouts; /* in the order of their calls */
     Word retired;                     /* calls that the host has finished */
     uint32_t failed_in;               /* the oldest call that was unfinished at the failure */
-    Counter bell;           /* rung to wake the thread that drives send and receive */
+    Counter bell;           /* advanced to wake a thread that waits in guard_wait_activity */
     Word *_Atomic finished; /* calls that the device stream has finished, or NULL */
-    Word enqueued;          /* calls that it has been given */
+    Word enqueued;          /* calls that have been enqueued on that stream */
     Link *_Atomic links;
 
-    /* The watchdog's own. */
+    /* Only the watchdog uses these fields. */
     struct Guard *next;
     uint32_t last_finished, releases;
     int64_t last_progress, failed_at;
 } Guard;
 
-/* Called now and then in a long wait. Returns true to give up. */
+/* A check that a long wait makes now and then, such as for Ctrl-C. It returns true to give up. */
 typedef struct {
     bool (*check)(void *context);
     void *context;
 } Interrupt;
 
+/* Puts the guard under the watchdog, which it starts if need be. Returns 0 or an errno. */
 int guard_open(Guard *guard);
 void guard_close(Guard *guard);
 void guard_add(Guard *guard, Link *link);
 void guard_forget_all(void);
+/* Records the failure unless there is an earlier one, marks all links, and ends all waits. */
 void guard_fail(Guard *guard, Cause cause, int peer);
 
-/* Fails the guard now if a peer has marked one of its links, and not at the watchdog's next round. */
+/* Fails the guard if a peer has marked one of its links as failed. The watchdog would do the same,
+ * but only on its next round. */
 void guard_poll(Guard *guard);
 
-/* Gives a call that has yet to start its own timeout. Returns false if there is no memory. */
+/* Sets the timeout of one call, which must not have started. Returns false if out of memory. */
 bool guard_time_call(Guard *guard, uint32_t number, int64_t ns);
-/* The oldest unfinished call, and the timeout that it has. A failure stops both from changing. */
+/* The number of the oldest unfinished call, and its timeout. Neither changes after a failure. */
 uint32_t guard_oldest_call(Guard *guard);
 int64_t guard_timeout(Guard *guard);
 
 static inline Cause guard_cause(Guard *guard) { return (Cause)(uint32_t)guard->failure; }
 static inline int guard_peer(Guard *guard) { return (int32_t)(guard->failure >> 32); }
 
-/* Waits for the link's other end to bring a counter to `target`, or fails the guard. */
+/* Waits for the link's other end to bring a counter to `target`. If the peer fails, leaves or takes
+ * too long, this fails the guard. Returns the guard's cause, which is OK on success. */
 Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t target,
                       const Interrupt *interrupt);
 
 /* Waits up to `ns` for a counter of this process. Returns whether it reached `target`. */
 bool counter_wait(Counter *counter, uint32_t target, bool polled, int64_t ns);
 
-/* A number that changes when the bell rings or a send/receive link moves. */
+/* A number that changes when the bell rings, the guard fails, or a send/receive link moves. */
 uint32_t guard_activity(Guard *guard);
+/* Waits up to `ns` for that number to differ from `seen`. `waited_ns` is how long the caller has
+ * already been idle, which sets how often this polls. */
 void guard_wait_activity(Guard *guard, uint32_t seen, int64_t waited_ns, int64_t ns);

@@ -6,14 +6,16 @@
 #include <sys/ioctl.h>
 
 #define WINDOW_NS (700 * MICROSECOND)
-/* After this long with no other traffic, bulk is not held back at all. */
+/* After this long with no other traffic, bulk traffic is not held back at all. */
 #define QUIET_NS (1000 * MILLISECOND)
-/* A socket whose peer has stopped reading takes nothing from the link. */
+/* A socket that has moved nothing for this long is not using the network, so is not counted. */
 #define STALL_NS (10 * MILLISECOND)
-/* Bulk gets a window this often whatever else is sent, which is about 1% of the link. */
+/* However busy the other links are, bulk traffic gets one window this often: about 1% of the
+ * network's rate. */
 #define HUNGER_NS (100 * MILLISECOND)
 #define SAMPLE_NS (10 * MILLISECOND)
 
+/* The bytes in all sockets' send queues, and whether any link that is not bulk is in use. */
 typedef struct {
     int64_t queued, bulk_queued, bulk_delivered;
     bool is_shared;
@@ -47,7 +49,7 @@ void pacer_forget_all(void) {
     outlets = NULL;
 }
 
-static Load survey(const Outlet *asking, int64_t now) {
+static Load current_load(const Outlet *asking, int64_t now) {
     Load load = {0};
     for (Outlet *outlet = outlets; outlet; outlet = outlet->next) {
         int64_t written = outlet->written, written_at = outlet->written_at;
@@ -68,7 +70,8 @@ static Load survey(const Outlet *asking, int64_t now) {
     return load;
 }
 
-/* Only time in which bulk had bytes to send, and had the link to itself, tells the link's rate. */
+/* Updates the estimate of the network's rate. Time counts only if bulk traffic had bytes to send
+ * and had the network nearly to itself. */
 static void measure(Load load, int64_t now) {
     int64_t elapsed = now - pace.asked_at;
     bool is_alone = load.queued - load.bulk_queued <= load.bulk_queued / 4;
@@ -82,7 +85,9 @@ static void measure(Load load, int64_t now) {
     pace.sample_bytes = pace.sample_ns = 0;
 }
 
-/* Bytes on a long path's wire are in nobody's way; and under two segments, acks are delayed. */
+/* How many bytes the send queues may hold. The window includes a round trip, since bytes in flight
+ * on a long path delay nobody. It is at least three segments, since TCP delays its acknowledgements
+ * below two. */
 static int64_t window_of(const Outlet *outlet) {
     struct tcp_info info = {0};
     getsockopt(outlet->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
@@ -94,7 +99,7 @@ static int64_t window_of(const Outlet *outlet) {
 size_t pacer_allowance(Outlet *outlet, size_t wanted) {
     pthread_mutex_lock(&lock);
     int64_t now = now_ns(), room = (int64_t)wanted;
-    Load load = survey(outlet, now);
+    Load load = current_load(outlet, now);
     measure(load, now);
     if (load.is_shared) {
         int64_t window = window_of(outlet);

@@ -1,12 +1,13 @@
-/* Makes bulk traffic over TCP yield to the rest of this process's.
+/* The pacer makes bulk TCP traffic, such as KV transfers, give way to the process's other traffic.
  *
- * While other links are in use, bulk only tops up what all the sockets hold, sent or not, to a
- * window of under a millisecond at the rate that it has measured. So a collective finds little
- * ahead of it, and has the link to itself until its own bytes are nearly gone. */
+ * While other links are in use, a bulk socket may write only if all the sockets together hold less
+ * than a window of unacknowledged bytes. The window is under a millisecond at the measured rate. So
+ * a collective finds little queued ahead of it, and has the network to itself until its own bytes
+ * are nearly gone. */
 #pragma once
 #include "system.h"
 
-/* How long a refused sender waits before it asks again. */
+/* How long a sender that was allowed nothing waits before it asks again. */
 #define PACE_NS (150 * MICROSECOND)
 
 /* One socket's sending side. */
@@ -15,7 +16,7 @@ typedef struct Outlet {
     bool is_bulk;
     _Atomic int64_t written, written_at;
 
-    /* The pacer's own. */
+    /* Only the pacer uses these fields. */
     struct Outlet *next;
     int64_t delivered, delivered_at;
 } Outlet;

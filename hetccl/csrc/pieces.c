@@ -27,7 +27,8 @@ static bool send_piece(Link *link, Pieces *out) {
     return true;
 }
 
-/* A slot from a trade is the quicker to fill, and one is due while both ways have pieces left. */
+/* Whether to delay the next send until a piece arrives. A slot that comes from a trade is quicker
+ * to fill, and a trade is due as long as pieces are flowing both ways. */
 static bool awaits_trade(Link *link, const Pieces *in) {
     bool due = link->trades && link->spins && in->left;
     return due && !link->traded && link->tx->drained.value != link->sent;

@@ -18,7 +18,8 @@ static struct {
     Word round;
     Word sleepers;
     atomic_bool dismissed;
-    /* Holding a claimed piece keeps the job alive, so the job is read only after the claim. */
+    /* A thread reads `work` and `job` only after it has claimed a piece, since pool_run cannot
+     * return while a claimed piece is unfinished. */
     alignas(128) _Atomic int64_t unclaimed;
     alignas(128) _Atomic int64_t unfinished;
 } shared;
@@ -38,7 +39,8 @@ static void *helper(void *unused) {
         uint32_t round = shared.round;
         if (shared.dismissed) return NULL;
         take_pieces();
-        /* The next step of a collective usually follows sooner than a sleeper could be woken. */
+        /* Yield for a while before sleeping: a collective's next step usually comes sooner than a
+         * sleeping thread could be woken. */
         for (int64_t start = now_ns(); shared.round == round;) {
             if (now_ns() - start < 300 * MICROSECOND) {
                 sched_yield();

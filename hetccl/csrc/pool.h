@@ -1,12 +1,15 @@
-/* Helper threads for long copies and reductions, which one core cannot do at memory speed. */
+/* The thread pool shares out long copies and reductions, which one core cannot do at the memory's
+ * full speed. */
 #pragma once
 #include <stddef.h>
 
-/* How many threads may share one job, the caller included. Helpers start with the first long job.
- * If there are now too many, this waits for the job under way and ends them. */
+/* Sets how many threads may share one job, counting the caller. Helper threads start with the first
+ * long job. If too many are running, this waits for the current job and then ends them. */
 void pool_resize(int threads);
 
-/* Calls `work` once for each piece, and returns when all are done. */
+/* Calls `work` once for each piece, and returns when all are done. The caller does them all itself
+ * if the job is short or the pool is busy. */
 void pool_run(void (*work)(const void *job, size_t piece), const void *job, size_t pieces);
 
+/* For a forked child, which has none of the pool's threads. */
 void pool_forget_all(void);

@@ -14,31 +14,34 @@
 
 enum { MIN_STRIPE_BYTES = 256 << 10 };
 
-/* Precedes each stripe on the wire. */
+/* The header that precedes each stripe on the wire. */
 typedef struct {
     Descriptor descriptor;
     uint32_t number, unused;
 } Frame;
 
+/* What a flow did on its turn, or else what it is waiting for. */
 typedef enum {
     MOVED,
     BLOCKED, /* until the socket is ready */
-    POLLING, /* until a counter moves, which wakes nobody */
-    PACED,   /* until the sockets hold less */
+    POLLING, /* until a counter moves, which wakes no thread */
+    PACED,   /* until the pacer allows more */
     IDLE,    /* until the doorbell rings */
 } State;
 
-/* One socket in one direction. */
+/* A flow is one socket of one link, in one direction. */
 typedef struct Flow {
     struct Flow *next;
     Pump *pump;
     int socket, stripe;
+    /* bytes of the current frame and stripe that have been sent or received */
     Frame frame;
     size_t moved; /* bytes of the frame and its stripe */
     uint32_t cursor;
     bool sending, admitted, blocked, ended;
 } Flow;
 
+/* A pump thread. It serves one direction of the k-th socket of every link in the process. */
 typedef struct {
     pthread_mutex_t lock;
     atomic_int lock_wanted;
@@ -51,19 +54,20 @@ typedef struct {
 
 enum { SEND, RECEIVE };
 
+/* The state of one link's sockets. */
 struct Pump {
     Pump *next;
     Link *link;
     int sockets;
     pthread_mutex_t lock;
     int stripes_done[2][RING_SLOTS];
-    uint32_t stripes_admitted[RING_SLOTS]; /* a bit for each */
+    uint32_t stripes_admitted[RING_SLOTS]; /* for each slot, a bit for each stripe */
     atomic_int open_receivers;
     Flow flows[2][MAX_SOCKETS];
     Outlet outlets[MAX_SOCKETS];
 };
 
-/* Held while a pump starts or stops. No mover takes it. */
+/* Held while a pump starts or stops. The pump threads never take this lock. */
 static pthread_mutex_t movers_lock = PTHREAD_MUTEX_INITIALIZER;
 static Mover movers[2][MAX_SOCKETS];
 static Pump *pumps;
@@ -73,7 +77,7 @@ static int stripes_of(const Pump *pump, const Descriptor *descriptor) {
     return stripes < 1 ? 1 : stripes < (uint32_t)pump->sockets ? (int)stripes : pump->sockets;
 }
 
-/* What is left of the flow's stripe, once `done` bytes of it have moved. */
+/* The part of the message that remains of this flow's stripe, once `done` bytes have moved. */
 static struct iovec stripe_rest(const Flow *flow, const char *message, size_t done) {
     size_t length = flow->frame.descriptor.length;
     size_t stripes = (size_t)stripes_of(flow->pump, &flow->frame.descriptor);
@@ -82,7 +86,8 @@ static struct iovec stripe_rest(const Flow *flow, const char *message, size_t do
     return (struct iovec){(char *)message + start, end - start};
 }
 
-/* Counts a stripe, and bumps the counter past each message that now has all of its own. */
+/* Counts a finished stripe, and advances the counter past each message whose stripes are all
+ * done. */
 static void finish_stripe(Flow *flow, int direction, Ring *ring, Counter *counter) {
     Pump *pump = flow->pump;
     int *done = pump->stripes_done[direction];
@@ -102,7 +107,7 @@ static void finish_stripe(Flow *flow, int direction, Ring *ring, Counter *counte
 static bool next_message(Flow *flow) {
     Pump *pump = flow->pump;
     Ring *ring = pump->link->tx;
-    /* The lock keeps `drained` still, and so the descriptors from being reused. */
+    /* The lock stops `drained` from advancing, so the rank cannot reuse these descriptors. */
     pthread_mutex_lock(&pump->lock);
     uint32_t drained = ring->drained.value, filled = ring->filled.value;
     if (flow->cursor - drained > RING_SLOTS) flow->cursor = drained;
@@ -121,7 +126,8 @@ static bool next_message(Flow *flow) {
 static State end_flow(Flow *flow, int direction) {
     flow->ended = true;
     if (direction == RECEIVE && !--flow->pump->open_receivers) {
-        /* The peer can read the last stripe and close before its sender has counted it. */
+        /* The peer may read the last stripe and close before the sending thread has counted that
+         * stripe. Let the count catch up, or the rank would think the message was lost. */
         pump_settle(flow->pump);
         link_page_close(flow->pump->link->page, flow->pump->link->rx);
     }
@@ -164,7 +170,8 @@ static State send_some(Flow *flow) {
     return state;
 }
 
-/* Every message has a first stripe, so on the first socket none is skipped. */
+/* Checks a frame from the peer. Every message has a first stripe, so the first socket must see
+ * every message number in turn. */
 static bool frame_is_plausible(Flow *flow) {
     const Frame *frame = &flow->frame;
     Link *link = flow->pump->link;
@@ -174,8 +181,9 @@ static bool frame_is_plausible(Flow *flow) {
            (flow->stripe || frame->number == flow->cursor++);
 }
 
-/* A stripe that came twice, late, or with another descriptor than its fellows would leave a hole in
- * the message, or write to a slot that is being read. */
+/* Accepts a stripe unless it is repeated, late, or disagrees with the descriptor of the message's
+ * other stripes. Such a stripe would leave a hole in the message, or overwrite a slot that is being
+ * read. */
 static bool admit_stripe(Flow *flow) {
     Pump *pump = flow->pump;
     const Frame *frame = &flow->frame;
@@ -238,6 +246,7 @@ static State advance(Flow *flow, bool sends) {
     return state;
 }
 
+/* The body of a pump thread: gives each flow a turn, and sleeps when none can move. */
 static void *move(void *argument) {
     Mover *mover = argument;
     int64_t last_moved = now_ns();
@@ -273,7 +282,8 @@ static void *move(void *argument) {
         while (mover->lock_wanted) sched_yield();
 
         pthread_mutex_lock(&mover->lock);
-        /* Flows keep their order, but may have come and gone; any that is not found tries again. */
+        /* Match the poll's results to the flows. Flows keep their order, but some may have been
+         * added or removed meanwhile. A flow with no result simply tries again. */
         nfds_t index = 1;
         for (Flow *flow = mover->flows; flow; flow = flow->next) {
             bool found = flow->blocked && index < count && watched[index].fd == flow->socket;
@@ -301,6 +311,7 @@ static int start_mover(Mover *mover, bool sends) {
     return error;
 }
 
+/* Takes a pump thread's lock, and asks the thread to let go of it between rounds. */
 static void pause_mover(Mover *mover) {
     mover->lock_wanted++;
     pthread_mutex_lock(&mover->lock);
@@ -320,9 +331,10 @@ static void stop_unused_movers(void) {
     }
 }
 
+/* An inline link has no receiving thread. */
 static int directions_of(const Pump *pump) { return pump->link->driven ? 1 : 2; }
 
-/* Adds the pump's flows to their movers, or takes them away. */
+/* Adds the pump's flows to their threads, or removes them. */
 static void enrol(Pump *pump, bool joining) {
     for (int k = 0; k < pump->sockets; k++) (joining ? pacer_add : pacer_remove)(&pump->outlets[k]);
     for (int direction = SEND; direction < directions_of(pump); direction++) {
@@ -379,7 +391,7 @@ Pump *pump_start(Link *link, const int *sockets, int count) {
     return error ? NULL : pump;
 }
 
-/* Sends all that the first socket will take. Its mover must be paused. */
+/* Sends all that the first socket will take. The caller must hold the sending thread's lock. */
 static State send_all(Pump *pump, bool *moved) {
     Flow *flow = &pump->flows[SEND][0];
     State state;
@@ -397,7 +409,7 @@ static State push(Pump *pump, bool *moved) {
 }
 
 bool pump_push(Pump *pump) {
-    /* The mover may be in the middle of another link's long message. */
+    /* Do not wait for the lock: the thread may be sending another link's long message. */
     Mover *mover = &movers[SEND][0];
     if (!pump->sockets || pthread_mutex_trylock(&mover->lock)) return false;
     State state = send_all(pump, &(bool){false});
@@ -416,7 +428,7 @@ void pump_drive(Link *links, Counter *counter, uint32_t target, int64_t ns) {
         if (!link->driven || !pump || !pump->sockets) continue;
         bool unsent = link->tx->drained.value != link->sent;
         int events = unsent && push(pump, &moved) == BLOCKED ? POLLOUT : 0;
-        /* One turn, so that the caller gets each message while it is still in the cache. */
+        /* Receive only once, so that the caller reads each message while it is in the cache. */
         Flow *flow = &pump->flows[RECEIVE][0];
         flow->blocked = false;
         State state = advance(flow, false);
@@ -424,7 +436,7 @@ void pump_drive(Link *links, Counter *counter, uint32_t target, int64_t ns) {
         if (state == BLOCKED) events |= POLLIN;
         if (events) watched[count++] = (struct pollfd){flow->socket, (short)events, 0};
     }
-    /* The mover may have finished a send since the caller looked. */
+    /* The sending thread may have finished a send since the caller read the counter. */
     if (moved || !ns || reached(counter->value, target)) return;
     ppoll(watched, count, &(struct timespec){0, ns}, NULL);
 }

@@ -1,10 +1,11 @@
-/* Moves a link's messages over TCP. A long message is striped over the link's sockets.
+/* A pump moves one link's messages over TCP. A long message is cut into stripes, which go over the
+ * link's sockets in parallel.
  *
- * Socket k of every link belongs to the process's k-th sending and k-th receiving thread, so the
- * threads do not multiply with the links. Each ends with the last pump that uses it.
+ * The process's k-th sending thread and k-th receiving thread serve socket k of every link, so more
+ * links need no more threads. A thread ends with the last pump that uses it.
  *
- * A driven link has one socket, which only its rank's waits read. Its sending thread only finishes
- * what a call leaves behind. */
+ * An inline (`driven`) link has one socket and no receiving thread: the rank moves its messages
+ * while it waits. The sending thread only finishes the sends that a call leaves behind. */
 #pragma once
 #include "channel.h"
 
@@ -12,23 +13,24 @@ enum { MAX_SOCKETS = 16 };
 
 typedef struct Pump Pump;
 
-/* The sockets must be non-blocking, and stay the caller's. Returns NULL and sets errno on failure.
- */
+/* Starts moving a link's messages. The sockets must be non-blocking, and the caller still owns
+ * them. Returns NULL and sets errno on failure. */
 Pump *pump_start(Link *link, const int *sockets, int count);
 void pump_stop(Pump *pump);
 
-/* Sends on this thread what the first socket will take. Returns whether that was all. */
+/* Sends, on the calling thread, as much as the first socket will take. Returns true if nothing is
+ * left for the sending thread. */
 bool pump_push(Pump *pump);
 
-/* Moves what it can on the driven ones in a guard's `links`. If nothing moves, and the counter is
- * short of `target`, it waits up to `ns` for that to change. One thread at a time. */
+/* Moves what it can on the inline links in a guard's list. If nothing moves and the counter is
+ * short of `target`, it waits up to `ns` for a socket. Only one thread may call this at a time. */
 void pump_drive(Link *links, Counter *counter, uint32_t target, int64_t ns);
 
-/* Waits for the sends now under way. Once the link has failed, no more follow. */
+/* Waits for any sendmsg that is under way. If the link has failed, no more will follow. */
 void pump_settle(Pump *pump);
 
-/* Fork handlers, for before, the parent and the child. There, pumps move nothing and can be
- * stopped. */
+/* Handlers for pthread_atfork: before the fork, in the parent, and in the child. In the child,
+ * pumps move nothing but can still be stopped. */
 void pump_before_fork(void);
 void pump_after_fork(void);
 void pump_forget_all(void);

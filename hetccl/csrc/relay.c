@@ -8,7 +8,8 @@ bool relay_has_news(const Relay *relay) {
            relay->page->failed;
 }
 
-/* One unread message holds no sender back, so it can wait for whatever wakes the mover next. */
+/* Whether a counter is due to move without a doorbell, so that the proxy must poll. One unread
+ * message blocks no sender, so its slot can wait until the proxy next wakes. */
 static bool expects_news(const Relay *relay) {
     return !reached(relay->filled, relay->tx->booked) ||
            relay->rx->filled.value - relay->drained > 1;

@@ -1,10 +1,12 @@
-/* Weighted sums of rows that are picked from host memory, in float32 and in one pass. */
+/* Weighted sums of chosen rows in host memory, for MoE's combine. They take one pass, in
+ * float32. */
 #pragma once
 #include <stdint.h>
 
 #include "fold.h"
 
-/* For each row of the sum, `columns` rows of `source` or -1; and their weights, or NULL. */
+/* The rows to add from one source. For each output row, `picks` has `columns` row indices, where -1
+ * means none. `weights` has the same shape, or is NULL for weights of 1. */
 typedef struct {
     const char *source;
     size_t stride, columns;

@@ -18,14 +18,16 @@ void cpu_pause(void);
 void word_sleep(Word *word, uint32_t seen, int64_t ns);
 void word_wake(Word *word);
 
-/* Counters wrap, so "at least" is the sign of the difference, as in a GPU's stream wait. */
+/* Whether `value` is at least `target`. Counters wrap, so this tests the sign of the difference, as
+ * CUDA's stream wait does. */
 static inline bool reached(uint32_t value, uint32_t target) {
     return (int32_t)(value - target) >= 0;
 }
 
-/* How long to sleep between polls of something that wakes nobody: a share of the time waited. */
+/* How long to sleep between polls of a counter whose writer wakes no thread. The interval grows
+ * with the time already waited. */
 int64_t poll_interval(int64_t waited_ns);
 
-/* Starts a thread that takes no signals, for the caller to join or detach. Returns 0 or an errno.
- */
+/* Starts a thread with all signals blocked, for the caller to join or detach. Returns 0 or an
+ * errno. */
 int start_thread(pthread_t *thread, const char *name, void *(*body)(void *), void *argument);

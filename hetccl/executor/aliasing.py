@@ -1,4 +1,4 @@
-"""Finds tensors that share memory, in one call or in two."""
+"""Finds tensors that share memory, within one call or between two calls."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from torch import Tensor
 
 from ..planner.call import Call
 
+# A range of addresses: its start and its end.
 _Bytes = tuple[int, int]
 
 
 def overwrites_inputs(
     call: Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rank: int, size: int
 ) -> bool:
-    """False also for what NCCL calls in place, where a rank's own block is in both buffers."""
+    """Whether an output of the call overlaps an input.
+
+    What NCCL calls in place does not count: there a rank's own block is in both buffers.
+    """
     if len(inputs) == len(outputs) == 1:
         read, written = inputs[0].nbytes, outputs[0].nbytes
         ahead = inputs[0].data_ptr() - outputs[0].data_ptr()
@@ -26,7 +30,11 @@ def overwrites_inputs(
 
 @lru_cache(maxsize=4096)
 def _pair_clashes(call: Call, ahead: int, read: int, written: int, rank: int, size: int) -> bool:
-    """Remembered, since FSDP gathers in place at every step. No extent may start below 0."""
+    """`_clashes` for one input that starts `ahead` bytes after one output.
+
+    It is cached because FSDP gathers in place at every step.
+    """
+    # Pretend that the output is at address `read`, so that the input cannot start below 0.
     start = read + ahead
     return _clashes(call, [(start, start + read)], [(read, read + written)], rank, size)
 
@@ -44,7 +52,10 @@ def _clashes(call: Call, reads: list[_Bytes], writes: list[_Bytes], rank: int, s
 
 
 def share_memory(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    """Whether they may. A strided tensor is taken to own all from its first element to its last."""
+    """Whether a tensor in `some` may share memory with a tensor in `others`.
+
+    A strided tensor is taken to cover every byte from its first element to its last.
+    """
 
     def reach(tensor: Tensor) -> _Bytes:
         if tensor.layout != torch.strided or not tensor.numel():
@@ -60,7 +71,7 @@ def _extents(tensors: Sequence[Tensor]) -> list[_Bytes]:
 
 
 def _blocks(extents: list[_Bytes], lengths: Sequence[int], itemsize: int) -> list[_Bytes]:
-    """One extent a block, where one tensor holds them all."""
+    """Splits the extent of a tensor that holds every rank's block into one extent per block."""
     if len(extents) > 1 or sum(map(bool, lengths)) < 2:
         return extents
     end = extents[0][0]

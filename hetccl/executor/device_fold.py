@@ -1,4 +1,4 @@
-"""Copies and reductions on a device, by DMA and torch's own kernels, so any vendor has them."""
+"""Folds on a device, made of DMA copies and torch's own kernels so that they work on any vendor."""
 
 from __future__ import annotations
 
@@ -28,9 +28,10 @@ _loaded: set[tuple[object, ...]] = set()
 
 
 class DeviceFolder:
-    """Queues folds on `stream`, which must be the current one.
+    """Enqueues folds on `stream`, which must be the current stream.
 
-    `workspace` is room on the device for a slot in host memory, and for sums in a wider type.
+    `workspace` is device memory. It holds copies of slots that are in host memory, and sums that
+    are made in a wider dtype.
     """
 
     def __init__(self, stream: Stream, workspace: Workspace) -> None:
@@ -44,7 +45,7 @@ class DeviceFolder:
         if binding.plan.halved and any(map(binding.is_halved, (*step.sources, *step.targets))):
             return self._fold_in_pieces(binding, step, sources, targets)
         if step.copies:
-            # Data crosses to or from the host no more often than it must.
+            # Copy from the host only once: fill one target on the device, and the rest from it.
             result = on_device[0] if on_device and sources[0].base is None else sources[0]
             self._copy(sources[0], [result], nbytes)
         elif len(sources) == 2 and not step.scaled and not step.divide:
@@ -63,7 +64,10 @@ class DeviceFolder:
     def _fold_in_pieces(
         self, binding: Binding, step: Fold, sources: Sequence[Place], targets: Sequence[Place]
     ) -> None:
-        """The general fold, rounding as the host does: 16-bit floats are combined as float32."""
+        """Any fold, in pieces that fit the workspace.
+
+        It rounds as the host does: 16-bit floats are combined as float32.
+        """
         dtype, itemsize, op = binding.dtype, binding.call.itemsize, _OPS[binding.call.fold_op]
         wide = torch.float32 if binding.call.floating and itemsize < 4 else dtype
         piece = self._workspace.nbytes // (2 * wide.itemsize + itemsize) // _ALIGNMENT * _ALIGNMENT
@@ -102,7 +106,7 @@ class DeviceFolder:
     def fold_on_host(
         self, binding: Binding, step: Fold, sources: Sequence[Place], targets: Sequence[Place]
     ) -> None:
-        """For a dtype that the device cannot be trusted with. Blocks until it is done."""
+        """Folds on the CPU, for a dtype that the device gets wrong or lacks. Blocks until done."""
         terms = torch.empty(len(sources), step.length, dtype=binding.dtype, device="cpu")
         total = terms[0]
         for source, term in zip(sources, terms, strict=True):
@@ -119,6 +123,7 @@ class DeviceFolder:
         self._stream.synchronize()
 
     def _fetch(self, source: Place, spare: Place, nbytes: int, dtype: torch.dtype) -> Tensor:
+        """The source as a device tensor. A source in host memory is first copied to `spare`."""
         if source.base is None:
             self._copy(source, [spare], nbytes)
             source = spare
@@ -133,7 +138,10 @@ class DeviceFolder:
 def load_kernels(
     stream: Stream, device: torch.device, binding: Binding, steps: Sequence[Fold]
 ) -> None:
-    """Runs the steps' kernels once. Loading one later would block the host behind a wait."""
+    """Runs each kernel that the steps need once, on dummy data, so that the driver loads it.
+
+    Loading a kernel waits for all streams. Later, that could block the host behind a counter wait.
+    """
     for step in steps:
         halved = tuple(map(binding.is_halved, (*step.sources, *step.targets)))
         arithmetic = binding.call.op, len(step.sources), step.scaled, step.divide

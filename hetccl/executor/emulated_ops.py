@@ -1,4 +1,4 @@
-"""Reductions that no library or fold has, carried by one that they all have."""
+"""Emulated ops: reductions that no library or fold has, done as a reduction that they all have."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _TOP_BIT = -(1 << 63)
 
 
 class EmulatedOp(NamedTuple):
-    """`encode` gives a new tensor of `dtype`. `decode` gives one to copy to the user's."""
+    """A recipe for a reduction: encode the input, reduce it with `op` in `dtype`, and decode.
+
+    `encode` returns a new tensor of `dtype`. `decode` returns a tensor to copy into the user's.
+    """
 
     dtype: torch.dtype
     op: str
@@ -23,20 +26,22 @@ class EmulatedOp(NamedTuple):
 
 
 def of_float8(dtype: torch.dtype, op: str) -> EmulatedOp:
-    # Saturated, as in NCCL. Left to torch, what an overflow gives would depend on its version.
+    """A reduction of float8, done in float32."""
+    # Overflows saturate, as in NCCL. torch's own conversion differs between its versions.
     most = torch.finfo(dtype).max
     return EmulatedOp(torch.float32, op, Tensor.float, lambda result: result.clamp_(-most, most))
 
 
 def of_unsigned(dtype: torch.dtype, op: str, ranks: int) -> EmulatedOp:
-    """For the ops that differ from the signed type's: MIN, MAX and AVG."""
+    """MIN, MAX or AVG of an unsigned type. Its other ops are the same as the signed type's."""
     if dtype != torch.uint64:
         return EmulatedOp(torch.int64, op, Tensor.long)
     if op != "avg":
         return EmulatedOp(torch.int64, op, _flip_top_bit, lambda r: _flip_top_bit(r).view(dtype))
 
     def divided(total: Tensor) -> Tensor:
-        # Halved first, so that the division sees no sign. What that loses is at most one.
+        # An unsigned division: halve first to clear the sign bit, then double the quotient. The
+        # quotient is then at most one too small, which the remainder shows.
         quotient = ((total >> 1) & ~_TOP_BIT) // ranks << 1
         return (quotient + (total - quotient * ranks >= ranks)).view(dtype)
 
@@ -46,6 +51,7 @@ def of_unsigned(dtype: torch.dtype, op: str, ranks: int) -> EmulatedOp:
 def premultiplied(
     inner: EmulatedOp | None, dtype: torch.dtype, factor: float | Tensor
 ) -> EmulatedOp:
+    """PREMUL_SUM: scales by `factor` and sums. `inner` is the dtype's own emulation, if any."""
     inner = inner or EmulatedOp(dtype, "sum", lambda tensor: tensor)
 
     def encode(tensor: Tensor) -> Tensor:
@@ -56,5 +62,5 @@ def premultiplied(
 
 
 def _flip_top_bit(tensor: Tensor) -> Tensor:
-    """Turns the unsigned order into the signed one, and back."""
+    """Maps uint64 to int64 so that the order of values is kept. It is its own inverse."""
     return tensor.view(torch.int64) ^ _TOP_BIT

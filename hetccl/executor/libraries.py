@@ -1,4 +1,4 @@
-"""A group's communicators in its domain's library: making them, timing them out, ending them."""
+"""Makes, times out and ends a group's communicators in its domain's library."""
 
 from __future__ import annotations
 
@@ -29,17 +29,18 @@ from ..planner.topology import Domain
 
 _CLOSE_SECONDS = 10.0
 _LIBRARYS_DESCRIPTORS = 16
-# An aborted kernel leaves undefined data, so the peers get this long to hear of the failure first.
+# An aborted kernel leaves undefined data. So wait this long before aborting, to let the peers hear
+# of the failure first.
 _ABORT_DELAY_SECONDS = 0.3
 
-# Communicators that are stuck in a call and cannot be aborted, each with the call's Work if that is
-# known. Their destructors would wait for ever, so this list outlives the interpreter.
+# Stranded communicators: those stuck in a call that cannot be aborted, each with the call's Work if
+# it is known. Their destructors would wait for ever, so this list outlives the interpreter.
 _stranded: list[tuple[Any, Any]] = []
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stranded))
 
 
 def free_stranded() -> None:
-    """Lets go of the stuck communicators whose calls have ended after all."""
+    """Frees the stranded communicators whose calls have ended after all."""
     for entry in _stranded.copy():
         if entry[1] is not None and entry[1].is_completed():
             with suppress(ValueError):
@@ -47,7 +48,7 @@ def free_stranded() -> None:
 
 
 def _strand_for_ever() -> None:
-    """A forked child has none of the threads that a library's destructor would wait for."""
+    """Keeps stranded communicators for ever in a forked child, where destructors would hang."""
     _stranded[:] = [(entry, None) for entry in _stranded]
 
 
@@ -55,7 +56,7 @@ os.register_at_fork(after_in_child=_strand_for_ever)
 
 
 def honoured(pg_options: Any, backend: Backend, domain: Domain, me: PeerInfo) -> Any:
-    """The user's options if they are for the domain's library; else none, with a warning."""
+    """Returns `pg_options` if they suit the domain's library. Otherwise warns and returns None."""
     kind = backend.options_type()
     if pg_options is None or (kind and isinstance(pg_options, kind) and domain.library):
         return pg_options
@@ -67,16 +68,20 @@ def honoured(pg_options: Any, backend: Backend, domain: Domain, me: PeerInfo) ->
 
 
 def _require_descriptors(count: int) -> None:
-    """Raises if too few files can be opened. torch's store would retry, and Gloo mislead."""
+    """Raises unless `count` more files can be opened.
+
+    Without enough descriptors, torch's store would keep retrying and Gloo's error would mislead.
+    """
     with ExitStack() as files:
         for _ in range(count):
             files.enter_context(open(os.devnull, "rb", buffering=0))
 
 
 class Libraries:
-    """Each communicator is a c10d backend, and is known by its members' ranks in the group.
+    """One group's communicators in the vendor's library.
 
-    The library's own timeout is off, since it would end the process. hetccl times its calls.
+    Each is a c10d backend, and is keyed by `members`, the tuple of its ranks in the group. The
+    library's own timeout is turned off, since it would end the process; hetccl times the calls.
     """
 
     def __init__(
@@ -96,14 +101,15 @@ class Libraries:
         self._communicators: dict[tuple[int, ...], Any] = {}
         self._native: dict[tuple[int, ...], LibraryCalls | None] = {}
         self._pg_options, self._stamp_link = pg_options, stamp_link
-        # By members, the number of the last call that they were found to agree on.
+        # For each communicator, the number of the last call that its members agreed on.
         self._agreed: dict[tuple[int, ...], int] = {}
         self._last_work: dict[tuple[int, ...], Any] = {}
         self._making = threading.Lock()
         # The communicators that have connected, by making their first call.
         self._joined: set[tuple[int, ...]] = set()
         self._exposed: Any = None
-        # What the backend gave the exposed library, so that it would never time out by itself.
+        # The timeout that the backend gave the exposed communicator so that it would never expire.
+        # Any other value was set by the user.
         self._librarys_timeout: timedelta | None = None
         self._closer: threading.Thread | None = None
 
@@ -111,9 +117,12 @@ class Libraries:
         return members in self._joined
 
     def join(self, members: tuple[int, ...]) -> Any:
-        """The communicator of `members`, who must all ask for theirs in the same order."""
+        """Returns the communicator of `members`, and connects it on first use.
+
+        All ranks must join their communicators in the same order.
+        """
         if members not in self._joined:
-            # On a thread, since a library's start-up cannot be interrupted.
+            # Join on a thread, since a library's start-up cannot be interrupted.
             joined: Future[None] = Future()
             thread = threading.Thread(target=self._join, args=(members, joined), daemon=True)
             thread.start()
@@ -126,7 +135,7 @@ class Libraries:
         return self._communicators[members]
 
     def native_calls(self, members: tuple[int, ...]) -> LibraryCalls | None:
-        """The calls by which the core can enter that communicator, if the backend has any."""
+        """The native calls with which the core can use a communicator, if the backend has any."""
         if members not in self._native:
             assert isinstance(self.backend, DeviceBackend)
             self._native[members] = self.backend.library_calls(self.join(members))
@@ -139,7 +148,7 @@ class Libraries:
                 calls.check()
 
     def expose(self, members: tuple[int, ...]) -> Any:
-        """The communicator of `members`, for the user. A device's connects at its first call."""
+        """Gives the user the communicator of `members`. On a device, it connects on first use."""
         library = self._make(members)
         if not self._exposed:
             self._librarys_timeout = timeout_of(library)
@@ -147,7 +156,7 @@ class Libraries:
         return library
 
     def adopt_timeout(self) -> None:
-        """A timeout that the user has set on the library itself becomes the group's."""
+        """If the user has set a timeout on the exposed communicator, moves it to the group."""
         library = self._exposed
         if (timeout := timeout_of(library)) and timeout != self._librarys_timeout:
             set_timeout_of(library, self._librarys_timeout)
@@ -161,7 +170,8 @@ class Libraries:
         if self._agreed.get(members) == number:
             return
         place, size, guard = members.index(self.rank), len(members), self._health.guard
-        # In round k a rank hears from the one 2^k places before it, and so at last from all.
+        # In round k, each rank checks the rank 2^k places before it. After the last round, every
+        # rank has been checked against all others, directly or not.
         for distance in (1 << k for k in range((size - 1).bit_length())):
             after, before = (
                 self._stamp_link(members[(place + way) % size]).core
@@ -186,8 +196,9 @@ class Libraries:
             self._closer.join(_CLOSE_SECONDS)
 
     def options(self, kind: Any, op: str | None = None, root: int | None = None) -> Any:
+        """Makes c10d's options of class `kind` for one call of the library."""
         options = kind()
-        # A blocking call goes on the current stream, and not on one of the library's own.
+        # On a device, a blocking call runs on the current stream and not the library's own.
         options.asyncOp = not self._on_device
         if op:
             options.reduceOp = getattr(dist.ReduceOp, op.upper())
@@ -196,6 +207,7 @@ class Libraries:
         return options
 
     def wait(self, work: Any, members: tuple[int, ...]) -> None:
+        """Waits for a library's Work. On a device, only the current stream waits."""
         if work is None:
             return
         deadline = Deadline(self._health)
@@ -220,7 +232,8 @@ class Libraries:
                 backend.enter_thread()
             library = self._make(members)
             if isinstance(backend, DeviceBackend):
-                # Connecting and loading kernels must not happen behind a counter wait.
+                # Make a first call now. It connects and loads kernels, which could hang if a stream
+                # were already waiting on a counter.
                 with backend.stream(self._health.fail_on_device) as stream, stream.current():
                     warm = torch.empty(len(members), device=backend.device)
                     options = self.options(AllreduceOptions, "sum")
@@ -267,7 +280,7 @@ class Libraries:
                 _stranded.append((library, None))
 
     def _let_go(self) -> None:
-        """Drops a failed group's host communicators. Closing their sockets frees stuck peers."""
+        """Drops a failed group's host communicators. That closes sockets, and frees stuck peers."""
         _stranded.extend((self._communicators[m], work) for m, work in self._last_work.items())
         self._exposed = None
         self._communicators.clear()

@@ -1,4 +1,4 @@
-"""Carries out a plan's library steps through torch. Every vendor's library is a c10d backend."""
+"""Runs a plan's library steps through torch, in which every vendor's library is a c10d backend."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def run_step(
     tensors: Sequence[Tensor],
     counts: Counts | None,
 ) -> None:
-    """Returns when the step is complete on the host, or enqueued on a device's current stream."""
+    """Runs one step for one chunk: to its end on a CPU, or onto a device's current stream."""
     library = libraries.join(step.members)
     if isinstance(step, Vendor):
         return _collective(libraries, library, step, chunk, binding, tensors)
@@ -97,5 +97,5 @@ def _collective(
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    # With `out`, so that the caller's autocast leaves the dtype alone.
+    # Pass `out`, so that the caller's autocast cannot change the dtype.
     return torch.cat(parts, out=parts[0].new_empty(len(parts) * len(parts[0])))

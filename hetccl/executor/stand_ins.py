@@ -1,4 +1,8 @@
-"""Plain stand-ins for tensors that are strided, tiled, or on the CPU of a device rank."""
+"""Stand-ins: plain copies of the tensors that hetccl cannot use where they lie.
+
+A tensor is plain if it is on the rank's device, with its values in order from its address. One that
+is strided, in a vendor's tiled format, or on the CPU of a device rank needs a stand-in.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,7 @@ def is_plain(tensor: Tensor, backend: Backend, device: torch.device) -> bool:
 
 
 def check_usable(tensor: Tensor, device: torch.device, written: bool) -> None:
+    """Raises ValueError if not even a stand-in would let hetccl use the tensor."""
     if tensor.layout != torch.strided:
         raise ValueError(
             f"a tensor has layout {tensor.layout}; hetccl takes dense tensors, and sparse COO "
@@ -52,7 +57,11 @@ def check_usable(tensor: Tensor, device: torch.device, written: bool) -> None:
 
 
 class StandIns:
-    """`plain[i]` is `tensors[i]` itself where that is plain, and there is no carrier."""
+    """One call's stand-ins, and the copies that return their results to the user's tensors.
+
+    `plain[i]` is the tensor to use for `tensors[i]`. It is `tensors[i]` itself if that is plain and
+    the op is not emulated. `read` and `written` are the indices that the call reads and writes.
+    """
 
     def __init__(
         self,
@@ -63,7 +72,7 @@ class StandIns:
         written: range,
         emulated_op: EmulatedOp | None = None,
     ) -> None:
-        # A functional collective's result is a wrapper around the tensor that it is filling.
+        # A functional collective returns a wrapper around the tensor that it is still filling.
         tensors = [t.trigger_wait() if hasattr(t, "trigger_wait") else t for t in tensors]
         for index, tensor in enumerate(tensors):
             check_usable(tensor, device, index in written)
@@ -84,7 +93,7 @@ class StandIns:
         self, tensor: Tensor, backend: Backend, device: torch.device, read: bool
     ) -> Tensor:
         emulated_op = self._emulated_op
-        # Inference mode may write to anything: Parameters, and tensors made in that mode.
+        # Inference mode allows writes to any tensor, including Parameters and inference tensors.
         with torch.inference_mode():
             plain = emulated_op.encode(tensor) if emulated_op and read else tensor
             if plain is tensor or not is_plain(plain, backend, device):
@@ -95,7 +104,10 @@ class StandIns:
         return plain
 
     def return_on_stream(self, backend: DeviceBackend) -> None:
-        """Queues the copies back. CPU tensors get as far as pinned memory, and need `finish`."""
+        """Enqueues the copies back to the user's tensors on the current stream.
+
+        A CPU tensor's result gets only as far as pinned memory, and `finish` copies it from there.
+        """
         with self._lock, torch.inference_mode():
             left = []
             for tensor, plain in self._returns:
@@ -108,7 +120,7 @@ class StandIns:
             self._returns = left
 
     def finish(self) -> None:
-        """Copies results back, once."""
+        """Copies back the results that have not been copied yet. A second call does nothing."""
         with self._lock:
             for tensor, plain in self._returns:
                 with torch.inference_mode():
@@ -116,7 +128,7 @@ class StandIns:
             self._returns = []
 
     def _return(self, tensor: Tensor, plain: Tensor) -> None:
-        # Through `data`, since autograd does not count a collective as a change in place.
+        # Write through `data`, because autograd does not count a collective as an in-place change.
         _copy(tensor.data, self._emulated_op.decode(plain) if self._emulated_op else plain)
 
 
@@ -128,6 +140,7 @@ def stand_ins_for(
     backend: Backend,
     rank: int,
 ) -> StandIns:
+    """The stand-ins for a collective, given which of its tensors this rank reads and writes."""
     end = len(inputs) + len(outputs)
     only_gives = call.kind in ("broadcast", "reduce") and (
         (call.root == rank) == (call.kind == "broadcast")
@@ -139,7 +152,7 @@ def stand_ins_for(
 
 def _copy(target: Tensor, source: Tensor) -> None:
     if target.dtype == source.dtype and not (target.is_neg() or source.is_neg()):
-        # Not every small dtype has a kernel for strided copies.
+        # Copy small dtypes as integers, since not all of them have a kernel for strided copies.
         alike = _INTEGER_OF_SIZE.get(target.itemsize, target.dtype)
         if alike != target.dtype:
             target, source = target.view(alike), source.view(alike)

@@ -1,4 +1,4 @@
-"""Memory that a group's calls share, taken only once one of them needs it."""
+"""Scratch memory that a group's calls share."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from ..device.memory import Place
 
 
 class Workspace:
+    """A block of `nbytes` on a device, which is allocated only when a call first needs it."""
+
     def __init__(self, device: torch.device, nbytes: int) -> None:
         self._device, self.nbytes = device, nbytes
         self._block: Tensor | None = None

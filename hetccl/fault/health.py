@@ -1,4 +1,8 @@
-"""A group's failure: the first cause is kept, every wait ends, and every later call raises it."""
+"""A group's health: whether it has failed, and why.
+
+The first cause is kept. It ends every wait, and every later call raises it. A symptom, such as a
+lost link, ends the waits at once but is reported only if no better cause arrives in time.
+"""
 
 from __future__ import annotations
 
@@ -17,38 +21,46 @@ from ..common.latch import Latch
 from ..common.log import warn_once
 from ..errors import CallTimeoutError, HetcclError, MismatchError, PeerError
 
-# A link only shows that something went wrong. The control tree gets this long to say what.
+# A lost link shows only that something went wrong. The control tree has this long to say what.
 EXPLANATION_SECONDS = 1.0
 
 
 class Observer(Protocol):
+    """What `Health` needs from the group's monitor, which talks to the other ranks."""
+
     def last_call(self) -> str:
-        """A clause about this rank, or nothing."""
+        """A clause for an error message that names this rank's last collective, or "" if none."""
 
     def on_failure(self, failure: Failure, is_news: bool) -> None:
-        """Before any caller hears of it. It is news unless a peer told of it."""
+        """Called before any caller sees the failure. `is_news` is False if a peer reported it."""
 
     def on_timeout(self, lead: str, suspects: Sequence[int]) -> None:
-        """Finds out who is missing, and then fails the group. Must not block."""
+        """Starts finding out which ranks are missing, to fail the group. Must not block."""
 
     def on_mismatch(self) -> None:
-        """Asks the peers for their side. Must not block."""
+        """Asks the peers for their side of a call that does not match. Must not block."""
 
 
 class Health:
+    """One group's failure and timeout.
+
+    The core's guard holds the flag that ends waits. This class holds the explanation, which may
+    come a little later than the flag.
+    """
+
     def __init__(
         self, peer_infos: Sequence[PeerInfo], me: PeerInfo, timeout: float, observer: Observer
     ) -> None:
         self.me, self.timeout = me, timeout
         self.guard = _core.guard_new(timeout)
         self.peer_infos = {info.rank: info for info in peer_infos}
-        # World ranks that have left in good order, and how many messages each sent to this one.
+        # For each world rank that has left in good order, how many messages it sent this rank.
         self.left: dict[int, int] = {}
         self.failure: Failure | None = None
         self._observer = observer
         self._lock = threading.RLock()
         self._explained = Latch()
-        # What to say at `_due`, if nothing better has come by then.
+        # The failure to report at time `_due`, if no better cause has come by then.
         self._fallback: Failure | None = None
         self._due = math.inf
         # When to log the failure, unless a call has raised it by then.
@@ -83,7 +95,7 @@ class Health:
             self._apply_timeout(long_waits=-1)
 
     def disown(self) -> None:
-        """In a forked child: refuses every call from now on, and tells nobody."""
+        """Makes a forked child's copy refuse every call, without telling the peers."""
         self._lock, self._explained, self._unheard_at = threading.RLock(), Latch(True), math.inf
         cause = (
             f"process {os.getpid()} is a forked child of {self.me}, and cannot use its parent's "
@@ -96,13 +108,16 @@ class Health:
             raise self.error()
 
     def fail(self, kind: type[HetcclError], cause: str, ranks: Iterable[int] = ()) -> None:
+        """Fails the group for a cause that this rank has found, and tells the peers."""
         self.accept(Failure.of(kind, cause, ranks), is_news=True)
 
     def accept(self, failure: Failure, is_news: bool) -> None:
+        """Makes `failure` the group's, unless it has one. With `is_news`, tells the peers."""
         with self._lock:
             if self.failure:
                 return
-            # A rank that aborts, or ends with an exception, knows why.
+            # Do not log a failure that this rank caused by aborting or by ending with an exception,
+            # since the program already knows.
             if (failure.error, failure.ranks, is_news) != ("PeerError", [self.me.rank], True):
                 self._unheard_at = time.monotonic() + EXPLANATION_SECONDS
             self.failure = failure
@@ -113,9 +128,10 @@ class Health:
             self._explained.set()
 
     def suspect(self, failure: Failure, seconds: float) -> bool:
-        """Ends all waits now, but leaves time for a better cause. Returns whether it was first.
+        """Ends all waits now, but reports `failure` only if no better cause comes in `seconds`.
 
-        Any cause outranks a lost link, which is only what a peer's failure looks like from here.
+        Returns whether `failure` is now the leading suspicion. The first one leads, except that any
+        other cause displaces a lost link, which is only how a peer's failure looks from here.
         """
         with self._lock:
             outranks = self._fallback and self._fallback.error == PeerError.__name__
@@ -126,11 +142,15 @@ class Health:
         return first and not self.failure
 
     def fail_unless_explained(self, cause: str, ranks: Iterable[int] = ()) -> HetcclError:
-        """For a symptom, such as a refused connection, whose cause may be on its way."""
+        """Fails the group on a symptom, such as a refused connection, and returns the error.
+
+        It first waits briefly for the real cause, which may be on its way.
+        """
         self.suspect(Failure.of(PeerError, cause, ranks), EXPLANATION_SECONDS)
         return self.error()
 
     def hears_that_it_left(self, rank: int) -> bool:
+        """Whether a world rank has left in good order. Waits briefly for the notice."""
         deadline = time.monotonic() + EXPLANATION_SECONDS
         while rank not in self.left and time.monotonic() < deadline:
             if self._explained.wait(0.02):
@@ -138,27 +158,31 @@ class Health:
         return rank in self.left
 
     def fail_here(self, what_happened: str) -> None:
+        """Fails the group, and blames this rank."""
         self.fail(PeerError, f"{self.me} {what_happened}", [self.me.rank])
 
     def fail_on(self, error: BaseException, doing: str) -> None:
-        """For an exception that leaves a call half done."""
+        """Fails the group because an exception has left a call half done."""
         self.fail(HetcclError, f"{self.me} stopped while {doing}: {error!r}", [self.me.rank])
 
     def fail_on_device(self, error: Exception) -> None:
         self.fail_on(error, "waiting for its device")
 
     def error(self) -> HetcclError:
-        """The failure, which the guard must already hold."""
+        """The error to raise, once its cause is known. The guard must already have failed."""
         while not self.failure:
             self.settle()
             self._explained.wait(0.02)
-        # The caller may exit on it, so the peers are told and the dump is written first.
+        # The caller may exit on this error, so first let the peers be told and the dump be written.
         self._explained.wait(EXPLANATION_SECONDS)
         self._unheard_at = math.inf
         return self.failure.raised(self._prefix())
 
     def log_if_unheard(self, by: float) -> None:
-        """A program may make no further call, and would never learn that its last was wrong."""
+        """Logs the failure if it is due by time `by` and no call has raised it.
+
+        A program that makes no further call would otherwise never learn that its last one failed.
+        """
         if self.failure and self._unheard_at < by:
             self._unheard_at, cause = math.inf, self.failure.cause
             warn_once(f"rank {self.me.rank} is in a group that has failed: {cause}")
@@ -166,10 +190,14 @@ class Health:
     def local_error(
         self, kind: type[HetcclError], cause: str, ranks: Iterable[int] = ()
     ) -> HetcclError:
+        """An error for one call only. The group does not fail."""
         return Failure.of(kind, cause, ranks).raised(self._prefix())
 
     def settle(self) -> None:
-        """Puts a failure that the core found into words, once no better ones are likely to come."""
+        """Takes one step towards explaining a failure that the guard holds. Call it repeatedly.
+
+        It turns the core's cause into a suspicion, and accepts a suspicion whose time is up.
+        """
         found = _core.guard_failure(self.guard)
         if self.failure or not found:
             return
@@ -185,7 +213,8 @@ class Health:
             self.mismatch(rank)
         else:
             lost = f"{self.me} lost its link to {peer or 'its peers'}"
-            # Longer, so that the peer can first give up on its own explanation and pass that on.
+            # Wait longer than the peer does, so that the peer can settle on its own explanation and
+            # pass it on.
             self.suspect(
                 Failure.of(PeerError, lost, [rank] * bool(peer)), 1.5 * EXPLANATION_SECONDS
             )
@@ -200,19 +229,23 @@ class Health:
     def time_out(
         self, awaited: str, seconds: float | None = None, suspects: Sequence[int] = ()
     ) -> None:
-        """`suspects` are at fault whatever collectives they have made."""
+        """Times the group out, and starts a roll call to find the ranks at fault.
+
+        `suspects` are ranks known to be holding this one up, whatever collectives they have made.
+        """
         seconds = seconds or self.timeout_in_force
         lead = f"{self.me} waited {seconds:g} s for {awaited}"
         if self.await_roll_call(lead):
             self._observer.on_timeout(lead, suspects)
 
     def await_roll_call(self, lead: str) -> bool:
+        """Ends all waits, and allows time for a roll call's verdict. Returns as `suspect` does."""
         return self.suspect(Failure.of(CallTimeoutError, lead, ()), 8 * EXPLANATION_SECONDS)
 
     def _apply_timeout(self, long_waits: int = 0) -> None:
         with self._lock:
             self._long_waits += long_waits
-            # The timeout that ran out stays, for the error's message.
+            # After a failure keep the timeout that ran out, since the error message quotes it.
             if not self.failed:
                 _core.guard_set_timeout(self.guard, math.inf if self._long_waits else self.timeout)
 
@@ -222,9 +255,9 @@ class Health:
 
 
 class Deadline:
-    """The end of a wait in Python that a collective depends on, such as one for a library.
+    """The timeout for a wait in Python that a collective depends on, such as for a library.
 
-    As in the core, the time starts again whenever the group finishes a collective.
+    As in the core, the clock restarts whenever the group finishes a collective.
     """
 
     def __init__(self, health: Health) -> None:

@@ -1,4 +1,4 @@
-"""A group's dealings with the control tree: its calls go up, and news of its peers comes in."""
+"""The monitor connects one group to the job's control tree."""
 
 from __future__ import annotations
 
@@ -20,13 +20,18 @@ from .roll_call import Last, verdict
 from .signatures import Run
 from .splits import balance
 
-# No rank ends one of these before every rank has begun it.
+# Collectives that cannot end on any rank until every rank has begun them.
 _MADE_BY_ALL = ("all_reduce(", "all_gather(", "reduce_scatter(", "barrier(")
 _CALLS_IN_A_GOODBYE = 8
 _STAGGER_SECONDS = 0.05
 
 
 class Monitor:
+    """Reports a group's calls and failures to the other ranks, and acts on their notices.
+
+    It owns the group's flight recorder and health, and is the health's `Observer`.
+    """
+
     def __init__(
         self,
         name: str,
@@ -40,15 +45,15 @@ class Monitor:
         self._control, self._after_failure = control, after_failure
         self.recorder = FlightRecorder()
         self.health = Health(peer_infos, peer_infos[rank], timeout, self)
-        # The number of the oldest collective that has not ended, or 0.
+        # Returns the number of the oldest collective that has not ended, or 0.
         self.unfinished: Callable[[], int] = lambda: 0
-        # Calls past this number need a rank that has left, and `_leaver` is that rank.
+        # The last collective that can complete, because `_leaver` left after making it.
         self.last_possible: float = math.inf
         self._leaver = peer_infos[rank]
         self._roll_is_called = threading.Event()
 
     def report(self) -> None:
-        """Sends the calls made since the last time to be compared with the other ranks'."""
+        """Sends the calls made since the last report, to be compared with the other ranks'."""
         first, signatures, all_to_alls = self.recorder.take_news()
         size = len(self._peer_infos)
         if signatures and len(self._peer_infos) > 1:
@@ -59,7 +64,10 @@ class Monitor:
         )
 
     def leave(self, sent: dict[int, int]) -> None:
-        """`sent` has how many messages each world rank is to get from this one."""
+        """Tells the peers that this rank is leaving the group, and what its last calls were.
+
+        `sent` has the number of messages that each world rank should expect from this rank.
+        """
         self.report()
         last = self.recorder.recent(_CALLS_IN_A_GOODBYE)
         self._announce(
@@ -111,16 +119,17 @@ class Monitor:
             self._announce("unbalanced", number=number)
 
     def on_timeout(self, lead: str, suspects: Sequence[int]) -> None:
-        # The same words from every rank, so that they cross the tree once.
+        # Every rank announces an identical notice, so the tree carries it only once.
         self._announce("timed out")
         stuck = self.unfinished() or self.recorder.last()[0]
         caller = threading.Thread(target=self._call_roll, args=(lead, stuck, suspects), daemon=True)
-        # Python starts no thread at exit, and the health then says what it knows.
+        # Python cannot start a thread at exit. The health then reports the plain timeout.
         with suppress(RuntimeError):
             caller.start()
 
     def _call_roll(self, lead: str, stuck: int, suspects: Sequence[int]) -> None:
-        # Most ranks time out together. The first few ask, and spare the rest.
+        """Asks every member for its last call, and fails the group naming those at fault."""
+        # Most ranks time out together. Higher ranks wait longer, so that only the first few ask.
         time.sleep(_STAGGER_SECONDS * (self._rank // 4).bit_length())
         if self._roll_is_called.is_set() or self.health.failure:
             return
@@ -132,19 +141,19 @@ class Monitor:
             roll, members, 0 if suspects else stuck, self._shared(stuck), suspects
         )
         failure = Failure.of(CallTimeoutError, f"{lead}. {words}", ranks)
-        # Before the caller hears of it, and perhaps exits.
+        # Tell the ranks that the tree cannot reach before the caller sees the error and exits.
         roll.tell_the_cut_off(members, {"type": "failed", "group": self._name, **failure._asdict()})
         self.health.accept(failure, is_news=True)
 
     def _shared(self, stuck: int) -> Last:
-        """The last call that every rank must have made, since it has ended here."""
+        """The last call before `stuck` that all ranks must have made, since it has ended here."""
         ended = [last for last in self.recorder.recent() if last[0] < stuck]
         shared = (e for e in ended if e[1].startswith(_MADE_BY_ALL) and "count=0," not in e[1])
         return max(shared, default=(0, ""))
 
     def _on_left(self, notice: Message) -> None:
         health, rank, calls = self.health, notice["rank"], notice["calls"]
-        # The ranks that were to compare its last calls with this one's may have gone too.
+        # Compare the leaver's last calls here: the ranks that would have done so may be gone too.
         self.report()
         self._control.compare(
             self._name, Run(rank, calls + 1 - len(notice["last"]), notice["last"])
@@ -164,7 +173,7 @@ class Monitor:
         self.health.suspect(Failure.of(MismatchError, cause, ()), EXPLANATION_SECONDS)
 
     def _on_splits(self, notice: Message) -> None:
-        """Compares a peer's side of such an all-to-all with this rank's."""
+        """Compares a peer's splits for an unbalanced all-to-all with this rank's."""
         mine, theirs = self.recorder.counts_of(notice["number"]), notice["counts"]
         member, me, size = notice["member"], self._rank, len(self._peer_infos)
         if not mine:

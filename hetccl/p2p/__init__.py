@@ -1,1 +1,1 @@
-"""Send and receive, matched by tag on the host. No counter wait ever goes on a stream."""
+"""Send and receive. Messages are matched by tag on the host, and no stream waits on a counter."""

@@ -1,4 +1,8 @@
-"""Keeps a group's transfers moving, on a waiting caller's thread or else on one of its own."""
+"""Makes progress on a group's sends and receives.
+
+A caller that waits for a transfer moves all of the group's transfers on its own thread. When no
+caller is waiting, the group's `hetccl-p2p` thread moves them.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +30,14 @@ from ..planner.topology import Lane
 from .protocol import Protocol
 from .transfer import Transfer
 
-# A caller that waits drives its own transfer, so the thread first gives it this long to start.
+# How long the group's thread pauses after it is woken. The caller often waits for its transfer
+# straight away, and then makes the progress itself.
 _STAND_BY_SECONDS = 0.001
 
 
 class _Posted(Pending):
+    """A send or receive that has been posted. Waiting for it makes progress on all transfers."""
+
     in_turn = False
 
     def __init__(self, owner: PointToPoint, transfer: Transfer) -> None:
@@ -45,23 +52,29 @@ class _Posted(Pending):
     def wait(self, limit: float) -> None:
         start, transfer = time.monotonic(), self._transfer
 
-        def drive(seconds: float) -> bool:
+        def poll(seconds: float) -> bool:
             owner, timeout = self._owner, self.health.timeout
             if limit == math.inf and time.monotonic() - start > timeout:
                 self.health.time_out(owner.describe(transfer), timeout, owner.awaited(transfer))
-            owner.drive(transfer, seconds)
+            owner.make_progress(transfer, seconds)
             return self.ended()
 
         if not self.ended():
             if self.health.is_inherited:
                 raise self.health.error()
-            with self._owner.driving():
-                self._block(drive, limit)
+            with self._owner.caller_makes_progress():
+                self._block(poll, limit)
         if transfer.error:
             raise transfer.error
 
 
 class PointToPoint:
+    """One group's sends and receives: it posts them, connects their links, and ends them.
+
+    `Protocol` does the matching and copying. This class decides which thread runs the protocol, and
+    fails the transfers that can never end.
+    """
+
     def __init__(
         self,
         backend: Backend,
@@ -82,15 +95,18 @@ class PointToPoint:
             self._stream, backend.device, self._rank, health, stats, self._finish
         )
         self._lock = threading.RLock()
-        # Whether the lock's holder is changing the protocol's state, which a signal may interrupt.
+        # True while the lock's holder is changing the protocol's state. The lock is reentrant, so
+        # it would not keep out a signal handler on the same thread.
         self._in_step = False
         self._outstanding: dict[Transfer, None] = {}
         self._at_failure: list[Transfer] = []
         self._dialers: dict[int, threading.Thread] = {}
         self._closed_since: dict[int, float] = {}
         self._last_moved = time.monotonic()
-        self._drivers: set[int] = set()
-        # Each entry wakes the thread. Unlike an Event, a signal handler may add to it at any time.
+        # The ids of the callers' threads that are making progress.
+        self._progressing_callers: set[int] = set()
+        # Each entry wakes the group's thread. Unlike an Event, this queue is safe to use from a
+        # signal handler.
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._is_leaving = self._closed = False
@@ -100,6 +116,7 @@ class PointToPoint:
         return bool(self._outstanding)
 
     def post(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
+        """Starts a send or receive without blocking. A `peer` of None receives from any rank."""
         transfer = Transfer(self._backend, tensor, sends, peer, tag)
         with self._exclusively():
             if self._is_leaving:
@@ -108,9 +125,10 @@ class PointToPoint:
             if self._device:
                 unissued.add(transfer)
             self._protocol.post(transfer)
-            # A receive dials too, since a link shows when its other end goes.
+            # A receive also connects, because the link shows when the peer has gone.
             if peer is not None and peer != self._rank and peer not in self._dialers:
-                # On a thread: the peer's driver can hold up its answer, and isend must not block.
+                # Connect on a thread: a call into the GPU's driver can delay the peer's answer, and
+                # isend must not block.
                 self._dialers[peer] = threading.Thread(target=self._dial, args=(peer,), daemon=True)
                 self._dialers[peer].start()
             self._last_moved = time.monotonic()
@@ -119,8 +137,8 @@ class PointToPoint:
                 self._wake_thread()
         return _Posted(self, transfer)
 
-    def drive(self, transfer: Transfer, seconds: float) -> None:
-        """Moves all transfers on the caller's thread, until this one is done or the time is up."""
+    def make_progress(self, transfer: Transfer, seconds: float) -> None:
+        """Moves all transfers on the caller's thread, until `transfer` is done or time is up."""
         deadline = time.monotonic() + seconds
         while not transfer.done:
             self._step(deadline - time.monotonic(), transfer)
@@ -128,28 +146,29 @@ class PointToPoint:
                 break
 
     @contextmanager
-    def driving(self) -> Iterator[None]:
-        """Meanwhile the group's own thread stands by."""
-        self._drivers.add(threading.get_ident())
+    def caller_makes_progress(self) -> Iterator[None]:
+        """Makes the group's thread stand by while the caller's thread makes progress."""
+        self._progressing_callers.add(threading.get_ident())
         try:
             yield
         finally:
-            self._drivers.discard(threading.get_ident())
+            self._progressing_callers.discard(threading.get_ident())
             if self._outstanding:
                 self._wakeups.put(None)
 
     def describe(self, transfer: Transfer) -> str:
+        """What a transfer is waiting for, worded to follow "waits for" in an error message."""
         peer = "any rank" if transfer.peer is None else self._peer_infos[transfer.peer]
         verb = "receive" if transfer.sends else "send"
         return f"{peer} to {verb} a message with tag {transfer.tag}"
 
     def awaited(self, transfer: Transfer) -> list[int]:
-        """The world ranks that could end it."""
+        """The world ranks that the transfer is waiting for."""
         others = [info.rank for info in self._peer_infos if info is not self.health.me]
         return others if transfer.peer is None else [self._peer_infos[transfer.peer].rank]
 
     def state(self) -> list[dict[str, object]]:
-        """For a dump: the transfers that are outstanding, or were when the group failed."""
+        """The transfers to list in a dump: those outstanding now, or when the group failed."""
         return [
             {
                 "call": "send" if transfer.sends else "recv",
@@ -161,7 +180,11 @@ class PointToPoint:
         ]
 
     def stop_receiving(self) -> dict[int, int]:
-        """Returns how many messages each world rank has been sent or is still owed."""
+        """Fails the outstanding receives and refuses new transfers, as this rank leaves.
+
+        Returns how many sends have ever been posted to each world rank, so that each peer knows how
+        many messages to expect.
+        """
         with self._exclusively():
             self._is_leaving = True
             for transfer in [t for t in self._outstanding if not t.sends]:
@@ -172,7 +195,7 @@ class PointToPoint:
             }
 
     def close(self) -> None:
-        """Waits for the sends that are still outstanding."""
+        """Waits for the sends that are still outstanding, and then ends the group's thread."""
         for transfer in list(self._outstanding):
             with suppress(HetcclError):
                 _Posted(self, transfer).wait(math.inf)
@@ -229,10 +252,11 @@ class PointToPoint:
             time.sleep(_STAND_BY_SECONDS)
             while not self._wakeups.empty():
                 self._wakeups.get()
-            while self._outstanding and not self._drivers:
+            while self._outstanding and not self._progressing_callers:
                 self._step(SLICE_SECONDS)
 
     def _step(self, seconds: float, goal: Transfer | None = None) -> None:
+        """Makes one pass over the transfers. If nothing moved, waits up to `seconds` for news."""
         seen = _core.guard_activity(self.health.guard)
         with self._exclusively():
             moved = self._advance()
@@ -243,10 +267,12 @@ class PointToPoint:
             _core.guard_wait_activity(self.health.guard, seen, idle, limit)
 
     def _advance(self) -> bool:
+        """Runs the protocol once, and returns whether anything moved. An error ends everything."""
         try:
             self.health.check()
             links = {p: k for (p, lane), k in self._links.existing().items() if lane is Lane.P2P}
-            # Read first: all that a closed link will ever bring is then in its ring.
+            # Look for closed links first. All their messages are then already in their rings, so
+            # the pass below misses none.
             closed = {peer: link for peer, link in links.items() if _core.link_closed(link.core)}
             with self._device.active() if self._device else nullcontext():
                 moved = self._protocol.advance(links)
@@ -266,6 +292,7 @@ class PointToPoint:
             return False
 
     def _give_up_on_the_gone(self, closed: dict[int, Link]) -> None:
+        """Fails the transfers that wait for a rank that has left, or for a link that has closed."""
         left = self.health.left
 
         def sends_no_more(peer: int) -> bool:
@@ -291,7 +318,10 @@ class PointToPoint:
                 self._suspect(transfer.peer, closed[transfer.peer])
 
     def _suspect(self, peer: int, closed: Link) -> None:
-        """The notice that says why a link closed can be lost when several ranks go at once."""
+        """Fails the group if a link has closed and no notice explains why in time.
+
+        The notice can be lost when several ranks go at once.
+        """
         now = time.monotonic()
         if now - self._closed_since.setdefault(peer, now) > EXPLANATION_SECONDS:
             cause = f"{self.health.me} lost its link to {closed.peer}"
@@ -305,5 +335,5 @@ class PointToPoint:
         del self._outstanding[transfer]
         transfer.error, transfer.done = error, True
         unissued.discard(transfer)
-        # Another thread may be waiting for this one.
+        # Another thread may be waiting for this transfer.
         _core.guard_ring(self.health.guard)

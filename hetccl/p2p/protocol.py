@@ -1,7 +1,9 @@
-"""What goes over the send/receive links, and how it is matched. Nothing here waits for a peer.
+"""The messages on send/receive links, and how they are matched. Nothing here waits for a peer.
 
-A short message goes at once, and is kept at the receiver if it is early. A long one is offered, and
-flows only when a receive has claimed it; so it blocks no other tag and needs no buffer.
+A short message is sent whole at once, and the receiver keeps a copy if no receive matches it yet.
+For a long message the sender first sends an offer. The receiver answers with a claim once a receive
+matches, and only then does the data flow, in pieces. So a long message blocks no other tag, and
+needs no buffer.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ from ..link.stats import Stats, tally_of_transfer
 from ..planner.topology import RING_SLOTS
 from .transfer import Transfer
 
+# The kinds of message.
 _WHOLE, _OFFER, _CLAIM, _PIECE = *range(_core.PIECE), _core.PIECE
 _EAGER_BYTES = 64 << 10
 _NOWHERE = Place(0)
@@ -33,10 +36,10 @@ _NOWHERE = Place(0)
 
 @dataclass
 class _Arrival:
-    """A message or an offer, as it came from `peer`."""
+    """A short message, or the offer of a long one, that has come from `peer`."""
 
     peer: int
-    link: Link | None  # none from this rank itself
+    link: Link | None  # None if this rank sent to itself
     tag: int
     nbytes: int
     offer: int | None = None
@@ -49,8 +52,11 @@ class _Arrival:
 
 @dataclass
 class _Peer:
+    """The state of this rank's transfers with one peer."""
+
     unsent: deque[Transfer] = field(default_factory=deque)
-    # By the number of the offer: sends not yet claimed, sends claimed, and receives.
+    # Long transfers, by the number of their offer: sends that await a claim, sends that have been
+    # claimed, and receives that have claimed an offer.
     offered: dict[int, Transfer] = field(default_factory=dict)
     flowing: dict[int, Transfer] = field(default_factory=dict)
     incoming: dict[int, Transfer] = field(default_factory=dict)
@@ -60,7 +66,10 @@ class _Peer:
 
 
 def _take_ready(queue: deque[Transfer]) -> Transfer | None:
-    """One whose stream has reached it. Only an earlier one with the same tag must go before it."""
+    """Removes and returns the first transfer whose tensor is ready on the caller's stream.
+
+    A transfer may overtake earlier ones, unless they have the same tag and may have the same peer.
+    """
     held: set[tuple[int | None, int]] = set()
     for transfer in queue:
         peer, tag = transfer.peer, transfer.tag
@@ -73,6 +82,12 @@ def _take_ready(queue: deque[Transfer]) -> Transfer | None:
 
 
 class Protocol:
+    """Matches one group's sends with its receives, and copies their data to and from slots.
+
+    It calls `completed` for each transfer that ends. The caller must hold a lock around every
+    method.
+    """
+
     def __init__(
         self,
         stream: Stream | None,
@@ -85,6 +100,8 @@ class Protocol:
         self._stream, self._device, self._rank, self._health = stream, device, rank, health
         self._stats, self._completed = stats, completed
         self._peers: dict[int, _Peer] = defaultdict(_Peer)
+        # Receives wait in `_unready` for the caller's stream, and then in `_posted` for a message.
+        # Messages that no receive matches yet wait in `_early`.
         self._unready: deque[Transfer] = deque()
         self._posted: list[Transfer] = []
         self._early: list[_Arrival] = []
@@ -116,12 +133,12 @@ class Protocol:
         return receive in self._posted
 
     def waits_for_a_stream(self) -> bool:
-        """No counter moves when the caller's stream reaches a transfer, so that must be polled."""
+        """Whether a transfer awaits the caller's stream, which must be polled to see it arrive."""
         queues = self._unready, *(state.unsent for state in self._peers.values())
         return any(transfer.on_device for queue in queues for transfer in queue)
 
     def advance(self, links: dict[int, Link]) -> bool:
-        """One bounded pass over everything that can move. Returns whether anything did."""
+        """Makes one bounded pass over all transfers, and returns whether anything moved."""
         moved = False
         while receive := _take_ready(self._unready):
             self._admit(receive)
@@ -134,7 +151,7 @@ class Protocol:
             flows = (state.flowing or state.incoming) and not (state.claims or link.direct)
             by_core = bool(flows) and self._move_pieces(state, link)
             moved |= by_core
-            # Pieces go quicker there, so other messages then get only one turn.
+            # The core moves pieces faster than this loop does, so return to it after one turn.
             for _ in range(1 if by_core else RING_SLOTS):
                 read, wrote = self._read(peer, link), self._write(peer, link)
                 moved |= read or wrote
@@ -143,7 +160,7 @@ class Protocol:
         return moved
 
     def _move_pieces(self, state: _Peer, link: Link) -> bool:
-        """The core carries on the oldest transfer each way, if that is in host memory."""
+        """Has the core move pieces of the oldest send and receive, if they are in host memory."""
         tables = state.flowing, state.incoming
         sides = []
         for table in tables:
@@ -162,6 +179,7 @@ class Protocol:
         return any(lengths)
 
     def _admit(self, receive: Transfer) -> None:
+        """Matches a receive with a message that came early, or else posts it to wait for one."""
         for index, arrival in enumerate(self._early):
             if arrival.matches(receive):
                 del self._early[index]
@@ -187,6 +205,7 @@ class Protocol:
         return True
 
     def _arrive(self, arrival: _Arrival, slot: Place) -> None:
+        """Matches a message with a posted receive, or else keeps it for a later one."""
         self._peers[arrival.peer].arrivals += 1
         for receive in self._posted:
             if arrival.matches(receive):
@@ -194,7 +213,8 @@ class Protocol:
                 return self._deliver(receive, arrival, slot)
         if arrival.offer is None:
             direct = slot.base is not None
-            # From this stream's own pool, where no kernel of the caller's is still at work.
+            # Allocate on hetccl's own stream. Memory from the caller's stream could still be in use
+            # by one of the caller's kernels.
             with self._stream.current() if self._stream else nullcontext():
                 device = self._device if direct else "cpu"
                 arrival.data = torch.empty(arrival.nbytes, dtype=torch.uint8, device=device)
@@ -203,6 +223,7 @@ class Protocol:
         self._early.append(arrival)
 
     def _deliver(self, receive: Transfer, arrival: _Arrival, source: Place) -> None:
+        """Completes a receive from a short message, or claims the offer of a long one."""
         if arrival.nbytes != receive.nbytes:
             sender = arrival.link.peer if arrival.link else self._health.me
             self._health.fail(
@@ -229,6 +250,7 @@ class Protocol:
         return self._count(receive, link, length)
 
     def _write(self, peer: int, link: Link) -> bool:
+        """Sends one message if a slot is free: a claim, else a new send, else a piece."""
         state, slot = self._peers[peer], _core.link_room(link.core)
         if slot is None:
             return False
@@ -254,7 +276,7 @@ class Protocol:
         return True
 
     def _count(self, transfer: Transfer, link: Link, length: int) -> bool:
-        """Returns whether the transfer has now moved all its bytes."""
+        """Counts `length` bytes as moved, and returns whether the transfer is now complete."""
         transfer.moved += length
         sent, received = (length, 0) if transfer.sends else (0, length)
         tally = tally_of_transfer(link, self._health.me.domain, sent, received)

@@ -11,16 +11,20 @@ from ..executor.stand_ins import StandIns
 
 
 class Transfer:
-    """`peer` is None for a receive from any source, until a message matches it."""
+    """One send or receive: its tensor, and how many of its bytes have moved.
+
+    `peer` is None for a receive from any source, until a message matches it.
+    """
 
     def __init__(
         self, backend: Backend, tensor: Tensor, sends: bool, peer: int | None, tag: int
     ) -> None:
         self.sends, self.peer, self.tag = sends, peer, tag
-        # Copies reach host and device memory alike, so a tensor stays where it is.
+        # hetccl can copy from both host and device memory, so a CPU tensor stays on the CPU.
         home = tensor.device if tensor.is_cpu else backend.device
-        # A strided device tensor is read even for a receive. That loads the kernel which will copy
-        # it back, and a kernel's first use waits for all streams.
+        # A strided device tensor is copied to its stand-in even for a receive. That loads the
+        # kernel which will later copy it back. Loading a kernel waits for all streams, which would
+        # not be safe then.
         read = range(sends or not tensor.is_cpu)
         self._stand_ins = StandIns([tensor], backend, home, read, range(not sends))
         plain = self._stand_ins.plain[0]

@@ -1,7 +1,7 @@
-/* The Python face of the core; hetccl/_core.pyi describes it.
+/* What the core's Python bindings share. hetccl/_core.pyi documents the functions.
  *
- * Objects are capsules, and memory is passed by address. A capsule keeps alive the Python objects
- * that own the memory and the other capsules it points to. */
+ * Objects are capsules, and memory is passed by address. A capsule holds references to the Python
+ * objects that own its memory, and to the other capsules that it points to. */
 #pragma once
 #define Py_LIMITED_API 0x030A0000
 #define PY_SSIZE_T_CLEAN
@@ -13,7 +13,7 @@
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 #define FUNCTION(name) static PyObject *py_##name(PyObject *module, PyObject *args)
-/* The same for one argument, which then needs no tuple and no parsing. */
+/* Variants for a function of one argument, which needs no tuple and no parsing. */
 #define METHOD_OF(name) {#name, py_##name, METH_O, NULL}
 #define FUNCTION_OF(name, only) static PyObject *py_##name(PyObject *module, PyObject *only)
 #define PARSE(...) \
@@ -36,17 +36,20 @@ int as_script(PyObject *capsule, Script **out);
 int as_address(PyObject *number, void **out);
 int as_ns(PyObject *seconds, int64_t *out);
 
-/* A task for the caller to free, or NULL with an exception set. _core.pyi has the arguments. */
+/* Makes a task, which the caller must free. Returns NULL with an exception set on failure.
+ * runner_launch in _core.pyi describes the arguments. */
 Task *task_new(const Program *program, uint32_t number, PyObject *addresses, PyObject *counts);
 int tensors_init(void);
 
-/* What a hook needs to get back into Python. An exception stays set for the caller. */
+/* What a callback needs to call Python from code that has released the GIL. If the function raises,
+ * the exception stays set for the original caller. */
 typedef struct {
     PyThreadState *thread;
     PyObject *function;
 } Reentry;
 
-/* A capsule around `size` zeroed bytes, which holds a reference to `keep`. */
+/* Returns a capsule around `size` zeroed bytes, and stores their address in `*out`. The capsule
+ * holds a reference to `keep`. */
 PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
 
 extern PyMethodDef link_functions[], guard_functions[], queue_functions[], relay_functions[],

@@ -1,3 +1,4 @@
+/* Python bindings for guards and counters. */
 #include "binding.h"
 
 FUNCTION(guard_new) {
@@ -38,6 +39,7 @@ FUNCTION(guard_timeout) {
     return Py_BuildValue("Id", guard_oldest_call(guard), (double)guard_timeout(guard) / 1e9);
 }
 
+/* Keeps `object` alive until the guard, which is the first of `args`, is closed. */
 static int guard_keep(PyObject *args, PyObject *object) {
     return PyList_Append(PyCapsule_GetContext(PyTuple_GetItem(args, 0)), object);
 }
@@ -87,7 +89,7 @@ FUNCTION(guard_close) {
     Guard *guard;
     PARSE("O&", as_guard, &guard);
     guard_close(guard);
-    /* Its owner is among those kept, and is about to go. */
+    /* The object that owns this counter is among the references dropped below. */
     guard->finished = NULL;
     PyObject *kept = PyCapsule_GetContext(PyTuple_GetItem(args, 0));
     if (PyList_SetSlice(kept, 0, PY_SSIZE_T_MAX, NULL)) return NULL;

@@ -1,3 +1,4 @@
+/* Python bindings for links and pumps. */
 #include "binding.h"
 
 #include "../pieces.h"
@@ -135,7 +136,7 @@ FUNCTION(pump_start) {
     link->is_bulk = is_bulk;
     Pump *pump = pump_start(link, sockets, (int)count);
     if (!pump) return PyErr_SetFromErrno(PyExc_OSError);
-    /* Threads use the link until pump_stop, whatever the garbage collector thinks. */
+    /* The pump threads use the link until pump_stop, so keep the arguments alive until then. */
     PyObject *capsule = PyCapsule_New(pump, "Pump", NULL);
     if (!capsule) return NULL;
     Py_INCREF(args);

@@ -1,3 +1,4 @@
+/* The hetccl._core module itself, and the helpers that binding.h declares. */
 #include "binding.h"
 
 #include "../pool.h"
@@ -66,7 +67,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hetccl._core", .m_size = -1};
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
-    /* A second pump_before_fork would wait for the first's lock. */
+    /* Register only once: a second pump_before_fork would deadlock on the first one's lock. */
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     if (tensors_init() || PyModule_AddFunctions(module, tensor_functions) ||

@@ -1,3 +1,4 @@
+/* Python bindings for enqueuing calls on a device's stream. */
 #include "binding.h"
 
 FUNCTION(script_new) {

@@ -1,3 +1,4 @@
+/* Python bindings for relays, which the RDMA proxy uses. */
 #include "binding.h"
 
 FUNCTION(relay_new) {
@@ -54,7 +55,8 @@ FUNCTION_OF(relays_news, relays) {
             Py_CLEAR(news);
         } else if (relay_has_news(relay)) {
             uint32_t filled = relay->tx->filled.value, drained = relay->rx->drained.value;
-            /* Read last: a stream that was released after a failure fills slots with garbage. */
+            /* Read `failed` after the counters. A stream that is released after a failure fills
+             * slots with garbage, which must not be sent. */
             PyObject *failed = relay->page->failed ? Py_True : Py_False;
             PyObject *entry = Py_BuildValue("nIIO", index, filled - relay->filled,
                                             drained - relay->drained, failed);

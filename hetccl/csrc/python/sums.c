@@ -1,3 +1,4 @@
+/* The Python binding for weighted sums of rows. */
 #include "binding.h"
 
 #include "../rows.h"
