@@ -85,11 +85,11 @@ def link_flushed(link: Link, /) -> bool:
     """Whether the link's mover, if it has one, has nothing left to send for this rank."""
 
 def pump_start(
-    link: Link, sockets: list[socket], driven: bool = False, is_bulk: bool = False, /
+    link: Link, sockets: list[socket], is_inline: bool = False, is_bulk: bool = False, /
 ) -> Pump:
     """Starts moving a link's messages over TCP.
 
-    With `driven` the link is inline: the thread that waits moves the messages. With `is_bulk` they
+    With `is_inline` the link is inline: the thread that waits moves the messages. With `is_bulk` they
     give way to other links' messages.
     """
 

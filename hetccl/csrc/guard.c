@@ -121,7 +121,7 @@ static bool spin(Counter *counter, uint32_t target) {
 
 Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t target,
                       const Interrupt *interrupt) {
-    if (link->driven ? !reached(counter->value, target) : !spin(counter, target)) {
+    if (link->is_inline ? !reached(counter->value, target) : !spin(counter, target)) {
         int64_t start = now_ns(), next_check = CHECK_NS;
         while (!guard->failure && !link->page->failed) {
             /* Read `closed` before the counter: a peer advances its counters before it closes. */
@@ -136,9 +136,9 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
             } else if (waited > next_check && interrupt && interrupt->check) {
                 next_check = waited + CHECK_NS;
                 if (interrupt->check(interrupt->context)) guard_fail(guard, INTERRUPTED, -1);
-            } else if (link->driven) {
+            } else if (link->is_inline) {
                 bool spins = link->spins && waited < SPIN_NS;
-                pump_drive(guard->links, counter, target, spins ? 0 : CHECK_NS);
+                pump_progress(guard->links, counter, target, spins ? 0 : CHECK_NS);
             } else if (link->spins && waited < BUSY_NS) {
                 spin(counter, target);
             } else {

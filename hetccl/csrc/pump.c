@@ -332,7 +332,7 @@ static void stop_unused_movers(void) {
 }
 
 /* An inline link has no receiving thread. */
-static int directions_of(const Pump *pump) { return pump->link->driven ? 1 : 2; }
+static int directions_of(const Pump *pump) { return pump->link->is_inline ? 1 : 2; }
 
 /* Adds the pump's flows to their threads, or removes them. */
 static void enrol(Pump *pump, bool joining) {
@@ -417,15 +417,15 @@ bool pump_push(Pump *pump) {
     return state == IDLE;
 }
 
-void pump_drive(Link *links, Counter *counter, uint32_t target, int64_t ns) {
+void pump_progress(Link *links, Counter *counter, uint32_t target, int64_t ns) {
     nfds_t count = 0;
-    for (Link *link = links; link; link = link->next) count += link->driven;
+    for (Link *link = links; link; link = link->next) count += link->is_inline;
     struct pollfd watched[count + 1];
     bool moved = false;
     count = 0;
     for (Link *link = links; link; link = link->next) {
         Pump *pump = link->pump;
-        if (!link->driven || !pump || !pump->sockets) continue;
+        if (!link->is_inline || !pump || !pump->sockets) continue;
         bool unsent = link->tx->drained.value != link->sent;
         int events = unsent && push(pump, &moved) == BLOCKED ? POLLOUT : 0;
         /* Receive only once, so that the caller reads each message while it is in the cache. */

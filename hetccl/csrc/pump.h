@@ -4,7 +4,7 @@
  * The process's k-th sending thread and k-th receiving thread serve socket k of every link, so more
  * links need no more threads. A thread ends with the last pump that uses it.
  *
- * An inline (`driven`) link has one socket and no receiving thread: the rank moves its messages
+ * An inline link has one socket and no receiving thread: the rank moves its messages
  * while it waits. The sending thread only finishes the sends that a call leaves behind. */
 #pragma once
 #include "channel.h"
@@ -24,7 +24,7 @@ bool pump_push(Pump *pump);
 
 /* Moves what it can on the inline links in a guard's list. If nothing moves and the counter is
  * short of `target`, it waits up to `ns` for a socket. Only one thread may call this at a time. */
-void pump_drive(Link *links, Counter *counter, uint32_t target, int64_t ns);
+void pump_progress(Link *links, Counter *counter, uint32_t target, int64_t ns);
 
 /* Waits for any sendmsg that is under way. If the link has failed, no more will follow. */
 void pump_settle(Pump *pump);

@@ -33,8 +33,8 @@ static bool is_ready(const Task *task, const Step *step, int64_t ns) {
         while (!reached(counter->value, target)) {
             if (!deadline) deadline = now_ns() + ns;
             if (now_ns() > deadline) return false;
-            if (link->driven)
-                pump_drive(link, counter, target, 0);
+            if (link->is_inline)
+                pump_progress(link, counter, target, 0);
             else if (link->spins)
                 cpu_pause();
             else
@@ -79,8 +79,8 @@ static void trade_slot(Link *link, const Operand *source) {
 static void hand_over(Link *link, Descriptor descriptor) {
     link_fill(link, descriptor);
     bool pushed =
-        link->pump && (link->driven || descriptor.length < LEND_BYTES) && pump_push(link->pump);
-    if (!pushed && !link->driven) link_ring_doorbell(link);
+        link->pump && (link->is_inline || descriptor.length < LEND_BYTES) && pump_push(link->pump);
+    if (!pushed && !link->is_inline) link_ring_doorbell(link);
 }
 
 /* How much of a counted step's chunk must move: what the sender's table says, or what has come. */
@@ -246,7 +246,7 @@ static bool advance(Runner *runner, Task *task, const Hooks *hooks, int64_t ns) 
     /* This thread will not wait on the links again soon, so their pumps must send what is left. */
     for (size_t index = 0; index < program->link_count; index++) {
         Link *link = program->links[index];
-        if (link->driven && link->tx->drained.value != link->sent) link_ring_doorbell(link);
+        if (link->is_inline && link->tx->drained.value != link->sent) link_ring_doorbell(link);
     }
     if (outcome == PAUSED) return false;
     atomic_store_explicit(&runner->guard->retired, task->number, memory_order_relaxed);

@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-static void open_end(End *ends, int rank, size_t slot_bytes, bool driven) {
+static void open_end(End *ends, int rank, size_t slot_bytes, bool is_inline) {
     End *end = &ends[rank];
     bool shared = !end->socket_count, borrows = shared && rank;
     size_t ring_bytes = RING_SLOTS * slot_bytes;
@@ -28,7 +28,7 @@ static void open_end(End *ends, int rank, size_t slot_bytes, bool driven) {
         .sent = COUNTER_START,
         .received = COUNTER_START,
         .point_to_point = true,
-        .driven = driven,
+        .is_inline = is_inline,
     };
     if (!shared) CHECK(end->pump = pump_start(&end->link, end->sockets, end->socket_count));
     end->guard.timeout_ns = PATIENCE_NS;
@@ -37,7 +37,7 @@ static void open_end(End *ends, int rank, size_t slot_bytes, bool driven) {
     runner_init(&end->runner, &end->guard);
 }
 
-static End *open_both(int sockets, size_t slot_bytes, int driven) {
+static End *open_both(int sockets, size_t slot_bytes, int is_inline) {
     End *ends = allocate(2 * sizeof *ends);
     for (int k = 0; k < sockets; k++) {
         int both[2];
@@ -45,12 +45,12 @@ static End *open_both(int sockets, size_t slot_bytes, int driven) {
         for (int rank = 0; rank < 2; rank++)
             ends[rank].sockets[ends[rank].socket_count++] = both[rank];
     }
-    for (int rank = 0; rank < 2; rank++) open_end(ends, rank, slot_bytes, rank < driven);
+    for (int rank = 0; rank < 2; rank++) open_end(ends, rank, slot_bytes, rank < is_inline);
     return ends;
 }
 
 End *pair_open(int sockets, size_t slot_bytes) { return open_both(sockets, slot_bytes, 0); }
-End *pair_open_driven(int driven, size_t slot_bytes) { return open_both(1, slot_bytes, driven); }
+End *pair_open_driven(int is_inline, size_t slot_bytes) { return open_both(1, slot_bytes, is_inline); }
 
 void end_leave(End *end) {
     if (end->pump) pump_stop(end->pump);

@@ -178,10 +178,10 @@ TEST(ranks_reduce_over_the_pump) {
 }
 
 TEST(ranks_drive_their_own_sockets) {
-    for (int driven = 1; driven <= 2; driven++) {
+    for (int is_inline = 1; is_inline <= 2; is_inline++) {
         for (int64_t count = 5; count < 1 << 18; count *= 30) {
-            End *ends = pair_open_driven(driven, (size_t)count * 4);
-            EVENTUALLY(count_threads("hetccl-receive") == (driven == 1));
+            End *ends = pair_open_driven(is_inline, (size_t)count * 4);
+            EVENTUALLY(count_threads("hetccl-receive") == (is_inline == 1));
             run_both(ends, (Rank){.count = count, .calls = 4},
                      (Rank){.count = count, .calls = 4, .in_parts = true, .queued = true});
             CHECK(ends[0].runner.succeeded == 4 && ends[1].runner.succeeded == 4);

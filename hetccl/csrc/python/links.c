@@ -125,14 +125,14 @@ FUNCTION(pump_start) {
     Link *link;
     PyObject *list;
     int sockets[MAX_SOCKETS];
-    int driven = 0, is_bulk = 0;
-    PARSE("O&O!|pp", as_link, &link, &PyList_Type, &list, &driven, &is_bulk);
+    int is_inline = 0, is_bulk = 0;
+    PARSE("O&O!|pp", as_link, &link, &PyList_Type, &list, &is_inline, &is_bulk);
     Py_ssize_t count = PyList_Size(list);
-    if (count < 1 || count > (driven ? 1 : MAX_SOCKETS))
+    if (count < 1 || count > (is_inline ? 1 : MAX_SOCKETS))
         return PyErr_Format(PyExc_ValueError, "a link cannot have %zd sockets", count);
     for (Py_ssize_t k = 0; k < count; k++)
         if ((sockets[k] = PyObject_AsFileDescriptor(PyList_GetItem(list, k))) < 0) return NULL;
-    link->driven = driven;
+    link->is_inline = is_inline;
     link->is_bulk = is_bulk;
     Pump *pump = pump_start(link, sockets, (int)count);
     if (!pump) return PyErr_SetFromErrno(PyExc_OSError);
