@@ -37,7 +37,7 @@ static void open_end(End *ends, int rank, size_t slot_bytes, bool is_inline) {
     runner_init(&end->runner, &end->guard);
 }
 
-static End *open_both(int sockets, size_t slot_bytes, int is_inline) {
+static End *open_both(int sockets, size_t slot_bytes, int inline_ends) {
     End *ends = allocate(2 * sizeof *ends);
     for (int k = 0; k < sockets; k++) {
         int both[2];
@@ -45,12 +45,14 @@ static End *open_both(int sockets, size_t slot_bytes, int is_inline) {
         for (int rank = 0; rank < 2; rank++)
             ends[rank].sockets[ends[rank].socket_count++] = both[rank];
     }
-    for (int rank = 0; rank < 2; rank++) open_end(ends, rank, slot_bytes, rank < is_inline);
+    for (int rank = 0; rank < 2; rank++) open_end(ends, rank, slot_bytes, rank < inline_ends);
     return ends;
 }
 
 End *pair_open(int sockets, size_t slot_bytes) { return open_both(sockets, slot_bytes, 0); }
-End *pair_open_driven(int is_inline, size_t slot_bytes) { return open_both(1, slot_bytes, is_inline); }
+End *pair_open_inline(int inline_ends, size_t slot_bytes) {
+    return open_both(1, slot_bytes, inline_ends);
+}
 
 void end_leave(End *end) {
     if (end->pump) pump_stop(end->pump);

@@ -16,7 +16,7 @@ typedef struct {
 /* Returns the two ends. With no sockets they share memory and trade slots; else each has a pump. */
 End *pair_open(int sockets, size_t slot_bytes);
 /* The same on one socket, where the first `inline_ends` ends do their own moving. */
-End *pair_open_driven(int is_inline, size_t slot_bytes);
+End *pair_open_inline(int inline_ends, size_t slot_bytes);
 void pair_close(End *ends);
 
 /* Stops the end's pump and closes its sockets, as a rank that exits does. */

@@ -178,10 +178,10 @@ TEST(ranks_reduce_over_the_pump) {
 }
 
 TEST(ranks_drive_their_own_sockets) {
-    for (int is_inline = 1; is_inline <= 2; is_inline++) {
+    for (int inline_ends = 1; inline_ends <= 2; inline_ends++) {
         for (int64_t count = 5; count < 1 << 18; count *= 30) {
-            End *ends = pair_open_driven(is_inline, (size_t)count * 4);
-            EVENTUALLY(count_threads("hetccl-receive") == (is_inline == 1));
+            End *ends = pair_open_inline(inline_ends, (size_t)count * 4);
+            EVENTUALLY(count_threads("hetccl-receive") == (inline_ends == 1));
             run_both(ends, (Rank){.count = count, .calls = 4},
                      (Rank){.count = count, .calls = 4, .in_parts = true, .queued = true});
             CHECK(ends[0].runner.succeeded == 4 && ends[1].runner.succeeded == 4);
@@ -197,7 +197,7 @@ static void *abort_soon(void *end) {
 }
 
 TEST(an_abort_ends_a_driven_wait) {
-    End *ends = pair_open_driven(2, THREE_STRIPES * 4);
+    End *ends = pair_open_inline(2, THREE_STRIPES * 4);
     pthread_t aborter = spawn(abort_soon, &ends[0]);
     run_rank(&(Rank){.end = &ends[0], .count = THREE_STRIPES, .calls = 1});
     join(aborter);
