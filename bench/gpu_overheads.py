@@ -3,12 +3,14 @@
     torchrun --standalone --nproc-per-node 2 bench/gpu_overheads.py    links, and one NCCL domain
     torchrun --standalone --nproc-per-node 4 bench/gpu_overheads.py    the border reduction
 
+The argument `links` or `one_domain` runs only that part.
 All ranks share GPU 0, and pose as separate hosts to NCCL, which would refuse that.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -81,7 +83,7 @@ def one_domain() -> None:
     }
     for kind, (label, form) in product(calls["nccl"], forms.items()):
         trials = {name: partial(to_enqueue, partial(form, calls[name][kind])) for name in groups}
-        ours, theirs = (t / SHORT_CALLS * 1e6 for t in in_turns(trials, 11).values())
+        ours, theirs = (t / SHORT_CALLS * 1e6 for t in in_turns(trials, 21).values())
         show(f"one domain, {kind}, {label}: {ours:.1f} us, NCCL {theirs:.1f}: {ours - theirs:+.1f}")
 
 
@@ -113,7 +115,8 @@ def main() -> None:
     os.environ.update(NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     dist.init_process_group("gloo")
     for part in (links, one_domain) if dist.get_world_size() == 2 else (border_reduction,):
-        part()
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()
     dist.destroy_process_group()
 
 

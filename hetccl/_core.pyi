@@ -11,6 +11,7 @@ from typing import Any, NewType
 Link = NewType("Link", object)
 Pump = NewType("Pump", object)
 Relay = NewType("Relay", object)
+LaunchState = NewType("LaunchState", object)
 Guard = NewType("Guard", object)
 Program = NewType("Program", object)
 Runner = NewType("Runner", object)
@@ -89,7 +90,7 @@ def pump_start(
 ) -> Pump:
     """Starts moving a link's messages over TCP.
 
-    With `is_inline` the link is inline: the thread that waits moves the messages. With `is_bulk` they
+    With `is_inline`, the thread that waits moves the messages. With `is_bulk` they
     give way to other links' messages.
     """
 
@@ -121,9 +122,6 @@ def relays_sleep(relays: tuple[Relay, ...], fd: int, /) -> None:
 
 def guard_new(timeout: float, /) -> Guard: ...
 def guard_set_timeout(guard: Guard, timeout: float, /) -> None: ...
-def guard_time_call(guard: Guard, number: int, timeout: float, /) -> None:
-    """Gives one call, which must not have started, a timeout in place of the group's."""
-
 def guard_timeout(guard: Guard, /) -> tuple[int, float]:
     """The number of the oldest unfinished call, and its timeout. A failure freezes both."""
 
@@ -176,6 +174,7 @@ def program_new(
     itemsize: int,
     signature: int,
     ranks: int,
+    inputs: int = 0,
     /,
 ) -> Program:
     """Makes the core's form of a plan, from tables that are laid out as in csrc/program.h."""
@@ -188,16 +187,11 @@ def runner_launch(
     run_in_python: Callable[[int, int, int], bool],
     number: int,
     addresses: list[int],
-    counts: tuple[int, ...] | None = None,
-    copies_back: object = False,
-    is_brief: bool = False,
     /,
 ) -> bool | None:
-    """Runs a call on the host, or queues it for the runner's thread.
+    """The last part of `launch` alone, which lets the core be tested without torch.
 
-    Returns whether the call succeeded if it has ended on this thread, or None if it is queued. A
-    program with no block sizes of its own (an open one) takes them from `counts`. Its `addresses`
-    are then those of every block, or of one input and one output.
+    Returns whether the call succeeded if it has ended on this thread, or None if it is queued.
     """
 
 def runner_wait(runner: Runner, number: int, limit: float, /) -> bool:
@@ -229,14 +223,35 @@ def queue_run(
     index, the chunk, and the operands' addresses and lengths.
     """
 
-def inspect(
-    request: Hashable, tensors: list[Any], inputs: int, by_size: bool, layout: Any, device: Any, /
-) -> tuple[Hashable, list[int] | None]:
-    """Returns the key under which a call's routine is cached, and the tensors' addresses.
+def launch_state_new(
+    guard: Guard,
+    runner: Runner | None,
+    device_index: int,
+    routines: dict[Hashable, Any],
+    signatures: list[str],
+    all_to_alls: list[tuple[int, tuple[int, ...]]],
+    running: dict[int, Any],
+    /,
+) -> LaunchState:
+    """What `launch` keeps for one group. It records calls in the two lists."""
 
-    The key has the request and each tensor's dtype, and with `by_size` its number of elements. The
-    addresses are None if a tensor needs a stand-in, or if an output may overlap an input.
-    """
+def launch_state_read(state: LaunchState, /) -> tuple[int, bool, tuple[int, int, int]]:
+    """The number of calls, whether the last one raised after it got its number, and the stats."""
+
+def launch(
+    state: LaunchState,
+    launcher: object,
+    request: Hashable,
+    inputs: list[Any],
+    outputs: list[Any],
+    wait: bool,
+    timeout: float | None,
+    counts: tuple[int, ...] | None,
+    factor: object,
+    must_prepare: bool,
+    /,
+) -> tuple[Any, ...]:
+    """Starts a collective. hetccl/comm/launcher.py has the arguments, and what it calls back."""
 
 def split_counts(
     input_shape: Any, sends: Any, output_shape: Any, receives: Any, ranks: int, /

@@ -31,7 +31,6 @@ executor/stream.py:
   - remove: self.copy_back_to_host()
     fails: test_one_program[cuda-cpu_outputs_before_a_later_blocking_call]
   - remove: self.in_flight.append(call)
-    before: return (call,) def
     fails: test_one_program[cuda-dropped_works]
   - remove: not self.wait_finished(self._last_number, SLICE_SECONDS)
     instead: 'False'
@@ -66,11 +65,13 @@ executor/libraries.py:
   - remove: work.wait()
     fails: test_hccl_runs_on_a_stream_of_its_own
 
-comm/communicator.py:
+comm/launcher.py:
   - remove: executor.follow_overlapping(tensors, needs_any)
     fails: test_one_program[cuda-a_staged_call_on_the_result_of_an_async_one]
   - remove: executor.follow_overlapping(tensors[:count], has_stand_ins=True)
     fails: test_one_program[cuda-an_exchange_in_place_on_the_result_of_an_async_call]
+
+comm/communicator.py:
   - remove: self._executor.follow_overlapping([target, source], has_stand_ins=True)
     fails: test_one_program[cuda-an_uneven_gather_of_the_result_of_an_async_call]
 

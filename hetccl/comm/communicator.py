@@ -1,4 +1,4 @@
-"""The communicator is one rank's part of a group. Every collective goes through `collective`."""
+"""The communicator is one rank's part of a group: its links, its executor and its health."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from operator import add
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,31 +20,22 @@ from ..bootstrap.rendezvous import Rendezvous
 from ..common.log import warn_once
 from ..device.contract import Backend, DeviceBackend
 from ..discovery.negotiation import Negotiation, Offer
-from ..errors import HetcclError
-from ..executor.aliasing import overwrites_inputs
 from ..executor.base import Executor
-from ..executor.emulated_ops import EmulatedOp, premultiplied
-from ..executor.futures import await_callbacks, debts
 from ..executor.host import HostExecutor
 from ..executor.libraries import Libraries, honoured
 from ..executor.pending import Pending
-from ..executor.stand_ins import StandIns, is_plain, stand_ins_for
 from ..executor.stream import StreamExecutor
 from ..fault.control_plane import ControlPlane
 from ..fault.monitor import Monitor
 from ..link.budget import Budget
 from ..link.links import Links
-from ..link.stats import Stats
+from ..link.stats import Stats, Tally
 from ..p2p.progress import PointToPoint
-from ..planner.call import Call, Counts
-from ..planner.steps import Fold
 from ..planner.topology import Lane
-from .requests import Request, call_of
-from .routines import Routine, Routines
+from .launcher import Launcher, uncapturable
 
 # Destroying a group warns once it has waited this long.
 _PATIENT_SECONDS = 5.0
-_STRIDED = torch.strided
 
 # Groups whose memory a stuck stream may still touch.
 _abandoned: list[object] = []
@@ -60,7 +52,7 @@ class Services:
 
 
 class Communicator:
-    """Numbers the group's calls, hands them to its executor, and ends them when it closes."""
+    """Builds a group's parts, and sees them through failure and destruction."""
 
     def __init__(
         self,
@@ -75,23 +67,14 @@ class Communicator:
         self._services, self.backend = services, services.backend
         self.device = self.backend.device
         self.on_device = isinstance(self.backend, DeviceBackend)
-        self._capturing = self.backend.capturing
         self.monitor = Monitor(
             name, peer_infos, rank, timeout, services.control, services.after_failure
         )
         self.monitor.unfinished = self._unfinished
-        self.health, recorder = self.monitor.health, self.monitor.recorder
-        self._record, self._record_counts = recorder.unreported.append, recorder.counts.append
+        self.health = self.monitor.health
         self.assembled = threading.Event()
-        self._lock = threading.RLock()
-        # Whether the lock's holder is starting a call, which a signal handler may interrupt.
-        self._in_call = False
-        # Whether the next call must look at its tensors in Python, and not only in the core.
-        self._may_be_opaque = type(self.backend).is_opaque is not Backend.is_opaque
-        self._has_stand_ins_in_flight = False
-        self._routines = Routines()
+        self._launcher: Launcher | None = None
         self._stats = Stats()
-        self._calls = 0
         self._closed_at = 0.0
 
     def assemble(
@@ -139,6 +122,10 @@ class Communicator:
         )
         self.completer = self._executor.completer
         self._p2p = PointToPoint(self.backend, peer_infos, self.links, health, self._stats)
+        self._launcher = launcher = Launcher(
+            self.backend, self.topology, rank, self.links, self._executor, self.monitor
+        )
+        self.collective, self._refuse = launcher.collective, launcher.refuse
         self.assembled.set()
 
     def library(self, device: torch.device) -> Any:
@@ -154,58 +141,6 @@ class Communicator:
             self._libraries.join(domain.ranks)
             self._libraries.join(self.topology.teams.get(self.rank, domain.ranks))
 
-    def collective(
-        self,
-        request: Request,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        wait: bool,
-        timeout: float | None = None,
-        counts: Counts | None = None,
-        factor: float | Tensor | None = None,
-    ) -> tuple[Pending, ...]:
-        """Starts a collective, and returns what is left to wait for.
-
-        A call that works in place has only outputs. `wait` says that the call is blocking, `counts`
-        are an all-to-all's, and `factor` is PREMUL_SUM's.
-        """
-        if self._closed_at:
-            self._refuse()
-        if debts.turns:
-            await_callbacks()
-        tensors, stand_ins = inputs + outputs, None
-        key, addresses = _core.inspect(
-            request, tensors, len(inputs), counts is None, _STRIDED, self.device
-        )
-        try:
-            routine = self._routines[key]
-            self._routines.move_to_end(key)
-        except KeyError:
-            routine = None
-        if routine is None:
-            call, emulated_op = call_of(request, inputs, outputs, self.size)
-            routine = Routine(call, emulated_op, self.topology, self.rank, len(inputs))
-            self._routines.add(key, routine)
-        counts, emulated_op = counts or routine.counts, routine.emulated_op
-        if factor is not None:
-            emulated_op = premultiplied(emulated_op, outputs[0].dtype, factor)
-        if self.on_device and self._capturing():
-            return self._capture(routine, tensors, counts, emulated_op)
-        if not addresses or emulated_op or self._has_stand_ins_in_flight or self._may_be_opaque:
-            tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
-            addresses = [tensor.data_ptr() for tensor in tensors]
-        with self._lock:
-            if self._in_call:
-                self._refuse_handler()
-            try:
-                # Set first, so that a signal handler's call cannot take this one's number.
-                self._in_call = True
-                if self._closed_at or _core.guard_failure(self.health.guard):
-                    self._refuse()
-                return self._launch(routine, tensors, addresses, counts, stand_ins, wait, timeout)
-            finally:
-                self._in_call = False
-
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Copies on this rank alone, after the calls in flight that use either tensor."""
         self._refuse()
@@ -216,18 +151,20 @@ class Communicator:
     def transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
         """Starts a send or a receive. A receive with no `peer` takes a message from any rank."""
         self._refuse()
-        if self._capturing():
-            raise _uncapturable("send or receive")
+        if self.backend.capturing():
+            raise uncapturable("send or receive")
         return self._p2p.post(tensor, sends, peer, tag)
 
     def stats(self) -> dict[str, Any]:
         def world(ranks: Sequence[int]) -> list[int]:
             return [self.peer_infos[rank].rank for rank in ranks]
 
+        assert self._launcher
+        of_collectives = _core.launch_state_read(self._launcher.state)[2]
         carrying = [link for (_, lane), link in self.links.existing().items() if lane != Lane.STAMP]
         links = sorted(carrying, key=lambda link: link.peer.rank)
         return {
-            **self._stats.total()._asdict(),
+            **Tally(*map(add, self._stats.total(), of_collectives))._asdict(),
             "links": {link.peer.rank: link.transport for link in links},
             "device": str(self.device),
             "domain": self.health.me.domain,
@@ -274,28 +211,35 @@ class Communicator:
 
     @property
     def calls(self) -> int:
-        return self._calls
+        """How many collectives this rank has made."""
+        return _core.launch_state_read(self._launcher.state)[0] if self._launcher else 0
 
     @property
     def busy(self) -> bool:
-        return self._in_call or self._executor.busy or self._p2p.busy
+        return (
+            bool(self._launcher and self._launcher.in_call) or self._executor.busy or self._p2p.busy
+        )
 
     def disown(self) -> None:
         """Closes a forked child's copy of the group, whose memory the peers still share."""
         self.health.disown()
-        self._lock, self._in_call, self._closed_at = threading.RLock(), False, time.monotonic()
+        self._closed_at = time.monotonic()
+        if launcher := self._launcher:
+            launcher.lock, launcher.in_call, launcher.is_closed = threading.RLock(), False, True
 
     def leave(self) -> None:
         """Tells the peers that this rank makes no more calls, even while a thread is in one."""
         if not self._closed_at:
-            self._closed_at = time.monotonic()
+            assert self._launcher
+            self._closed_at, self._launcher.is_closed = time.monotonic(), True
             self.monitor.leave(self._p2p.stop_receiving())
 
     def close(self) -> None:
         """Finishes the calls that were made, unless the group fails, and frees its resources."""
         self.leave()
         # Waits for a thread that is still in a call.
-        with self._lock:
+        assert self._launcher
+        with self._launcher.lock:
             pass
         self._p2p.close()
         if not self._executor.close():
@@ -303,135 +247,13 @@ class Communicator:
         self.completer.close()
         self.links.flush()
         self._libraries.close()
-        self._routines.clear()
+        self._launcher.routines.clear()
         self.links.close()
         self._budget.release(self._reserved)
 
-    def _launch(
-        self,
-        routine: Routine,
-        tensors: list[Tensor],
-        addresses: list[int],
-        counts: Counts | None,
-        stand_ins: StandIns | None,
-        wait: bool,
-        timeout: float | None,
-    ) -> tuple[Pending, ...]:
-        """Numbers a call, records it and starts it. From here on, any error fails the group."""
-        executor = self._executor
-        try:
-            self._calls = number = self._calls + 1
-            self._record(routine.signature)
-            if counts and not routine.counts:
-                self._record_counts((number, counts))
-            if timeout:
-                _core.guard_time_call(self.health.guard, number, timeout)
-            if number > self.monitor.last_possible:
-                self.monitor.fail_for_leaver()
-                raise self.health.error()
-            if not routine.compiled or (
-                counts and routine.unused_peers and routine.new_peers(counts)
-            ):
-                routine.compile(executor, self.links, len(tensors), counts)
-            binding = routine.binding
-            if binding.needs_scratch:
-                tensors = [*tensors, executor.scratch.tensor()]
-                addresses.append(tensors[-1].data_ptr())
-            elif counts and binding.needs_block_addresses:
-                addresses = [addresses[index] + at for index, at, _ in binding.blocks(counts)]
-            pending = executor.launch(
-                routine.compiled, tensors, addresses, counts, stand_ins, number, wait
-            )
-        except BaseException as error:
-            # The peers are in this call, and would wait for the rest of it.
-            executor.fail_on(error)
-            if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
-                raise self.health.error() from error
-            raise
-        device_data = self.on_device and not (stand_ins and stand_ins.has_cpu_tensors)
-        tally: Any = routine.tally
-        self._stats.add(tally.of(counts, device_data) if counts else tally, device_data)
-        return pending
-
-    def _plain(
-        self,
-        call: Call,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        emulated_op: EmulatedOp | None,
-    ) -> tuple[list[Tensor], StandIns | None]:
-        """The tensors that the plan runs on, with stand-ins for any that it cannot use."""
-        tensors, backend, count, executor = (
-            inputs + outputs,
-            self.backend,
-            len(inputs),
-            self._executor,
-        )
-        stand_ins = None
-        needs_any = bool(emulated_op) or not all(is_plain(t, backend, self.device) for t in tensors)
-        if executor.in_flight and (needs_any or self._has_stand_ins_in_flight):
-            executor.follow_overlapping(tensors, needs_any)
-        if needs_any:
-            stand_ins = stand_ins_for(call, inputs, outputs, emulated_op, backend, self.rank)
-            tensors = stand_ins.plain
-        if count and overwrites_inputs(
-            call, tensors[:count], tensors[count:], self.rank, self.size
-        ):
-            executor.follow_overlapping(tensors[:count], has_stand_ins=True)
-            stand_ins = stand_ins or stand_ins_for(call, inputs, outputs, None, backend, self.rank)
-            tensors = stand_ins.plain
-            tensors[:count] = [tensor.detach().clone() for tensor in tensors[:count]]
-        if stand_ins or not executor.in_flight:
-            self._has_stand_ins_in_flight = bool(stand_ins)
-        return tensors, stand_ins
-
-    def _capture(
-        self,
-        routine: Routine,
-        tensors: list[Tensor],
-        counts: Counts | None,
-        emulated_op: EmulatedOp | None,
-    ) -> tuple[()]:
-        """Records a call in a CUDA graph, if the vendor's library does all of it.
-
-        hetccl's own steps wait for counters to reach values that would be long past at a replay.
-        """
-        assert isinstance(self._executor, StreamExecutor)
-        self._refuse()
-        plain = not emulated_op and all(
-            not tensor.numel() or is_plain(tensor, self.backend, self.device) for tensor in tensors
-        )
-        steps = routine.binding.plan.steps if routine.compiled else None
-        by_library = steps is not None and not any(isinstance(step, Fold) for step in steps)
-        if not (by_library and plain and len(self.topology.domains) == 1):
-            raise _uncapturable(routine.call.kind)
-        self._executor.capture(routine.compiled, tensors, counts)
-        return ()
-
-    def _refuse_handler(self) -> NoReturn:
-        self._refuse()
-        raise ValueError(
-            f"a signal handler on {self.health.me} interrupted a collective, and so cannot make "
-            "another in its group; set a flag there, and make the call later"
-        )
-
-    def _refuse(self) -> None:
-        """Raises if the group can take no more calls."""
-        self.health.check()
-        if self._closed_at:
-            raise self.health.local_error(HetcclError, "the group has been destroyed")
-
     def _unfinished(self) -> int:
         """The number of the oldest collective that has not ended well, or 0."""
-        number = self._calls + 1
+        number = (calls := self.calls) + 1
         while number > 1 and not self._executor.has_succeeded(number - 1):
             number -= 1
-        return number if number <= self._calls else 0
-
-
-def _uncapturable(what: str) -> ValueError:
-    return ValueError(
-        f"hetccl cannot capture this {what} in a graph; make the call outside the capture. Only a "
-        "collective in a group of one vendor domain can be, on contiguous device tensors, and "
-        "after the same call has run once"
-    )
+        return number if number <= calls else 0

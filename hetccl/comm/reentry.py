@@ -21,6 +21,7 @@ _ENGINE = {
     for name in (
         "comm.communicator",
         "comm.job",
+        "comm.launcher",
         "fault.health",
         "p2p.progress",
         "executor.pending",

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Any
+from array import array
+from collections.abc import Hashable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ..common.log import warn_once
 from ..executor.base import Executor
 from ..executor.binding import Binding
 from ..executor.emulated_ops import EmulatedOp
 from ..link.links import Links
-from ..link.stats import Tally, TallyOfBlocks, tally_of_plan
+from ..link.stats import Tally, tally_of_plan, tally_of_transfer
 from ..planner import plan
 from ..planner.call import PAIRWISE, Call, Counts
 from ..planner.direct import open_pairwise
@@ -21,67 +24,94 @@ from ..planner.topology import Topology
 _MOST_ROUTINES = 512
 
 
+class _Packed(NamedTuple):
+    """What the core's launch reads of a routine. hetccl/csrc/python/launch.c has the same order."""
+
+    signature: str
+    # Whether Python must look at the tensors of every call.
+    needs_preparing: bool
+    # A gather's or a scatter's counts. Those of an all-to-all come with each call.
+    counts: Counts | None
+    # Whether it is compiled, for every peer that a call could need.
+    is_ready: bool = False
+    compiled: Any = None
+    # The scratch memory and its address, if the plan needs any.
+    scratch: tuple[Tensor, int] | None = None
+    # As int64: the Tally of each call, and for a pairwise one that of an element of each block.
+    tally: bytes = b""
+
+
 class Routine:
-    """Its plan is made at once. It is compiled only once its first call has a number.
+    """Its plan is made at once. It is compiled only when its first call has a number.
 
     Compiling connects links and joins libraries, and so can wait for peers or fail the group.
     """
 
-    compiled: Any = None
-    binding: Binding
-    # What each call adds to the stats.
-    tally: Tally | TallyOfBlocks
+    # The number of the last call that used it.
+    last_used = 0
+    binding: Binding | None = None
 
     def __init__(
-        self, call: Call, emulated_op: EmulatedOp | None, topology: Topology, rank: int, inputs: int
+        self,
+        call: Call,
+        emulated_op: EmulatedOp | None,
+        is_complex: bool,
+        inputs: int,
+        topology: Topology,
+        rank: int,
     ) -> None:
-        self.call, self.emulated_op = call, emulated_op
-        self.signature = sys.intern(call.signature())
-        self._topology, self._rank, self._inputs = topology, rank, inputs
-        size = topology.size
-        # A gather's or a scatter's. Those of an all-to-all come with each call.
-        self.counts: Counts | None = None
+        self._inputs = inputs
+        self.call, self.emulated_op, self._topology, self._rank = call, emulated_op, topology, rank
+        size, domain = topology.size, topology.domains[topology.domain_of[rank]]
+        counts = None
         if call.kind in ("gather", "scatter"):
-            self.counts = call.input_blocks(rank, size) + call.output_blocks(rank, size)
-        # For a pairwise call: the ranks whose blocks have all been empty, which the plan omits.
-        self.unused_peers = set(range(size)) - {rank} if call.kind in PAIRWISE else set()
+            counts = call.input_blocks(rank, size) + call.output_blocks(rank, size)
+        self.packed = _Packed(sys.intern(call.signature()), bool(emulated_op) or is_complex, counts)
+        # A pairwise plan leaves out the ranks whose blocks have all been empty, to spare links.
+        self._unused_peers = set(range(size)) - {rank} if call.kind in PAIRWISE else set()
         self._plan = None if call.kind in PAIRWISE else plan(topology, call, rank)
-        library = topology.domains[topology.domain_of[rank]].library
-        if library and not library.serves(call.fold_op, call.dtype):
+        if domain.library and not domain.library.serves(call.fold_op, call.dtype):
             warn_once(
-                f"{library.name} has no {call.op} of {call.dtype}, so hetccl's own channels carry "
-                f"that inside domain {topology.domains[topology.domain_of[rank]].name!r}"
+                f"{domain.library.name} has no {call.op} of {call.dtype}, so hetccl's own "
+                f"channels carry that inside domain {domain.name!r}"
             )
-
-    def new_peers(self, counts: Counts) -> set[int]:
-        """The ranks that a pairwise call needs, and that the compiled plan lacks."""
-        size = len(counts) // 2
-        return {peer for peer in self.unused_peers if counts[peer] or counts[size + peer]}
 
     def compile(
         self, executor: Executor, links: Links, tensors: int, counts: Counts | None
     ) -> None:
+        """Does nothing if it is compiled already, and `counts` need no further peer."""
         call, rank, size = self.call, self._rank, self._topology.size
-        unused = self.unused_peers - self.new_peers(counts) if counts else self.unused_peers
+        unused = {p for p in self._unused_peers if not (counts and counts[p] + counts[size + p])}
+        if self.binding and unused == self._unused_peers:
+            return
         planned = self._plan or open_pairwise(self._topology, call, rank, set(range(size)) - unused)
         peers = sorted({*planned.traffic("sources"), *planned.traffic("targets")})
         used = {peer: links.needed(peer, planned.lane) for peer in peers}
         binding = Binding(call, planned, used, rank, size, self._inputs, tensors - self._inputs)
-        domain = executor.health.me.domain
-        self.tally = (
-            TallyOfBlocks(used, domain, size, call.itemsize)
-            if counts
-            else tally_of_plan(planned, used, domain, call.itemsize)
+        compiled = executor.compile(binding)
+        scratch = executor.scratch.tensor() if binding.needs_scratch else None
+        self.packed = self.packed._replace(
+            is_ready=not unused or bool(self.packed.counts),
+            compiled=compiled,
+            scratch=None if scratch is None else (scratch, scratch.data_ptr()),
+            tally=array("q", chain(*_tallies(binding, executor.health.me.domain))).tobytes(),
         )
-        self.compiled, self.binding = executor.compile(binding), binding
-        self.unused_peers = unused
+        self.binding, self._unused_peers = binding, unused
 
 
-class Routines(OrderedDict[Hashable, Routine]):
-    """A group's cache of routines, the least recently used first."""
+def remember(routines: dict[Hashable, Routine], key: Hashable, routine: Routine) -> None:
+    """Adds a routine to a group's cache. A full cache loses the one used least recently."""
+    if len(routines) >= _MOST_ROUTINES:
+        del routines[min(routines.items(), key=lambda entry: entry[1].last_used)[0]]
+    routines[key] = routine
 
-    def add(self, key: Hashable, routine: Routine) -> Routine:
-        self[key] = routine
-        if len(self) > _MOST_ROUTINES:
-            self.popitem(last=False)
-        return routine
+
+def _tallies(binding: Binding, domain: str) -> Iterator[Tally]:
+    itemsize, links = binding.call.itemsize, binding.links
+    if not binding.is_open:
+        yield tally_of_plan(binding.plan, links, domain, itemsize)
+        return
+    yield Tally()
+    for bytes_each_way in ((itemsize, 0), (0, itemsize)):
+        for link in map(links.get, range(binding.size)):
+            yield tally_of_transfer(link, domain, *bytes_each_way) if link else Tally()

@@ -61,7 +61,6 @@ class Startup:
         self._neighbours = [ranks[at] for at in neighbours_of(index, len(ranks))]
         self._parent = self._neighbours[0] if index else None
         self._next_probe = time.monotonic() + _PROBE_SECONDS
-        self._hosts: dict[int, str] = {}
         self._joined = False
 
     def meet(

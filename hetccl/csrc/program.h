@@ -36,6 +36,7 @@ typedef struct {
     Arithmetic arithmetic;
     uint32_t signature;
     int ranks;
+    size_t input_count; /* how many of a call's tensors are inputs */
 } Program;
 
 typedef struct Task {

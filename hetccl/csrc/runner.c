@@ -12,8 +12,9 @@
 enum { LEND_BYTES = 64 << 10 };
 /* A caller that waits for a brief task runs it, unless a peer is later than this. */
 #define HELP_NS (50 * MICROSECOND)
-/* A brief task that no caller runs for this long goes to the runner's thread. */
-#define STAND_BY_NS (200 * MICROSECOND)
+/* A brief task that no caller runs for this long goes to the runner's thread. Each time that the
+ * thread looks, it takes a core from a rank for a while, so it does not look often. */
+#define STAND_BY_NS MILLISECOND
 
 /* What must have happened before a step can use one of its links. */
 static Counter *slot_counter(Link *link, bool receives, uint32_t *target) {
@@ -296,15 +297,18 @@ static bool advance_first(Runner *runner, const Hooks *hooks, int64_t ns) {
 }
 
 bool runner_wait(Runner *runner, uint32_t number, int64_t ns) {
+    int64_t patience = ns < HELP_NS ? ns : HELP_NS;
     pthread_mutex_lock(&runner->lock);
     while (runner->first && runner->first->is_brief && !runner->is_taken &&
-           !reached(runner->retired.value, number) && advance_first(runner, NULL, HELP_NS)) {
+           !reached(runner->retired.value, number) && advance_first(runner, NULL, patience)) {
     }
     /* The runner's thread may also have found the task taken, and be waiting for its turn. */
-    bool is_due = !reached(runner->retired.value, number) || runner->is_wanted;
-    if ((runner->first && is_due) || runner->stopping) wake_locked(runner);
+    bool is_due = (ns && !reached(runner->retired.value, number)) || runner->is_wanted;
+    if (!runner->is_taken && ((runner->first && is_due) || runner->stopping)) wake_locked(runner);
+    runner->is_wanted |= runner->first && is_due;
     pthread_mutex_unlock(&runner->lock);
-    return counter_wait(&runner->retired, number, false, ns);
+    return ns ? counter_wait(&runner->retired, number, false, ns)
+              : reached(runner->retired.value, number);
 }
 
 static void stand_by(Runner *runner) {

@@ -19,8 +19,8 @@ typedef struct {
     Task *first, *last; /* a task stays in this queue until it ends */
     bool is_taken;      /* a thread is running the first task */
     bool is_wanted;     /* the runner's thread should empty the queue */
-    bool stands_by;     /* that thread looks now and then for a brief task that nobody runs */
     bool stopping;
+    atomic_bool stands_by; /* that thread looks now and then for a brief task that nobody runs */
     uint32_t submitted;
     Counter retired; /* the number of the last task that will touch no more memory */
     Word succeeded;  /* the number of the last task that completed */

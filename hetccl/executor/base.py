@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..device.contract import Backend
 from ..fault.health import Health
-from ..planner.call import Counts
 from .aliasing import share_memory
 from .binding import Binding
 from .futures import Completer
@@ -45,20 +44,7 @@ class Executor(ABC):
 
     @abstractmethod
     def compile(self, binding: Binding) -> Any:
-        """Prepares a plan for `launch`. This is done once for each kind of call."""
-
-    @abstractmethod
-    def launch(
-        self,
-        compiled: Any,
-        tensors: list[Tensor],
-        addresses: list[int],
-        counts: Counts | None,
-        stand_ins: StandIns | None,
-        number: int,
-        wait: bool,
-    ) -> tuple[Pending, ...]:
-        """Starts a call, and returns what is left to wait for. `wait` says that it is blocking."""
+        """Prepares a plan to be launched. This is done once for each kind of call."""
 
     @abstractmethod
     def close(self) -> bool:

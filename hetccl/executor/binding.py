@@ -39,11 +39,7 @@ class Binding:
         self.uses_library = not all(isinstance(step, Fold) for step in plan.steps)
         # How many addresses the core has. For an open plan it has one for each block.
         self.place_count = 2 * size if self.is_open else inputs + outputs + self.needs_scratch
-        # The core finds the blocks by itself in one input and one output, and in two lists.
-        self.needs_block_addresses = self.is_open and (inputs, outputs) not in (
-            (1, 1),
-            (size, size),
-        )
+        self.input_count = inputs
         # Data that is only moved is moved as bytes, which every library and device has.
         self.dtype: torch.dtype = getattr(torch, call.dtype) if call.op else torch.uint8
         self._tensors = {

@@ -27,10 +27,12 @@ _BRIEF_BYTES = 32 << 10
 
 
 class _Compiled(NamedTuple):
+    """The core's launch reads the first two fields."""
+
     program: _core.Program
-    binding: Binding
-    # The most elements that a block of a brief call has.
+    # The most elements in a block of a brief pairwise call. For another, 1 if it is brief.
     brief_count: int
+    binding: Binding
 
 
 class _Queued(Queued):
@@ -54,6 +56,8 @@ class _Queued(Queued):
 
 
 class HostExecutor(Executor):
+    """The core's launch starts each call on `runner`, and calls `keep` unless it ends at once."""
+
     def __init__(
         self, backend: Backend, scratch_bytes: int, health: Health, libraries: Libraries
     ) -> None:
@@ -64,45 +68,25 @@ class HostExecutor(Executor):
         self._thread: threading.Thread | None = None
 
     def compile(self, binding: Binding) -> _Compiled:
-        blocks = 1 if binding.call.kind in IN_PLACE else binding.size
-        brief_count = (
-            -1 if binding.uses_library else _BRIEF_BYTES // binding.call.itemsize // blocks
-        )
-        return _Compiled(program_of(binding, folds=True), binding, brief_count)
+        call = binding.call
+        most = _BRIEF_BYTES // call.itemsize // (1 if call.kind in IN_PLACE else binding.size)
+        brief_count = 0 if binding.uses_library else most if binding.is_open else call.count <= most
+        return _Compiled(program_of(binding, folds=True), brief_count, binding)
 
-    def launch(
-        self,
-        compiled: _Compiled,
-        tensors: list[Tensor],
-        addresses: list[int],
-        counts: Counts | None,
-        stand_ins: StandIns | None,
-        number: int,
-        wait: bool,
-    ) -> tuple[Pending, ...]:
-        number &= MASK
-        program, binding, brief_count = compiled
-        self.running[number] = compiled, tensors, counts, stand_ins
-        is_brief = not wait and (max(counts) if counts else binding.call.count) <= brief_count
-        succeeded = _core.runner_launch(
-            self.runner, program, wait, self._run_in_python, number, addresses, counts,
-            stand_ins and stand_ins.writes_back, is_brief,
-        )  # fmt: skip
-        if succeeded:
-            del self.running[number]
-            return ()
-        # The call is queued, or has failed. Either way its wait will tell.
+    def keep(self, number: int, succeeded: bool | None, wait: bool) -> tuple[Pending, ...]:
+        """Takes charge of a call that the core has queued, or that has failed as it started."""
+        _, tensors, _, stand_ins = self.running[number]
+        self.reap()
         self.in_flight.append(call := _Queued(self, number, tensors, stand_ins))
-        if succeeded is None and self._thread is None:
-            # It lives in the core, and returns to Python only through `_run_in_python`.
+        if self._thread is None and succeeded is None:
+            # It lives in the core, and returns to Python only through `run_in_python`.
             self._thread = threading.Thread(
                 target=_core.runner_serve,
-                args=(self.runner, self._run_in_python),
+                args=(self.runner, self.run_in_python),
                 name="hetccl-runner",
                 daemon=True,
             )
             self._thread.start()
-        self.reap()
         if wait and succeeded is False:
             raise self.health.error()
         return (call,)
@@ -118,9 +102,9 @@ class HostExecutor(Executor):
         self.scratch.release()
         return True
 
-    def _run_in_python(self, number: int, index: int, chunk: int) -> bool:
+    def run_in_python(self, number: int, index: int, chunk: int) -> bool:
         """Makes a step's call of the library or, after the last step, copies the results back."""
-        (_, binding, _), tensors, counts, stand_ins = self.running[number]
+        (_, _, binding), tensors, counts, stand_ins = self.running[number]
         try:
             if stand_ins and index == len(binding.plan.steps):
                 stand_ins.finish()

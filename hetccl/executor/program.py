@@ -60,4 +60,5 @@ def program_of(binding: Binding, folds: bool) -> _core.Program:
         call.itemsize,
         binding.signature,
         binding.size,
+        binding.input_count,
     )

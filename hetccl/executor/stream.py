@@ -173,6 +173,7 @@ class StreamExecutor(Executor):
         number: int,
         wait: bool,
     ) -> tuple[Pending, ...]:
+        """Enqueues or defers a call, and returns what is left to wait for."""
         self._last_number = number = number & MASK
         if self.in_flight:
             self.reap()

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import compress
 from typing import NamedTuple
 
-from ..planner.call import Counts
 from ..planner.steps import Plan, Vendor
 from .link import Link
 
@@ -19,28 +17,13 @@ class Tally(NamedTuple):
     border_reductions: int = 0
 
 
-class TallyOfBlocks:
-    """Finds the traffic of a pairwise call, which depends on the sizes of its blocks."""
-
-    def __init__(self, links: Mapping[int, Link], domain: str, size: int, itemsize: int) -> None:
-        self._crosses = [
-            peer in links and links[peer].peer.domain != domain for peer in range(size)
-        ]
-        self._is_staged = 2 * [peer in links and not links[peer].direct for peer in range(size)]
-        self._itemsize = itemsize
-
-    def of(self, counts: Counts, device_data: bool) -> tuple[int, int, int]:
-        staged = sum(compress(counts, self._is_staged)) if device_data else 0
-        return sum(compress(counts, self._crosses)) * self._itemsize, staged * self._itemsize, 0
-
-
 class Stats:
-    """A group's traffic so far, on this rank."""
+    """The traffic of a group's sends and receives. The core adds up that of its collectives."""
 
     def __init__(self) -> None:
         self._crossed = self._staged = self._border_reductions = 0
 
-    def add(self, tally: tuple[int, int, int], device_data: bool) -> None:
+    def add(self, tally: Tally, device_data: bool) -> None:
         """Only `device_data` counts as staged. A CPU tensor is in host memory anyway."""
         crossed, staged, border_reductions = tally
         self._crossed += crossed

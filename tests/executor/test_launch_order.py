@@ -124,3 +124,15 @@ def stuck_behind_a_kernel(rank):
 def test_with_one_queue_that_send_ends_at_the_timeout():
     """A stated limit: the receiver's kernel waits for the sender, who waits for its copies."""
     run(stuck_behind_a_kernel, late("aa", "cuda:0 cuda:1", 1), timeout=3, limit=40)
+
+
+def first_call(rank):
+    dist.all_reduce(tensor := data(rank, 0, 1001).to(device()))
+    same(tensor, total(0, 1001))
+    return launch_order.entries
+
+
+def test_a_communicator_is_warm_before_the_first_call_is_queued():
+    """Its first kernel may load code, which must not happen behind a counter wait."""
+    for _, call in run(first_call, late("aa", "cuda:0 cuda:1", 8), timeout=10):
+        assert call.found_it_idle

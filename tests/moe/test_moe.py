@@ -70,7 +70,7 @@ def counting_plans(rank):
                 out = group.combine(rows, handle)
             out.sum().backward()
             group.dispatch(tokens, handle=kept)
-            counts.append(len(group._peers.everyone._routines))
+            counts.append(len(group._peers.everyone._launcher.routines))
     return counts
 
 

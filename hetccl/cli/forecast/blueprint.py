@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
 
+from ...backend import RdmaBackend
 from ...cluster.description import Description, Host, listed
 from ...cluster.schema import vendor_names
 from ...cluster.units import MOST_RANKS, spell_bandwidth, spell_bytes, spell_time
 from ...device import registry
-from ...device.contract import DirectBackend
 from ...discovery.borders import Seat, outline, stated_nics
 from ...link.budget import DEFAULT_LIMIT, SCRATCH_SLOTS, WORKSPACE_SLOTS, Budget, Bytes, suited_to
 from ...planner.layout import wide_peers
@@ -51,11 +51,7 @@ def blueprint(file: Description, slot_bytes: int | None = None) -> Blueprint:
         library = backend.library if len(own) > 1 and (on_device or hosts > 1) else None
         domain = outline(name, own, library, on_device, over_network)
         staged = OVER_PCIE.bandwidth * len(domain.borders)
-        if (
-            on_device
-            and not issubclass(backend, DirectBackend)
-            and staged < domain.border.bandwidth
-        ):
+        if on_device and not issubclass(backend, RdmaBackend) and staged < domain.border.bandwidth:
             domain = replace(domain, border=domain.border._replace(bandwidth=staged))
             assumptions.append(f"{spell_bandwidth(staged)} of PCIe for {name}, which is staged")
         domains.append(domain)

@@ -39,7 +39,20 @@ int as_ns(PyObject *seconds, int64_t *out);
 /* Makes a task, which the caller must free. Returns NULL with an exception set on failure.
  * runner_launch in _core.pyi describes the arguments. */
 Task *task_new(const Program *program, uint32_t number, PyObject *addresses, PyObject *counts);
+/* Runs a task on this thread if it can, and queues it otherwise. Returns whether it succeeded, or
+ * None if it is queued. */
+PyObject *runner_start(Runner *runner, Task *task, bool blocking, PyObject *run_in_python);
+
+/* A call's key in the cache of routines: the request, and the tensors' dtypes and perhaps sizes. */
+PyObject *tensors_key(PyObject *request, PyObject *tensors, Py_ssize_t inputs, bool by_size);
+/* The tensors' addresses if all are plain and no output may overlap an input. Otherwise NULL. */
+PyObject *tensors_addresses(PyObject *tensors, Py_ssize_t inputs, PyObject *device_index);
+
+/* Attributes' names as Python strings, which the two functions below make once. */
+#define DECLARE_NAME(name) static PyObject *name##_name;
+#define INTERN_NAME(name) (name##_name = PyUnicode_InternFromString(#name)) &&
 int tensors_init(void);
+int launch_init(void);
 
 /* What a callback needs to call Python from code that has released the GIL. If the function raises,
  * the exception stays set for the original caller. */
@@ -53,4 +66,4 @@ typedef struct {
 PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
 
 extern PyMethodDef link_functions[], guard_functions[], queue_functions[], relay_functions[],
-    runner_functions[], sum_functions[], tensor_functions[];
+    runner_functions[], sum_functions[], tensor_functions[], launch_functions[];

@@ -24,15 +24,6 @@ FUNCTION(guard_set_timeout) {
     Py_RETURN_NONE;
 }
 
-FUNCTION(guard_time_call) {
-    Guard *guard;
-    unsigned number;
-    int64_t timeout;
-    PARSE("O&IO&", as_guard, &guard, &number, as_ns, &timeout);
-    if (!guard_time_call(guard, number, timeout)) return PyErr_NoMemory();
-    Py_RETURN_NONE;
-}
-
 FUNCTION(guard_timeout) {
     Guard *guard;
     PARSE("O&", as_guard, &guard);
@@ -143,6 +134,6 @@ PyMethodDef guard_functions[] = {
     METHOD(guard_enqueued),      METHOD(guard_fail),    METHOD(guard_failure),
     METHOD(guard_close),         METHOD(guard_ring),    METHOD(guard_activity),
     METHOD(guard_wait_activity), METHOD(counter_set),
-    METHOD(guard_set_timeout),   METHOD(guard_timeout), METHOD(guard_time_call),
+    METHOD(guard_set_timeout),   METHOD(guard_timeout),
     METHOD(guard_wait_stream),   {NULL, NULL, 0, NULL},
 };

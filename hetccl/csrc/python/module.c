@@ -70,7 +70,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     /* Register only once: a second pump_before_fork would deadlock on the first one's lock. */
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    if (tensors_init() || PyModule_AddFunctions(module, tensor_functions) ||
+    if (tensors_init() || launch_init() || PyModule_AddFunctions(module, tensor_functions) ||
+        PyModule_AddFunctions(module, launch_functions) ||
         PyModule_AddFunctions(module, link_functions) ||
         PyModule_AddFunctions(module, guard_functions) ||
         PyModule_AddFunctions(module, queue_functions) ||

@@ -3,7 +3,7 @@
 #include "../pool.h"
 
 /* A brief async call waits this long for its peers, since most are only just behind it. */
-#define LAUNCH_NS (3 * MICROSECOND)
+#define LAUNCH_NS (10 * MICROSECOND)
 
 FUNCTION(pool_resize) {
     int threads;
@@ -14,14 +14,14 @@ FUNCTION(pool_resize) {
 
 FUNCTION(program_new) {
     const char *steps, *operands, *dtype, *op;
-    Py_ssize_t step_bytes, operand_bytes, tensors, itemsize;
+    Py_ssize_t step_bytes, operand_bytes, tensors, itemsize, inputs = 0;
     long long first_tick, end_tick;
     unsigned signature;
     int ranks;
     PyObject *links;
     Program *program;
-    PARSE("y#y#O!nLLsznIi", &steps, &step_bytes, &operands, &operand_bytes, &PyTuple_Type, &links,
-          &tensors, &first_tick, &end_tick, &dtype, &op, &itemsize, &signature, &ranks);
+    PARSE("y#y#O!nLLsznIi|n", &steps, &step_bytes, &operands, &operand_bytes, &PyTuple_Type, &links,
+          &tensors, &first_tick, &end_tick, &dtype, &op, &itemsize, &signature, &ranks, &inputs);
     Arithmetic arithmetic = {.itemsize = (size_t)itemsize};
     if (op && !arithmetic_find(&arithmetic, dtype, op))
         return PyErr_Format(PyExc_ValueError, "the host has no %s of %s", op, dtype);
@@ -42,6 +42,7 @@ FUNCTION(program_new) {
         .arithmetic = arithmetic,
         .signature = signature,
         .ranks = ranks,
+        .input_count = (size_t)inputs,
     };
     for (Py_ssize_t i = 0; i < link_count; i++) {
         if (!as_link(PyTuple_GetItem(links, i), &program->links[i])) {
@@ -92,23 +93,13 @@ FUNCTION(runner_new) {
     return capsule;
 }
 
-FUNCTION(runner_launch) {
-    Runner *runner;
-    Program *program;
-    unsigned number;
-    int blocking, copies_back = false, is_brief = false;
-    PyObject *addresses, *counts = Py_None;
-    Reentry reentry;
-    PARSE("O&O&pOIO!|Opp", as_runner, &runner, as_program, &program, &blocking, &reentry.function,
-          &number, &PyList_Type, &addresses, &counts, &copies_back, &is_brief);
-    Task *task = task_new(program, number, addresses, counts);
-    if (!task) return NULL;
-    task->copies_back = copies_back;
-    task->is_brief = is_brief && !copies_back;
+PyObject *runner_start(Runner *runner, Task *task, bool blocking, PyObject *run_in_python) {
+    uint32_t number = task->number;
     bool ended = false;
     if (runner->retired.value == number - 1 && (blocking || task->is_brief)) {
-        reentry.thread = PyEval_SaveThread();
-        if (blocking) runner_execute(runner, task, &(Hooks){{signal_raised, &reentry}, call_python});
+        Reentry reentry = {PyEval_SaveThread(), run_in_python};
+        if (blocking)
+            runner_execute(runner, task, &(Hooks){{signal_raised, &reentry}, call_python});
         ended = blocking || runner_try(runner, task, LAUNCH_NS);
         PyEval_RestoreThread(reentry.thread);
     }
@@ -120,13 +111,25 @@ FUNCTION(runner_launch) {
     return PyErr_Occurred() ? NULL : PyBool_FromLong(runner->succeeded == number);
 }
 
+FUNCTION(runner_launch) {
+    Runner *runner;
+    Program *program;
+    unsigned number;
+    int blocking;
+    PyObject *run_in_python, *addresses;
+    PARSE("O&O&pOIO!", as_runner, &runner, as_program, &program, &blocking, &run_in_python, &number,
+          &PyList_Type, &addresses);
+    Task *task = task_new(program, number, addresses, Py_None);
+    return task ? runner_start(runner, task, blocking, run_in_python) : NULL;
+}
+
 FUNCTION(runner_wait) {
     Runner *runner;
     unsigned number;
     int64_t limit;
     PARSE("O&IO&", as_runner, &runner, &number, as_ns, &limit);
     bool ended = reached(runner->retired.value, number);
-    if (!ended && limit > 0) WITHOUT_GIL(ended = runner_wait(runner, number, limit));
+    if (!ended && (limit || runner->stands_by)) WITHOUT_GIL(ended = runner_wait(runner, number, limit));
     return PyBool_FromLong(ended);
 }
 

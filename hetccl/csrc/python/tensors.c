@@ -2,34 +2,26 @@
  * needs no header of torch's, but it spares a short call the interpreter's time. */
 #include "binding.h"
 
-#define NAMES(X) \
-    X(dtype) X(numel) X(layout) X(device) X(is_contiguous) X(is_neg) X(is_conj) X(data_ptr) X(nbytes)
-#define DECLARE(name) static PyObject *name##_name;
-#define INTERN(name) (name##_name = PyUnicode_InternFromString(#name)) &&
-NAMES(DECLARE)
+#define NAMES(X) X(dtype) X(numel) X(get_device) X(is_contiguous) X(is_neg) X(data_ptr) X(nbytes)
+NAMES(DECLARE_NAME)
 
-int tensors_init(void) { return NAMES(INTERN) true ? 0 : -1; }
+int tensors_init(void) { return NAMES(INTERN_NAME) true ? 0 : -1; }
 
 static PyObject *call_method(PyObject *tensor, PyObject *name) {
     return PyObject_CallMethodObjArgs(tensor, name, NULL);
 }
 
-/* Whether `value`, a new reference or NULL, equals `wanted`. */
-static bool equals(PyObject *value, PyObject *wanted) {
-    bool same = value == wanted;
-    if (value && !same && !PyBool_Check(value))
-        same = PyObject_RichCompareBool(value, wanted, Py_EQ) > 0;
+/* Whether the method returns `wanted`, which is a bool or a small integer, and so is unique. */
+static bool returns(PyObject *tensor, PyObject *name, PyObject *wanted) {
+    PyObject *value = call_method(tensor, name);
     Py_XDECREF(value);
-    return same;
+    return value == wanted;
 }
 
-/* The address of a plain tensor, or NULL for any other. is_plain in Python says what plain is. */
-static PyObject *plain_address(PyObject *tensor, PyObject *layout, PyObject *device) {
-    if (!(equals(PyObject_GetAttr(tensor, layout_name), layout) &&
-          equals(PyObject_GetAttr(tensor, device_name), device) &&
-          equals(call_method(tensor, is_contiguous_name), Py_True) &&
-          equals(call_method(tensor, is_neg_name), Py_False) &&
-          equals(call_method(tensor, is_conj_name), Py_False)))
+/* A plain tensor's address, or NULL. A sparse tensor raises, and Python looks at complex ones. */
+static PyObject *plain_address(PyObject *tensor, PyObject *device_index) {
+    if (!(returns(tensor, is_contiguous_name, Py_True) && returns(tensor, is_neg_name, Py_False) &&
+          returns(tensor, get_device_name, device_index)))
         return NULL;
     PyObject *address = call_method(tensor, data_ptr_name);
     if (address && !PyLong_AsVoidPtr(address)) Py_CLEAR(address);
@@ -52,43 +44,31 @@ static bool may_overlap(PyObject *tensors, PyObject *addresses, Py_ssize_t input
     return PyErr_Occurred();
 }
 
-static PyObject *plain_addresses(PyObject *tensors, Py_ssize_t inputs, PyObject *layout,
-                                 PyObject *device) {
+PyObject *tensors_addresses(PyObject *tensors, Py_ssize_t inputs, PyObject *device_index) {
     PyObject *addresses = PyList_New(PyList_Size(tensors));
     for (Py_ssize_t i = 0; addresses && i < PyList_Size(tensors); i++) {
-        PyObject *address = plain_address(PyList_GetItem(tensors, i), layout, device);
+        PyObject *address = plain_address(PyList_GetItem(tensors, i), device_index);
         if (!address || PyList_SetItem(addresses, i, address)) Py_CLEAR(addresses);
     }
     if (addresses && inputs && may_overlap(tensors, addresses, inputs)) Py_CLEAR(addresses);
+    /* Python looks at such a tensor again, and has better words for what is wrong with it. */
+    if (!addresses && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
     return addresses;
 }
 
-FUNCTION(inspect) {
-    PyObject *request, *tensors, *layout, *device;
-    Py_ssize_t inputs;
-    int by_size;
-    PARSE("OO!npOO", &request, &PyList_Type, &tensors, &inputs, &by_size, &layout, &device);
-    Py_ssize_t count = PyList_Size(tensors), fields = 1 + by_size;
-    PyObject *key = PyTuple_New(2 + fields * count);
+PyObject *tensors_key(PyObject *request, PyObject *tensors, Py_ssize_t inputs, bool by_size) {
+    Py_ssize_t fields = 1 + by_size, count = fields * PyList_Size(tensors);
+    PyObject *key = PyTuple_New(2 + count);
     if (!key) return NULL;
     PyTuple_SetItem(key, 0, Py_NewRef(request));
-    PyTuple_SetItem(key, 1, Py_NewRef(PyTuple_GetItem(args, 2)));
-    for (Py_ssize_t i = 0; i < fields * count; i++) {
+    if (PyTuple_SetItem(key, 1, PyLong_FromSsize_t(inputs))) Py_CLEAR(key);
+    for (Py_ssize_t i = 0; key && i < count; i++) {
         PyObject *tensor = PyList_GetItem(tensors, i / fields);
         PyObject *value =
             i % fields ? call_method(tensor, numel_name) : PyObject_GetAttr(tensor, dtype_name);
-        if (!value || PyTuple_SetItem(key, 2 + i, value)) {
-            Py_DECREF(key);
-            return NULL;
-        }
+        if (!value || PyTuple_SetItem(key, 2 + i, value)) Py_CLEAR(key);
     }
-    PyObject *addresses = plain_addresses(tensors, inputs, layout, device);
-    /* Python looks at such a tensor again, and has better words for what is wrong with it. */
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
-    PyObject *result = PyErr_Occurred() ? NULL : PyTuple_Pack(2, key, addresses ? addresses : Py_None);
-    Py_DECREF(key);
-    Py_XDECREF(addresses);
-    return result;
+    return key;
 }
 
 /* Writes the elements in each of a tensor's blocks. Returns false if the splits do not fit it. */
@@ -127,29 +107,38 @@ FUNCTION(split_counts) {
     return result;
 }
 
+/* Gives an open task the address of each block on one side, from that side's tensors: none, one
+ * with its blocks end to end, or one for each block. */
+static void find_blocks(Task *task, size_t side, PyObject *addresses, size_t first, size_t end) {
+    size_t ranks = (size_t)task->program->ranks;
+    uintptr_t next = 0;
+    for (size_t rank = 0; rank < ranks; rank++) {
+        if (first + rank < end)
+            next = (uintptr_t)PyLong_AsVoidPtr(PyList_GetItem(addresses, (Py_ssize_t)(first + rank)));
+        task->tensors[side * ranks + rank] = (char *)next;
+        next += (size_t)task->counts[side * ranks + rank] * task->program->arithmetic.itemsize;
+    }
+}
+
 Task *task_new(const Program *program, uint32_t number, PyObject *addresses, PyObject *counts) {
     size_t places = program->tensor_count;
     Task *task = malloc(sizeof *task + places * (sizeof(char *) + sizeof(int64_t)));
     if (!task) return (Task *)PyErr_NoMemory();
     int64_t *own_counts = counts == Py_None ? NULL : (int64_t *)(task->tensors + places);
     *task = (Task){.program = program, .number = number, .counts = own_counts};
-    /* An open program has a place for each block. With two addresses, those lie end to end. */
-    bool is_joined = own_counts && PyList_Size(addresses) == 2;
     for (size_t i = 0; i < places && !PyErr_Occurred(); i++) {
-        PyObject *count = own_counts ? PyTuple_GetItem(counts, (Py_ssize_t)i) : NULL;
-        if (count) own_counts[i] = PyLong_AsLongLong(count);
-        if (PyErr_Occurred()) break;
-        if (is_joined && i % (places / 2)) {
-            size_t bytes = (size_t)own_counts[i - 1] * program->arithmetic.itemsize;
-            task->tensors[i] = (char *)((uintptr_t)task->tensors[i - 1] + bytes);
-            continue;
-        }
-        PyObject *address = PyList_GetItem(addresses, is_joined ? !!i : (Py_ssize_t)i);
-        if (address) task->tensors[i] = PyLong_AsVoidPtr(address);
+        PyObject *item = own_counts ? PyTuple_GetItem(counts, (Py_ssize_t)i)
+                                    : PyList_GetItem(addresses, (Py_ssize_t)i);
+        if (item && own_counts) own_counts[i] = PyLong_AsLongLong(item);
+        if (item && !own_counts) task->tensors[i] = PyLong_AsVoidPtr(item);
+    }
+    if (own_counts && !PyErr_Occurred()) {
+        find_blocks(task, 0, addresses, 0, program->input_count);
+        find_blocks(task, 1, addresses, program->input_count, (size_t)PyList_Size(addresses));
     }
     if (!PyErr_Occurred()) return task;
     free(task);
     return NULL;
 }
 
-PyMethodDef tensor_functions[] = {METHOD(inspect), METHOD(split_counts), {NULL, NULL, 0, NULL}};
+PyMethodDef tensor_functions[] = {METHOD(split_counts), {NULL, NULL, 0, NULL}};

@@ -1,0 +1,222 @@
+"""The one path by which a group starts every collective.
+
+The core's launch (hetccl/csrc/python/launch.c) finds the call's routine, numbers the call, records
+it and starts it. It calls back here for whatever is not routine: `prepare`, `compile` and `refuse`.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import NoReturn
+
+from torch import Tensor
+
+from .. import _core
+from ..device.contract import Backend
+from ..errors import HetcclError
+from ..executor.aliasing import overwrites_inputs
+from ..executor.base import Executor
+from ..executor.emulated_ops import EmulatedOp, premultiplied
+from ..executor.futures import await_callbacks, debts
+from ..executor.host import HostExecutor
+from ..executor.pending import Pending
+from ..executor.stand_ins import StandIns, is_plain, stand_ins_for
+from ..executor.stream import StreamExecutor
+from ..fault.monitor import Monitor
+from ..link.links import Links
+from ..planner.call import Call, Counts
+from ..planner.steps import Fold
+from ..planner.topology import Topology
+from .requests import Request, call_of
+from .routines import Routine, remember
+
+
+class Launcher:
+    """One group's cache of routines, and the lock under which its collectives get their order."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        topology: Topology,
+        rank: int,
+        links: Links,
+        executor: Executor,
+        monitor: Monitor,
+    ) -> None:
+        self._backend, self._topology, self._rank, self._links = backend, topology, rank, links
+        self.executor, self.monitor, self._health = executor, monitor, monitor.health
+        self.routines: dict[Hashable, Routine] = {}
+        self.lock, self.is_closed = threading.RLock(), False
+        # Whether the lock's holder is starting a call, which a signal handler may interrupt.
+        self.in_call = False
+        # The core cannot tell that a tensor is opaque, or that it overlaps one with a stand-in.
+        self._may_be_opaque = type(backend).is_opaque is not Backend.is_opaque
+        self._has_stand_ins_in_flight = False
+        host = executor if isinstance(executor, HostExecutor) else None
+        self._capturing = bool if host else backend.capturing
+        self.state = _core.launch_state_new(
+            self._health.guard,
+            host and host.runner,
+            -1 if backend.device.index is None else backend.device.index,
+            self.routines,
+            monitor.recorder.unreported,
+            monitor.recorder.counts,
+            host.running if host else {},
+        )
+
+    def collective(
+        self,
+        request: Request,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        wait: bool,
+        timeout: float | None = None,
+        counts: Counts | None = None,
+        factor: float | Tensor | None = None,
+    ) -> tuple[Pending, ...]:
+        """Starts a collective, and returns what is left to wait for.
+
+        A call that works in place has only outputs. `wait` says that the call is blocking, `counts`
+        are an all-to-all's, and `factor` is PREMUL_SUM's.
+        """
+        if debts.turns:
+            await_callbacks()
+        with self.lock:
+            if self.in_call:
+                self._refuse_handler()
+            try:
+                # Set first, so that a signal handler's call cannot take this one's number.
+                self.in_call = True
+                if self.is_closed:
+                    self.refuse()
+                must_prepare = (
+                    self._has_stand_ins_in_flight or self._may_be_opaque or self._capturing()
+                )
+                return _core.launch(
+                    self.state, self, request, inputs, outputs, wait, timeout, counts, factor,
+                    must_prepare or factor is not None,
+                )  # fmt: skip
+            except BaseException as error:
+                if not _core.launch_state_read(self.state)[1]:
+                    raise
+                # The call has a number, so the peers are in it, and would wait for the rest of it.
+                self.executor.fail_on(error)
+                if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
+                    raise self._health.error() from error
+                raise
+            finally:
+                self.in_call = False
+
+    def prepare(
+        self,
+        key: Hashable,
+        request: Request,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        counts: Counts | None,
+        factor: float | Tensor | None,
+    ) -> tuple[Routine, list[Tensor], list[int], StandIns | None] | None:
+        """For a new kind of call, or tensors that may not be plain: what the core is to run on.
+
+        A ValueError from here leaves the group usable. None means that a graph captured the call.
+        """
+        routine = self.routines.get(key)
+        if routine is None:
+            call, emulated_op = call_of(request, inputs, outputs, self._topology.size)
+            is_complex = (inputs + outputs)[0].is_complex()
+            routine = Routine(
+                call, emulated_op, is_complex, len(inputs), self._topology, self._rank
+            )
+            remember(self.routines, key, routine)
+        emulated_op = routine.emulated_op
+        if factor is not None:
+            emulated_op = premultiplied(emulated_op, outputs[0].dtype, factor)
+        if self._capturing():
+            self._capture(routine, inputs + outputs, counts or routine.packed.counts, emulated_op)
+            return None
+        tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
+        return routine, list(tensors), [tensor.data_ptr() for tensor in tensors], stand_ins
+
+    def compile(
+        self, routine: Routine, tensors: list[Tensor], counts: Counts | None, number: int
+    ) -> None:
+        """For a call that has its number, if its routine is not ready or a rank has left."""
+        if number > self.monitor.last_possible:
+            self.monitor.fail_for_leaver()
+            raise self._health.error()
+        routine.compile(self.executor, self._links, len(tensors), counts)
+
+    def refuse(self) -> None:
+        """Raises if the group can take no more calls."""
+        self._health.check()
+        if self.is_closed:
+            raise self._health.local_error(HetcclError, "the group has been destroyed")
+
+    def _plain(
+        self,
+        call: Call,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        emulated_op: EmulatedOp | None,
+    ) -> tuple[list[Tensor], StandIns | None]:
+        """The tensors that the plan runs on, with stand-ins for any that it cannot use."""
+        tensors, backend, count, executor = (
+            inputs + outputs,
+            self._backend,
+            len(inputs),
+            self.executor,
+        )
+        stand_ins = None
+        needs_any = bool(emulated_op) or not all(
+            is_plain(t, backend, backend.device) for t in tensors
+        )
+        if executor.in_flight and (needs_any or self._has_stand_ins_in_flight):
+            executor.follow_overlapping(tensors, needs_any)
+        if needs_any:
+            stand_ins = stand_ins_for(call, inputs, outputs, emulated_op, backend, self._rank)
+            tensors = stand_ins.plain
+        if count and overwrites_inputs(
+            call, tensors[:count], tensors[count:], self._rank, self._topology.size
+        ):
+            executor.follow_overlapping(tensors[:count], has_stand_ins=True)
+            stand_ins = stand_ins or stand_ins_for(call, inputs, outputs, None, backend, self._rank)
+            tensors = stand_ins.plain
+            tensors[:count] = [tensor.detach().clone() for tensor in tensors[:count]]
+        if stand_ins or not executor.in_flight:
+            self._has_stand_ins_in_flight = bool(stand_ins)
+        return tensors, stand_ins
+
+    def _capture(
+        self,
+        routine: Routine,
+        tensors: list[Tensor],
+        counts: Counts | None,
+        emulated_op: EmulatedOp | None,
+    ) -> None:
+        """Records a call in a CUDA graph, if the vendor's library does all of it.
+
+        hetccl's own steps wait for counters to reach values that would be long past at a replay.
+        """
+        assert isinstance(self.executor, StreamExecutor)
+        backend, binding = self._backend, routine.binding
+        plain = all(not t.numel() or is_plain(t, backend, backend.device) for t in tensors)
+        by_library = binding and not any(isinstance(step, Fold) for step in binding.plan.steps)
+        if emulated_op or not (by_library and plain and len(self._topology.domains) == 1):
+            raise uncapturable(routine.call.kind)
+        self.executor.capture(routine.packed.compiled, tensors, counts)
+
+    def _refuse_handler(self) -> NoReturn:
+        self.refuse()
+        raise ValueError(
+            f"a signal handler on {self._health.me} interrupted a collective, and so cannot make "
+            "another in its group; set a flag there, and make the call later"
+        )
+
+
+def uncapturable(what: str) -> ValueError:
+    return ValueError(
+        f"hetccl cannot capture this {what} in a graph; make the call outside the capture. Only a "
+        "collective in a group of one vendor domain can be, on contiguous device tensors, and "
+        "after the same call has run once"
+    )

@@ -1,0 +1,217 @@
+/* The launch of a collective: finds its routine, numbers it, records it and starts it.
+ *
+ * Every collective comes through here, under its group's lock. Whatever is not routine is left to
+ * the methods of the Launcher in hetccl/comm/launcher.py. */
+#include "binding.h"
+
+#define NAMES(X)                                                                        \
+    X(packed) X(last_used) X(prepare) X(refuse) X(compile) X(executor) X(launch) X(keep) \
+    X(monitor) X(last_possible) X(run_in_python) X(writes_back) X(has_cpu_tensors)
+NAMES(DECLARE_NAME)
+
+int launch_init(void) { return NAMES(INTERN_NAME) true ? 0 : -1; }
+
+/* The fields of a routine's `packed`, as hetccl/comm/routines.py has them. */
+enum { SIGNATURE, NEEDS_PREPARING, COUNTS, IS_READY, COMPILED, SCRATCH, TALLY };
+/* The fields of a call as `prepare` returns it, and of what the host's executor has compiled. */
+enum { ROUTINE, TENSORS, ADDRESSES, STAND_INS };
+enum { PROGRAM, BRIEF_COUNT };
+enum { STATS = 3, STAGED = 1 };
+
+typedef struct {
+    Guard *guard;
+    Runner *runner; /* NULL on a device rank */
+    PyObject *device_index, *routines, *signatures, *all_to_alls, *running;
+    long long calls;
+    bool is_half_done; /* the last call got a number, and then raised */
+    long long stats[STATS];
+} LaunchState;
+
+FUNCTION(launch_state_new) {
+    LaunchState given = {0}, *state;
+    PyObject *runner;
+    PARSE("O&OOO!O!O!O!", as_guard, &given.guard, &runner, &given.device_index, &PyDict_Type,
+          &given.routines, &PyList_Type, &given.signatures, &PyList_Type, &given.all_to_alls,
+          &PyDict_Type, &given.running);
+    if (runner != Py_None && !as_runner(runner, &given.runner)) return NULL;
+    PyObject *capsule = create("LaunchState", sizeof *state, args, &state);
+    if (capsule) *state = given;
+    return capsule;
+}
+
+FUNCTION_OF(launch_state_read, capsule) {
+    LaunchState *state = PyCapsule_GetPointer(capsule, "LaunchState");
+    if (!state) return NULL;
+    return Py_BuildValue("LO(LLL)", state->calls, state->is_half_done ? Py_True : Py_False,
+                         state->stats[0], state->stats[1], state->stats[2]);
+}
+
+/* Whether `result`, a new reference, is there. It is let go. */
+static bool succeeds(PyObject *result) {
+    Py_XDECREF(result);
+    return result;
+}
+
+static bool is_true(PyObject *object, PyObject *name) {
+    PyObject *value = object == Py_None ? NULL : PyObject_GetAttr(object, name);
+    return succeeds(value) && value == Py_True;
+}
+
+/* A call's arguments, and what is found out about it on the way. */
+typedef struct {
+    PyObject *launcher, *request, *inputs, *outputs, *wait, *timeout, *counts, *factor, *prepares;
+    PyObject *found, *packed, *number; /* owned */
+} Launch;
+
+#define FOUND(field) PyTuple_GetItem(call->found, field)
+#define PACKED(field) PyTuple_GetItem(call->packed, field)
+
+static bool read_routine(Launch *call, PyObject *routine) {
+    Py_XDECREF(call->packed);
+    return (call->packed = PyObject_GetAttr(routine, packed_name));
+}
+
+/* Finds the routine and the plain tensors. A call that was captured in a graph gets None. */
+static bool find(LaunchState *state, Launch *call) {
+    Py_ssize_t inputs = PyList_Size(call->inputs);
+    PyObject *tensors = inputs < 0 ? NULL : PySequence_Concat(call->inputs, call->outputs);
+    PyObject *key = NULL, *addresses = NULL;
+    if (tensors) key = tensors_key(call->request, tensors, inputs, call->counts == Py_None);
+    PyObject *routine = key ? Py_XNewRef(PyDict_GetItemWithError(state->routines, key)) : NULL;
+    if (routine && read_routine(call, routine) && call->prepares == Py_False &&
+        PACKED(NEEDS_PREPARING) == Py_False)
+        addresses = tensors_addresses(tensors, inputs, state->device_index);
+    if (addresses) {
+        call->found = PyTuple_Pack(4, routine, tensors, addresses, Py_None);
+    } else if (!PyErr_Occurred()) {
+        call->found =
+            PyObject_CallMethodObjArgs(call->launcher, prepare_name, key, call->request,
+                                       call->inputs, call->outputs, call->counts, call->factor, NULL);
+        if (call->found && call->found != Py_None) read_routine(call, FOUND(ROUTINE));
+    }
+    Py_XDECREF(tensors);
+    Py_XDECREF(key);
+    Py_XDECREF(routine);
+    Py_XDECREF(addresses);
+    return !PyErr_Occurred();
+}
+
+/* Gives the call the next number, and records it for the other ranks to compare with theirs. */
+static bool record(LaunchState *state, Launch *call) {
+    if (!(call->number = PyLong_FromLongLong(state->calls + 1))) return false;
+    state->calls++;
+    state->is_half_done = true;
+    if (PyList_Append(state->signatures, PACKED(SIGNATURE))) return false;
+    if (call->counts == Py_None) {
+        call->counts = PACKED(COUNTS);
+    } else {
+        PyObject *entry = PyTuple_Pack(2, call->number, call->counts);
+        bool appended = entry && !PyList_Append(state->all_to_alls, entry);
+        if (!succeeds(entry) || !appended) return false;
+    }
+    int64_t ns = 0;
+    if (call->timeout != Py_None && !as_ns(call->timeout, &ns)) return false;
+    if (ns && !guard_time_call(state->guard, (uint32_t)state->calls, ns)) return PyErr_NoMemory();
+    return !PyObject_SetAttr(FOUND(ROUTINE), last_used_name, call->number);
+}
+
+/* Has Python compile the routine if that is due, or refuse a call that needs a rank that has left. */
+static bool make_ready(Launch *call) {
+    PyObject *monitor = PyObject_GetAttr(call->launcher, monitor_name);
+    PyObject *last = monitor ? PyObject_GetAttr(monitor, last_possible_name) : NULL;
+    bool is_possible = last && PyLong_AsDouble(call->number) <= PyFloat_AsDouble(last);
+    Py_XDECREF(monitor);
+    if (!succeeds(last)) return false;
+    if (!is_possible || PACKED(IS_READY) != Py_True) {
+        if (!succeeds(PyObject_CallMethodObjArgs(call->launcher, compile_name, FOUND(ROUTINE),
+                                                 FOUND(TENSORS), call->counts, call->number, NULL)) ||
+            !read_routine(call, FOUND(ROUTINE)))
+            return false;
+    }
+    PyObject *scratch = PACKED(SCRATCH);
+    return scratch == Py_None || !(PyList_Append(FOUND(TENSORS), PyTuple_GetItem(scratch, 0)) ||
+                                   PyList_Append(FOUND(ADDRESSES), PyTuple_GetItem(scratch, 1)));
+}
+
+/* A tally has the stats that each call adds, and then those that each element of each block adds.
+ * Returns the elements in the longest block. */
+static long long add_stats(LaunchState *state, Launch *call) {
+    const long long *tally = (const long long *)PyBytes_AsString(PACKED(TALLY));
+    bool is_device_data = !state->runner && !is_true(FOUND(STAND_INS), has_cpu_tensors_name);
+    Py_ssize_t blocks = call->counts == Py_None ? 0 : PyTuple_Size(call->counts);
+    long long longest = 0;
+    for (Py_ssize_t block = -1; block < blocks; block++, tally += STATS) {
+        long long count = block < 0 ? 1 : PyLong_AsLongLong(PyTuple_GetItem(call->counts, block));
+        for (int i = 0; i < STATS; i++)
+            if (i != STAGED || is_device_data) state->stats[i] += count * tally[i];
+        if (count > longest) longest = count;
+    }
+    return longest;
+}
+
+/* The core starts a CPU rank's call. The executor hears of it only if it has not yet succeeded. */
+static PyObject *start_on_host(LaunchState *state, Launch *call, PyObject *executor,
+                               long long longest) {
+    Program *program;
+    uint32_t number = (uint32_t)state->calls;
+    if (!as_program(PyTuple_GetItem(PACKED(COMPILED), PROGRAM), &program)) return NULL;
+    PyObject *key = PyLong_FromUnsignedLong(number), *outcome = NULL, *pending = NULL;
+    PyObject *run_in_python = PyObject_GetAttr(executor, run_in_python_name);
+    PyObject *kept = PyTuple_Pack(4, PACKED(COMPILED), FOUND(TENSORS), call->counts, FOUND(STAND_INS));
+    Task *task = NULL;
+    if (key && run_in_python && kept && !PyDict_SetItem(state->running, key, kept))
+        task = task_new(program, number, FOUND(ADDRESSES), call->counts);
+    if (task) {
+        long long brief = PyLong_AsLongLong(PyTuple_GetItem(PACKED(COMPILED), BRIEF_COUNT));
+        task->copies_back = is_true(FOUND(STAND_INS), writes_back_name);
+        task->is_brief = longest <= brief && !task->copies_back;
+        outcome = runner_start(state->runner, task, call->wait == Py_True, run_in_python);
+    }
+    if (outcome == Py_True)
+        pending = PyDict_DelItem(state->running, key) ? NULL : PyTuple_New(0);
+    else if (outcome)
+        pending = PyObject_CallMethodObjArgs(executor, keep_name, key, outcome, call->wait, NULL);
+    Py_XDECREF(key);
+    Py_XDECREF(run_in_python);
+    Py_XDECREF(kept);
+    Py_XDECREF(outcome);
+    return pending;
+}
+
+static PyObject *launch(LaunchState *state, Launch *call) {
+    state->is_half_done = false;
+    if (state->guard->failure) return PyObject_CallMethodObjArgs(call->launcher, refuse_name, NULL);
+    if (!find(state, call)) return NULL;
+    if (call->found == Py_None) return PyTuple_New(0);
+    if (!record(state, call) || !make_ready(call)) return NULL;
+    long long longest = add_stats(state, call);
+    PyObject *executor = PyErr_Occurred() ? NULL : PyObject_GetAttr(call->launcher, executor_name);
+    if (!executor) return NULL;
+    PyObject *pending =
+        state->runner ? start_on_host(state, call, executor, longest)
+                      : PyObject_CallMethodObjArgs(executor, launch_name, PACKED(COMPILED),
+                                                   FOUND(TENSORS), FOUND(ADDRESSES), call->counts,
+                                                   FOUND(STAND_INS), call->number, call->wait, NULL);
+    Py_DECREF(executor);
+    state->is_half_done = !pending;
+    return pending;
+}
+
+/* It takes its arguments as an array, since to parse ten would take longer than all the rest. */
+static PyObject *py_launch(PyObject *module, PyObject *const *a, Py_ssize_t count) {
+    if (count != 10) return PyErr_Format(PyExc_TypeError, "launch takes 10 arguments");
+    LaunchState *state = PyCapsule_GetPointer(a[0], "LaunchState");
+    Launch call = {a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], NULL, NULL, NULL};
+    PyObject *pending = state ? launch(state, &call) : NULL;
+    Py_XDECREF(call.found);
+    Py_XDECREF(call.packed);
+    Py_XDECREF(call.number);
+    return pending;
+}
+
+PyMethodDef launch_functions[] = {
+    METHOD(launch_state_new),
+    METHOD_OF(launch_state_read),
+    {"launch", (PyCFunction)(void (*)(void))py_launch, METH_FASTCALL, NULL},
+    {NULL, NULL, 0, NULL},
+};
