@@ -60,7 +60,7 @@ def short_calls() -> list[str]:
         "all-to-all, the same splits": all_to_all_with([(4, 4)]),
         # More kinds of call than any cache holds.
         "all-to-all, changing splits": all_to_all_with(
-            [*itertools.product(range(1, 46), repeat=2)]
+            [*itertools.product(range(1, 46), range(1, 46))]
         ),
     }
     times: dict[str, list[float]] = {name: [] for name in calls}

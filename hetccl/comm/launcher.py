@@ -57,7 +57,7 @@ class Launcher:
         self._capturing = bool if host else backend.capturing
         self.state = _core.launch_state_new(
             self._health.guard,
-            host and host.runner,
+            host.runner if host else None,
             -1 if backend.device.index is None else backend.device.index,
             self.routines,
             monitor.recorder.unreported,

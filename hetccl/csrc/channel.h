@@ -70,9 +70,10 @@ typedef struct Link {
     /* For each slot, the address of a message that the pump sends straight from a tensor, or NULL
      * if the message is in the slot. */
     const char *lent[RING_SLOTS];
-    bool lending; /* the current call has lent the pump some of a tensor's memory */
-    bool is_bulk; /* its messages give way to those of other links; see pacer.h */
-    bool is_inline;  /* an inline link: with no core to spare, the waiting thread moves its messages */
+    bool lending;   /* the current call has lent the pump some of a tensor's memory */
+    bool is_bulk;   /* its messages give way to those of other links; see pacer.h */
+    bool is_inline; /* an inline link: with no core to spare, the waiting thread moves its messages
+                     */
 
     struct Link *next;    /* the next link in the guard's list */
     int lifeline;         /* a socket that hangs up when the other end goes, or -1 */

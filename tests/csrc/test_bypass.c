@@ -1,8 +1,8 @@
 #include <string.h>
 
 #include "check.h"
-#include "pool.h"
 #include "fold.h"
+#include "pool.h"
 
 enum { LINE = 64, PIECE = 128 << 10 };
 

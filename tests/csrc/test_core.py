@@ -147,7 +147,7 @@ def addresses(*arrays):
     return [values.buffer_info()[0] for values in arrays]
 
 
-def double_with_the_crew():
+def double_with_the_pool():
     count, guard = 1 << 18, _core.guard_new(PATIENCE)
     given, result = array("i", [21]) * count, array("i", [0]) * count
     double = program((), count, ([operand(), operand()], [operand(tensor=1)]))
@@ -327,16 +327,16 @@ def test_wrong_arguments_raise_and_keep_no_reference():
     assert (sys.getrefcount(link), sys.getrefcount(guard)) == references
 
 
-def test_pumps_and_the_crew_leave_no_thread_or_descriptor():
+def test_pumps_and_the_pool_leave_no_thread_or_descriptor():
     before = threads("send", "receive"), eventfds()
     with ExitStack() as held:
         _, pumps = pumped_links(held, _core.MAX_SOCKETS)
         assert threads("send", "receive") == 2 * _core.MAX_SOCKETS
         _core.pool_resize(3)
-        double_with_the_crew()
-        assert threads("crew") == 2
+        double_with_the_pool()
+        assert threads("pool") == 2
     _core.pool_resize(1)
-    eventually(lambda: (threads("send", "receive"), eventfds()) == before and not threads("crew"))
+    eventually(lambda: (threads("send", "receive"), eventfds()) == before and not threads("pool"))
     with pytest.raises(ValueError):
         _core.pump_stop(pumps[0])
 
@@ -346,8 +346,8 @@ def _as_forked_child(held, link, doorbells, pipe):
     for number in doorbells:
         os.dup2(pipe[1], number)
     reader = os.dup(pipe[0])
-    double_with_the_crew()
-    assert threads("crew") == 1
+    double_with_the_pool()
+    assert threads("pool") == 1
     with ExitStack() as own:
         links, _ = pumped_links(own, 1)
         queue_a_send(guard_of(link), link)
@@ -355,7 +355,7 @@ def _as_forked_child(held, link, doorbells, pipe):
         pass_message(*links, b"the child's own")
     with pytest.raises(BlockingIOError):
         os.read(reader, 1)
-    eventually(lambda: not threads("send", "receive", "crew"))
+    eventually(lambda: not threads("send", "receive", "pool"))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -367,7 +367,7 @@ def test_a_forked_child_drops_its_parents_threads_and_can_have_its_own():
         links, _ = pumped_links(held, 1)
         held.callback(_core.pool_resize, 1)
         _core.pool_resize(2)
-        double_with_the_crew()
+        double_with_the_pool()
         pass_message(*links, b"before")
         doorbells, pipe = eventfds() - before, os.pipe2(os.O_NONBLOCK)
         for fd in pipe:

@@ -1,6 +1,6 @@
 /* A pipelined all-reduce on two ranks: each sums one half, and sends that back. */
-#include "pool.h"
 #include "pair.h"
+#include "pool.h"
 
 enum { INPUT, OUTPUT, CHUNKS = 3 };
 
@@ -9,6 +9,7 @@ typedef struct {
     int64_t count; /* of a chunk */
     uint32_t calls;
     bool in_parts, queued, slow;
+    bool brief; /* it and the runner's thread take turns at its tasks */
     uint32_t vendor_calls, vendor_fails_at;
     Step steps[5];
     Operand operands[10];
@@ -64,7 +65,7 @@ static void compile(Rank *rank) {
     add_step(rank, 1, count, 2, 2,
              (Operand[]){part(0, true, -1), local(rank, INPUT, own, 0), local(rank, OUTPUT, own, 0),
                          part(0, true, 2)});
-    add_step(rank, 2, 0, 0, 0, NULL);
+    if (!rank->brief) add_step(rank, 2, 0, 0, 0, NULL);
     add_step(rank, 2, count, 1, 1, (Operand[]){part(0, true, -1), local(rank, OUTPUT, other, 0)});
 }
 
@@ -101,7 +102,18 @@ static bool all_reduce(Rank *rank, uint32_t number) {
     uint32_t own = (uint32_t)rank->end->rank;
     for (size_t i = 0; i < count; i++) input[i] = element(own, number, i);
     Task *task = new_task(rank, number, input, output);
-    if (rank->queued) {
+    if (rank->brief) {
+        task->is_brief = true;
+        if (number % 7 == own) nap(200 * MICROSECOND);
+        if (runner_try(runner, task, 0))
+            free(task);
+        else
+            runner_submit(runner, task);
+        /* A caller may wait, poll, or do neither. */
+        if (number % 3 == 0) CHECK(runner_wait(runner, number, PATIENCE_NS));
+        while (number % 3 == 1 && !runner_wait(runner, number, 0)) nap(10 * MICROSECOND);
+        CHECK(counter_wait(&runner->retired, number, false, PATIENCE_NS));
+    } else if (rank->queued) {
         runner_submit(runner, task);
         CHECK(counter_wait(&runner->retired, number, false, PATIENCE_NS));
     } else {
@@ -165,6 +177,16 @@ TEST(a_reply_takes_the_slot_of_what_it_answers) {
     free(task);
     CHECK(link_rx_slot(&ends[1].link) == (char *)question && *question == 121);
     pair_close(ends);
+}
+
+TEST(a_brief_task_ends_whoever_runs_it) {
+    for (int sockets = 0; sockets <= 1; sockets++) {
+        End *ends = pair_open(sockets, 20);
+        Rank rank = {.count = 5, .calls = 90, .queued = true, .brief = true};
+        run_both(ends, rank, rank);
+        for (int side = 0; side < 2; side++) CHECK(ends[side].runner.succeeded == rank.calls);
+        pair_close(ends);
+    }
 }
 
 TEST(ranks_trade_slots_in_shared_memory) {

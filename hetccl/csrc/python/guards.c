@@ -130,10 +130,9 @@ FUNCTION(guard_wait_stream) {
 }
 
 PyMethodDef guard_functions[] = {
-    METHOD(guard_new),           METHOD(guard_add),     METHOD(guard_watch_stream),
-    METHOD(guard_enqueued),      METHOD(guard_fail),    METHOD(guard_failure),
-    METHOD(guard_close),         METHOD(guard_ring),    METHOD(guard_activity),
-    METHOD(guard_wait_activity), METHOD(counter_set),
-    METHOD(guard_set_timeout),   METHOD(guard_timeout),
-    METHOD(guard_wait_stream),   {NULL, NULL, 0, NULL},
+    METHOD(guard_new),           METHOD(guard_add),         METHOD(guard_watch_stream),
+    METHOD(guard_enqueued),      METHOD(guard_fail),        METHOD(guard_failure),
+    METHOD(guard_close),         METHOD(guard_ring),        METHOD(guard_activity),
+    METHOD(guard_wait_activity), METHOD(counter_set),       METHOD(guard_set_timeout),
+    METHOD(guard_timeout),       METHOD(guard_wait_stream), {NULL, NULL, 0, NULL},
 };

@@ -1,8 +1,8 @@
 /* The hetccl._core module itself, and the helpers that binding.h declares. */
 #include "binding.h"
 
-#include "../pool.h"
 #include "../pieces.h"
+#include "../pool.h"
 #include "../pump.h"
 
 #define CONVERTER(name, type)                                   \

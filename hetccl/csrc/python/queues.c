@@ -40,8 +40,8 @@ FUNCTION(queue_run) {
     int by_host;
     PyObject *addresses, *counts = Py_None;
     PARSE("O&O&y#KpOIO!|O", as_guard, &queue.guard, as_script, &script, &queue.signals,
-          &(Py_ssize_t){0}, &stream, &by_host, &reentry.function, &number, &PyList_Type,
-          &addresses, &counts);
+          &(Py_ssize_t){0}, &stream, &by_host, &reentry.function, &number, &PyList_Type, &addresses,
+          &counts);
     queue.stream = stream;
     queue.by_host = by_host;
     Task *task = task_new(script->program, number, addresses, counts);

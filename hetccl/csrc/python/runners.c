@@ -129,7 +129,8 @@ FUNCTION(runner_wait) {
     int64_t limit;
     PARSE("O&IO&", as_runner, &runner, &number, as_ns, &limit);
     bool ended = reached(runner->retired.value, number);
-    if (!ended && (limit || runner->stands_by)) WITHOUT_GIL(ended = runner_wait(runner, number, limit));
+    if (!ended && (limit || runner->stands_by))
+        WITHOUT_GIL(ended = runner_wait(runner, number, limit));
     return PyBool_FromLong(ended);
 }
 

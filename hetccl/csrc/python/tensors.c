@@ -114,7 +114,8 @@ static void find_blocks(Task *task, size_t side, PyObject *addresses, size_t fir
     uintptr_t next = 0;
     for (size_t rank = 0; rank < ranks; rank++) {
         if (first + rank < end)
-            next = (uintptr_t)PyLong_AsVoidPtr(PyList_GetItem(addresses, (Py_ssize_t)(first + rank)));
+            next =
+                (uintptr_t)PyLong_AsVoidPtr(PyList_GetItem(addresses, (Py_ssize_t)(first + rank)));
         task->tensors[side * ranks + rank] = (char *)next;
         next += (size_t)task->counts[side * ranks + rank] * task->program->arithmetic.itemsize;
     }
