@@ -15,6 +15,7 @@ ranks() {
 sweep ipc cuda,cuda
 sweep shm cuda,cpu
 sweep tcp cuda,cuda
+python "$here/link_limits.py" 256
 ranks 2 gpu_overheads.py
 ranks 4 gpu_overheads.py
 ranks 2 llama_step.py
