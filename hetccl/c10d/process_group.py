@@ -1,6 +1,6 @@
 """The ProcessGroup that torch calls. Each collective turns its arguments into a request.
 
-Methods that torch has renamed have both spellings.
+Where torch has renamed a method, the group has it under both the old name and the new.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _STRIDED = torch.strided
 
 
 class Dependent(Protocol):
-    """Something that has made groups of its own among a group's ranks, and ends with that group."""
+    """An object that has made further groups from a group's ranks, and closes with that group."""
 
     def fail(self, what_happened: str) -> None: ...
 
@@ -55,10 +55,10 @@ class Group(dist.ProcessGroup):
         self._store: dist.Store | None = store
         self._rank, self._size = communicator.rank, communicator.size
         self._name = ""
-        # By thread, the calls of its open coalescing block.
+        # For each thread that is in a coalescing block, the Works of the block's calls so far.
         self._blocks: dict[int, list[Work]] = {}
         self.dependents: list[Dependent] = []
-        # Works whose C++ half DDP's Join may still be holding.
+        # Keeps alive the Works of DDP's Join, which holds only their C++ objects.
         self._kept: deque[Work | None] = deque(maxlen=64)
         for device_type in ("cpu", communicator.device.type):
             install_kernels(device_type)
@@ -89,7 +89,7 @@ class Group(dist.ProcessGroup):
         blocks = check_list(outputs, inputs, self._size, "output", only_at=self._rank)
         if all(block.numel() == tensor.numel() for block in blocks):
             return self._run(ALL_GATHER, [tensor], blocks, opts)
-        # Blocks of different sizes go by a broadcast each.
+        # If the blocks differ in size, each is sent by a broadcast of its own.
         refuse_tracing("all_gather")
         self.communicator.copy(blocks[self._rank], tensor)
         works = [
@@ -108,7 +108,8 @@ class Group(dist.ProcessGroup):
         blocks = check_list(inputs, outputs, self._size, "input", only_at=self._rank)
         if all(block.numel() == output.numel() for block in blocks):
             return self._run(("reduce_scatter", op, None, None), blocks, [output], opts)
-        # Blocks of different sizes go by a reduce each. A refusal must leave the output alone.
+        # If the blocks differ in size, each gets a reduce of its own. `call_of` checks the
+        # arguments first, so that a bad call raises before the output is overwritten.
         refuse_tracing("reduce_scatter")
         call_of(("reduce", op, self._rank, None), [], [output], self._size)
         self.communicator.copy(output, blocks[self._rank])
@@ -158,7 +159,7 @@ class Group(dist.ProcessGroup):
 
     @short_forms(internals.BarrierOptions)
     def barrier(self, opts: Any) -> Work | None:
-        # On the CPU, so that waiting for it blocks the host on a device rank too.
+        # The token is a CPU tensor, so that waiting for it blocks the host on a device rank too.
         token = torch.zeros(1, dtype=torch.int32, device="cpu")
         return self._run(("barrier", None, None, None), [], [token], opts)
 
@@ -246,7 +247,7 @@ class Group(dist.ProcessGroup):
         return self.communicator.calls
 
     def _set_sequence_number_for_group(self) -> None:
-        """Every group's calls already count from 1."""
+        """Does nothing, since every group already numbers its calls from 1."""
 
     def _set_group_name(self, name: str) -> None:
         self._name = name
@@ -265,7 +266,8 @@ class Group(dist.ProcessGroup):
         ]
 
     def _get_backend(self, device: torch.device) -> Any:
-        # torch asks while it makes the group, and would connect the library there and then.
+        # torch also calls this while it makes the group. If it got the library's backend then,
+        # it would connect the library at once.
         if internals.is_on_record(self) or type(self) is not Group:
             library = self.communicator.library(device)
             if library is not None:
@@ -299,7 +301,10 @@ class Group(dist.ProcessGroup):
         opts: Any,
         counts: Counts | None = None,
     ) -> Work | None:
-        """Every collective ends here. As with NCCL, a blocking one that is done has no Work."""
+        """Passes any collective to the group's Launcher, and returns its Work.
+
+        As with NCCL, a blocking call returns None if nothing is left to wait for.
+        """
         group, wait, timeout = self.communicator, not opts.asyncOp, opts.timeout
         # torch's value for no timeout is negative.
         seconds = timeout.total_seconds() if timeout.days >= 0 else None
@@ -343,7 +348,7 @@ class Group(dist.ProcessGroup):
 
 
 def as_hetccl(group: dist.ProcessGroup | None, caller: str) -> Group:
-    """`group`, or the world if that is None."""
+    """Returns `group`, or the world if `group` is None. Raises unless that is a hetccl group."""
     chosen = dist.group.WORLD if group is None else group
     if not isinstance(chosen, Group):
         raise ValueError(f"{caller} needs a hetccl group that this rank is in, not {chosen!r}")

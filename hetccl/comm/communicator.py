@@ -52,7 +52,7 @@ class Services:
 
 
 class Communicator:
-    """Builds a group's parts, and sees them through failure and destruction."""
+    """Builds a group's links, executor and Launcher, and handles their failure and destruction."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Communicator:
         timeout: float,
         services: Services,
     ) -> None:
-        """From here on the group hears of failures. It can take calls once `assemble` returns."""
+        """Starts listening for failures. The group can take calls only once `assemble` returns."""
         self.name, self.peer_infos, self.rank, self.size = name, peer_infos, rank, len(peer_infos)
         self._services, self.backend = services, services.backend
         self.device = self.backend.device
@@ -80,7 +80,7 @@ class Communicator:
     def assemble(
         self, jobs_store: dist.Store, pg_options: Any, budget: Budget, is_bulk: bool
     ) -> None:
-        """Agrees with the other members on the size of the slots."""
+        """Agrees on the topology and slot sizes with the other members, then builds the parts."""
         self._budget = budget
         services, health, peer_infos, rank = self._services, self.health, self.peer_infos, self.rank
         store = dist.PrefixStore(self.name, jobs_store)
@@ -107,7 +107,8 @@ class Communicator:
             self.backend, self.name, store, peer_infos, rank, health, options,
             lambda peer: self.links.needed(peer, Lane.STAMP),
         )  # fmt: skip
-        # Host libraries are cheap to join now, while the store is sure to be alive.
+        # A CPU domain's library (Gloo) is cheap to join, so it is joined now, while the store is
+        # sure to be alive.
         if any(d.library and not peer_infos[d.ranks[0]].device for d in self.topology.domains):
             meeting(dist.PrefixStore("joined", store)).exchange(self._join_host_library)
         self._budget.reserve(self._reserved)
@@ -129,7 +130,7 @@ class Communicator:
         self.assembled.set()
 
     def library(self, device: torch.device) -> Any:
-        """The vendor's own backend for `device`, if that spans the group."""
+        """The library's c10d backend for `device`, if one library spans the whole group."""
         spans = self._domain.library and len(self._domain.ranks) == self.size
         if not spans or device.type != self.device.type or self._closed_at:
             return None
@@ -252,7 +253,7 @@ class Communicator:
         self._budget.release(self._reserved)
 
     def _unfinished(self) -> int:
-        """The number of the oldest collective that has not ended well, or 0."""
+        """The number of the oldest collective that has not succeeded, or 0."""
         number = (calls := self.calls) + 1
         while number > 1 and not self._executor.has_succeeded(number - 1):
             number -= 1

@@ -1,7 +1,8 @@
 """The one path by which a group starts every collective.
 
 The core's launch (hetccl/csrc/python/launch.c) finds the call's routine, numbers the call, records
-it and starts it. It calls back here for whatever is not routine: `prepare`, `compile` and `refuse`.
+it and starts it. For anything unusual, the core calls the Launcher's `prepare`, `compile` or
+`refuse`.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from .routines import Routine, remember
 
 
 class Launcher:
-    """One group's cache of routines, and the lock under which its collectives get their order."""
+    """Starts one group's collectives. It has their routines, and the lock that orders them."""
 
     def __init__(
         self,
@@ -50,7 +51,9 @@ class Launcher:
         self.lock, self.is_closed = threading.RLock(), False
         # Whether the lock's holder is starting a call, which a signal handler may interrupt.
         self.in_call = False
-        # The core cannot tell that a tensor is opaque, or that it overlaps one with a stand-in.
+        # While either flag is set, every call goes through `prepare`. The core cannot tell that a
+        # tensor is in a vendor's own layout, or that it overlaps a tensor for which an unfinished
+        # call has a stand-in.
         self._may_be_opaque = type(backend).is_opaque is not Backend.is_opaque
         self._has_stand_ins_in_flight = False
         host = executor if isinstance(executor, HostExecutor) else None
@@ -77,8 +80,8 @@ class Launcher:
     ) -> tuple[Pending, ...]:
         """Starts a collective, and returns what is left to wait for.
 
-        A call that works in place has only outputs. `wait` says that the call is blocking, `counts`
-        are an all-to-all's, and `factor` is PREMUL_SUM's.
+        A call that works in place has only outputs. `wait` says that the call is blocking. `counts`
+        are the sizes of an all-to-all's blocks, and `factor` is the multiplier of PREMUL_SUM.
         """
         if debts.turns:
             await_callbacks()
@@ -100,7 +103,8 @@ class Launcher:
             except BaseException as error:
                 if not _core.launch_state_read(self.state)[1]:
                     raise
-                # The call has a number, so the peers are in it, and would wait for the rest of it.
+                # The call already has a number, so the peers would wait for this rank to finish it.
+                # The whole group must therefore fail.
                 self.executor.fail_on(error)
                 if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
                     raise self._health.error() from error
@@ -117,9 +121,11 @@ class Launcher:
         counts: Counts | None,
         factor: float | Tensor | None,
     ) -> tuple[Routine, list[Tensor], list[int], StandIns | None] | None:
-        """For a new kind of call, or tensors that may not be plain: what the core is to run on.
+        """Finds or makes the call's routine, and makes any stand-ins that its tensors need.
 
-        A ValueError from here leaves the group usable. None means that a graph captured the call.
+        Returns the routine, the plain tensors, their addresses and the stand-ins, or None if a
+        graph captured the call. The call has no number yet, so a ValueError from here leaves the
+        group usable.
         """
         routine = self.routines.get(key)
         if routine is None:
@@ -141,7 +147,10 @@ class Launcher:
     def compile(
         self, routine: Routine, tensors: list[Tensor], counts: Counts | None, number: int
     ) -> None:
-        """For a call that has its number, if its routine is not ready or a rank has left."""
+        """Compiles the routine of a call that has its number.
+
+        If a rank left the group before making this call, fails the group and raises instead.
+        """
         if number > self.monitor.last_possible:
             self.monitor.fail_for_leaver()
             raise self._health.error()
@@ -196,7 +205,8 @@ class Launcher:
     ) -> None:
         """Records a call in a CUDA graph, if the vendor's library does all of it.
 
-        hetccl's own steps wait for counters to reach values that would be long past at a replay.
+        Folds cannot be captured. They wait for counters to reach fixed values, which the counters
+        would have passed before a replay.
         """
         assert isinstance(self.executor, StreamExecutor)
         backend, binding = self._backend, routine.binding

@@ -1,6 +1,7 @@
-"""A request is a collective as its caller names it. With its tensors' sizes, it makes a Call.
+"""A request is what the user asked for, apart from the tensors, such as an all-reduce with SUM.
 
-That is worked out, and checked, only the first time that a group sees the combination.
+`call_of` checks a request against its tensors, and turns the two into the planner's Call. A group
+does this only when it has no routine for that request, dtype and size.
 """
 
 from __future__ import annotations
@@ -25,15 +26,15 @@ class Extras(NamedTuple):
     shape: tuple[int, ...] | None = None
 
 
-# The collective, the hash of its ReduceOp, its root, and its extras. It is a plain tuple, since to
-# make a NamedTuple would take a tenth of a short call's time.
+# The collective, the hash of its ReduceOp, its root, and its extras. It is a plain tuple, since
+# making a NamedTuple would take a tenth of a short call's time.
 Request = tuple[Kind, int | None, int | None, Extras | None]
 
 ALL_GATHER: Request = "all_gather", None, None, None
 ALL_TO_ALL: Request = "all_to_all", None, None, None
 SUM: Request = "all_reduce", ReduceOp.SUM.value, None, None
 
-# A ReduceOp's hash is the number of its op, and is far quicker to get than its `op`.
+# The name of each op, by its number. hash(reduce_op) gives that number far faster than `.op` does.
 _OPS = {
     int(getattr(ReduceOp, name.upper())): name
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
@@ -41,7 +42,7 @@ _OPS = {
 PREMUL_SUM = next(code for code, name in _OPS.items() if name == "premul_sum")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
-# Bytes of 0 and 1 stay 0 and 1 under these.
+# Bools are reduced as bytes, with these ops in place of SUM and PRODUCT, so results stay 0 or 1.
 _BOOLEAN_OPS = {"sum": "max", "product": "min"}
 _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 

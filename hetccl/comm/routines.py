@@ -25,29 +25,32 @@ _MOST_ROUTINES = 512
 
 
 class _Packed(NamedTuple):
-    """What the core's launch reads of a routine. hetccl/csrc/python/launch.c has the same order."""
+    """The fields of a routine that hetccl/csrc/python/launch.c reads, by their position."""
 
     signature: str
     # Whether Python must look at the tensors of every call.
     needs_preparing: bool
-    # A gather's or a scatter's counts. Those of an all-to-all come with each call.
+    # The block sizes of a gather or a scatter. An all-to-all's sizes come with each call.
     counts: Counts | None
-    # Whether it is compiled, for every peer that a call could need.
+    # Whether the routine is compiled, with a link to every peer that a call could need.
     is_ready: bool = False
     compiled: Any = None
     # The scratch memory and its address, if the plan needs any.
     scratch: tuple[Tensor, int] | None = None
-    # As int64: the Tally of each call, and for a pairwise one that of an element of each block.
+    # What a call adds to the statistics, as int64. First comes one Tally for the whole call. A
+    # pairwise call then has a Tally for each block, which counts once for each element.
     tally: bytes = b""
 
 
 class Routine:
-    """Its plan is made at once. It is compiled only when its first call has a number.
+    """The plan for one request, dtype and size, with its compiled form.
 
-    Compiling connects links and joins libraries, and so can wait for peers or fail the group.
+    The routine is compiled only once its first call has a number. Compiling connects links and
+    joins libraries, and so can wait for peers or fail the group. A pairwise plan is made then too;
+    any other plan is made with the routine.
     """
 
-    # The number of the last call that used it.
+    # The number of the last call that used this routine.
     last_used = 0
     binding: Binding | None = None
 
@@ -79,7 +82,10 @@ class Routine:
     def compile(
         self, executor: Executor, links: Links, tensors: int, counts: Counts | None
     ) -> None:
-        """Does nothing if it is compiled already, and `counts` need no further peer."""
+        """Connects the plan's links, and compiles the plan for the executor.
+
+        A routine that is already compiled is compiled again only if `counts` involve a new peer.
+        """
         call, rank, size = self.call, self._rank, self._topology.size
         unused = {p for p in self._unused_peers if not (counts and counts[p] + counts[size + p])}
         if self.binding and unused == self._unused_peers:

@@ -1,12 +1,14 @@
+/* Walks a task's steps in the order in which runner.c runs them, and enqueues each on a stream. */
 #include "queue.h"
 
 #include <string.h>
 
-/* On x86-64 and Arm an integer or a pointer takes one word, and spare arguments are ignored. */
+/* Every driver and library function is called through this one type. That works on x86-64 and
+ * Arm, where an integer or a pointer takes one word, and spare arguments are ignored. */
 typedef int Function(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
                      uint64_t, uint64_t, uint64_t);
 
-/* The numbers of a link's next messages. */
+/* The numbers of the next message to send on a link, and of the next to receive. */
 typedef struct {
     uint32_t sent, taken;
 } Cursor;
@@ -80,7 +82,8 @@ static bool act(const Walk *walk, size_t index, int64_t chunk, const uint64_t *p
     /* A failed group's communicators are about to be freed. */
     if (!walk->script->program->steps[index].sources && queue->guard->failure) return false;
     if (!action->calls) return queue->step(queue->context, index, chunk, places, count);
-    /* All of them, since the last may close a group that the first has opened. */
+    /* Every call is made even if one fails, since the last may be the ncclGroupEnd that matches
+     * the first. */
     for (int64_t i = 0; i < action->calls; i++)
         queue_call(queue, &walk->script->calls[action->first + i], places, on_device);
     return !queue->failed;
@@ -123,10 +126,10 @@ static bool queue_step(const Walk *walk, size_t index, int64_t chunk) {
     return true;
 }
 
-/* Takes the numbers of all the task's messages, and leaves each link's first in `cursors`.
+/* Reserves numbers for all the task's messages, and puts each link's first numbers in `cursors`.
  *
- * This comes first, since a long plan can fill the driver's queue, and pumps and proxies must
- * already be emptying it. */
+ * This is done before any step is enqueued. A long plan can fill the driver's queue, which then
+ * drains only if pumps and proxies already expect the messages. */
 static void book_messages(const Task *task, Cursor *cursors) {
     const Program *program = task->program;
     memset(cursors, 0, program->link_count * sizeof *cursors);

@@ -1,3 +1,5 @@
+/* Runs a task's steps on the host, and keeps the runner's queue of tasks. A task is "brief" if it
+ * takes less time than waking the runner's thread would. */
 #include "runner.h"
 
 #include <sched.h>
@@ -8,15 +10,16 @@
 #include "bypass.h"
 #include "pump.h"
 
-/* A shorter message is cheaper to copy than to wait for. */
+/* A message of this size or more may be lent: the pump sends it straight from the tensor, and the
+ * call waits for that. A shorter message is cheaper to copy into a slot. */
 enum { LEND_BYTES = 64 << 10 };
 /* A caller that waits for a brief task runs it, unless a peer is later than this. */
 #define HELP_NS (50 * MICROSECOND)
-/* A brief task that no caller runs for this long goes to the runner's thread. Each time that the
- * thread looks, it takes a core from a rank for a while, so it does not look often. */
+/* A brief task that no caller runs for this long goes to the runner's thread. The interval is
+ * no shorter, because each check by that thread takes a core from a rank for a moment. */
 #define STAND_BY_NS MILLISECOND
 
-/* What must have happened before a step can use one of its links. */
+/* Returns the counter that must reach `*target` before a step can use the link's next slot. */
 static Counter *slot_counter(Link *link, bool receives, uint32_t *target) {
     *target = receives ? link_message_target(link) : link_room_target(link);
     return receives ? &link->rx->filled : &link->tx->drained;
@@ -45,7 +48,8 @@ static bool is_ready(const Task *task, const Step *step, int64_t ns) {
     return true;
 }
 
-/* Waits for each slot in which the step has the first part, and checks what has arrived. */
+/* Waits for the step's slots, and checks the stamp and length of each message received. Several
+ * steps may share a message, and only the step with the part at offset 0 waits for its slot. */
 static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32_t stamp,
                         int64_t bytes, const Interrupt *interrupt) {
     const Operand *operands = operands_of(task, step);
@@ -70,13 +74,15 @@ static Cause open_slots(Guard *guard, const Task *task, const Step *step, uint32
     return guard_cause(guard);
 }
 
-/* A message that this step reads whole is no longer needed, so its slot can take the next to go. */
+/* If this step reads a whole message, no later step needs it. So its slot can be reused for the
+ * next message that this rank sends on the link. */
 static void trade_slot(Link *link, const Operand *source) {
     bool whole = source->last && !source->offset;
     if (link->trades && whole && !link->drafting && link_has_room(link)) link_trade(link);
 }
 
-/* Waking a mover takes longer than sending a short message does. */
+/* Marks a slot as filled, and gets its message sent. This thread sends a short tcp message itself,
+ * since waking a pump would take longer. */
 static void hand_over(Link *link, Descriptor descriptor) {
     link_fill(link, descriptor);
     bool pushed =
@@ -84,7 +90,8 @@ static void hand_over(Link *link, Descriptor descriptor) {
     if (!pushed && !link->is_inline) link_ring_doorbell(link);
 }
 
-/* How much of a counted step's chunk must move: what the sender's table says, or what has come. */
+/* The bytes to copy in a counted step, whose sender may cut the message short. The sender reads
+ * the length from the step's extra operand, and the receiver from the slot's descriptor. */
 static int64_t counted_length(const Task *task, const Step *step, int64_t chunk, int64_t most) {
     const Operand *operands = operands_of(task, step);
     uint32_t length;
@@ -170,7 +177,8 @@ static Cause run_fold(Guard *guard, const Task *task, const Step *step, int64_t 
 
 typedef enum { COMPLETED, FAILED, PAUSED } Outcome;
 
-/* Goes on from where the task has got to. With no hooks, it pauses before a wait of over `ns`. */
+/* Runs the task's remaining steps. If `hooks` is NULL, it returns PAUSED instead of calling the
+ * library, or waiting longer than `ns` for a slot. */
 static Outcome run_program(Guard *guard, Task *task, const Hooks *hooks, int64_t ns) {
     const Program *program = task->program;
     const Interrupt *interrupt = hooks ? &hooks->interrupt : NULL;
@@ -193,7 +201,8 @@ static Outcome run_program(Guard *guard, Task *task, const Hooks *hooks, int64_t
     return COMPLETED;
 }
 
-/* The caller gets its tensors back only when no mover reads them any more. */
+/* Waits until the pumps have sent every message lent to them from the call's tensors. Only then
+ * may the caller change those tensors. */
 static bool recall_loans(Guard *guard, const Program *program, const Interrupt *interrupt) {
     bool recalled = true;
     for (size_t index = 0; index < program->link_count; index++) {
@@ -233,7 +242,7 @@ void runner_init(Runner *runner, Guard *guard) {
     pthread_condattr_destroy(&monotonic);
 }
 
-/* Returns whether the task has ended. */
+/* Runs the task until it ends or pauses. Returns whether it has ended. */
 static bool advance(Runner *runner, Task *task, const Hooks *hooks, int64_t ns) {
     const Program *program = task->program;
     Outcome outcome = run_program(runner->guard, task, hooks, ns);
@@ -281,7 +290,7 @@ void runner_submit(Runner *runner, Task *task) {
     pthread_mutex_unlock(&runner->lock);
 }
 
-/* Advances the first task, with the lock let go meanwhile. Returns whether the task has ended. */
+/* Advances the first task, with the lock released meanwhile. Returns whether it has ended. */
 static bool advance_first(Runner *runner, const Hooks *hooks, int64_t ns) {
     Task *task = runner->first;
     runner->is_taken = true;
@@ -302,7 +311,7 @@ bool runner_wait(Runner *runner, uint32_t number, int64_t ns) {
     while (runner->first && runner->first->is_brief && !runner->is_taken &&
            !reached(runner->retired.value, number) && advance_first(runner, NULL, patience)) {
     }
-    /* The runner's thread may also have found the task taken, and be waiting for its turn. */
+    /* The runner's thread may have gone to sleep because this thread was running the first task. */
     bool is_due = (ns && !reached(runner->retired.value, number)) || runner->is_wanted;
     if (!runner->is_taken && ((runner->first && is_due) || runner->stopping)) wake_locked(runner);
     runner->is_wanted |= runner->first && is_due;

@@ -1,7 +1,8 @@
 /* The runner runs a group's tasks on the host, in order.
  *
- * A blocking call runs on its caller's thread, and an async call on the runner's own. Waking that
- * thread takes longer than a brief task does, so callers run as much of those as needs no wait. */
+ * A blocking call runs on its caller's thread if all earlier calls have ended. Other calls are
+ * queued for the runner's own thread. Waking that thread takes longer than a brief task does, so
+ * a caller runs a brief task itself until the task would have to wait. */
 #pragma once
 #include "program.h"
 

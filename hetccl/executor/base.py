@@ -44,7 +44,7 @@ class Executor(ABC):
 
     @abstractmethod
     def compile(self, binding: Binding) -> Any:
-        """Prepares a plan to be launched. This is done once for each kind of call."""
+        """Prepares a plan to be launched. Later calls of its routine reuse the result."""
 
     @abstractmethod
     def close(self) -> bool:
@@ -57,12 +57,13 @@ class Executor(ABC):
 
     @abstractmethod
     def has_succeeded(self, number: int) -> bool:
-        """Whether that call ended before any failure."""
+        """Whether call `number` has ended, and did so before any failure of the group."""
 
     def follow_overlapping(self, tensors: list[Tensor], has_stand_ins: bool) -> None:
-        """Waits for the calls in flight that share memory with `tensors`, if either has stand-ins.
+        """Before a new call on `tensors`, waits for the calls in flight that share their memory.
 
-        A stand-in is filled by its caller, and so outside the order in which calls run.
+        It waits only if the new call or the earlier one has stand-ins. The caller's thread fills
+        a stand-in at once, so the executor's own order does not protect that copy.
         """
         for call in self.in_flight.copy():
             stand_ins = call.stand_ins
@@ -82,7 +83,7 @@ class Executor(ABC):
             pass
 
     def reap_soon(self) -> None:
-        """Has another thread reap, if there is anything to.
+        """Has the futures' thread call `reap`, if any calls are in flight.
 
         Freeing a tensor can block in the device's driver until a stuck call has been aborted. So
         the control tree's thread, which does the aborting, must not free any.

@@ -16,11 +16,14 @@ from ..planner.steps import SCRATCH, Buffer, Fold, Operand, Part, Plan, Span
 
 
 class Binding:
-    """Finds a plan's operands in a call's plain tensors: the inputs, the outputs, then the scratch.
+    """Says where in a call's tensors each operand of a plan lies.
 
-    An input or output is one tensor with its blocks end to end, or a list with a tensor for each
-    block. An open plan learns the size of each block only with the call, from `counts`: the
-    elements that it sends to each rank, and then those that it receives from each.
+    The tensors are plain, and in this order: the inputs, the outputs, then the scratch memory.
+    A block is the part of the input or output that belongs to one rank. The input or output is one
+    tensor with its blocks end to end, or is "listed": a list with a tensor for each block.
+
+    A pairwise plan is "open": it has no block sizes. Each call gives them in `counts`, first the
+    elements to send to each rank, and then the elements to receive from each.
     """
 
     def __init__(
@@ -37,7 +40,8 @@ class Binding:
         self.signature = zlib.crc32(call.signature().encode())
         self.is_open, self.needs_scratch = plan.algorithm == "pairwise", any(plan.scratch)
         self.uses_library = not all(isinstance(step, Fold) for step in plan.steps)
-        # How many addresses the core has. For an open plan it has one for each block.
+        # The addresses that the core needs for a call: one for each tensor or, in an open plan,
+        # one for each block.
         self.place_count = 2 * size if self.is_open else inputs + outputs + self.needs_scratch
         self.input_count = inputs
         # Data that is only moved is moved as bytes, which every library and device has.
@@ -59,14 +63,14 @@ class Binding:
         return self._tensors[span.buffer][span.block if self.is_listed(span.buffer) else 0]
 
     def locate(self, span: Span) -> tuple[int, int]:
-        """Which of the core's addresses the span's first chunk is at, and how many bytes on."""
+        """Locates the span's first chunk: an index into the core's addresses, and a byte offset."""
         if self.is_open:
             return span.buffer * self.size + span.block, span.offset * self.call.itemsize
         start = 0 if self.is_listed(span.buffer) else self._starts[span.buffer][span.block]
         return self.tensor_of(span), (start + span.offset) * self.call.itemsize
 
     def view(self, tensors: Sequence[Tensor], span: Span, chunk: int, length: int) -> Tensor:
-        """`length` elements from where the span is in that chunk, in a plan that is not open."""
+        """A view of `length` elements at the span's place in `chunk`. The plan must not be open."""
         index, offset = self.locate(span)
         itemsize = self.call.itemsize
         offset += span.advance(chunk) * itemsize

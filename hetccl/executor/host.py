@@ -22,20 +22,23 @@ from .pending import Pending
 from .program import program_of
 from .stand_ins import StandIns
 
-# A call that moves no more than this takes less time than it does to wake the runner's thread.
+# A call that moves no more than this is "brief": it is quicker than waking the runner's thread.
 _BRIEF_BYTES = 32 << 10
 
 
 class _Compiled(NamedTuple):
-    """The core's launch reads the first two fields."""
+    """A plan compiled for the host. The core's launch reads the first two fields by position."""
 
     program: _core.Program
-    # The most elements in a block of a brief pairwise call. For another, 1 if it is brief.
+    # A pairwise call is brief if no block has more elements than this. For any other call, this
+    # is 1 if the call is brief, and 0 if not.
     brief_count: int
     binding: Binding
 
 
 class _Queued(Queued):
+    """A call that the runner has queued, or that failed as it started."""
+
     def __init__(
         self, executor: HostExecutor, number: int, tensors: list[Tensor], stand_ins: StandIns | None
     ) -> None:
@@ -56,14 +59,19 @@ class _Queued(Queued):
 
 
 class HostExecutor(Executor):
-    """The core's launch starts each call on `runner`, and calls `keep` unless it ends at once."""
+    """Runs a CPU rank's collectives.
+
+    The core starts each call on `runner`. Unless the call succeeds at once, the core then hands
+    it to `keep`.
+    """
 
     def __init__(
         self, backend: Backend, scratch_bytes: int, health: Health, libraries: Libraries
     ) -> None:
         super().__init__(backend, scratch_bytes, health, libraries)
         self.runner = _core.runner_new(health.guard)
-        # By number, what each call that has not ended needs. The core holds only addresses.
+        # Keeps alive the objects of each unfinished call, by its number. The core has only their
+        # addresses.
         self.running: dict[int, tuple[_Compiled, list[Tensor], Counts | None, StandIns | None]] = {}
         self._thread: threading.Thread | None = None
 
@@ -74,12 +82,12 @@ class HostExecutor(Executor):
         return _Compiled(program_of(binding, folds=True), brief_count, binding)
 
     def keep(self, number: int, succeeded: bool | None, wait: bool) -> tuple[Pending, ...]:
-        """Takes charge of a call that the core has queued, or that has failed as it started."""
+        """Tracks a call that is queued (`succeeded` is None) or has already failed (False)."""
         _, tensors, _, stand_ins = self.running[number]
         self.reap()
         self.in_flight.append(call := _Queued(self, number, tensors, stand_ins))
         if self._thread is None and succeeded is None:
-            # It lives in the core, and returns to Python only through `run_in_python`.
+            # The thread runs in the core, and returns to Python only through `run_in_python`.
             self._thread = threading.Thread(
                 target=_core.runner_serve,
                 args=(self.runner, self.run_in_python),
@@ -103,7 +111,7 @@ class HostExecutor(Executor):
         return True
 
     def run_in_python(self, number: int, index: int, chunk: int) -> bool:
-        """Makes a step's call of the library or, after the last step, copies the results back."""
+        """Calls the library for a step. If `index` is past the last step, copies stand-ins back."""
         (_, _, binding), tensors, counts, stand_ins = self.running[number]
         try:
             if stand_ins and index == len(binding.plan.steps):

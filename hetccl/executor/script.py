@@ -1,4 +1,4 @@
-"""A script is a plan as the calls that enqueue it on a device's stream."""
+"""A script is a plan compiled for a device: the driver and library calls that enqueue each step."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from .workspace import Workspace
 
 
 class Script:
-    """The core makes native calls for most steps, and calls `queue_step` for those `in_python`."""
+    """The calls that enqueue one plan on a stream.
+
+    For most steps the core calls the driver's or the library's C functions. The other steps are
+    listed in `in_python`, and the core calls `queue_step` for them.
+    """
 
     def __init__(
         self, binding: Binding, backend: DeviceBackend, libraries: Libraries, workspace: Workspace
@@ -104,7 +108,8 @@ class Script:
         on_device = [not isinstance(o, Part) or binding.links[o.peer].direct for o in operands]
         halved = list(map(binding.is_halved, operands))
         if step.copies and not any(halved):
-            # Data crosses to or from the host no more often than it must.
+            # Copy once to an operand on the device, if there is one, and from there to the rest.
+            # Data then passes between host and device as seldom as possible.
             first = on_device.index(True) if any(on_device) else 0
             copies = [(first, 0)] * bool(first)
             copies += [(target, first) for target in range(1, len(operands)) if target != first]

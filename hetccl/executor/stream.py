@@ -1,9 +1,10 @@
 """The executor of a device rank. The caller enqueues a whole plan on a stream, and returns.
 
 The stream then waits for each slot by itself, on the slot's counter. Such a wait stalls the
-device's hardware queue, and so any copy that a send or receive has yet to issue. While one of those
-is outstanding, collectives are therefore deferred to the group's submit thread, which waits on the
-host instead. So are all collectives of a device whose streams cannot wait for a counter.
+device's hardware queue, and would hold up any copy that a send or receive has yet to issue. So
+while a send or receive is outstanding, collectives are deferred: the group's submit thread enqueues
+them, and waits for each slot on the host. On a device whose streams cannot wait for a counter,
+every collective that uses a link is deferred.
 """
 
 from __future__ import annotations
@@ -41,7 +42,8 @@ from .workspace import Workspace
 
 _RELEASE_SECONDS = 10.0
 _NOTHING = nullcontext()
-# Calls that their caller enqueues use this, since they never wait for the submit thread.
+# A latch that is always set. Calls that are not deferred use it, since they never have to wait for
+# the submit thread.
 _ALREADY_ENQUEUED = Latch(is_set=True)
 
 # A call as `launch` got it: its script, tensors, addresses, counts and number.
@@ -49,6 +51,8 @@ _Task = tuple[Script, list[Tensor], list[int], Counts | None, int]
 
 
 class _Queued(Queued):
+    """A call that has been enqueued on a stream, or deferred to the submit thread."""
+
     # An event that the stream records after the call, once the call has been enqueued.
     end: Event | None = None
 
@@ -62,13 +66,13 @@ class _Queued(Queued):
     ) -> None:
         self.health, self._executor, self.number = executor.health, executor, number
         self.tensors, self.stand_ins, self.enqueued = tensors, stand_ins, enqueued
-        # Whether `wait` blocks the host, and does not only order the caller's stream.
+        # Whether `wait` blocks the host until the call ends. If not, it only orders the streams.
         self.waits_for_end = stand_ins is not None and stand_ins.has_cpu_tensors
 
     def ended(self, limit: float = 0.0) -> bool:
         is_queued = self.end is not None or self.enqueued.wait(limit)
         if not (is_queued and self._executor.wait_finished(self.number, limit)):
-            # A failed stream is released in its own time; a caller need not wait for that.
+            # If the group has failed, raise now, and do not wait for its stream to be released.
             if limit:
                 self.health.check()
             return False
@@ -100,7 +104,7 @@ class _Queued(Queued):
         return self.enqueued.wait(limit)
 
     def finish(self) -> None:
-        # Not `wait`, which would order only this thread's stream, and then free the tensors.
+        # `wait` would not do: it orders only this thread's stream, and then frees the tensors.
         self.await_end()
         self.health.check()
 
@@ -120,6 +124,8 @@ class _Queued(Queued):
 
 
 class StreamExecutor(Executor):
+    """Runs a device rank's collectives, on the caller's stream or on the group's own."""
+
     def __init__(
         self, backend: DeviceBackend, topology: Topology, health: Health, libraries: Libraries
     ) -> None:
@@ -147,7 +153,7 @@ class StreamExecutor(Executor):
             steps = binding.plan.steps
             for members in dict.fromkeys(s.members for s in steps if not isinstance(s, Fold)):
                 if not self.libraries.has_joined(members):
-                    # Joining makes a first call.
+                    # Joining calls the library, so it must come after any deferred calls.
                     self._await_turn(calls_ahead())
                     self.libraries.join(members)
             script = Script(binding, self.backend, self.libraries, self.workspace)
@@ -180,7 +186,8 @@ class StreamExecutor(Executor):
         task = compiled, tensors, addresses, counts, number
         may_defer = unissued or not self._always_waits
         deferred = may_defer and self._needs_submit_thread(compiled, counts)
-        # Nothing could overlap a blocking call, so the caller's stream saves it two events.
+        # A blocking call cannot overlap the caller's other work, so it runs on the caller's stream.
+        # That saves the two events that would order it with the group's stream.
         callers = self.backend.callers_stream() if wait and not deferred else None
         if callers and not stand_ins and self.backend.can_wait(number, number):
             self._enqueue(task, callers)
@@ -212,11 +219,14 @@ class StreamExecutor(Executor):
         return super().busy or not self.wait_finished(self._last_number, 0.0)
 
     def wait_finished(self, number: int, limit: float) -> bool:
-        """Waits for the stream to finish a call. The health then shows if a peer had failed."""
+        """Waits up to `limit` seconds for the stream to finish a call, and returns whether it has.
+
+        If a peer had failed by then, `self.health` shows it.
+        """
         return _core.guard_wait_stream(self.health.guard, self._finished.address, number, limit)
 
     def copy_back_to_host(self, last: _Queued | None = None) -> None:
-        """Fills the CPU outputs of the calls before `last`, or else of all that were made."""
+        """Fills the CPU outputs of the calls before `last`, or of all calls if `last` is None."""
         for call in self.bound_for_host.copy():
             if last and (call.number - last.number) & MASK < MASK // 2:
                 break
@@ -231,7 +241,8 @@ class StreamExecutor(Executor):
                     self.bound_for_host.remove(call)
 
     def has_succeeded(self, number: int) -> bool:
-        # Remembered, since a failed stream is released, and then finishes all its calls.
+        # Successes are recorded as they are seen. After a failure the stream is released, and then
+        # every call looks finished.
         if self.wait_finished(number & MASK, 0.0) and not self.health.failed:
             self._succeeded = max(self._succeeded, number)
         return number <= self._succeeded
@@ -262,7 +273,7 @@ class StreamExecutor(Executor):
         return False
 
     def _await_turn(self, ahead: list[Latch]) -> None:
-        """Waits until the calls `ahead` are enqueued. Each will be, if only at its timeout."""
+        """Waits until the calls `ahead` are enqueued. Their own timeouts limit this wait."""
         for issued in ahead:
             while not (issued.wait(SLICE_SECONDS) or self.health.failed):
                 pass

@@ -1,6 +1,6 @@
 /* The launch of a collective: finds its routine, numbers it, records it and starts it.
  *
- * Every collective comes through here, under its group's lock. Whatever is not routine is left to
+ * Every collective comes through here, under its group's lock. Anything unusual is left to
  * the methods of the Launcher in hetccl/comm/launcher.py. */
 #include "binding.h"
 
@@ -11,11 +11,13 @@ NAMES(DECLARE_NAME)
 
 int launch_init(void) { return NAMES(INTERN_NAME) true ? 0 : -1; }
 
-/* The fields of a routine's `packed`, as hetccl/comm/routines.py has them. */
+/* The fields of _Packed in hetccl/comm/routines.py, in the same order. */
 enum { SIGNATURE, NEEDS_PREPARING, COUNTS, IS_READY, COMPILED, SCRATCH, TALLY };
-/* The fields of a call as `prepare` returns it, and of what the host's executor has compiled. */
+/* The fields of the tuple that Launcher.prepare returns. */
 enum { ROUTINE, TENSORS, ADDRESSES, STAND_INS };
+/* The first fields of _Compiled in hetccl/executor/host.py. */
 enum { PROGRAM, BRIEF_COUNT };
+/* How many statistics a Tally has, and the index of host_staged_bytes among them. */
 enum { STATS = 3, STAGED = 1 };
 
 typedef struct {
@@ -46,7 +48,7 @@ FUNCTION_OF(launch_state_read, capsule) {
                          state->stats[0], state->stats[1], state->stats[2]);
 }
 
-/* Whether `result`, a new reference, is there. It is let go. */
+/* Releases `result`, a new reference or NULL. Returns false if it was NULL. */
 static bool succeeds(PyObject *result) {
     Py_XDECREF(result);
     return result;
@@ -57,7 +59,7 @@ static bool is_true(PyObject *object, PyObject *name) {
     return succeeds(value) && value == Py_True;
 }
 
-/* A call's arguments, and what is found out about it on the way. */
+/* A call's arguments, and what `find` and `record` work out from them. */
 typedef struct {
     PyObject *launcher, *request, *inputs, *outputs, *wait, *timeout, *counts, *factor, *prepares;
     PyObject *found, *packed, *number; /* owned */
@@ -71,7 +73,7 @@ static bool read_routine(Launch *call, PyObject *routine) {
     return (call->packed = PyObject_GetAttr(routine, packed_name));
 }
 
-/* Finds the routine and the plain tensors. A call that was captured in a graph gets None. */
+/* Sets `found` to the routine and the plain tensors, or to None if a graph captured the call. */
 static bool find(LaunchState *state, Launch *call) {
     Py_ssize_t inputs = PyList_Size(call->inputs);
     PyObject *tensors = inputs < 0 ? NULL : PySequence_Concat(call->inputs, call->outputs);
@@ -115,7 +117,8 @@ static bool record(LaunchState *state, Launch *call) {
     return !PyObject_SetAttr(FOUND(ROUTINE), last_used_name, call->number);
 }
 
-/* Has Python compile the routine if that is due, or refuse a call that needs a rank that has left. */
+/* Calls Launcher.compile if the routine is not ready, or if a rank left before making this call.
+ * Then adds any scratch memory to the call's tensors. */
 static bool make_ready(Launch *call) {
     PyObject *monitor = PyObject_GetAttr(call->launcher, monitor_name);
     PyObject *last = monitor ? PyObject_GetAttr(monitor, last_possible_name) : NULL;
@@ -133,8 +136,10 @@ static bool make_ready(Launch *call) {
                                    PyList_Append(FOUND(ADDRESSES), PyTuple_GetItem(scratch, 1)));
 }
 
-/* A tally has the stats that each call adds, and then those that each element of each block adds.
- * Returns the elements in the longest block. */
+/* Adds the call to the group's statistics. The routine's tally has a fixed amount for the call,
+ * and then, for each block of a pairwise call, an amount for each element.
+ *
+ * Returns the number of elements in the longest block, and at least 1. */
 static long long add_stats(LaunchState *state, Launch *call) {
     const long long *tally = (const long long *)PyBytes_AsString(PACKED(TALLY));
     bool is_device_data = !state->runner && !is_true(FOUND(STAND_INS), has_cpu_tensors_name);
@@ -149,7 +154,8 @@ static long long add_stats(LaunchState *state, Launch *call) {
     return longest;
 }
 
-/* The core starts a CPU rank's call. The executor hears of it only if it has not yet succeeded. */
+/* Starts a CPU rank's call on the runner. Unless the call succeeds at once, it is then handed to
+ * HostExecutor.keep. */
 static PyObject *start_on_host(LaunchState *state, Launch *call, PyObject *executor,
                                long long longest) {
     Program *program;
@@ -197,7 +203,7 @@ static PyObject *launch(LaunchState *state, Launch *call) {
     return pending;
 }
 
-/* It takes its arguments as an array, since to parse ten would take longer than all the rest. */
+/* Takes its arguments as an array, since parsing ten would take longer than the launch itself. */
 static PyObject *py_launch(PyObject *module, PyObject *const *a, Py_ssize_t count) {
     if (count != 10) return PyErr_Format(PyExc_TypeError, "launch takes 10 arguments");
     LaunchState *state = PyCapsule_GetPointer(a[0], "LaunchState");
