@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# The CPU figures of docs/performance.md. Needs Open MPI and mpi4py; takes about four minutes.
+# The CPU figures of docs/performance.md. Needs mpi4py, and Open MPI's or MPICH's mpirun;
+# takes about four minutes.
 # The long sweep's figures and plot go to the folder given, or else to the current one.
 set -u
 here=$(dirname "$0") out=${1:-.}
 export HETCCL_DEVICE=cpu GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
-# Open MPI is quickest with each rank bound to a core, and Gloo, which has threads, without.
+# MPI is quickest with each rank bound to a core, and Gloo, which has threads, without.
 by_mpirun() {
-    mpirun --allow-run-as-root -n 2 --bind-to "$1" --mca btl self,vader \
+    OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 mpirun -n 2 --bind-to "$1" \
         python -m hetccl bench --layout 1+1 "${@:2}"
 }
 beside_gloo() { python -m hetccl bench --against gloo "$@"; }
@@ -18,6 +19,7 @@ for collective in all_gather reduce_scatter broadcast all_to_all sendrecv; do
     by_mpirun core $collective -b 16M -e 16M --against mpi
     beside_gloo $collective -b 16M -e 16M
 done
+python "$here/link_limits.py" 64
 beside_gloo all_reduce -d bfloat16 -b 16M -e 16M
 HETCCL_TRANSPORT=tcp beside_gloo all_reduce -b 8 -e 16M -f 128
 beside_gloo all_reduce -b 8 -e 16M -f $((2 << 20)) --layout 4+4

@@ -64,10 +64,11 @@ def short_calls() -> list[str]:
         ),
     }
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(21):
+    # Short turns, so that a pause of the machine spoils few of them.
+    for _ in range(201):
         for name, call in calls.items():
             dist.barrier()
-            times[name].append(timeit.timeit(call, number=2025) / 2025 * 1e6)
+            times[name].append(timeit.timeit(call, number=100) / 100 * 1e6)
     medians = {name: statistics.median(each) for name, each in times.items()}
     return [
         f"{name}: {us:.2f} us, {us / medians['all-reduce']:.2f}x" for name, us in medians.items()

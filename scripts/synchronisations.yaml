@@ -105,6 +105,9 @@ p2p/progress.py:
     fails: test_a_collective_is_driven_from_the_host_while_a_receive_is_outstanding
 
 device/event.py:
+  - remove: stream.record_event()
+    instead: type(stream.record_event())()
+    fails: test_one_program[cuda-async_calls]
   - remove: self.event.record(stream)
     fails: test_one_program[cuda-async_calls]
   - remove: self.event.query()

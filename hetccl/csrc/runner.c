@@ -5,7 +5,6 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "bypass.h"
 #include "pump.h"
@@ -13,11 +12,6 @@
 /* A message of this size or more may be lent: the pump sends it straight from the tensor, and the
  * call waits for that. A shorter message is cheaper to copy into a slot. */
 enum { LEND_BYTES = 64 << 10 };
-/* A caller that waits for a brief task runs it, unless a peer is later than this. */
-#define HELP_NS (50 * MICROSECOND)
-/* A brief task that no caller runs for this long goes to the runner's thread. The interval is
- * no shorter, because each check by that thread takes a core from a rank for a moment. */
-#define STAND_BY_NS MILLISECOND
 
 /* Returns the counter that must reach `*target` before a step can use the link's next slot. */
 static Counter *slot_counter(Link *link, bool receives, uint32_t *target) {
@@ -235,11 +229,7 @@ Cause stamps_agree(Guard *guard, Link *after, Link *before, uint32_t stamp,
 void runner_init(Runner *runner, Guard *guard) {
     runner->guard = guard;
     pthread_mutex_init(&runner->lock, NULL);
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&runner->wakeup, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    pthread_cond_init(&runner->wakeup, NULL);
 }
 
 /* Runs the task until it ends or pauses. Returns whether it has ended. */
@@ -270,23 +260,12 @@ void runner_execute(Runner *runner, Task *task, const Hooks *hooks) {
 
 bool runner_try(Runner *runner, Task *task, int64_t ns) { return advance(runner, task, NULL, ns); }
 
-static void wake_locked(Runner *runner) {
-    runner->is_wanted = true;
-    pthread_cond_signal(&runner->wakeup);
-}
-
 void runner_submit(Runner *runner, Task *task) {
     task->next = NULL;
     pthread_mutex_lock(&runner->lock);
     *(runner->first ? &runner->last->next : &runner->first) = task;
     runner->last = task;
-    runner->submitted++;
-    if (!task->is_brief) {
-        wake_locked(runner);
-    } else if (!runner->stands_by) {
-        runner->stands_by = true;
-        pthread_cond_signal(&runner->wakeup);
-    }
+    pthread_cond_signal(&runner->wakeup);
     pthread_mutex_unlock(&runner->lock);
 }
 
@@ -300,45 +279,26 @@ static bool advance_first(Runner *runner, const Hooks *hooks, int64_t ns) {
     runner->is_taken = false;
     if (!ended) return false;
     runner->first = task->next;
-    runner->is_wanted &= !!runner->first;
     free(task);
     return true;
 }
 
 bool runner_wait(Runner *runner, uint32_t number, int64_t ns) {
-    int64_t patience = ns < HELP_NS ? ns : HELP_NS;
     pthread_mutex_lock(&runner->lock);
     while (runner->first && runner->first->is_brief && !runner->is_taken &&
-           !reached(runner->retired.value, number) && advance_first(runner, NULL, patience)) {
+           !reached(runner->retired.value, number) && advance_first(runner, NULL, BRIEF_WAIT_NS)) {
     }
     /* The runner's thread may have gone to sleep because this thread was running the first task. */
-    bool is_due = (ns && !reached(runner->retired.value, number)) || runner->is_wanted;
-    if (!runner->is_taken && ((runner->first && is_due) || runner->stopping)) wake_locked(runner);
-    runner->is_wanted |= runner->first && is_due;
+    if (runner->first || runner->stopping) pthread_cond_signal(&runner->wakeup);
     pthread_mutex_unlock(&runner->lock);
-    return ns ? counter_wait(&runner->retired, number, false, ns)
-              : reached(runner->retired.value, number);
-}
-
-static void stand_by(Runner *runner) {
-    uint32_t submitted = runner->submitted, retired = runner->retired.value;
-    bool had_task = runner->first;
-    int64_t until = now_ns() + STAND_BY_NS;
-    struct timespec deadline = {until / (1000 * MILLISECOND), until % (1000 * MILLISECOND)};
-    pthread_cond_timedwait(&runner->wakeup, &runner->lock, &deadline);
-    if (runner->first)
-        runner->is_wanted |= had_task && runner->retired.value == retired;
-    else
-        runner->stands_by = runner->submitted != submitted;
+    return counter_wait(&runner->retired, number, false, ns);
 }
 
 void runner_serve(Runner *runner, const Hooks *hooks) {
     pthread_mutex_lock(&runner->lock);
     while (runner->first || !runner->stopping) {
-        if (runner->first && !runner->is_taken && (runner->is_wanted || runner->stopping))
+        if (runner->first && !runner->is_taken)
             advance_first(runner, hooks, 0);
-        else if (runner->stands_by)
-            stand_by(runner);
         else
             pthread_cond_wait(&runner->wakeup, &runner->lock);
     }

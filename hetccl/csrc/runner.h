@@ -6,6 +6,9 @@
 #pragma once
 #include "program.h"
 
+/* A caller that runs a brief task waits this long for a peer, as most are only just behind it. */
+#define BRIEF_WAIT_NS (30 * MICROSECOND)
+
 typedef struct {
     Interrupt interrupt;
     /* Has Python make a step's call of the vendor's library or, for the index after the last step,
@@ -19,10 +22,7 @@ typedef struct {
     pthread_cond_t wakeup;
     Task *first, *last; /* a task stays in this queue until it ends */
     bool is_taken;      /* a thread is running the first task */
-    bool is_wanted;     /* the runner's thread should empty the queue */
     bool stopping;
-    atomic_bool stands_by; /* that thread looks now and then for a brief task that nobody runs */
-    uint32_t submitted;
     Counter retired; /* the number of the last task that will touch no more memory */
     Word succeeded;  /* the number of the last task that completed */
 } Runner;

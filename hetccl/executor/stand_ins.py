@@ -23,7 +23,7 @@ def is_plain(tensor: Tensor, backend: Backend, device: torch.device) -> bool:
     """Whether the tensor is on `device`, with its values lying in order from its address."""
     if tensor.device != device or tensor.layout != torch.strided or not tensor.is_contiguous():
         return False
-    if not tensor.data_ptr() or tensor.is_conj() or tensor.is_neg():
+    if not _has_memory(tensor) or tensor.is_conj() or tensor.is_neg():
         return False
     return device != backend.device or not backend.is_opaque(tensor)
 
@@ -44,7 +44,7 @@ def check_usable(tensor: Tensor, device: torch.device, written: bool) -> None:
             f"a tensor is on {tensor.device}, but this rank's device is {device}; move it, or set "
             f"HETCCL_DEVICE={tensor.device} before init_process_group"
         )
-    if tensor.numel() and not tensor.data_ptr():
+    if tensor.numel() and not _has_memory(tensor):
         raise ValueError(
             f"a {type(tensor).__name__} has no memory of its own; pass the plain tensor that it "
             "wraps, such as a DTensor's to_local()"
@@ -148,6 +148,11 @@ def stand_ins_for(
     read = range(end if call.kind in IN_PLACE else len(inputs))
     written = range(end if only_gives or call.kind == "barrier" else len(inputs), end)
     return StandIns(inputs + outputs, backend, backend.device, read, written, emulated_op)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """False for a wrapper, or a tensor whose storage was freed. Its address is just its offset."""
+    return tensor.data_ptr() not in (0, tensor.storage_offset() * tensor.itemsize)
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

@@ -144,7 +144,7 @@ class StreamExecutor(Executor):
         self._last_stream: Stream | None = None
         self._last_end: Event | None = None
         self._submit_thread = SubmitThread(backend.enter_thread, health.fail_on_device)
-        self._always_waits = backend.can_wait(-1, MASK + 1)
+        self._streams_can_wait = backend.can_wait(-1, MASK + 1)
         # The calls whose outputs are CPU tensors, which the host fills once the call has ended.
         self.bound_for_host: deque[_Queued] = deque()
 
@@ -184,7 +184,7 @@ class StreamExecutor(Executor):
         if self.in_flight:
             self.reap()
         task = compiled, tensors, addresses, counts, number
-        may_defer = unissued or not self._always_waits
+        may_defer = unissued or not self._streams_can_wait
         deferred = may_defer and self._needs_submit_thread(compiled, counts)
         # A blocking call cannot overlap the caller's other work, so it runs on the caller's stream.
         # That saves the two events that would order it with the group's stream.

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from support.harness import SMALL_BUFFERS, each_with, layout, on_doubles, run
 from support.scenarios import Suite, device, meet, poison, same, values
 from support.scenarios.faults import raised_by
+from torch.distributed import _functional_collectives as functional
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import hetccl
@@ -59,13 +60,20 @@ def odd_tensors_of_a_known_size(rank):
         same(tensor, view(sum(both)))
     raised_by(ValueError, "on meta", dist.all_reduce, both[rank].to("meta"))
     raised_by(ValueError, "share memory", dist.all_reduce, both[rank][:1].expand(6))
+    raised_by(ValueError, "on meta", dist.all_reduce, both[rank].repeat(2).to("meta")[6:])
+    freed = both[rank].repeat(2)[6:]
+    freed.untyped_storage().resize_(0)
+    raised_by(ValueError, "no memory", dist.all_reduce, freed)
+    wrapped = functional.all_reduce(both[rank].repeat(2), "sum", dist.group.WORLD)[6:]
+    dist.all_reduce(wrapped)
+    same(wrapped + 0, 2 * sum(both))
     pairs = [torch.complex(each, each.flip(0)) for each in both]
     for view in (torch.Tensor.clone, torch.conj):
         dist.group.WORLD.broadcast(
             tensor := view(pairs[rank].clone()) if rank else pairs[0], 0
         ).wait()
         same(tensor.resolve_conj(), pairs[0])
-    assert len(routines()) == 2
+    assert len(routines()) == 3
 
 
 def test_a_cached_call_still_looks_at_its_tensor():

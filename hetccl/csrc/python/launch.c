@@ -4,9 +4,10 @@
  * the methods of the Launcher in hetccl/comm/launcher.py. */
 #include "binding.h"
 
-#define NAMES(X)                                                                        \
-    X(packed) X(last_used) X(prepare) X(refuse) X(compile) X(executor) X(launch) X(keep) \
-    X(monitor) X(last_possible) X(run_in_python) X(writes_back) X(has_cpu_tensors)
+#define NAMES(X)                                                                          \
+    X(packed)                                                                             \
+    X(last_used) X(prepare) X(refuse) X(compile) X(executor) X(launch) X(keep) X(monitor) \
+        X(last_possible) X(run_in_python) X(writes_back) X(has_cpu_tensors)
 NAMES(DECLARE_NAME)
 
 int launch_init(void) { return NAMES(INTERN_NAME) true ? 0 : -1; }
@@ -86,9 +87,9 @@ static bool find(LaunchState *state, Launch *call) {
     if (addresses) {
         call->found = PyTuple_Pack(4, routine, tensors, addresses, Py_None);
     } else if (!PyErr_Occurred()) {
-        call->found =
-            PyObject_CallMethodObjArgs(call->launcher, prepare_name, key, call->request,
-                                       call->inputs, call->outputs, call->counts, call->factor, NULL);
+        call->found = PyObject_CallMethodObjArgs(call->launcher, prepare_name, key, call->request,
+                                                 call->inputs, call->outputs, call->counts,
+                                                 call->factor, NULL);
         if (call->found && call->found != Py_None) read_routine(call, FOUND(ROUTINE));
     }
     Py_XDECREF(tensors);
@@ -127,7 +128,8 @@ static bool make_ready(Launch *call) {
     if (!succeeds(last)) return false;
     if (!is_possible || PACKED(IS_READY) != Py_True) {
         if (!succeeds(PyObject_CallMethodObjArgs(call->launcher, compile_name, FOUND(ROUTINE),
-                                                 FOUND(TENSORS), call->counts, call->number, NULL)) ||
+                                                 FOUND(TENSORS), call->counts, call->number,
+                                                 NULL)) ||
             !read_routine(call, FOUND(ROUTINE)))
             return false;
     }
@@ -163,7 +165,8 @@ static PyObject *start_on_host(LaunchState *state, Launch *call, PyObject *execu
     if (!as_program(PyTuple_GetItem(PACKED(COMPILED), PROGRAM), &program)) return NULL;
     PyObject *key = PyLong_FromUnsignedLong(number), *outcome = NULL, *pending = NULL;
     PyObject *run_in_python = PyObject_GetAttr(executor, run_in_python_name);
-    PyObject *kept = PyTuple_Pack(4, PACKED(COMPILED), FOUND(TENSORS), call->counts, FOUND(STAND_INS));
+    PyObject *kept =
+        PyTuple_Pack(4, PACKED(COMPILED), FOUND(TENSORS), call->counts, FOUND(STAND_INS));
     Task *task = NULL;
     if (key && run_in_python && kept && !PyDict_SetItem(state->running, key, kept))
         task = task_new(program, number, FOUND(ADDRESSES), call->counts);
@@ -193,11 +196,11 @@ static PyObject *launch(LaunchState *state, Launch *call) {
     long long longest = add_stats(state, call);
     PyObject *executor = PyErr_Occurred() ? NULL : PyObject_GetAttr(call->launcher, executor_name);
     if (!executor) return NULL;
-    PyObject *pending =
-        state->runner ? start_on_host(state, call, executor, longest)
-                      : PyObject_CallMethodObjArgs(executor, launch_name, PACKED(COMPILED),
-                                                   FOUND(TENSORS), FOUND(ADDRESSES), call->counts,
-                                                   FOUND(STAND_INS), call->number, call->wait, NULL);
+    PyObject *pending = state->runner ? start_on_host(state, call, executor, longest)
+                                      : PyObject_CallMethodObjArgs(
+                                            executor, launch_name, PACKED(COMPILED), FOUND(TENSORS),
+                                            FOUND(ADDRESSES), call->counts, FOUND(STAND_INS),
+                                            call->number, call->wait, NULL);
     Py_DECREF(executor);
     state->is_half_done = !pending;
     return pending;

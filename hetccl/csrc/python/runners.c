@@ -2,9 +2,6 @@
 
 #include "../pool.h"
 
-/* A brief async call waits this long for its peers, since most are only just behind it. */
-#define LAUNCH_NS (10 * MICROSECOND)
-
 FUNCTION(pool_resize) {
     int threads;
     PARSE("i", &threads);
@@ -100,7 +97,7 @@ PyObject *runner_start(Runner *runner, Task *task, bool blocking, PyObject *run_
         Reentry reentry = {PyEval_SaveThread(), run_in_python};
         if (blocking)
             runner_execute(runner, task, &(Hooks){{signal_raised, &reentry}, call_python});
-        ended = blocking || runner_try(runner, task, LAUNCH_NS);
+        ended = blocking || runner_try(runner, task, BRIEF_WAIT_NS);
         PyEval_RestoreThread(reentry.thread);
     }
     if (!ended) {
@@ -129,8 +126,7 @@ FUNCTION(runner_wait) {
     int64_t limit;
     PARSE("O&IO&", as_runner, &runner, &number, as_ns, &limit);
     bool ended = reached(runner->retired.value, number);
-    if (!ended && (limit || runner->stands_by))
-        WITHOUT_GIL(ended = runner_wait(runner, number, limit));
+    if (!ended && limit) WITHOUT_GIL(ended = runner_wait(runner, number, limit));
     return PyBool_FromLong(ended);
 }
 

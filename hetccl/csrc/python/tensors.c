@@ -2,7 +2,9 @@
  * needs no header of torch's, but it spares a short call the interpreter's time. */
 #include "binding.h"
 
-#define NAMES(X) X(dtype) X(numel) X(get_device) X(is_contiguous) X(is_neg) X(data_ptr) X(nbytes)
+#define NAMES(X) \
+    X(dtype)     \
+    X(numel) X(get_device) X(is_contiguous) X(is_neg) X(data_ptr) X(nbytes) X(storage_offset)
 NAMES(DECLARE_NAME)
 
 int tensors_init(void) { return NAMES(INTERN_NAME) true ? 0 : -1; }
@@ -24,7 +26,12 @@ static PyObject *plain_address(PyObject *tensor, PyObject *device_index) {
           returns(tensor, get_device_name, device_index)))
         return NULL;
     PyObject *address = call_method(tensor, data_ptr_name);
-    if (address && !PyLong_AsVoidPtr(address)) Py_CLEAR(address);
+    uintptr_t place = address ? (uintptr_t)PyLong_AsVoidPtr(address) : 0;
+    /* A tensor with no memory has its offset as its address. Few real addresses are that low. */
+    PyObject *zero = PyLong_FromLong(0);
+    if (!place || (!(place >> 40) && !returns(tensor, storage_offset_name, zero)))
+        Py_CLEAR(address);
+    Py_DECREF(zero);
     return address;
 }
 
