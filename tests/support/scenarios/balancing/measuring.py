@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hetccl.balance import measure
+from hetccl.c10d.process_group import Group
 from hetccl.c10d.work import Work
-from hetccl.comm.communicator import Communicator
 from support.scenarios import device
 from support.scenarios.balancing.reference import corpus, loss_of, network, sharded, whole
 
@@ -33,7 +33,7 @@ class Pretence:
 
     @contextlib.contextmanager
     def installed(self):
-        start, wait, finished = Communicator.collective, Work.wait, []
+        start, wait, finished = Group._run, Work.wait, []
 
         def late_start(*arguments, **options):
             self.wait_for_peers()
@@ -48,7 +48,7 @@ class Pretence:
         with (
             mock.patch("hetccl.balance.stopwatch.perf_counter", lambda: self.now),
             mock.patch.object(torch.get_device_module(device()), "synchronize", self.synchronize),
-            mock.patch.object(Communicator, "collective", late_start),
+            mock.patch.object(Group, "_run", late_start),
             mock.patch.object(Work, "wait", late_finish),
         ):
             yield
