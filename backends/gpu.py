@@ -65,6 +65,7 @@ class GpuBackend(IpcBackend, RdmaBackend):
 
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
+        self._queries = torch_internals.GpuQueries()
         self._callers_streams: dict[int, Stream] = {}
         # NCCL accepts several ranks on one GPU if it is told to, or takes them for different hosts.
         shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
@@ -114,16 +115,16 @@ class GpuBackend(IpcBackend, RdmaBackend):
     # which take microseconds.
 
     def callers_stream(self) -> Stream:
-        handle = torch_internals.raw_current_stream(self._index)
+        handle = self._queries.current_stream_handle(self._index)
         if handle not in self._callers_streams:
             self._callers_streams[handle] = self._wrap(torch.cuda.current_stream(self.device))
         return self._callers_streams[handle]
 
     def is_active(self) -> bool:
-        return torch_internals.current_gpu() == self._index
+        return self._queries.current_device() == self._index
 
     def capturing(self) -> bool:
-        return torch_internals.is_gpu_stream_capturing()
+        return self._queries.is_capturing()
 
     def record_event(self) -> Event:
         return self.callers_stream().record_event()

@@ -3,8 +3,10 @@
 # by `instead`, or else by `pass`.
 
 executor/stream.py:
-  - remove: stream.wait_event(start)
+  - remove: stream.wait_stream(callers)
     fails: test_one_program[cuda-async_calls]
+  - remove: stream.wait_event(start)
+    fails: test_one_program[cuda-calls_during_a_receive]
   - remove: None if callers else self.backend.record_event()
     instead: None
     fails: test_one_program[cuda-calls_during_a_receive]
@@ -117,6 +119,10 @@ device/event.py:
 device/stream.py:
   - remove: event.event.wait(self._stream)
     fails: test_one_program[ascend-async_calls]
+  - remove: self._reused_event.event.record(other._stream)
+    fails: test_one_program[cuda-async_calls]
+  - remove: self._reused_event.event.wait(self._stream)
+    fails: test_one_program[cuda-async_calls]
   - remove: self._stream.synchronize()
     fails: test_one_program[cuda-sends_and_receives]
   - remove: recorded.event.synchronize()

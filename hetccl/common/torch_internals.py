@@ -143,19 +143,16 @@ def never_traced(target: _Target) -> _Target:
     return target
 
 
-# CUDA and ROCm. The public forms of the first three take microseconds.
+# CUDA and ROCm.
 
 
-def raw_current_stream(index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(index)
+class GpuQueries:
+    """The C functions behind three queries of torch.cuda, whose public forms take microseconds."""
 
-
-def current_gpu() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def is_gpu_stream_capturing() -> bool:
-    return torch._C._cuda_isCurrentStreamCapturing()
+    def __init__(self) -> None:
+        self.current_stream_handle: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+        self.current_device: Callable[[], int] = torch._C._cuda_getDevice
+        self.is_capturing: Callable[[], bool] = torch._C._cuda_isCurrentStreamCapturing
 
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> Any:

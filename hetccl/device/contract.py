@@ -126,6 +126,10 @@ class Stream(ABC):
     def wait_event(self, event: Event) -> None: ...
 
     @abstractmethod
+    def wait_stream(self, other: Stream) -> None:
+        """Orders later work after all that `other` holds now. One thread may call it at a time."""
+
+    @abstractmethod
     def synchronize(self) -> None: ...
 
 

@@ -31,6 +31,7 @@ class WrappedStream(Stream):
 
     def __init__(self, runtime: Any, stream: Any, device: torch.device) -> None:
         self._runtime, self._stream, self._device = runtime, stream, device
+        self._reused_event: PooledEvent | None = None
 
     def current(self) -> AbstractContextManager[object]:
         directed: AbstractContextManager[object] = self._runtime.stream(self._stream)
@@ -42,6 +43,15 @@ class WrappedStream(Stream):
     def wait_event(self, event: Event) -> None:
         assert isinstance(event, PooledEvent)
         event.event.wait(self._stream)
+
+    def wait_stream(self, other: Stream) -> None:
+        assert isinstance(other, WrappedStream)
+        # A wait is for the event's last record at that time, so the event can be recorded again.
+        if self._reused_event:
+            self._reused_event.event.record(other._stream)
+        else:
+            self._reused_event = PooledEvent(other._stream, self._device)
+        self._reused_event.event.wait(self._stream)
 
     def synchronize(self) -> None:
         self._stream.synchronize()

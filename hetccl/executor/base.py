@@ -78,8 +78,15 @@ class Executor(ABC):
         # Another thread, or a signal handler, may be doing the same.
         try:
             while in_flight and (call := in_flight[0]).ended():
-                in_flight.remove(call)
-        except (IndexError, ValueError):
+                self.forget(call)
+        except IndexError:
+            pass
+
+    def forget(self, call: Queued) -> None:
+        """Stops tracking a call that holds no more tensors, unless another thread already has."""
+        try:  # noqa: SIM105, since `suppress` would add half a microsecond to a call
+            self.in_flight.remove(call)
+        except ValueError:
             pass
 
     def reap_soon(self) -> None:

@@ -97,6 +97,8 @@ class _Queued(Queued):
         # The caller's stream now comes after the call, so its allocator may reuse the memory.
         # Stand-ins stay until the call ends, since they may be from another stream's pool.
         self.tensors = []
+        if not self.stand_ins:
+            self._executor.forget(self)
 
     def _is_enqueued(self, limit: float) -> bool:
         # The submit thread may be stuck in the driver until the library is aborted.
@@ -186,11 +188,12 @@ class StreamExecutor(Executor):
         task = compiled, tensors, addresses, counts, number
         may_defer = unissued or not self._streams_can_wait
         deferred = may_defer and self._needs_submit_thread(compiled, counts)
+        callers = None if deferred else self.backend.callers_stream()
         # A blocking call cannot overlap the caller's other work, so it runs on the caller's stream.
         # That saves the two events that would order it with the group's stream.
-        callers = self.backend.callers_stream() if wait and not deferred else None
-        if callers and not stand_ins and self.backend.can_wait(number, number):
-            self._enqueue(task, callers)
+        stream = callers if wait and callers else self.stream
+        if stream is callers and not stand_ins and self.backend.can_wait(number, number):
+            self._enqueue(task, stream)
             if self.bound_for_host:
                 self.copy_back_to_host()
             self.health.check()
@@ -201,6 +204,8 @@ class StreamExecutor(Executor):
             if not wait:
                 self.completer.soon(call.await_end)
         start = None if callers else self.backend.record_event()
+        if callers and stream is not callers:
+            stream.wait_stream(callers)
         try:
             if deferred:
                 # A stream that waited for a call which cannot be aborted would be stuck with it.
@@ -209,7 +214,7 @@ class StreamExecutor(Executor):
                 submit = partial(self._submit, task, call, start, ahead)
                 self._submit_thread.defer(submit, call.enqueued)
             else:
-                self._enqueue(task, callers or self.stream, start, call)
+                self._enqueue(task, stream, start, call)
         finally:
             self.in_flight.append(call)
         return (call,)

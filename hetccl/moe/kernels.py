@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..common.log import warn_once
-from ..common.torch_internals import raw_current_stream
+from ..common.torch_internals import GpuQueries
 from . import fp8
 from .rows import FORMATS, Holes, Rows, Terms, stride_of
 
@@ -69,7 +69,7 @@ class FusedRows(Rows):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(fp8.FORMATS[0])
-        self._device = device
+        self._device, self._current_stream_handle = device, GpuQueries().current_stream_handle
         self._all = torch.cuda.get_device_properties(device).multi_processor_count
 
     def copy(self, source: Tensor, out: Tensor) -> None:
@@ -136,7 +136,7 @@ class FusedRows(Rows):
                 min(self.multiprocessors or self._all, -(-threads // _THREADS)),
                 self._device.index,
             )
-            stream = _stream(raw_current_stream(index))
+            stream = _stream(self._current_stream_handle(index))
             _kernel(file, name, dtype, index)((grid,), (_THREADS,), arguments, stream=stream)
 
 

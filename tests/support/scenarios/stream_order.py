@@ -7,6 +7,7 @@ cannot end before the slow rank has joined it.
 """
 
 import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -224,14 +225,27 @@ def cpu_tensors(rank):
             same(tensor, total(salt))
 
 
+@contextmanager
+def busy_future_thread():
+    """Occupies the thread that would otherwise race the caller to copy CPU outputs back."""
+    release = threading.Event()
+    dist.group.WORLD.communicator.completer.soon(release.wait)
+    try:
+        yield
+    finally:
+        release.set()
+
+
 def cpu_outputs_before_a_later_blocking_call(rank):
-    for later in (dist.barrier, lambda: dist.all_reduce(poison(5))):
+    plain, strided = poison(5), poison(10)[::2]
+    for later in (dist.barrier, lambda: dist.all_reduce(plain), lambda: dist.all_reduce(strided)):
         for salt, slow in turns(rank):
             tensor = data(rank, salt)
-            dist.all_reduce(produced(rank, salt, slow), async_op=True)
-            dist.all_reduce(tensor, async_op=True)
-            later()
-            same(tensor, total(salt))
+            with busy_future_thread():
+                dist.all_reduce(produced(rank, salt, slow), async_op=True)
+                dist.all_reduce(tensor, async_op=True)
+                later()
+                same(tensor, total(salt))
 
 
 def a_staged_call_on_the_result_of_an_async_one(rank):
