@@ -3,6 +3,7 @@
     torchrun --standalone --nproc-per-node 2 bench/overheads.py [--short-calls-only]
 
 The empty backend is a Python process group whose all-reduce does nothing, so its time is torch's.
+Every call names its group, since looking up the default one is a cost of torch's too.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Empty(dist.ProcessGroup):
 
 def all_to_all_with(splits: list[tuple[int, int]]) -> Callable[[], None]:
     """Each call takes the next of `splits`: the bytes that rank 0 sends, and that rank 1 does."""
-    rank, data = dist.get_rank(), torch.arange(128, dtype=torch.uint8)
+    rank, world, data = dist.get_rank(), dist.group.WORLD, torch.arange(128, dtype=torch.uint8)
 
     def arguments(crossing: tuple[int, int]) -> tuple[Any, ...]:
         sends, receives = [crossing[rank]] * 2, [crossing[1 - rank]] * 2
@@ -40,23 +41,25 @@ def all_to_all_with(splits: list[tuple[int, int]]) -> Callable[[], None]:
         return torch.empty_like(data[: sum(receives)]), data[: sum(sends)], receives, sends
 
     calls = itertools.cycle(map(arguments, splits))
-    return lambda: dist.all_to_all_single(*next(calls))
+    return lambda: dist.all_to_all_single(*next(calls), group=world)
 
 
 def short_calls() -> list[str]:
     dist.Backend.register_backend("empty", lambda _, *place: Empty(*place[:2]), devices=["cpu"])
-    empty = dist.new_group(backend="empty")
+    world, empty = dist.group.WORLD, dist.new_group(backend="empty")
     tensor = torch.tensor([1.0, 2.0]) + dist.get_rank()
     part, other = tensor[:1].clone(), torch.empty(2)
     dist.all_reduce(tensor)
     assert tensor.tolist() == [3, 5]
     calls: dict[str, Callable[[], object]] = {
-        "all-reduce": lambda: dist.all_reduce(tensor),
+        "all-reduce": lambda: dist.all_reduce(tensor, group=world),
         "the same on an empty backend": lambda: dist.all_reduce(tensor, group=empty),
-        "async all-reduce with its wait": lambda: dist.all_reduce(tensor, async_op=True).wait(),
-        "all-gather": lambda: all_gather(other, part),
-        "reduce-scatter": lambda: reduce_scatter(part, other),
-        "all-to-all": lambda: dist.all_to_all_single(other, tensor),
+        "async all-reduce with its wait": lambda: dist.all_reduce(
+            tensor, group=world, async_op=True
+        ).wait(),
+        "all-gather": lambda: all_gather(other, part, group=world),
+        "reduce-scatter": lambda: reduce_scatter(part, other, group=world),
+        "all-to-all": lambda: dist.all_to_all_single(other, tensor, group=world),
         "all-to-all, the same splits": all_to_all_with([(4, 4)]),
         # More kinds of call than any cache holds.
         "all-to-all, changing splits": all_to_all_with(
