@@ -226,6 +226,10 @@ def queue_run(
 def launch_state_new(
     guard: Guard,
     runner: Runner | None,
+    acquire: Callable[[], object],
+    release: Callable[[], object],
+    debts: object,
+    capturing: Callable[[], bool],
     device_index: int,
     routines: dict[Hashable, Any],
     signatures: list[str],
@@ -233,10 +237,14 @@ def launch_state_new(
     running: dict[int, Any],
     /,
 ) -> LaunchState:
-    """What `launch` keeps for one group. It records calls in the two lists."""
+    """What `launch` keeps for one group.
+
+    `acquire` and `release` work the group's lock. `debts` is the object of that name in
+    executor/futures.py, and `running` is HostExecutor's. Calls are recorded in the two lists.
+    """
 
 def launch_state_read(state: LaunchState, /) -> tuple[int, bool, tuple[int, int, int]]:
-    """The number of calls, whether the last one raised after it got its number, and the stats."""
+    """The number of calls, whether a thread is starting one, and the stats."""
 
 def launch(
     state: LaunchState,
@@ -245,13 +253,15 @@ def launch(
     inputs: list[Any],
     outputs: list[Any],
     wait: bool,
-    timeout: float | None,
-    counts: tuple[int, ...] | None,
-    factor: object,
-    must_prepare: bool,
+    timeout: float | None = None,
+    counts: tuple[int, ...] | None = None,
+    factor: object = None,
     /,
 ) -> tuple[Any, ...]:
     """Starts a collective. hetccl/comm/launcher.py has the arguments, and what it calls back."""
+
+def is_launching() -> bool:
+    """Whether this thread is inside `launch`, which has no frame on Python's stack."""
 
 def split_counts(
     input_shape: Any, sends: Any, output_shape: Any, receives: Any, ranks: int, /

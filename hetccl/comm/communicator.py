@@ -217,16 +217,13 @@ class Communicator:
 
     @property
     def busy(self) -> bool:
-        return (
-            bool(self._launcher and self._launcher.in_call) or self._executor.busy or self._p2p.busy
-        )
+        in_call = self._launcher and _core.launch_state_read(self._launcher.state)[1]
+        return bool(in_call) or self._executor.busy or self._p2p.busy
 
     def disown(self) -> None:
         """Closes a forked child's copy of the group, whose memory the peers still share."""
         self.health.disown()
         self._closed_at = time.monotonic()
-        if launcher := self._launcher:
-            launcher.lock, launcher.in_call, launcher.is_closed = threading.RLock(), False, True
 
     def leave(self) -> None:
         """Tells the peers that this rank makes no more calls, even while a thread is in one."""

@@ -28,7 +28,7 @@ from ..common.log import log
 from ..common.settings import dump_folder, parse_path
 from ..common.torch_internals import warn_if_untested
 from ..errors import HetcclError
-from ..executor.futures import await_callbacks
+from ..executor.futures import debts
 from ..executor.libraries import free_stranded
 from ..fault import dumps
 from ..fault.roll_call import Last
@@ -50,7 +50,7 @@ def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
 def _let_callbacks_end() -> None:
     """Waits for futures' callbacks, which may still have collectives to make."""
     with suppress(HetcclError):
-        await_callbacks()
+        debts.await_callbacks()
 
 
 def _groups_of_all_jobs() -> list[tuple[Job, Communicator]]:

@@ -1,15 +1,15 @@
-"""The one path by which a group starts every collective.
+"""The Python half of the one path by which a group starts every collective.
 
-The core's launch (hetccl/csrc/python/launch.c) finds the call's routine, numbers the call, records
-it and starts it. For anything unusual, the core calls the Launcher's `prepare`, `compile` or
-`refuse`.
+The core's launch (hetccl/csrc/python/launch.c) takes the group's lock, finds the call's routine,
+and numbers, records and starts the call. For anything unusual, it calls a method of the Launcher.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
-from typing import NoReturn
+from functools import partial
+from typing import NoReturn, Protocol
 
 from torch import Tensor
 
@@ -19,7 +19,7 @@ from ..errors import HetcclError
 from ..executor.aliasing import overwrites_inputs
 from ..executor.base import Executor
 from ..executor.emulated_ops import EmulatedOp, premultiplied
-from ..executor.futures import await_callbacks, debts
+from ..executor.futures import debts
 from ..executor.host import HostExecutor
 from ..executor.pending import Pending
 from ..executor.stand_ins import StandIns, is_plain, stand_ins_for
@@ -31,6 +31,25 @@ from ..planner.steps import Fold
 from ..planner.topology import Topology
 from .requests import Request, call_of
 from .routines import Routine, remember
+
+
+class Collective(Protocol):
+    def __call__(
+        self,
+        request: Request,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        wait: bool,
+        timeout: float | None = None,
+        counts: Counts | None = None,
+        factor: float | Tensor | None = None,
+        /,
+    ) -> tuple[Pending, ...]:
+        """Starts a collective, and returns what is left to wait for.
+
+        A call that works in place has only outputs. `wait` says that the call is blocking. `counts`
+        are the sizes of an all-to-all's blocks, and `factor` is the multiplier of PREMUL_SUM.
+        """
 
 
 class Launcher:
@@ -48,69 +67,28 @@ class Launcher:
         self._backend, self._topology, self._rank, self._links = backend, topology, rank, links
         self.executor, self.monitor, self._health = executor, monitor, monitor.health
         self.routines: dict[Hashable, Routine] = {}
+        # Reentrant, so that a signal handler's call is refused and does not deadlock.
         self.lock, self.is_closed = threading.RLock(), False
-        # Whether the lock's holder is starting a call, which a signal handler may interrupt.
-        self.in_call = False
-        # While either flag is set, every call goes through `prepare`. The core cannot tell that a
-        # tensor is in a vendor's own layout, or that it overlaps a tensor for which an unfinished
-        # call has a stand-in.
-        self._may_be_opaque = type(backend).is_opaque is not Backend.is_opaque
+        # The core cannot tell that a tensor is in a vendor's own layout, or that it overlaps a
+        # tensor for which an unfinished call has a stand-in. While either is possible, every call
+        # goes through `prepare`.
+        self.must_prepare = self._may_be_opaque = type(backend).is_opaque is not Backend.is_opaque
         self._has_stand_ins_in_flight = False
         host = executor if isinstance(executor, HostExecutor) else None
-        self._capturing = bool if host else backend.capturing
         self.state = _core.launch_state_new(
             self._health.guard,
             host.runner if host else None,
+            self.lock.acquire,
+            self.lock.release,
+            debts,
+            backend.capturing,
             -1 if backend.device.index is None else backend.device.index,
             self.routines,
             monitor.recorder.unreported,
             monitor.recorder.counts,
             host.running if host else {},
         )
-
-    def collective(
-        self,
-        request: Request,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        wait: bool,
-        timeout: float | None = None,
-        counts: Counts | None = None,
-        factor: float | Tensor | None = None,
-    ) -> tuple[Pending, ...]:
-        """Starts a collective, and returns what is left to wait for.
-
-        A call that works in place has only outputs. `wait` says that the call is blocking. `counts`
-        are the sizes of an all-to-all's blocks, and `factor` is the multiplier of PREMUL_SUM.
-        """
-        if debts.turns:
-            await_callbacks()
-        with self.lock:
-            if self.in_call:
-                self._refuse_handler()
-            try:
-                # Set first, so that a signal handler's call cannot take this one's number.
-                self.in_call = True
-                if self.is_closed:
-                    self.refuse()
-                must_prepare = (
-                    self._has_stand_ins_in_flight or self._may_be_opaque or self._capturing()
-                )
-                return _core.launch(
-                    self.state, self, request, inputs, outputs, wait, timeout, counts, factor,
-                    must_prepare or factor is not None,
-                )  # fmt: skip
-            except BaseException as error:
-                if not _core.launch_state_read(self.state)[1]:
-                    raise
-                # The call already has a number, so the peers would wait for this rank to finish it.
-                # The whole group must therefore fail.
-                self.executor.fail_on(error)
-                if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
-                    raise self._health.error() from error
-                raise
-            finally:
-                self.in_call = False
+        self.collective: Collective = partial(_core.launch, self.state, self)
 
     def prepare(
         self,
@@ -138,7 +116,7 @@ class Launcher:
         emulated_op = routine.emulated_op
         if factor is not None:
             emulated_op = premultiplied(emulated_op, outputs[0].dtype, factor)
-        if self._capturing():
+        if self._backend.capturing():
             self._capture(routine, inputs + outputs, counts or routine.packed.counts, emulated_op)
             return None
         tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
@@ -161,6 +139,21 @@ class Launcher:
         self._health.check()
         if self.is_closed:
             raise self._health.local_error(HetcclError, "the group has been destroyed")
+
+    def refuse_handler(self) -> NoReturn:
+        """Raises for a call that a thread makes while it is already starting one."""
+        self.refuse()
+        raise ValueError(
+            f"a signal handler on {self._health.me} interrupted a collective, and so cannot make "
+            "another in its group; set a flag there, and make the call later"
+        )
+
+    def fail_group(self, error: BaseException) -> NoReturn:
+        """Fails the group, since its peers would wait for a numbered call that has raised."""
+        self.executor.fail_on(error)
+        if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
+            raise self._health.error() from error
+        raise error
 
     def _plain(
         self,
@@ -194,6 +187,7 @@ class Launcher:
             tensors[:count] = [tensor.detach().clone() for tensor in tensors[:count]]
         if stand_ins or not executor.in_flight:
             self._has_stand_ins_in_flight = bool(stand_ins)
+            self.must_prepare = self._may_be_opaque or bool(stand_ins)
         return tensors, stand_ins
 
     def _capture(
@@ -215,13 +209,6 @@ class Launcher:
         if emulated_op or not (by_library and plain and len(self._topology.domains) == 1):
             raise uncapturable(routine.call.kind)
         self.executor.capture(routine.packed.compiled, tensors, counts)
-
-    def _refuse_handler(self) -> NoReturn:
-        self.refuse()
-        raise ValueError(
-            f"a signal handler on {self._health.me} interrupted a collective, and so cannot make "
-            "another in its group; set a flag there, and make the call later"
-        )
 
 
 def uncapturable(what: str) -> ValueError:

@@ -13,15 +13,15 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 
+from .. import _core
 from .communicator import Communicator
 
-# Whenever a thread makes a call, waits, or changes a group, one of these modules is on its stack.
+# Whenever a thread sends, waits, or changes a group, one of these modules is on its stack.
 _ENGINE = {
     f"hetccl.{name}"
     for name in (
         "comm.communicator",
         "comm.job",
-        "comm.launcher",
         "fault.health",
         "p2p.progress",
         "executor.pending",
@@ -49,7 +49,8 @@ def end_safely(end: Callable[[], None], *groups: Communicator) -> None:
 
 def _has_interrupted_hetccl() -> bool:
     frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_globals.get("__name__") in _ENGINE for frame, _ in frames)
+    modules = {frame.f_globals.get("__name__") for frame, _ in frames}
+    return _core.is_launching() or bool(modules & _ENGINE)
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:

@@ -67,14 +67,13 @@ class _Debts(threading.local):
         self.turns: deque[_Turn] = deque()
         self.runs_callbacks = False
 
+    def await_callbacks(self) -> None:
+        while self.turns:
+            self.turns.popleft().wait()
+
 
 debts = _Debts()
 os.register_at_fork(after_in_child=lambda: debts.turns.clear())
-
-
-def await_callbacks() -> None:
-    while debts.turns:
-        debts.turns.popleft().wait()
 
 
 @never_traced
@@ -96,10 +95,10 @@ class _InTurn(Future[list[Tensor]]):
             with suppress(HetcclError):
                 last = debts.turns[-1] if debts.turns else turn
                 if last.owner is not turn.owner or last.number > turn.number:
-                    await_callbacks()
+                    debts.await_callbacks()
                 debts.turns.append(turn)
                 if self.done():
-                    await_callbacks()
+                    debts.await_callbacks()
 
         def run(future: Any) -> Any:
             # Not restored afterwards, since callbacks that are chained to this one need it too.

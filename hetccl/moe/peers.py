@@ -102,4 +102,4 @@ def all_to_all_rows(
     row = outgoing.shape[1]
     counts = tuple(rows * row for rows in (*sends, *receives))
     request: Request = "all_to_all", None, None, Extras(label, counted)
-    return group.collective(request, [outgoing], [incoming], not overlaps, counts=counts)
+    return group.collective(request, [outgoing], [incoming], not overlaps, None, counts)

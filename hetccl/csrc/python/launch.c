@@ -1,13 +1,16 @@
-/* The launch of a collective: finds its routine, numbers it, records it and starts it.
+/* The launch of a collective: takes its group's lock, finds its routine, and numbers, records and
+ * starts it.
  *
- * Every collective comes through here, under its group's lock. Anything unusual is left to
- * the methods of the Launcher in hetccl/comm/launcher.py. */
+ * Every collective comes through here. Anything unusual is left to the methods of the Launcher in
+ * hetccl/comm/launcher.py. */
 #include "binding.h"
 
-#define NAMES(X)                                                                          \
-    X(packed)                                                                             \
-    X(last_used) X(prepare) X(refuse) X(compile) X(executor) X(launch) X(keep) X(monitor) \
-        X(last_possible) X(run_in_python) X(writes_back) X(has_cpu_tensors)
+/* clang-format off */
+#define NAMES(X)                                                                               \
+    X(prepare) X(compile) X(refuse) X(refuse_handler) X(fail_group) X(is_closed)               \
+    X(must_prepare) X(executor) X(monitor) X(last_possible) X(packed) X(last_used) X(launch)   \
+    X(keep) X(run_in_python) X(writes_back) X(has_cpu_tensors) X(turns) X(await_callbacks)
+/* clang-format on */
 NAMES(DECLARE_NAME)
 
 int launch_init(void) { return NAMES(INTERN_NAME) true ? 0 : -1; }
@@ -21,21 +24,24 @@ enum { PROGRAM, BRIEF_COUNT };
 /* How many statistics a Tally has, and the index of host_staged_bytes among them. */
 enum { STATS = 3, STAGED = 1 };
 
+/* launch_state_new in _core.pyi describes the Python objects. */
 typedef struct {
     Guard *guard;
     Runner *runner; /* NULL on a device rank */
+    PyObject *acquire, *release, *debts, *capturing;
     PyObject *device_index, *routines, *signatures, *all_to_alls, *running;
     long long calls;
-    bool is_half_done; /* the last call got a number, and then raised */
+    bool in_call; /* the lock's holder is starting a call, which a signal handler may interrupt */
     long long stats[STATS];
 } LaunchState;
 
 FUNCTION(launch_state_new) {
     LaunchState given = {0}, *state;
     PyObject *runner;
-    PARSE("O&OOO!O!O!O!", as_guard, &given.guard, &runner, &given.device_index, &PyDict_Type,
-          &given.routines, &PyList_Type, &given.signatures, &PyList_Type, &given.all_to_alls,
-          &PyDict_Type, &given.running);
+    PARSE("O&OOOOOOO!O!O!O!", as_guard, &given.guard, &runner, &given.acquire, &given.release,
+          &given.debts, &given.capturing, &given.device_index, &PyDict_Type, &given.routines,
+          &PyList_Type, &given.signatures, &PyList_Type, &given.all_to_alls, &PyDict_Type,
+          &given.running);
     if (runner != Py_None && !as_runner(runner, &given.runner)) return NULL;
     PyObject *capsule = create("LaunchState", sizeof *state, args, &state);
     if (capsule) *state = given;
@@ -45,7 +51,7 @@ FUNCTION(launch_state_new) {
 FUNCTION_OF(launch_state_read, capsule) {
     LaunchState *state = PyCapsule_GetPointer(capsule, "LaunchState");
     if (!state) return NULL;
-    return Py_BuildValue("LO(LLL)", state->calls, state->is_half_done ? Py_True : Py_False,
+    return Py_BuildValue("LO(LLL)", state->calls, state->in_call ? Py_True : Py_False,
                          state->stats[0], state->stats[1], state->stats[2]);
 }
 
@@ -55,14 +61,17 @@ static bool succeeds(PyObject *result) {
     return result;
 }
 
+/* Whether an attribute is true. The object may be None. */
 static bool is_true(PyObject *object, PyObject *name) {
     PyObject *value = object == Py_None ? NULL : PyObject_GetAttr(object, name);
-    return succeeds(value) && value == Py_True;
+    bool truth = value && PyObject_IsTrue(value) > 0;
+    Py_XDECREF(value);
+    return truth;
 }
 
 /* A call's arguments, and what `find` and `record` work out from them. */
 typedef struct {
-    PyObject *launcher, *request, *inputs, *outputs, *wait, *timeout, *counts, *factor, *prepares;
+    PyObject *launcher, *request, *inputs, *outputs, *wait, *timeout, *counts, *factor;
     PyObject *found, *packed, *number; /* owned */
 } Launch;
 
@@ -74,6 +83,16 @@ static bool read_routine(Launch *call, PyObject *routine) {
     return (call->packed = PyObject_GetAttr(routine, packed_name));
 }
 
+/* Whether Python must look at the call, though its routine is known. True on an error too. */
+static bool must_prepare(LaunchState *state, Launch *call) {
+    if (call->factor != Py_None || PACKED(NEEDS_PREPARING) != Py_False ||
+        is_true(call->launcher, must_prepare_name))
+        return true;
+    if (state->runner) return false;
+    PyObject *capturing = PyObject_CallNoArgs(state->capturing);
+    return !succeeds(capturing) || capturing != Py_False;
+}
+
 /* Sets `found` to the routine and the plain tensors, or to None if a graph captured the call. */
 static bool find(LaunchState *state, Launch *call) {
     Py_ssize_t inputs = PyList_Size(call->inputs);
@@ -81,8 +100,7 @@ static bool find(LaunchState *state, Launch *call) {
     PyObject *key = NULL, *addresses = NULL;
     if (tensors) key = tensors_key(call->request, tensors, inputs, call->counts == Py_None);
     PyObject *routine = key ? Py_XNewRef(PyDict_GetItemWithError(state->routines, key)) : NULL;
-    if (routine && read_routine(call, routine) && call->prepares == Py_False &&
-        PACKED(NEEDS_PREPARING) == Py_False)
+    if (routine && read_routine(call, routine) && !must_prepare(state, call))
         addresses = tensors_addresses(tensors, inputs, state->device_index);
     if (addresses) {
         call->found = PyTuple_Pack(4, routine, tensors, addresses, Py_None);
@@ -103,7 +121,6 @@ static bool find(LaunchState *state, Launch *call) {
 static bool record(LaunchState *state, Launch *call) {
     if (!(call->number = PyLong_FromLongLong(state->calls + 1))) return false;
     state->calls++;
-    state->is_half_done = true;
     if (PyList_Append(state->signatures, PACKED(SIGNATURE))) return false;
     if (call->counts == Py_None) {
         call->counts = PACKED(COUNTS);
@@ -156,40 +173,49 @@ static long long add_stats(LaunchState *state, Launch *call) {
     return longest;
 }
 
+/* Keeps a call's objects alive in HostExecutor.running, where Python also looks them up. */
+static bool hold(LaunchState *state, Launch *call, PyObject *key) {
+    PyObject *held =
+        PyTuple_Pack(4, PACKED(COMPILED), FOUND(TENSORS), call->counts, FOUND(STAND_INS));
+    bool stored = held && !PyDict_SetItem(state->running, key, held);
+    return succeeds(held) && stored;
+}
+
 /* Starts a CPU rank's call on the runner. Unless the call succeeds at once, it is then handed to
  * HostExecutor.keep. */
 static PyObject *start_on_host(LaunchState *state, Launch *call, PyObject *executor,
                                long long longest) {
     Program *program;
-    uint32_t number = (uint32_t)state->calls;
     if (!as_program(PyTuple_GetItem(PACKED(COMPILED), PROGRAM), &program)) return NULL;
+    bool copies_back = is_true(FOUND(STAND_INS), writes_back_name);
+    long long brief = PyLong_AsLongLong(PyTuple_GetItem(PACKED(COMPILED), BRIEF_COUNT));
+    /* A brief call never returns to Python, so it needs holding only if it outlasts the launch. */
+    bool is_brief = longest <= brief && !copies_back;
+    uint32_t number = (uint32_t)state->calls;
     PyObject *key = PyLong_FromUnsignedLong(number), *outcome = NULL, *pending = NULL;
-    PyObject *run_in_python = PyObject_GetAttr(executor, run_in_python_name);
-    PyObject *kept =
-        PyTuple_Pack(4, PACKED(COMPILED), FOUND(TENSORS), call->counts, FOUND(STAND_INS));
-    Task *task = NULL;
-    if (key && run_in_python && kept && !PyDict_SetItem(state->running, key, kept))
-        task = task_new(program, number, FOUND(ADDRESSES), call->counts);
+    PyObject *run_in_python = NULL;
+    if (key && !is_brief && hold(state, call, key))
+        run_in_python = PyObject_GetAttr(executor, run_in_python_name);
+    Task *task =
+        PyErr_Occurred() ? NULL : task_new(program, number, FOUND(ADDRESSES), call->counts);
     if (task) {
-        long long brief = PyLong_AsLongLong(PyTuple_GetItem(PACKED(COMPILED), BRIEF_COUNT));
-        task->copies_back = is_true(FOUND(STAND_INS), writes_back_name);
-        task->is_brief = longest <= brief && !task->copies_back;
+        task->copies_back = copies_back;
+        task->is_brief = is_brief;
         outcome = runner_start(state->runner, task, call->wait == Py_True, run_in_python);
     }
     if (outcome == Py_True)
-        pending = PyDict_DelItem(state->running, key) ? NULL : PyTuple_New(0);
-    else if (outcome)
+        pending = !is_brief && PyDict_DelItem(state->running, key) ? NULL : PyTuple_New(0);
+    else if (outcome && hold(state, call, key))
         pending = PyObject_CallMethodObjArgs(executor, keep_name, key, outcome, call->wait, NULL);
     Py_XDECREF(key);
     Py_XDECREF(run_in_python);
-    Py_XDECREF(kept);
     Py_XDECREF(outcome);
     return pending;
 }
 
-static PyObject *launch(LaunchState *state, Launch *call) {
-    state->is_half_done = false;
-    if (state->guard->failure) return PyObject_CallMethodObjArgs(call->launcher, refuse_name, NULL);
+static PyObject *start(LaunchState *state, Launch *call) {
+    if (state->guard->failure || is_true(call->launcher, is_closed_name))
+        return PyObject_CallMethodObjArgs(call->launcher, refuse_name, NULL);
     if (!find(state, call)) return NULL;
     if (call->found == Py_None) return PyTuple_New(0);
     if (!record(state, call) || !make_ready(call)) return NULL;
@@ -202,16 +228,65 @@ static PyObject *launch(LaunchState *state, Launch *call) {
                                             FOUND(ADDRESSES), call->counts, FOUND(STAND_INS),
                                             call->number, call->wait, NULL);
     Py_DECREF(executor);
-    state->is_half_done = !pending;
     return pending;
 }
 
-/* Takes its arguments as an array, since parsing ten would take longer than the launch itself. */
+/* Passes the exception that is set to Launcher.fail_group, which raises it or a better one. */
+static void fail_group(Launch *call) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    succeeds(PyObject_CallMethodObjArgs(call->launcher, fail_group_name, error, NULL));
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+}
+
+/* Releases the group's lock. Python cannot be called while an exception is set. */
+static void unlock(LaunchState *state) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    succeeds(PyObject_CallNoArgs(state->release));
+    PyErr_Restore(type, error, traceback);
+}
+
+static PyObject *launch(LaunchState *state, Launch *call) {
+    if (is_true(state->debts, turns_name) &&
+        !succeeds(PyObject_CallMethodObjArgs(state->debts, await_callbacks_name, NULL)))
+        return NULL;
+    /* This also refuses a forked child, whose lock may belong to a thread that it lacks. */
+    if (state->guard->failure) return PyObject_CallMethodObjArgs(call->launcher, refuse_name, NULL);
+    if (!succeeds(PyObject_CallNoArgs(state->acquire))) return NULL;
+    PyObject *pending;
+    if (state->in_call) {
+        pending = PyObject_CallMethodObjArgs(call->launcher, refuse_handler_name, NULL);
+    } else {
+        state->in_call = true;
+        pending = start(state, call);
+        if (!pending && call->number) fail_group(call);
+        state->in_call = false;
+    }
+    unlock(state);
+    return pending;
+}
+
+/* How many launches this thread is in. A signal handler can make it more than one. */
+static _Thread_local int launches;
+
+FUNCTION(is_launching) { return PyBool_FromLong(launches); }
+
+/* Takes its arguments as an array, since parsing nine would take longer than the launch itself. */
 static PyObject *py_launch(PyObject *module, PyObject *const *a, Py_ssize_t count) {
-    if (count != 10) return PyErr_Format(PyExc_TypeError, "launch takes 10 arguments");
+    if (count < 6 || count > 9)
+        return PyErr_Format(PyExc_TypeError, "launch takes 6 to 9 arguments");
+#define OPTIONAL(index) (index < count ? a[index] : Py_None)
     LaunchState *state = PyCapsule_GetPointer(a[0], "LaunchState");
-    Launch call = {a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], NULL, NULL, NULL};
+    Launch call = {a[1],        a[2],        a[3], a[4], a[5], OPTIONAL(6),
+                   OPTIONAL(7), OPTIONAL(8), NULL, NULL, NULL};
+    launches++;
     PyObject *pending = state ? launch(state, &call) : NULL;
+    launches--;
     Py_XDECREF(call.found);
     Py_XDECREF(call.packed);
     Py_XDECREF(call.number);
@@ -221,6 +296,7 @@ static PyObject *py_launch(PyObject *module, PyObject *const *a, Py_ssize_t coun
 PyMethodDef launch_functions[] = {
     METHOD(launch_state_new),
     METHOD_OF(launch_state_read),
+    METHOD(is_launching),
     {"launch", (PyCFunction)(void (*)(void))py_launch, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
