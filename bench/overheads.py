@@ -38,10 +38,10 @@ def all_to_all_with(splits: list[tuple[int, int]]) -> Callable[[], None]:
     def arguments(crossing: tuple[int, int]) -> tuple[Any, ...]:
         sends, receives = [crossing[rank]] * 2, [crossing[1 - rank]] * 2
         sends[rank] = receives[rank] = 4
-        return torch.empty_like(data[: sum(receives)]), data[: sum(sends)], receives, sends
+        return torch.empty_like(data[: sum(receives)]), data[: sum(sends)], receives, sends, world
 
     calls = itertools.cycle(map(arguments, splits))
-    return lambda: dist.all_to_all_single(*next(calls), group=world)
+    return lambda: dist.all_to_all_single(*next(calls))
 
 
 def short_calls() -> list[str]:

@@ -79,9 +79,9 @@ def reduces_from_a_handler(rank):
     """Rank 1 numbers its calls, so rank 0 can tell whether each of its own met a different one."""
     tokens, met, refusals = itertools.count(1), [], []
 
-    def reduce(async_op=False, stop=0):
+    def reduce(async_op=False, stop=0, stride=1):
         token = next(tokens)
-        tensor = torch.tensor([token, 0, stop])
+        tensor = torch.tensor([token, 0, stop]).repeat_interleave(stride)[::stride]
         if work := dist.all_reduce(tensor, async_op=async_op):
             work.wait()
         assert tensor[0] == token
@@ -103,6 +103,8 @@ def reduces_from_a_handler(rank):
     with interrupting(reduce_or_be_refused):
         for async_op in (False, False, True):
             reduce(async_op)
+        # Only a tensor that needs a stand-in makes the launch run lines of Python.
+        reduce(stride=2)
     reduce(stop=1)
     assert len(met) > 20
     assert sorted(met) == list(range(len(met)))
@@ -111,6 +113,25 @@ def reduces_from_a_handler(rank):
 
 def test_a_handlers_collective_is_right_or_is_refused():
     run(reduces_from_a_handler, layout("ab"))
+
+
+def reduces_during_a_wait(rank):
+    def handler(*_):
+        raised_by(ValueError, "interrupted a collective", dist.all_reduce, values(rank, 9))
+        meet("refused")
+
+    Suite().all_reduce(9)
+    if rank == 0:
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+    else:
+        meet("refused")
+    Suite().all_reduce(9)
+    Suite().everything(9)
+
+
+def test_a_real_signal_cannot_start_a_collective_inside_a_waiting_one():
+    run(reduces_during_a_wait, layout("ab"))
 
 
 def destroys_at_many_lines(rank, stride):
