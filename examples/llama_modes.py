@@ -89,9 +89,8 @@ def pipeline(model: Any, grid: Tensor) -> Spread:
         losses: list[Tensor] = []
         inputs = [mine] if stage.is_first else []
         schedules[len(mine)].step(*inputs, target=mine if stage.is_last else None, losses=losses)
-        with dist._coalescing_manager(row.get_group()):
-            for parameter in module.parameters():
-                dist.all_reduce(parameter.grad, dist.ReduceOp.AVG, row.get_group())
+        for parameter in module.parameters():
+            dist.all_reduce(parameter.grad, dist.ReduceOp.AVG, row.get_group())
         if tied and (stage.is_first or stage.is_last):
             dist.all_reduce((module.head or module.body.embed_tokens).weight.grad, group=ends)
         return torch.stack(losses).mean() * stages if losses else torch.zeros((), device=device)

@@ -156,7 +156,7 @@ def guard_wait_activity(guard: Guard, seen: int, waited: float, limit: float, /)
     """
 
 def counter_set(counter: int, value: int, /) -> None: ...
-def stamps_agree(guard: Guard, after: Link, before: Link, signature: int, number: int, /) -> bool:
+def stamps_agree(guard: Guard, after: Link, before: Link, checksum: int, number: int, /) -> bool:
     """Sends a call's stamp on `after`, and fails the guard unless `before` brings the same."""
 
 def pool_resize(threads: int, /) -> None:
@@ -172,7 +172,7 @@ def program_new(
     dtype: str,
     op: str | None,
     itemsize: int,
-    signature: int,
+    checksum: int,
     ranks: int,
     inputs: int = 0,
     /,

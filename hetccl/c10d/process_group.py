@@ -305,19 +305,19 @@ class Group(dist.ProcessGroup):
 
         As with NCCL, a blocking call returns None if nothing is left to wait for.
         """
-        group, wait, timeout = self.communicator, not opts.asyncOp, opts.timeout
+        comm, wait, timeout = self.communicator, not opts.asyncOp, opts.timeout
         # torch's value for no timeout is negative.
         seconds = timeout.total_seconds() if timeout.days >= 0 else None
         factor = opts.reduceOp.__getstate__()[1] if request[1] == PREMUL_SUM else None
         if counts and counts[self._rank] != counts[self._size + self._rank]:
             arguments.refuse_own_block(counts, self._rank, self._size)
-        if group.compares_shapes:
+        if comm.compares_shapes:
             request = arguments.with_shape(request, inputs, outputs)
         if is_observed():
             with observed(request[0], inputs or outputs, self._size):
-                pending = group.collective(request, inputs, outputs, wait, seconds, counts, factor)
+                pending = comm.collective(request, inputs, outputs, wait, seconds, counts, factor)
         else:
-            pending = group.collective(request, inputs, outputs, wait, seconds, counts, factor)
+            pending = comm.collective(request, inputs, outputs, wait, seconds, counts, factor)
         return self._work(outputs, pending) if pending or not wait else None
 
     def _transfer(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Work:

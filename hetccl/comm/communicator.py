@@ -193,7 +193,7 @@ class Communicator:
             "failure": failure._asdict() if failure else None,
         }
 
-    def on_tick(self) -> None:
+    def keep_house(self) -> None:
         """Housekeeping, five times a second, on the control tree's thread."""
         self.health.settle()
         self.health.log_if_unheard(time.monotonic())

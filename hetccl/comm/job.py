@@ -215,9 +215,9 @@ class Job:
         for group in list(self._groups.values()):
             group.monitor.on_notice(notice)
 
-    def on_tick(self) -> None:
+    def keep_house(self) -> None:
         for group in self.assembled_groups():
-            group.on_tick()
+            group.keep_house()
         free_stranded()
 
     def last_call(self, group: str) -> Last:

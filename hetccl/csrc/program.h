@@ -34,7 +34,7 @@ typedef struct {
     size_t step_count, link_count, tensor_count;
     int64_t first_tick, end_tick;
     Arithmetic arithmetic;
-    uint32_t signature;
+    uint32_t checksum; /* the CRC of the call's signature */
     int ranks;
     size_t input_count; /* how many of a call's tensors are inputs */
 } Program;
@@ -91,13 +91,13 @@ static inline int64_t chunk_count(const Task *task, const Step *step, int64_t ch
 }
 
 /* A stamp goes with each message, so that the receiver can tell that both are in the same call. */
-static inline uint32_t call_stamp(uint32_t signature, uint32_t number) {
-    return signature + number * UINT32_C(0x9E3779B1);
+static inline uint32_t call_stamp(uint32_t checksum, uint32_t number) {
+    return checksum + number * UINT32_C(0x9E3779B1);
 }
 
 /* An all-to-all's signature has no sizes, so each pair of ranks adds the size of its own block. */
 static inline uint32_t step_stamp(const Task *task, const Step *step) {
-    uint32_t stamp = call_stamp(task->program->signature, task->number);
+    uint32_t stamp = call_stamp(task->program->checksum, task->number);
     return task->counts ? stamp + (uint32_t)block_count(task, step) : stamp;
 }
 

@@ -20,7 +20,8 @@ typedef struct {
     Cursor *cursors;
 } Walk;
 
-bool queue_call(Queue *queue, const Call *call, const uint64_t *values, const uint64_t *on_device) {
+bool queue_call(Queue *queue, const NativeCall *call, const uint64_t *values,
+                const uint64_t *on_device) {
     const void *parameters[] = {on_device, call->recipe};
     uint64_t a[CALL_ARGUMENTS];
     for (int i = 0; i < CALL_ARGUMENTS; i++) {
@@ -41,7 +42,8 @@ bool queue_call(Queue *queue, const Call *call, const uint64_t *values, const ui
     return !status;
 }
 
-static bool signal_at(const Walk *walk, const Call *call, int64_t link, void *at, uint64_t value) {
+static bool signal_at(const Walk *walk, const NativeCall *call, int64_t link, void *at,
+                      uint64_t value) {
     uint64_t values[] = {(uintptr_t)at + (uint64_t)walk->script->uses[link].counter_shift, value};
     return queue_call(walk->queue, call, values, NULL);
 }

@@ -25,11 +25,11 @@ typedef struct {
     } arguments[CALL_ARGUMENTS];
     uint64_t recipe[4];
     char name[32];
-} Call;
+} NativeCall;
 
 /* Each takes a counter's address and a value. The last takes two addresses, and may be missing. */
 typedef struct {
-    Call wait, set, write_64, copy_32;
+    NativeCall wait, set, write_64, copy_32;
 } Signals;
 
 /* What carries out one step. With no calls, Python does. */
@@ -46,7 +46,7 @@ typedef struct {
 typedef struct {
     const Program *program;
     const Action *actions;
-    const Call *calls;
+    const NativeCall *calls;
     const LinkUse *uses;
 } Script;
 
@@ -59,12 +59,13 @@ typedef struct {
     bool (*step)(void *context, size_t step, int64_t chunk, const uint64_t *places, size_t count);
     void *context;
     /* The first call that failed, and what it returned. */
-    const Call *failed;
+    const NativeCall *failed;
     int status;
 } Queue;
 
 /* `on_device` are the values as a kernel must see them. Returns whether it succeeded. */
-bool queue_call(Queue *queue, const Call *call, const uint64_t *values, const uint64_t *on_device);
+bool queue_call(Queue *queue, const NativeCall *call, const uint64_t *values,
+                const uint64_t *on_device);
 
 /* Stops early, and returns false, if a call, a step or the guard fails. */
 bool queue_run(Queue *queue, const Script *script, const Task *task);

@@ -37,7 +37,7 @@ class Binding:
         outputs: int,
     ) -> None:
         self.call, self.plan, self.links, self.size = call, plan, links, size
-        self.signature = zlib.crc32(call.signature().encode())
+        self.checksum = zlib.crc32(call.signature().encode())
         self.is_open, self.needs_scratch = plan.algorithm == "pairwise", any(plan.scratch)
         self.uses_library = not all(isinstance(step, Fold) for step in plan.steps)
         # The addresses that the core needs for a call: one for each tensor or, in an open plan,

@@ -32,7 +32,7 @@ class _Compiled(NamedTuple):
     program: _core.Program
     # A pairwise call is brief if no block has more elements than this. For any other call, this
     # is 1 if the call is brief, and 0 if not.
-    brief_count: int
+    brief_limit: int
     binding: Binding
 
 
@@ -78,8 +78,8 @@ class HostExecutor(Executor):
     def compile(self, binding: Binding) -> _Compiled:
         call = binding.call
         most = _BRIEF_BYTES // call.itemsize // (1 if call.kind in IN_PLACE else binding.size)
-        brief_count = 0 if binding.uses_library else most if binding.is_open else call.count <= most
-        return _Compiled(program_of(binding, folds=True), brief_count, binding)
+        brief_limit = 0 if binding.uses_library else most if binding.is_open else call.count <= most
+        return _Compiled(program_of(binding, folds=True), brief_limit, binding)
 
     def keep(self, number: int, succeeded: bool | None, wait: bool) -> tuple[Pending, ...]:
         """Tracks a call that is queued (`succeeded` is None) or has already failed (False)."""
@@ -119,7 +119,7 @@ class HostExecutor(Executor):
                 return True
             step = binding.plan.steps[index]
             assert not isinstance(step, Fold)
-            self.libraries.agree(step.members, binding.signature, number)
+            self.libraries.agree(step.members, binding.checksum, number)
             with torch.inference_mode():
                 run_step(self.libraries, step, chunk, binding, tensors, counts)
         except Exception as error:

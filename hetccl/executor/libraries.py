@@ -162,7 +162,7 @@ class Libraries:
             set_timeout_of(library, self._librarys_timeout)
             self._health.set_timeout(timeout.total_seconds())
 
-    def agree(self, members: tuple[int, ...], signature: int, number: int) -> None:
+    def agree(self, members: tuple[int, ...], checksum: int, number: int) -> None:
         """Checks that all `members` are in the same call, before they enter a host library.
 
         Gloo ends the process on a message of the wrong size, and does not notice a wrong op.
@@ -177,7 +177,7 @@ class Libraries:
                 self._stamp_link(members[(place + way) % size]).core
                 for way in (distance, -distance)
             )
-            if not _core.stamps_agree(guard, after, before, signature, number):
+            if not _core.stamps_agree(guard, after, before, checksum, number):
                 raise self._health.error()
         self._agreed[members] = number
 

@@ -58,7 +58,7 @@ def program_of(binding: Binding, folds: bool) -> _core.Program:
         call.dtype,
         call.fold_op if folds else None,
         call.itemsize,
-        binding.signature,
+        binding.checksum,
         binding.size,
         binding.input_count,
     )

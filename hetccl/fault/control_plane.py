@@ -21,7 +21,7 @@ class Groups(Protocol):
     def on_notice(self, notice: Message) -> None:
         """Takes news for the whole job, such as a rank's death or a group's failure."""
 
-    def on_tick(self) -> None:
+    def keep_house(self) -> None:
         """Is called several times a second, on the control tree's thread."""
 
     def last_call(self, group: str) -> Last:
@@ -85,8 +85,8 @@ class ControlPlane:
         else:
             self.add_balances(report["entries"])
 
-    def on_tick(self) -> None:
-        self._groups.on_tick()
+    def keep_house(self) -> None:
+        self._groups.keep_house()
         self._pass_on_balances()
 
     def close(self) -> None:

@@ -27,7 +27,7 @@ from ..bootstrap.peer_info import Contact
 from ..common.log import log
 
 FAN_OUT = 4
-TICK_SECONDS = 0.2
+HOUSEKEEPING_SECONDS = 0.2
 _REMEMBERED_NOTICES = 1 << 15
 _REMEMBERED_GROUPS = 1024
 _GOODBYE_SECONDS = 1.0
@@ -36,13 +36,13 @@ _PROBE_DELAY_SECONDS = 0.2
 
 
 class TreeObserver(Protocol):
-    """Receives the tree's notices and reports, and a tick every TICK_SECONDS."""
+    """Receives the tree's notices and reports, and keeps house every HOUSEKEEPING_SECONDS."""
 
     def on_notice(self, notice: Message) -> None: ...
 
     def on_report(self, report: Message) -> None: ...
 
-    def on_tick(self) -> None: ...
+    def keep_house(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -263,7 +263,7 @@ class Tree:
                         self.announce({"type": "died", "rank": other.rank, "host": other.host})
 
     def _run(self) -> None:
-        next_tick = 0.0
+        next_housekeeping = 0.0
         while not self._closing:
             poller = select.poll()
             poller.register(self._wake_reader, select.POLLIN)
@@ -271,14 +271,14 @@ class Tree:
                 neighbours = {n.socket.fileno(): n for n in self._neighbours}
                 for fd, neighbour in neighbours.items():
                     poller.register(fd, select.POLLIN | (select.POLLOUT if neighbour.outbox else 0))
-            for fd, _ in poller.poll(max(0.0, next_tick - time.monotonic()) * 1000):
+            for fd, _ in poller.poll(max(0.0, next_housekeeping - time.monotonic()) * 1000):
                 if fd in neighbours:
                     _despite_errors(partial(self._serve, neighbours[fd]))
                 else:
                     self._wake_reader.recv(4096)
-            if time.monotonic() >= next_tick:
-                _despite_errors(self._observer.on_tick)
-                next_tick = time.monotonic() + TICK_SECONDS
+            if time.monotonic() >= next_housekeeping:
+                _despite_errors(self._observer.keep_house)
+                next_housekeeping = time.monotonic() + HOUSEKEEPING_SECONDS
 
     def _serve(self, neighbour: _Neighbour) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from . import mpi, slurm
 from .local import run_local_ranks
 from .place import Place, number, rank_within
 
-__all__ = ["export", "find", "init_world", "local_rank", "run_local_ranks", "under_launcher"]
+__all__ = ["export", "find", "init_world", "local_rank", "run_local_ranks"]
 
 _DEVICE_LISTS = (
     "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
@@ -45,10 +45,6 @@ def find() -> Place | None:
 def _outer_place() -> Place | None:
     """The place that MPI's launcher or Slurm gave this process."""
     return mpi.find_open_mpi() or mpi.find_mpich() or slurm.find()
-
-
-def under_launcher() -> bool:
-    return find() is not None
 
 
 def local_rank() -> int | None:

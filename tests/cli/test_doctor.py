@@ -110,6 +110,7 @@ def test_a_slow_link_is_named_where_it_is_the_only_one_of_its_kind(domains, fact
     (status, shown), *_ = run(with_one_slower_pair, layout(domains), factor, init=False)
     named = re.findall(r"PROBLEM: rank (\d) on \S+ to rank (\d) on \S+ is slow", shown)
     assert (status, sorted(named)) == ((1, [("0", "1"), ("1", "0")]) if is_slow else (0, []))
+    assert ("while the host is idle" in shown) == is_slow and "cable" not in shown
 
 
 def borders(launch, hosts):
@@ -129,7 +130,7 @@ def test_a_slow_link_is_flagged_and_a_job_runs_on_what_was_measured(tmp_path):
         arguments = ["--size", "512K", "--write", str(file)]
         (status, shown), *_ = run(under_a_launcher, ranks, arguments, hosts, init=False)
         assert status == 1 and "rank 2 on node0 to rank 3 on node1 is slow" in shown
-        assert "rank 0 on node0 to rank 1 on node1 is slow" not in shown
+        assert "rank 0 on node0 to rank 1 on node1 is slow" not in shown and "cable" in shown
         first, _ = blueprint(Description(file)).seats
         assert [seat.nics[0].name for seat in first] == ["node0/rail0", "node0/rail1"]
         assert first[0].nics[0].bandwidth > 3 * first[1].nics[0].bandwidth

@@ -175,7 +175,7 @@ def exported(environment, given):
 def test_what_each_launcher_exports(given, changes, expected, environment):
     found = exported(environment, given | variables(changes))
     assert found[: len(expected.split())] == expected.split()
-    assert launch.under_launcher() == (found[0] != "-")
+    assert (launch.find() is not None) == (found[0] != "-")
     assert launch.local_rank() == (None if found[2] == "-" else int(found[2]))
     launch.export()
     assert [environment.get(name, "-") for name in EXPORTED] == found, (

@@ -54,7 +54,7 @@ static void compile(Rank *rank) {
                               .link_count = 1,
                               .tensor_count = 2,
                               .end_tick = CHUNKS + 2,
-                              .signature = 77,
+                              .checksum = 77,
                               .ranks = 2};
     CHECK(arithmetic_find(&rank->program.arithmetic, "int32", "sum"));
     if (head)
@@ -171,7 +171,7 @@ TEST(a_reply_takes_the_slot_of_what_it_answers) {
     int32_t *question = (int32_t *)link_tx_slot(&ends[1].link);
     *question = 21;
     link_publish(&ends[1].link,
-                 (Descriptor){.length = 4, .stamp = call_stamp(rank.program.signature, 1)});
+                 (Descriptor){.length = 4, .stamp = call_stamp(rank.program.checksum, 1)});
     Task *task = new_task(&rank, 1, &(uint32_t){100}, NULL);
     runner_execute(&ends[0].runner, task, &(Hooks){0});
     free(task);

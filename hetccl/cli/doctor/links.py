@@ -29,6 +29,12 @@ _WIDEST_MATRIX = 16
 # links only the second fraction applies, since those may have other NICs.
 _SLOW, _SLOW_FOR_ANY_DOMAIN = 0.5, 0.1
 _QUIET_SECONDS = 10.0
+_CURE_BETWEEN_HOSTS = (
+    "check the port's rate, its cable and its PCIe slot, or state this speed in a topology file"
+)
+_CURE_IN_A_HOST = (
+    "run again while the host is idle, then check the ranks' binding to cores and any PCIe slots"
+)
 
 
 def examine_links(given: argparse.Namespace) -> int:
@@ -136,10 +142,13 @@ def _problems(measures: Sequence[Measure], peer_infos: Sequence[PeerInfo]) -> It
     def name(each: Measure) -> str:
         return f"{peer_infos[each.sender]} to {peer_infos[each.receiver]}"
 
+    def in_one_host(each: Measure) -> bool:
+        return peer_infos[each.sender].network == peer_infos[each.receiver].network
+
     def stated(each: Measure) -> float:
         ends = peer_infos[each.sender], peer_infos[each.receiver]
         speeds = (sum(nic.bandwidth for nic in peer.stated.nics) for peer in ends)
-        return min(speeds) if ends[0].network != ends[1].network else 0
+        return 0 if in_one_host(each) else min(speeds)
 
     def family(each: Measure) -> str:
         """Names the links that can be compared across domains.
@@ -147,8 +156,7 @@ def _problems(measures: Sequence[Measure], peer_infos: Sequence[PeerInfo]) -> It
         All links between hosts are comparable. Inside a host only links of one transport are, since
         IPC is far faster than the others.
         """
-        in_one_host = peer_infos[each.sender].network == peer_infos[each.receiver].network
-        return each.via if in_one_host else ""
+        return each.via if in_one_host(each) else ""
 
     yield from (f"{name(each)} failed: {each.problem}" for each in measures if each.problem)
     kinds = _by_kind(measures, peer_infos).values()
@@ -165,12 +173,12 @@ def _problems(measures: Sequence[Measure], peer_infos: Sequence[PeerInfo]) -> It
         ]
         for each in own:
             marks = [(_SLOW, stated(each), "the topology file has")] if stated(each) else alike
+            cure = _CURE_IN_A_HOST if in_one_host(each) else _CURE_BETWEEN_HOSTS
             for part, expected, source in marks:
                 if each.bandwidth < part * expected:
                     yield (
                         f"{name(each)} is slow, at {spell_bandwidth(each.bandwidth)} by "
-                        f"{each.via}, where {source} {spell_bandwidth(expected)}; check the port's "
-                        "rate, its cable and its PCIe slot, or state this speed in a topology file"
+                        f"{each.via}, where {source} {spell_bandwidth(expected)}; {cure}"
                     )
                     break
 

@@ -20,7 +20,7 @@ enum { SIGNATURE, NEEDS_PREPARING, COUNTS, IS_READY, COMPILED, SCRATCH, TALLY };
 /* The fields of the tuple that Launcher.prepare returns. */
 enum { ROUTINE, TENSORS, ADDRESSES, STAND_INS };
 /* The first fields of _Compiled in hetccl/executor/host.py. */
-enum { PROGRAM, BRIEF_COUNT };
+enum { PROGRAM, BRIEF_LIMIT };
 /* How many statistics a Tally has, and the index of host_staged_bytes among them. */
 enum { STATS = 3, STAGED = 1 };
 
@@ -188,7 +188,7 @@ static PyObject *start_on_host(LaunchState *state, Launch *call, PyObject *execu
     Program *program;
     if (!as_program(PyTuple_GetItem(PACKED(COMPILED), PROGRAM), &program)) return NULL;
     bool copies_back = is_true(FOUND(STAND_INS), writes_back_name);
-    long long brief = PyLong_AsLongLong(PyTuple_GetItem(PACKED(COMPILED), BRIEF_COUNT));
+    long long brief = PyLong_AsLongLong(PyTuple_GetItem(PACKED(COMPILED), BRIEF_LIMIT));
     /* A brief call never returns to Python, so it needs holding only if it outlasts the launch. */
     bool is_brief = longest <= brief && !copies_back;
     uint32_t number = (uint32_t)state->calls;

@@ -54,7 +54,7 @@ FUNCTION(queue_run) {
 }
 
 FUNCTION(queue_call) {
-    const Call *call;
+    const NativeCall *call;
     unsigned long long stream, address, value;
     PARSE("y#KKK", &call, &(Py_ssize_t){0}, &stream, &address, &value);
     Queue queue = {.stream = stream};

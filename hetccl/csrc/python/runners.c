@@ -13,12 +13,12 @@ FUNCTION(program_new) {
     const char *steps, *operands, *dtype, *op;
     Py_ssize_t step_bytes, operand_bytes, tensors, itemsize, inputs = 0;
     long long first_tick, end_tick;
-    unsigned signature;
+    unsigned checksum;
     int ranks;
     PyObject *links;
     Program *program;
     PARSE("y#y#O!nLLsznIi|n", &steps, &step_bytes, &operands, &operand_bytes, &PyTuple_Type, &links,
-          &tensors, &first_tick, &end_tick, &dtype, &op, &itemsize, &signature, &ranks, &inputs);
+          &tensors, &first_tick, &end_tick, &dtype, &op, &itemsize, &checksum, &ranks, &inputs);
     Arithmetic arithmetic = {.itemsize = (size_t)itemsize};
     if (op && !arithmetic_find(&arithmetic, dtype, op))
         return PyErr_Format(PyExc_ValueError, "the host has no %s of %s", op, dtype);
@@ -37,7 +37,7 @@ FUNCTION(program_new) {
         .first_tick = first_tick,
         .end_tick = end_tick,
         .arithmetic = arithmetic,
-        .signature = signature,
+        .checksum = checksum,
         .ranks = ranks,
         .input_count = (size_t)inputs,
     };
@@ -72,10 +72,10 @@ static bool call_python(void *context, uint32_t number, size_t step, int64_t chu
 FUNCTION(stamps_agree) {
     Guard *guard;
     Link *after, *before;
-    unsigned signature, number;
-    PARSE("O&O&O&II", as_guard, &guard, as_link, &after, as_link, &before, &signature, &number);
+    unsigned checksum, number;
+    PARSE("O&O&O&II", as_guard, &guard, as_link, &after, as_link, &before, &checksum, &number);
     Reentry reentry = {PyEval_SaveThread(), NULL};
-    Cause cause = stamps_agree(guard, after, before, call_stamp(signature, number),
+    Cause cause = stamps_agree(guard, after, before, call_stamp(checksum, number),
                                &(Interrupt){signal_raised, &reentry});
     PyEval_RestoreThread(reentry.thread);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(cause == OK);
