@@ -26,6 +26,7 @@ TIMED_OUT: int
 PEER_CLOSED: int
 PEER_FAILED: int
 MISMATCH: int
+INTERRUPTED: int
 
 def page_init(page: int, /) -> None:
     """Initialises a link's shared counters, in the zeroed memory at `page`."""

@@ -53,7 +53,7 @@ class Collective(Protocol):
 
 
 class Launcher:
-    """Starts one group's collectives. It has their routines, and the lock that orders them."""
+    """Starts one group's collectives. It has the cache of routines, and the group's lock."""
 
     def __init__(
         self,
@@ -67,11 +67,11 @@ class Launcher:
         self._backend, self._topology, self._rank, self._links = backend, topology, rank, links
         self.executor, self.monitor, self._health = executor, monitor, monitor.health
         self.routines: dict[Hashable, Routine] = {}
-        # Reentrant, so that a signal handler's call is refused and does not deadlock.
+        # Reentrant, so that a signal handler's call gets far enough to be refused.
         self.lock, self.is_closed = threading.RLock(), False
-        # The core cannot tell that a tensor is in a vendor's own layout, or that it overlaps a
-        # tensor for which an unfinished call has a stand-in. While either is possible, every call
-        # goes through `prepare`.
+        # Every call goes through `prepare` if the vendor has layouts of its own, or while a call in
+        # flight has stand-ins. The core can see neither such a layout, nor an overlap with the
+        # tensors that the stand-ins replace.
         self.must_prepare = self._may_be_opaque = type(backend).is_opaque is not Backend.is_opaque
         self._has_stand_ins_in_flight = False
         host = executor if isinstance(executor, HostExecutor) else None
@@ -148,12 +148,13 @@ class Launcher:
             "another in its group; set a flag there, and make the call later"
         )
 
-    def fail_group(self, error: BaseException) -> NoReturn:
+    def fail_group(self, error: BaseException) -> None:
         """Fails the group, since its peers would wait for a numbered call that has raised."""
         self.executor.fail_on(error)
+        # Tells the peers of a Ctrl-C now, since the process may be about to end.
+        self._health.settle()
         if isinstance(error, RuntimeError) and not isinstance(error, HetcclError):
             raise self._health.error() from error
-        raise error
 
     def _plain(
         self,
@@ -213,7 +214,7 @@ class Launcher:
 
 def uncapturable(what: str) -> ValueError:
     return ValueError(
-        f"hetccl cannot capture this {what} in a graph; make the call outside the capture. Only a "
-        "collective in a group of one vendor domain can be, on contiguous device tensors, and "
-        "after the same call has run once"
+        f"hetccl cannot capture this {what} in a graph; make the call outside the capture. A "
+        "collective can be captured only in a group of one vendor domain, on contiguous device "
+        "tensors, and after the same call has run once"
     )

@@ -16,7 +16,8 @@ from functools import partial
 from .. import _core
 from .communicator import Communicator
 
-# Whenever a thread sends, waits, or changes a group, one of these modules is on its stack.
+# One of these modules is on a thread's stack while it starts a send or receive, waits for a call,
+# or makes or ends a group. The core knows whether it is starting a collective.
 _ENGINE = {
     f"hetccl.{name}"
     for name in (

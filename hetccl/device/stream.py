@@ -46,7 +46,7 @@ class WrappedStream(Stream):
 
     def wait_stream(self, other: Stream) -> None:
         assert isinstance(other, WrappedStream)
-        # A wait is for the event's last record at that time, so the event can be recorded again.
+        # Recording an event again does not affect the waits that are already queued.
         if self._reused_event:
             self._reused_event.event.record(other._stream)
         else:

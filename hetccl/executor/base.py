@@ -83,7 +83,7 @@ class Executor(ABC):
             pass
 
     def forget(self, call: Queued) -> None:
-        """Stops tracking a call that holds no more tensors, unless another thread already has."""
+        """Stops tracking a call that holds no more tensors. Two threads may both call this."""
         try:  # noqa: SIM105, since `suppress` would add half a microsecond to a call
             self.in_flight.remove(call)
         except ValueError:

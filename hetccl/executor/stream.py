@@ -106,7 +106,7 @@ class _Queued(Queued):
         return self.enqueued.wait(limit)
 
     def finish(self) -> None:
-        # `wait` would not do: it orders only this thread's stream, and then frees the tensors.
+        # `wait` orders only this thread's stream, so another stream could read the result early.
         self.await_end()
         self.health.check()
 
@@ -267,7 +267,7 @@ class StreamExecutor(Executor):
 
     def _needs_submit_thread(self, script: Script, counts: Counts | None) -> bool:
         links = script.binding.links.values()
-        # A call with no links waits for no counter, and need only keep its place in the order.
+        # A call with no links waits for no counter, so it is deferred only behind deferred calls.
         if unissued and (links or calls_ahead()):
             return True
         for link in links:

@@ -211,6 +211,8 @@ class Health:
             self.time_out(f"{peer or 'its peers'}")
         elif cause == _core.MISMATCH:
             self.mismatch(rank)
+        elif cause == _core.INTERRUPTED:
+            self.fail_here("was interrupted in a collective, by Ctrl-C or another signal")
         else:
             lost = f"{self.me} lost its link to {peer or 'its peers'}"
             # Wait longer than the peer does, so that the peer can settle on its own explanation and

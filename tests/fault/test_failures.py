@@ -1,9 +1,12 @@
 """Bad arguments leave the group usable; dead, late and mistaken peers raise."""
 
+import gc
 import os
 import signal
 import threading
 import time
+import weakref
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -131,11 +134,33 @@ def interrupted(rank):
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         raises_within(5, KeyboardInterrupt, None, dist.barrier)
     else:
-        raises_within(5, HetcclError, "rank 0", dist.recv, poison(1), 0)
+        raises_within(5, PeerError, "rank 0 on .* was interrupted", dist.recv, poison(1), 0)
 
 
 def test_ctrl_c_ends_a_blocking_call_and_tells_the_peers():
     run(interrupted, layout("ab"))
+
+
+def fails_in_a_step(rank):
+    held = []
+
+    def step():
+        held.append(weakref.ref(tensor := torch.ones(9)))
+        dist.all_reduce(tensor)
+
+    step()
+    if rank == 1:
+        time.sleep(0.3)
+        return dist.group.WORLD.abort()
+    gc.disable()
+    with suppress(PeerError):
+        step()
+    dist.destroy_process_group()
+    assert [tensor() for tensor in held] == [None, None]
+
+
+def test_a_failed_call_frees_its_callers_tensors_without_a_collection():
+    run(fails_in_a_step, layout("ab"))
 
 
 def aborts(rank):

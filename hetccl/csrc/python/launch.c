@@ -83,14 +83,17 @@ static bool read_routine(Launch *call, PyObject *routine) {
     return (call->packed = PyObject_GetAttr(routine, packed_name));
 }
 
-/* Whether Python must look at the call, though its routine is known. True on an error too. */
+/* Whether Python must look at the call, though its routine is known. On an error it returns true,
+ * and leaves the exception set. */
 static bool must_prepare(LaunchState *state, Launch *call) {
     if (call->factor != Py_None || PACKED(NEEDS_PREPARING) != Py_False ||
         is_true(call->launcher, must_prepare_name))
         return true;
     if (state->runner) return false;
     PyObject *capturing = PyObject_CallNoArgs(state->capturing);
-    return !succeeds(capturing) || capturing != Py_False;
+    bool is_eager = capturing == Py_False;
+    Py_XDECREF(capturing);
+    return !is_eager;
 }
 
 /* Sets `found` to the routine and the plain tensors, or to None if a graph captured the call. */
@@ -155,8 +158,8 @@ static bool make_ready(Launch *call) {
                                    PyList_Append(FOUND(ADDRESSES), PyTuple_GetItem(scratch, 1)));
 }
 
-/* Adds the call to the group's statistics. The routine's tally has a fixed amount for the call,
- * and then, for each block of a pairwise call, an amount for each element.
+/* Adds the call to the group's statistics. The routine's tally is a table. Its first row is added
+ * once. A pairwise call has a further row for each block, which is added once for each element.
  *
  * Returns the number of elements in the longest block, and at least 1. */
 static long long add_stats(LaunchState *state, Launch *call) {
@@ -189,7 +192,7 @@ static PyObject *start_on_host(LaunchState *state, Launch *call, PyObject *execu
     if (!as_program(PyTuple_GetItem(PACKED(COMPILED), PROGRAM), &program)) return NULL;
     bool copies_back = is_true(FOUND(STAND_INS), writes_back_name);
     long long brief = PyLong_AsLongLong(PyTuple_GetItem(PACKED(COMPILED), BRIEF_LIMIT));
-    /* A brief call never returns to Python, so it needs holding only if it outlasts the launch. */
+    /* A brief call never calls back into Python, so it is held only if it outlasts the launch. */
     bool is_brief = longest <= brief && !copies_back;
     uint32_t number = (uint32_t)state->calls;
     PyObject *key = PyLong_FromUnsignedLong(number), *outcome = NULL, *pending = NULL;
@@ -231,13 +234,17 @@ static PyObject *start(LaunchState *state, Launch *call) {
     return pending;
 }
 
-/* Passes the exception that is set to Launcher.fail_group, which raises it or a better one. */
+/* Passes the exception that is set to Launcher.fail_group. The exception stays set, unless that
+ * method raises a better one. */
 static void fail_group(Launch *call) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     if (traceback) PyException_SetTraceback(error, traceback);
-    succeeds(PyObject_CallMethodObjArgs(call->launcher, fail_group_name, error, NULL));
+    if (succeeds(PyObject_CallMethodObjArgs(call->launcher, fail_group_name, error, NULL))) {
+        PyErr_Restore(type, error, traceback);
+        return;
+    }
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(traceback);
@@ -255,7 +262,8 @@ static PyObject *launch(LaunchState *state, Launch *call) {
     if (is_true(state->debts, turns_name) &&
         !succeeds(PyObject_CallMethodObjArgs(state->debts, await_callbacks_name, NULL)))
         return NULL;
-    /* This also refuses a forked child, whose lock may belong to a thread that it lacks. */
+    /* Checked before the lock, since a forked child, whose guards have all failed, may inherit the
+     * lock from a thread that exists only in the parent. */
     if (state->guard->failure) return PyObject_CallMethodObjArgs(call->launcher, refuse_name, NULL);
     if (!succeeds(PyObject_CallNoArgs(state->acquire))) return NULL;
     PyObject *pending;

@@ -80,8 +80,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddFunctions(module, sum_functions) || PyModule_AddIntMacro(module, RING_SLOTS) ||
         PyModule_AddIntMacro(module, MAX_SOCKETS) || PyModule_AddIntMacro(module, TIMED_OUT) ||
         PyModule_AddIntMacro(module, PEER_CLOSED) || PyModule_AddIntMacro(module, PEER_FAILED) ||
-        PyModule_AddIntMacro(module, MISMATCH) || PyModule_AddIntMacro(module, PIECE) ||
-        PyModule_AddIntMacro(module, CALL_ARGUMENTS) ||
+        PyModule_AddIntMacro(module, MISMATCH) || PyModule_AddIntMacro(module, INTERRUPTED) ||
+        PyModule_AddIntMacro(module, PIECE) || PyModule_AddIntMacro(module, CALL_ARGUMENTS) ||
         PyModule_AddIntMacro(module, KERNEL_PLACES)) {
         Py_DECREF(module);
         return NULL;
