@@ -10,10 +10,12 @@ from hetccl.common import torch_internals
 from hetccl.device.contract import Stream
 from hetccl.device.memory import HostMemory, Place
 from hetccl.device.native_call import COUNTER, VALUE, DriverCalls, Given, Hole, NativeCall, Signals
+from hetccl.errors import HetcclError
 from hetccl.planner.topology import Library
 
 from . import gpu, hip
 from .gpu import GpuBackend, GpuStream
+from .kernel_config import missing_for_peer_to_peer
 
 _ALL_BITS = 0xFFFFFFFF
 
@@ -84,6 +86,9 @@ class RocmBackend(GpuBackend):
         return bytes(handle)
 
     def export_dma_buf(self, address: int, nbytes: int) -> tuple[int, int]:
+        # Without these, amdgpu silently moves the buffer to host memory when a NIC attaches.
+        if lacking := missing_for_peer_to_peer():
+            raise HetcclError(f"the kernel was built without {' and '.join(lacking)}")
         # HSA makes the export, since HIP's own needs ROCm 7 and does not return the offset.
         fd, offset = c_int(), c_uint64()
         self._hip.call("hsa_amd_portable_export_dmabuf", address, nbytes, byref(fd), byref(offset))

@@ -44,13 +44,13 @@ class Bench:
         # A dict's `pop` stands in for polling the NIC, because it costs almost nothing.
         self._polled: dict[int, tuple[int, list[Any]]] = {}
         region = SimpleNamespace(lkey=1, rkey=2, close=int)
-        nic = MagicMock(rails=0, register=lambda *_: region)
+        nic = MagicMock(rails=0, register=lambda *_, **access: region)
         nic.name = "none"
-        self._loop._nics, self._loop._nic = [SimpleNamespace(poll=self._polled.pop)], lambda _: nic
+        self._loop._nics, self._loop._nic = [SimpleNamespace(poll=self._polled.pop)], lambda *_: nic
         order = {
             "link": 0, "side": True, "slot_bytes": CHUNK_BYTES, "route": POINTER, "start": PAGE,
             "flushes": flushes, "ports": [{"device": "none", "path": ""}] * rails,
-            "rails": range(rails), "is_bulk": False,
+            "rails": range(rails), "is_bulk": False, "is_last_try": True,
         }  # fmt: skip
         pair = SimpleNamespace(post_send=id, post_recv=id, address={}, connect=id)
         with patch.object(self._rail, "QueuePair", lambda *_: pair):

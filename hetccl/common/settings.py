@@ -31,6 +31,14 @@ def parse_bytes(size: str) -> int:
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
+def parse_number(given: str, least: int, most: int) -> int:
+    """Parses a decimal or hexadecimal integer from `least` to `most`."""
+    match = re.fullmatch(r"[-+]?\d{1,9}|(0x[\da-f]{1,8})", given.lower())
+    if not (match and least <= (value := int(given, 16 if match[1] else 10)) <= most):
+        raise ValueError(f"{given!r} is not a whole number from {least} to {most}")
+    return value
+
+
 def parse_path(path: str | os.PathLike[str]) -> Path:
     """A path with its leading `~` or `~user` expanded."""
     try:
@@ -76,12 +84,12 @@ class Settings:
             domain=text("DOMAIN"),
             device=text("DEVICE").lower(),
             library=text("LIBRARY").lower() or "auto",
-            transport=_choice("TRANSPORT", ["auto", *transports]),
-            reduce=_choice("REDUCE", ["auto", "border", "local"]),
-            wire_dtype=_WIRE_DTYPES[_choice("WIRE_DTYPE", list(_WIRE_DTYPES))],
+            transport=choice("TRANSPORT", ["auto", *transports]),
+            reduce=choice("REDUCE", ["auto", "border", "local"]),
+            wire_dtype=_WIRE_DTYPES[choice("WIRE_DTYPE", list(_WIRE_DTYPES))],
             interface=text("SOCKET_IFNAME"),
-            require_direct=_choice("REQUIRE_DIRECT", ["0", "1"]) == "1",
-            debug=_choice("DEBUG", ["warn", "info"]) == "info",
+            require_direct=choice("REQUIRE_DIRECT", ["0", "1"]) == "1",
+            debug=choice("DEBUG", ["warn", "info"]) == "info",
             secret=text("SECRET"),
             device_memory=_size("DEVICE_MEMORY", DEVICE_MEMORY),
             host_memory=_size("HOST_MEMORY", HOST_MEMORY),
@@ -89,7 +97,7 @@ class Settings:
             sockets=number("SOCKETS", 1, _core.MAX_SOCKETS, default=0),
             dump_folder=dump_folder(),
             topology=text("TOPOLOGY"),
-            traffic_classes=_choice("TRAFFIC_CLASSES", ["1", "0"]) == "1",
+            traffic_classes=choice("TRAFFIC_CLASSES", ["1", "0"]) == "1",
         )
 
 
@@ -115,7 +123,7 @@ def dump_folder() -> Path | None:
         raise ValueError(f"HETCCL_DUMP_DIR={error}") from None
 
 
-def _choice(name: str, choices: list[str]) -> str:
+def choice(name: str, choices: list[str]) -> str:
     """The value of HETCCL_`name`, which must be one of `choices`. The first is the default."""
     value = text(name).lower() or choices[0]
     if value not in choices:
@@ -131,11 +139,8 @@ def _size(name: str, default: int) -> int:
 
 
 def number(name: str, least: int, most: int, default: int) -> int:
-    """The value of HETCCL_`name` as a decimal or hexadecimal integer from `least` to `most`."""
-    given = text(name)
-    if not given:
-        return default
-    match = re.fullmatch(r"[-+]?\d{1,9}|(0x[\da-f]{1,8})", given.lower())
-    if not (match and least <= (value := int(given, 16 if match[1] else 10)) <= most):
-        raise ValueError(f"HETCCL_{name}={given!r} is not a whole number from {least} to {most}")
-    return value
+    """The value of HETCCL_`name` as an integer from `least` to `most`."""
+    try:
+        return parse_number(text(name), least, most) if text(name) else default
+    except ValueError as error:
+        raise ValueError(f"HETCCL_{name}={error}") from None

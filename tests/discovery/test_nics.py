@@ -1,10 +1,12 @@
 """Choosing NICs, GIDs, rails and border ranks, on sysfs trees that the tests make."""
 
+import gzip
 import json
 from dataclasses import replace
 from itertools import chain
 
 import pytest
+from hetccl.backends import kernel_config
 from hetccl.transports.rdma import ports
 from hetccl.transports.rdma.options import NAMES, Options
 from hetccl.transports.rdma.probe import Advert
@@ -12,6 +14,7 @@ from hetccl.transports.rdma.rails import pair_up
 from support.doubles.nics import add_nic, add_pci_device
 from test_discovery import cluster
 
+from hetccl.common import log, nccl_settings
 from hetccl.discovery.domains import find_domains
 from hetccl.link import selection
 from hetccl.link.selection import choose_transport
@@ -30,6 +33,7 @@ def options(monkeypatch):
     def read(**given):
         for name in NAMES:
             monkeypatch.setenv(f"HETCCL_{name}", given.get(name.lower(), ""))
+            monkeypatch.setenv(f"NCCL_{name}", given.get(f"nccl_{name.lower()}", ""))
         return Options.from_environment()
 
     return read
@@ -43,6 +47,7 @@ def options(monkeypatch):
         ("mlx5_1", "mlx5_1:1 mlx5_1:2 mlx5_10:1"),
         ("=mlx5_1", "mlx5_1:1 mlx5_1:2"),
         (" =mlx5_1:2, bnxt_re0, ", "mlx5_1:2 bnxt_re0:1"),
+        ("=mlx5_1:2:0:1,mlx5_10::1", "mlx5_1:2 mlx5_10:1"),
         ("^mlx5", "bnxt_re0:1"),
         ("^=mlx5_1", "mlx5_10:1 bnxt_re0:1"),
     ],
@@ -58,6 +63,84 @@ def test_numbers_are_checked(options):
     for name, value in [("sl", "16"), ("tc", "high"), ("timeout", "0"), ("gid_index", "3.0")]:
         with pytest.raises(ValueError, match=f"HETCCL_IB_{name.upper()}='{value}' is not a whole"):
             options(**{f"ib_{name}": value})
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(log, "_warned", set())
+    return caplog
+
+
+def test_nccls_settings_are_the_defaults(options, warnings):
+    theirs = {"nccl_ib_tc": "106", "nccl_ib_sl": "-1", "nccl_ib_hca": "^mlx5_2"}
+    read = options(**theirs)
+    assert (read.traffic_class, read.bulk_traffic_class, read.service_level) == (106, 106, 0)
+    assert read.hca == "^mlx5_2"
+    read = options(**theirs, ib_tc="0", ib_hca="mlx5")
+    assert (read.traffic_class, read.hca, warnings.messages) == (0, "mlx5", [])
+
+
+def test_a_value_that_suits_only_nccl_is_passed_over_with_a_warning(sysfs, options, warnings):
+    add_nic(sysfs, "bnxt_re0", [("192.0.2.1", 2)])
+    read = options(nccl_ib_timeout="0", nccl_ib_hca="mlx5", nccl_ib_gid_index="3")
+    (found,) = ports.find_ports("", read)
+    assert (read.timeout, found.problem, found.gids[IPV4][1]) == (20, "", 0)
+    assert options(nccl_ib_hca="mlx5_0 mlx5_1").hca == ""
+    quoted = "TIMEOUT='0'", "HCA='mlx5' selects none", "GID_INDEX=3", "HCA='mlx5_0 mlx5_1'"
+    for part, message in zip(quoted, warnings.messages, strict=True):
+        assert f"NCCL_IB_{part}" in message
+
+
+def test_nccls_settings_are_found_in_the_environment_then_the_users_file_then_the_sites(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(nccl_settings, "SITE_FILE", tmp_path / "site")
+    (tmp_path / "site").write_text("NCCL_A=1\nNCCL_B=1\nNCCL_C==x\nNCCL_C=2\n#NCCL_D=1")
+    (tmp_path / ".nccl.conf").write_bytes(b"# caf\xe9\r\nNCCL_A=2\r\nNCCL_B=2 \r\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("NCCL_A", "3")
+    monkeypatch.delenv("NCCL_CONF_FILE", raising=False)
+    assert list(map(nccl_settings.text, "ABCD")) == ["3", "2", "=x", ""]
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "absent"))
+    assert nccl_settings.text("B") == "1"
+
+
+def test_a_nic_that_cannot_be_opened_gets_the_cure_for_its_driver(sysfs):
+    for name, abi, vendor in [
+        ("rocep1", 6, "0x14e4"),
+        ("in_box", 1, "0x14e4"),
+        ("mlx", 6, "0x15b3"),
+    ]:
+        (device := add_pci_device(sysfs, f"pci0/{name}")).joinpath("vendor").write_text(vendor)
+        add_nic(sysfs, name, [], device, abi=abi)
+    assert "(ABI 6)" in (cure := ports.cure_for_opening("rocep1")) and "libbnxt_re" in cure
+    for name in ("in_box", "mlx"):
+        assert ports.cure_for_opening(name).startswith("install ibverbs-providers")
+    assert ports.cure_for_opening("without_a_node") == "load ib_uverbs"
+
+
+@pytest.mark.parametrize(
+    ("text", "missing"),
+    [
+        ("CONFIG_PCI_P2PDMA=y\nCONFIG_DMABUF_MOVE_NOTIFY=y\n", []),
+        ("CONFIG_PCI_P2PDMA=y\n", []),
+        ("# CONFIG_PCI_P2PDMA is not set\n", ["CONFIG_PCI_P2PDMA"]),
+        (
+            "# CONFIG_DMABUF_MOVE_NOTIFY is not set\n",
+            ["CONFIG_PCI_P2PDMA", "CONFIG_DMABUF_MOVE_NOTIFY"],
+        ),
+    ],
+)
+def test_what_a_kernel_lacks_for_amds_dma_bufs(text, missing, tmp_path, monkeypatch, warnings):
+    packed, plain = files = tmp_path / "config.gz", tmp_path / "config"
+    monkeypatch.setattr(kernel_config, "FILES", files)
+    read = kernel_config.missing_for_peer_to_peer.__wrapped__
+    assert read() == [] and "cannot tell" in warnings.text
+    plain.write_text(text)
+    assert read() == missing
+    plain.write_text("")
+    packed.write_bytes(gzip.compress(text.encode()))
+    assert read() == missing
 
 
 def test_the_best_gid_of_each_kind_is_found_and_unreadable_ones_are_skipped(sysfs, options):

@@ -117,6 +117,16 @@ def test_a_link_stripes_over_two_nics(second_nic):
         assert packets_sent(nic) - earlier >= 256
 
 
+def test_a_link_stripes_over_four_queue_pairs_of_one_nic():
+    def path(rank):
+        Suite().broadcast(1 << 19, root=0)
+        return next(iter(dist.group.WORLD.communicator.links.existing().values())).details
+
+    ranks = ranks_of("ab", host_memory="256M", ib_qps_per_connection="4")
+    for details in run(path, ranks, **PATIENCE):
+        assert details.endswith("on 4 queue pairs")
+
+
 def test_ipv6(second_nic):
     shell("ip address delete 198.51.100.1/24 dev roce1")
 

@@ -180,3 +180,87 @@ def test_a_host_with_no_nic_is_named(tmp_path):
     for raised in outcomes(print, with_nics(forced("ab"), tmp_path, counts=[1, 0]))[0]:
         assert isinstance(raised.error, ValueError)
         assert re.search("rank 1 on .* has no RDMA device; load", str(raised.error))
+
+
+def test_a_pyverbs_that_is_too_old_for_dma_bufs_is_named_and_the_kernel_is_not_blamed(tmp_path):
+    ranks = with_nics(forced("ab", "cuda:0 cuda:1"), tmp_path, is_old=[True, False])
+    (_, staged, [why]), (_, direct, none) = run(with_warnings, ranks, init=False)
+    assert (staged["host_staged_bytes"] > 0, direct["host_staged_bytes"], none) == (True, 0, [])
+    assert "rdma-core 44 or later" in why and "kernel modules" not in why
+
+
+@needs_vendor("hip")
+def test_an_amd_gpu_is_staged_if_its_kernel_would_move_the_dma_buf_to_the_host(tmp_path):
+    ranks = with_nics(forced("ab", "rocm:0 cpu"), tmp_path)
+    ranks[0]["DOUBLES_KERNEL_LACKS"] = "CONFIG_PCI_P2PDMA"
+    (_, stats, [why]), _ = run(with_warnings, ranks, init=False)
+    assert stats["host_staged_bytes"] > 0 and "built without CONFIG_PCI_P2PDMA" in why
+
+
+def route_taken(rank):
+    Suite().everything(1001)
+    links = dist.group.WORLD.communicator.links.existing().values()
+    return {link.details.partition(",")[0] for link in links}
+
+
+def test_a_setting_chooses_the_route(tmp_path):
+    ranks = forced("abc", "cuda:0 cuda:1 cuda:2")
+    for own, route in zip(ranks, ("peer-memory", "host", "dma-buf"), strict=True):
+        own["HETCCL_IB_ROUTE"] = route
+    ranks = with_nics(ranks, tmp_path, peer_memory=True, dma_buf=[1, 1, 0])
+    routes, _, warnings = zip(*run(with_warnings, ranks, route_taken, init=False), strict=True)
+    assert routes == ({"peer memory"}, {"host memory"}, {"host memory"})
+    none, [asked], [failed] = warnings
+    assert none == [] and "HETCCL_IB_ROUTE=host" in asked
+    assert "by dma-buf" in failed and "by pointer" not in failed
+
+
+def test_lost_arp_packets_cost_no_rail(tmp_path):
+    ranks = each_with(on_doubles(layout("ab"), "cuda:0 cuda:1"), SMALL_BUFFERS)
+    ranks = with_nics(ranks, tmp_path, counts=[2, 2], lost_arps=[3, 0])
+    for _, stats, warnings in run(on_own_hosts, ranks, init=False):
+        assert (set(stats["links"].values()), warnings) == ({"rdma"}, [])
+
+
+def with_short_proofs(launch):
+    from hetccl.transports.rdma import handshake
+
+    handshake._PROOF_SECONDS = 0.5
+    return on_own_hosts(launch)
+
+
+def test_an_address_that_never_resolves_falls_to_tcp(tmp_path):
+    ranks = with_nics(each_with(layout("ab"), SMALL_BUFFERS), tmp_path, lost_arps=[10**6, 0])
+    for _, stats, [warning] in run(with_short_proofs, ranks, init=False):
+        assert set(stats["links"].values()) == {"tcp"}
+        assert re.search("cannot find a route from mlx5_0.*timed out", warning)
+
+
+@needs_vendor("hip")
+def test_queue_pairs_share_the_stripes_and_relaxed_writes_are_flushed(tmp_path):
+    ranks = on_doubles(layout("ab", require_direct="1"), "rocm:0 cuda:1")
+    ranks[1]["NCCL_IB_QPS_PER_CONNECTION"] = "4"
+    ranks = with_nics(ranks, tmp_path, needs_flush=[True, False])
+    for details, _, warnings in run(with_warnings, ranks, long_messages, init=False):
+        assert details.endswith("on 4 queue pairs") and warnings == []
+    assert len(set((tmp_path / "sysfs0/stripes").read_text().split())) == 4
+    regions = [map(int, line.split()) for line in (tmp_path / "sysfs0/regions").open()]
+    relaxed = {length: bool(access & 1 << 20) for length, access in regions}
+    assert relaxed[max(relaxed)] and not relaxed[min(relaxed)]
+
+
+def test_a_sites_settings_for_nccl_reach_the_queue_pairs(tmp_path):
+    site = tmp_path / "nccl.conf"
+    site.write_text("NCCL_IB_TC=106\nNCCL_IB_HCA=^mlx5_0\n")
+    settings = {"NCCL_CONF_FILE": str(site), "NCCL_IB_SL": "3", "NCCL_IB_DISABLE": "1"}
+    ranks = with_nics(each_with(layout("ab", transport="rdma"), settings), tmp_path, counts=[2, 2])
+    for details in run(long_messages, ranks):
+        assert "mlx5_1" in details and "mlx5_0" not in details
+    assert set((tmp_path / "classes").read_text().splitlines()) == {"3 106"}
+
+
+def test_auto_keeps_off_rdma_where_nccl_is_told_to(tmp_path):
+    ranks = with_nics(each_with(layout("ab"), SMALL_BUFFERS), tmp_path)
+    ranks[1]["NCCL_IB_DISABLE"] = "1"
+    for _, stats, [warning] in run(on_own_hosts, ranks, init=False):
+        assert set(stats["links"].values()) == {"tcp"} and "NCCL_IB_DISABLE" in warning

@@ -34,9 +34,8 @@ def examine(backend: Backend, options: Options) -> Iterator[Remark]:
     if advert.route == DMA_BUF:
         yield Remark("GPUDirect: by dma-buf")
     elif advert.route != HOST:
-        yield Remark(
-            f"GPUDirect: by peer memory, which is slower, as it fails {advert.problem}", True
-        )
+        why = f"it fails {advert.problem}" if advert.problem else "HETCCL_IB_ROUTE asks for that"
+        yield Remark(f"GPUDirect: by peer memory, which is slower, as {why}", bool(advert.problem))
     elif isinstance(backend, DeviceBackend):
         can_be_cured = isinstance(backend, RdmaBackend)
         yield Remark(f"GPUDirect: none, so data is staged: {advert.problem}", can_be_cured)

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -27,6 +28,7 @@ from .sharing import SharedProxy
 # never waits for an interrupt.
 _SPIN_SECONDS = 200e-6
 _PROOF_SECONDS = 10.0
+_RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 10.0
 
 _numbers = itertools.count()
@@ -82,7 +84,9 @@ class Handshake:
                 topic="rails",
             )
         link = Link(meeting, self._host, self._tx, self._tx.plus(meeting.ring_bytes), mover=True)
-        link.details = f"{self._route}, {' and '.join(self._ports[k]['path'] for k in proven)}"
+        paths = Counter(self._ports[rail]["path"] for rail in proven)
+        named = (path + f" on {count} queue pairs" * (count > 1) for path, count in paths.items())
+        link.details = f"{self._route}, {' and '.join(named)}"
         _core.link_set_doorbell(link.core, self._running.doorbell)
         meeting.resources.callback(_core.link_set_doorbell, link.core, -1)
         return link
@@ -122,13 +126,18 @@ class Handshake:
             for mine, theirs in (rails[index] for index in untried)
         ]
         _, addresses = self._together(lambda: self._open(memfd))
-        refused = self._problems(lambda: self._ask("connect", addresses=addresses))
+        refused = self._problems(lambda: self._connect(addresses))
         connected = [rail for rail, problem in enumerate(refused) if not problem]
         unproven = self._problems(lambda: self._prove(connected))
         proven = [rail for rail in connected if not unproven[rail]]
         for rail, index in enumerate(untried):
             if rail not in proven:
-                known[index] = self._dead_rails[gids[index]] = refused[rail] or unproven[rail]
+                known[index] = refused[rail] or unproven[rail]
+        # Several queue pairs may join the same two ports, each by its own path through the fabric.
+        working = {gids[untried[rail]] for rail in proven}
+        self._dead_rails.update(
+            (pair, why) for pair, why in zip(gids, known, strict=True) if pair not in working
+        )
         return proven, [problem for problem in known if problem]
 
     def _open(self, memfd: int) -> Any:
@@ -157,6 +166,19 @@ class Handshake:
                 is_bulk=meeting.is_bulk,
                 ports=self._ports,
             )
+
+    def _connect(self, addresses: Any) -> list[str]:
+        """Connects the rails, and returns each one's problem, or "" for none.
+
+        The tries are separate requests, so that the proxy serves its other links between them.
+        """
+        deadline = time.monotonic() + _PROOF_SECONDS
+        while True:
+            is_last_try = time.monotonic() > deadline
+            problems: list[str] = self._ask("connect", addresses=addresses, is_last_try=is_last_try)
+            if all(problem is not None for problem in problems):
+                return problems
+            time.sleep(_RETRY_SECONDS)
 
     def _prove(self, rails: list[int]) -> list[str]:
         """Makes a test write on each of `rails`. Returns every rail's problem, or "" for none."""

@@ -1,16 +1,25 @@
-"""The HETCCL_IB_* settings. A setting that NCCL also has takes the same values as NCCL's."""
+"""The HETCCL_IB_* settings. One that NCCL also has takes NCCL's values, and NCCL's as a default."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 
-from hetccl.common import settings
+from hetccl.common import nccl_settings, settings
+
+from .proxy.messages import DMA_BUF, HOST, POINTER
 
 NAMES = (
     "IB_HCA", "IB_GID_INDEX", "IB_SL", "IB_TC", "IB_BULK_SL", "IB_BULK_TC", "IB_TIMEOUT",
-    "IB_PYTHON",
+    "IB_QPS_PER_CONNECTION", "IB_ROUTE", "IB_PYTHON",
 )  # fmt: skip
+MOST_QUEUE_PAIRS = 32
+# The routes to try for each value of HETCCL_IB_ROUTE, in order.
+_ROUTES = {
+    "auto": (DMA_BUF, POINTER, HOST),
+    "dma-buf": (DMA_BUF, HOST),
+    "peer-memory": (POINTER, HOST),
+    "host": (HOST,),
+}
 
 
 @dataclass(frozen=True)
@@ -24,45 +33,54 @@ class Options:
     bulk_service_level: int
     bulk_traffic_class: int
     timeout: int
+    queue_pairs: int  # for each rail
+    routes: tuple[str, ...]
     python: str
 
     @classmethod
     def from_environment(cls) -> Options:
-        options = cls(
-            hca=settings.text("IB_HCA"),
-            gid_index=settings.number("IB_GID_INDEX", -1, 255, default=-1),
-            service_level=(level := settings.number("IB_SL", 0, 15, default=0)),
-            traffic_class=(kind := settings.number("IB_TC", 0, 255, default=0)),
+        try:
+            hca = _checked_list(settings.text("IB_HCA"))
+        except ValueError as error:
+            raise ValueError(f"HETCCL_IB_HCA={error}") from None
+        return cls(
+            hca=hca or nccl_settings.default("IB_HCA", _checked_list, ""),
+            gid_index=_number("IB_GID_INDEX", -1, 255, default=-1),
+            service_level=(level := _number("IB_SL", 0, 15, default=0)),
+            traffic_class=(kind := _number("IB_TC", 0, 255, default=0)),
             # Bulk traffic gets no class of its own by default, since another class may be lossy on
             # a fabric that was not set up for it.
             bulk_service_level=settings.number("IB_BULK_SL", 0, 15, default=level),
             bulk_traffic_class=settings.number("IB_BULK_TC", 0, 255, default=kind),
-            timeout=settings.number("IB_TIMEOUT", 1, 31, default=20),
+            timeout=_number("IB_TIMEOUT", 1, 31, default=20),
+            queue_pairs=_number("IB_QPS_PER_CONNECTION", 1, MOST_QUEUE_PAIRS, default=1),
+            routes=_ROUTES[settings.choice("IB_ROUTE", list(_ROUTES))],
             python=settings.text("IB_PYTHON"),
         )
-        # Raises now if HETCCL_IB_HCA is malformed.
-        options.allows("", 1)
-        return options
 
     def for_bulk(self) -> Options:
         level, kind = self.bulk_service_level, self.bulk_traffic_class
         return replace(self, service_level=level, traffic_class=kind)
 
     def allows(self, device: str, port: int) -> bool:
-        """Whether HETCCL_IB_HCA lets a port be used.
+        return nccl_settings.matches(self.hca, device, port)
 
-        The setting lists prefixes of names, or whole names after "=". A leading "^" inverts it.
-        """
-        listed = self.hca.removeprefix("^").lstrip()
-        entries = [entry.strip() for entry in listed.removeprefix("=").split(",") if entry.strip()]
-        named = False
-        for entry in entries:
-            match = re.fullmatch(r"([\w.-]+)(?::(\d{1,3}))?", entry)
-            if not match:
-                raise ValueError(
-                    f"HETCCL_IB_HCA={self.hca!r} is not a list of NICs; write it like mlx5, "
-                    "=mlx5_0:1,mlx5_1:1 or ^mlx5_2"
-                )
-            same = device == match[1] if listed.startswith("=") else device.startswith(match[1])
-            named |= same and int(match[2] or port) == port
-        return not entries or named != self.hca.startswith("^")
+
+def is_from_nccl(name: str) -> bool:
+    """Whether a setting has its value from NCCL's, and not from hetccl's own."""
+    return bool(nccl_settings.text(name)) and not settings.text(name)
+
+
+def _checked_list(listed: str) -> str:
+    nccl_settings.matches(listed, "")
+    return listed
+
+
+def _number(name: str, least: int, most: int, default: int) -> int:
+    def parse(given: str) -> int:
+        # NCCL takes -1 to mean that the setting is unset.
+        return default if given == "-1" else settings.parse_number(given, least, most)
+
+    if settings.text(name):
+        return settings.number(name, least, most, default)
+    return nccl_settings.default(name, parse, default)

@@ -8,10 +8,13 @@ from ipaddress import IPv6Address
 from pathlib import Path
 from typing import NamedTuple
 
-from .options import Options
-from .proxy.messages import MOST_RAILS
+from hetccl.common.log import warn_once
+
+from .options import Options, is_from_nccl
 
 SYSFS = Path("/sys")
+_MOST_PORTS = 8
+_BROADCOM = "0x14e4"
 
 # The kinds of fabric, best first. Two ports can talk only over a kind that both have.
 INFINIBAND = "InfiniBand"
@@ -68,7 +71,12 @@ def find_ports(pci_address: str, options: Options) -> list[Port]:
         raise LookupError("it has no RDMA device; load the NIC's driver, and ib_uverbs")
     if not allowed:
         names = ", ".join(f"{path.parents[1].name}:{path.name}" for path in every)
-        raise LookupError(f"HETCCL_IB_HCA={options.hca!r} selects none of {names}")
+        cause = f"IB_HCA={options.hca!r} selects none of {names}"
+        if not is_from_nccl("IB_HCA"):
+            raise LookupError(f"HETCCL_{cause}")
+        # One value is often set for a whole cluster, whose other hosts have other NICs.
+        warn_once(f"NCCL_{cause}, so it is not followed; HETCCL_IB_HCA overrides it")
+        allowed = every
     return [_read_port(path, pci_address, options.gid_index) for path in allowed]
 
 
@@ -80,7 +88,7 @@ def nearest(ports: Sequence[Port]) -> list[Port]:
         # Slow ports are dropped first, since a management NIC can be nearer than the fast NICs.
         fast = [port for port in alike if 2 * port.gigabits >= max(p.gigabits for p in alike)]
         best = max(((port.near, port.depth) for port in fast), default=None)
-        chosen += [port for port in fast if (port.near, port.depth) == best][:MOST_RAILS]
+        chosen += [port for port in fast if (port.near, port.depth) == best][:_MOST_PORTS]
     return chosen
 
 
@@ -97,6 +105,22 @@ def missed(ports: Sequence[Port], chosen: Sequence[Port], options: Options) -> l
             or port.gigabits > 2 * max(p.gigabits for p in chosen)
         )
     ]
+
+
+def cure_for_opening(device: str) -> str:
+    """What to do about a NIC that sysfs shows, but that libibverbs cannot open."""
+    nodes = (SYSFS / "class/infiniband_verbs").glob("uverbs*")
+    abi = next(
+        (_read(node / "abi_version") for node in nodes if _read(node / "ibdev") == device), ""
+    )
+    if not abi:
+        return "load ib_uverbs"
+    if _read(SYSFS / "class/infiniband" / device / "device/vendor") == _BROADCOM and abi != "1":
+        return (
+            f"its kernel driver is Broadcom's own (ABI {abi}), which the provider in rdma-core "
+            "refuses; install the libbnxt_re that came with that driver"
+        )
+    return "install ibverbs-providers, and give a container /dev/infiniband"
 
 
 def readable(gid: str) -> str:
@@ -117,6 +141,12 @@ def _read_port(path: Path, pci_address: str, gid_index: int) -> Port:
         problem = f"is {state.partition(' ')[2] or 'DOWN'}; check the cable, and {cure}"
     elif gids := _best_gids(path, layer, gid_index):
         return port._replace(gids=gids)
+    elif gid_index >= 0 and is_from_nccl("IB_GID_INDEX"):
+        warn_once(
+            f"port {port} has no GID at NCCL_IB_GID_INDEX={gid_index}, so it uses its best one",
+            topic="gid",
+        )
+        return _read_port(path, pci_address, -1)
     elif gid_index >= 0:
         problem = f"has no GID at HETCCL_IB_GID_INDEX={gid_index}; unset that"
     else:

@@ -7,6 +7,8 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from hetccl.backend import RdmaBackend
 from hetccl.device.contract import Backend, DeviceBackend
 from hetccl.errors import HetcclError
@@ -15,7 +17,7 @@ from . import ports as sysfs
 from .client import Proxy, ProxyProcess, ProxyThread, start_with_any_python
 from .options import Options
 from .ports import INFINIBAND, Port
-from .proxy.messages import DMA_BUF, HOST, POINTER, Message, VerbsError
+from .proxy.messages import CANNOT_OPEN, DMA_BUF, HOST, OLD_PYVERBS, POINTER, Message, VerbsError
 
 _SAMPLE_BYTES = 2 << 20
 
@@ -28,6 +30,8 @@ class Advert(NamedTuple):
     # Why the rank has no ports or, if it has some, why its route is not dma-buf.
     problem: str = ""
     route: str = HOST
+    # How many queue pairs the rank wants on each rail.
+    queue_pairs: int = 1
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Advert:
@@ -71,6 +75,7 @@ def probe(backend: Backend, options: Options) -> Findings:
             advert = _find_route(backend, proxy, sysfs.nearest(ports), options)
     except (LookupError, VerbsError) as error:
         return Findings(Advert(sysfs.has_devices(), problem=str(error)))
+    advert = advert._replace(queue_pairs=options.queue_pairs)
     on_thread = advert.route == POINTER
     start = partial(ProxyThread, proxy.pyverbs) if on_thread else partial(ProxyProcess, python)
     return Findings(advert, start, sysfs.missed(ports, advert.ports, options))
@@ -88,20 +93,33 @@ def _find_route(backend: Backend, proxy: Proxy, ports: list[Port], options: Opti
         _require_one([port for port in tried if port.gigabits == max(p.gigabits for p in ports)])
         return [port for port in tried if not port.problem]
 
+    def by_dma_buf(block: Tensor) -> list[Port]:
+        with backend.dma_buf(block) as (fd, offset):
+            return reaching(proxy, fds=[fd], start=offset, nbytes=block.nbytes)
+
+    def by_pointer(block: Tensor) -> list[Port]:
+        with closing(ProxyThread(proxy.pyverbs)) as thread:
+            return reaching(thread, start=block.data_ptr(), nbytes=block.nbytes)
+
+    failures: list[str] = []
+
+    def explanation() -> str:
+        why = "; ".join(failures)
+        return why if OLD_PYVERBS in why or not why else f"{why}; {backend.direct_cure}"
+
+    if options.routes == (HOST,):
+        return Advert(True, ports, "HETCCL_IB_ROUTE=host asks for that")
     with backend.allocated(_SAMPLE_BYTES) as block:
-        try:
-            with backend.dma_buf(block) as (fd, offset):
-                able = reaching(proxy, fds=[fd], start=offset, nbytes=block.nbytes)
-            return Advert(True, able, route=DMA_BUF)
-        except (LookupError, HetcclError) as error:
-            why = f"by dma-buf: {error}"
-        try:
-            with closing(ProxyThread(proxy.pyverbs)) as thread:
-                able = reaching(thread, start=block.data_ptr(), nbytes=block.nbytes)
-            return Advert(True, able, f"{why}; {backend.direct_cure}", POINTER)
-        except (LookupError, VerbsError) as error:
-            why = f"the NIC cannot reach the device ({why}; by pointer: {error})"
-    return Advert(True, ports, f"{why}; {backend.direct_cure}")
+        for route, name, attempt in (
+            (DMA_BUF, "dma-buf", by_dma_buf),
+            (POINTER, "pointer", by_pointer),
+        ):
+            try:
+                if route in options.routes:
+                    return Advert(True, attempt(block), explanation(), route)
+            except (LookupError, HetcclError, VerbsError) as error:
+                failures.append(f"by {name}: {error}")
+    return Advert(True, ports, f"the NIC cannot reach the device {explanation()}")
 
 
 def _tried(proxy: Proxy, ports: Sequence[Port], options: Options, **sample: Any) -> list[Port]:
@@ -116,7 +134,9 @@ def _tried(proxy: Proxy, ports: Sequence[Port], options: Options, **sample: Any)
                 best = port.gids[port.best_fabric]
                 proxy.request("try", port=order_for(port, *best, options), **sample)
         except VerbsError as error:
-            port = port._replace(problem=str(error))
+            is_closed = str(error).startswith(CANNOT_OPEN)
+            cure = f"; {sysfs.cure_for_opening(port.device)}" if is_closed else ""
+            port = port._replace(problem=f"{error}{cure}")
         tried.append(port)
     return tried
 

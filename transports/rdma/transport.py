@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hetccl.bootstrap.peer_info import PeerInfo
+from hetccl.common import nccl_settings, settings
 from hetccl.common.log import warn_once
 from hetccl.device.contract import Backend
 from hetccl.link.contract import Remark, Transport, Uplink
@@ -16,7 +17,7 @@ from hetccl.link.link import Link, Meeting
 from . import ports
 from .examination import examine
 from .handshake import Handshake
-from .options import NAMES, Options
+from .options import MOST_QUEUE_PAIRS, NAMES, Options
 from .ports import INFINIBAND
 from .probe import Advert, probe
 from .proxy.messages import HOST, POINTER
@@ -49,10 +50,13 @@ class RdmaTransport(Transport):
 
     def advertise(self, backend: Backend, wanted: str, nics: Sequence[str] = ()) -> Any:
         self._options = Options.from_environment()
-        if not self._options.hca and (given := [nic for nic in nics if nic in self.nics()]):
+        if not settings.text("IB_HCA") and (given := [nic for nic in nics if nic in self.nics()]):
             self._options = replace(self._options, hca=f"={','.join(given)}")
         if wanted not in ("auto", self.name):
             return Advert(False, problem=f"it has HETCCL_TRANSPORT={wanted}")
+        if wanted == "auto" and nccl_settings.text("IB_DISABLE") not in ("", "0"):
+            cure = "it has NCCL_IB_DISABLE set; HETCCL_TRANSPORT=rdma overrides that"
+            return Advert(ports.has_devices(), problem=cure)
         advert, start, self._missed = probe(backend, self._options)
         self._dead_rails: dict[tuple[str, str], str] = {}
         if start:
@@ -95,11 +99,16 @@ class RdmaTransport(Transport):
         proxies = self._proxies[os.getpid(), advert.route]
         options = self._options.for_bulk() if meeting.is_bulk else self._options
         handshake = Handshake(meeting, proxies, advert.route, options, self._dead_rails)
-        link = handshake.link(self._fabrics(meeting.me, meeting.peer))
+        # The handshake takes each of a rail's queue pairs for a rail of its own.
+        copies = max(advert.queue_pairs, self._advert(meeting.peer).queue_pairs)
+        fabrics = self._fabrics(meeting.me, meeting.peer)
+        link = handshake.link(
+            [rails * min(copies, MOST_QUEUE_PAIRS // len(rails)) for rails in fabrics]
+        )
         if self._missed:
             used = ", ".join(map(str, advert.ports))
             warn_once(f"rank {meeting.me.rank} uses only {used}: {'; '.join(self._missed)}")
-        if advert.route == POINTER:
+        if advert.route == POINTER and advert.problem:
             warn_once(
                 f"rank {meeting.me.rank} runs its RDMA proxy as a thread, which can lose 80-90% of "
                 "the bandwidth while the program runs Python, since its device's memory cannot be "

@@ -23,7 +23,7 @@ def add_pci_device(sysfs, path, cores="ffffffff,ffffffff"):
     return device
 
 
-def add_nic(sysfs, name, gids, device=None, layer="Ethernet", state="4: ACTIVE", rate=400):
+def add_nic(sysfs, name, gids, device=None, layer="Ethernet", state="4: ACTIVE", rate=400, abi=1):
     """Adds a NIC to the sysfs tree.
 
     A GID is an address and its RoCE version, or None if unreadable.
@@ -43,6 +43,8 @@ def add_nic(sysfs, name, gids, device=None, layer="Ethernet", state="4: ACTIVE",
         files[f"ports/1/gids/{index}"] = ":".join(digits[k : k + 4] for k in range(0, 32, 4))
         if version:
             files[f"ports/1/gid_attrs/types/{index}"] = ["IB/RoCE v1", "RoCE v2"][version - 1]
+    node = sysfs / "class/infiniband_verbs" / f"uverbs-{name}"
+    files |= {node / "ibdev": name, node / "abi_version": abi}
     for path, text in files.items():
         (nic / path).parent.mkdir(parents=True, exist_ok=True)
         (nic / path).write_text(f"{text}\n")

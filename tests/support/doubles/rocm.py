@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+import os
 import re
 from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
+
+from hetccl.backends import rocm
 
 from . import VENDORS, streams
 from .library import pose_as_gpu_build
@@ -85,4 +88,6 @@ def install():
         "hsa_amd_portable_close_dmabuf": ctypes.CDLL(None).close,
     }
     functions = {name: (prototype(name), body) for name, body in bodies.items()}
+    # The verbs double's NICs reach any dma-buf, whatever this machine's kernel was built with.
+    rocm.missing_for_peer_to_peer = lambda: os.environ.get("DOUBLES_KERNEL_LACKS", "").split()
     pose_as_gpu_build("amd", {"hip": "7.2"}, functions)

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import Any
 
 from hetccl import _core
 from hetccl.device.memory import PAGE, HostMemory
 
 from .flow import Flow, Handler
 from .messages import DMA_BUF, HOST, Message, VerbsError
-from .rail import PROVEN, Layout, Rail
+from .rail import PROVEN, Layout, Rail, Regions
 from .verbs import Memory, Nic, explained
 
 # Values of `ibv_wc_status`.
 _RETRY_EXCEEDED = 12
 # The local protection, remote access and remote operation errors.
 _MEMORY_ERRORS = (4, 10, 11)
+# In place of a count of completions, for a rail whose peer's address has not been resolved.
+_UNRESOLVED = -1
 
 
 class ProxyLink:
@@ -65,29 +69,39 @@ class ProxyLink:
         distinct = list(dict.fromkeys(nics))
         doing = f"register {order['route']} with {', '.join(nic.name for nic in distinct)}"
         with ExitStack() as held, explained(doing, len(distinct) * host.nbytes):
+
+            def register(nic: Nic, memory: Memory, **access: bool) -> Any:
+                return held.enter_context(closing(nic.register(memory, **access)))
+
+            # A flush reads through a region without relaxed ordering, so that the read cannot
+            # overtake the writes. Any address on the device will do.
+            first_page = rings._replace(nbytes=min(PAGE, rings.nbytes))
             regions = {
-                nic: [
-                    held.enter_context(closing(nic.register(Memory(host.address, PAGE)))),
-                    # Relaxed ordering is off when flushing, since a flush's read must not overtake
-                    # the writes.
-                    held.enter_context(
-                        closing(nic.register(rings, self._flushes, not self._flushes))
-                    ),
-                ]
+                nic: Regions(
+                    page=register(nic, Memory(host.address, PAGE)),
+                    rings=register(nic, rings, relaxed=True),
+                    flush=register(nic, first_page, flushed=True) if self._flushes else None,
+                )
                 for nic in distinct
             }
             for nic, port in zip(nics, order["ports"], strict=True):
-                rail = Rail(nic, port, layout, *regions[nic])
+                rail = Rail(nic, port, layout, regions[nic])
                 self.rails.append(held.enter_context(closing(rail)))
             self._held = held.pop_all()
 
-    def connect(self, addresses: Sequence[Message]) -> None:
+    def connect(self, addresses: Sequence[Message], is_last_try: bool) -> None:
+        """Connects the rails. `problems` then has None for each that is worth another try."""
         for rail, theirs in zip(self.rails, addresses, strict=True):
+            if rail in self._proofs and self._proofs[rail] != _UNRESOLVED:
+                continue
             try:
                 with explained(f"find a route {rail.port['path']}"):
-                    rail.connect(theirs, self._flushes)
+                    rail.connect(theirs)
+                self._proofs[rail] = 0
             except VerbsError as error:
-                self._proofs[rail] = str(error)
+                # On RoCE, one lost ARP packet is enough for a timeout.
+                may_pass = error.errno == errno.ETIMEDOUT and not is_last_try
+                self._proofs[rail] = _UNRESOLVED if may_pass else str(error)
 
     def prove(self, indices: Sequence[int]) -> None:
         """Posts a test write on each of the given rails."""
@@ -95,7 +109,7 @@ class ProxyLink:
             self._proofs[self.rails[index]] = self.rails[index].prove()
 
     def problems(self) -> list[str | None]:
-        """For each rail: why it failed, "" if it has not, or None while its test is running."""
+        """For each rail: why it failed, "" if it has not, or None while that is unknown."""
         proofs = [self._proofs.get(rail, 0) for rail in self.rails]
         return [proof if isinstance(proof, str) else None if proof else "" for proof in proofs]
 

@@ -156,10 +156,10 @@ class Loop:
         with suppress(ConnectionError):
             messages.send(self._control, message)
 
-    def _nic(self, name: str) -> Nic:
-        """An open handle on the NIC whose completion queue has room for another link's rails."""
+    def _nic(self, name: str, rails: int) -> Nic:
+        """An open handle on the NIC whose completion queue has room for `rails` more rails."""
         for nic in self._nics:
-            if nic.name == name and nic.rails + messages.MOST_RAILS <= RAILS_A_NIC:
+            if nic.name == name and nic.rails + rails <= RAILS_A_NIC:
                 return nic
         self._nics.append(nic := Nic(name))
         self._watch(nic.fd, nic.take_event)
@@ -223,7 +223,8 @@ class Loop:
             try_out(nic, order["port"], device)
 
     def _on_open(self, order: Message, fds: list[int]) -> list[Message]:
-        link = ProxyLink(order, fds, [self._nic(port["device"]) for port in order["ports"]])
+        nics = [self._nic(port["device"], len(order["ports"])) for port in order["ports"]]
+        link = ProxyLink(order, fds, nics)
         self._links[link.number] = link
         for rail in link.rails:
             self._rails[rail.first_id] = link, rail
@@ -231,7 +232,7 @@ class Loop:
         return [rail.address for rail in link.rails]
 
     def _on_connect(self, order: Message, fds: list[int]) -> list[str | None]:
-        self._links[order["link"]].connect(order["addresses"])
+        self._links[order["link"]].connect(order["addresses"], order["is_last_try"])
         return self._on_problems(order, fds)
 
     def _on_prove(self, order: Message, fds: list[int]) -> None:

@@ -13,7 +13,8 @@ Message = dict[str, Any]
 # The routes by which a NIC reaches a link's slots. With the last two, the slots are on the device.
 HOST, DMA_BUF, POINTER = "host memory", "dma-buf", "peer memory"
 
-MOST_RAILS = 8
+# The rank looks for these words in an error, to choose the cure that it adds.
+CANNOT_OPEN, OLD_PYVERBS = "cannot open", "this pyverbs cannot register a dma-buf"
 
 _MOST_BYTES = 1 << 16
 _MOST_FDS = 2
@@ -21,6 +22,8 @@ _MOST_FDS = 2
 
 class VerbsError(Exception):
     """An RDMA operation has failed. The message gives the cause and, if one is known, the cure."""
+
+    errno: int | None = None
 
 
 def send(control: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:

@@ -40,11 +40,20 @@ class Layout(NamedTuple):
     unused: int
 
 
+class Regions(NamedTuple):
+    """One NIC's memory regions for a link: its descriptors, its slots, and what a flush reads."""
+
+    page: Any
+    rings: Any
+    # It begins at the first slot. It is None if the link needs no flushes.
+    flush: Any
+
+
 class Rail:
     """A queue pair between one of our ports and one of the peer's."""
 
-    def __init__(self, nic: Nic, port: Message, layout: Layout, page: Any, rings: Any) -> None:
-        """`page` and `rings` are this NIC's memory regions for the descriptors and the slots."""
+    def __init__(self, nic: Nic, port: Message, layout: Layout, regions: Regions) -> None:
+        page, rings, self._flush_region = regions
         self.port, self.first_id = port, next(_first_ids)
         self._nic, self._layout = nic, layout
         self._page_key, self._rings_key = page.lkey, rings.lkey
@@ -74,7 +83,8 @@ class Rail:
             "descriptors": list(layout.rx_descriptors),
         }
 
-    def connect(self, theirs: Message, flushes: bool) -> None:
+    def connect(self, theirs: Message) -> None:
+        """Connects the rail. It may be called again after an error."""
         self._theirs, mine, layout = theirs, self._requests, self._layout
         self._pair.connect(theirs["pair"])
         for slot, notice in enumerate(mine.notices):
@@ -85,13 +95,13 @@ class Rail:
             notice.whole.wr_id = mine.stripes[slot].whole.wr_id = self.first_id + SENT + slot
         mine.credit.whole.set_wr_rdma(theirs["page_key"], theirs["descriptors"][0])
         mine.credit.whole.wr_id = self.first_id + CREDITED
-        if flushes:
+        if self._flush_region:
             # Flushes use a loopback queue pair, so they never wait behind data or cross the
             # network.
-            self._loopback = QueuePair(self._nic, self.port)
+            self._loopback = self._loopback or QueuePair(self._nic, self.port)
             self._loopback.connect(self._loopback.address)
-            for flush, slot_address in zip(mine.flushes, layout.rx_slots, strict=True):
-                there = self.address["rings_key"], slot_address
+            there = self._flush_region.rkey, layout.tx_slots[0]
+            for flush in mine.flushes:
                 flush.aim((self._page_key, layout.unused), there, _FLUSH_BYTES)
                 flush.whole.wr_id = self.first_id + FLUSHED
                 self.flushes.append(partial(self._loopback.post_send, flush.whole))

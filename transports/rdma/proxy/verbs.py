@@ -1,4 +1,4 @@
-"""Thin wrappers for NICs, memory regions and queue pairs, which work on pyverbs 44 and later."""
+"""Thin wrappers for NICs, memory regions and queue pairs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pyverbs.pd import PD
 from pyverbs.pyverbs_error import PyverbsError
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 
-from .messages import Message, VerbsError
+from .messages import CANNOT_OPEN, OLD_PYVERBS, Message, VerbsError
 
 # The constants are written as numbers: the kernel's ABI fixes those, but pyverbs has moved the
 # names.
@@ -55,14 +55,16 @@ def explained(doing: str, host_bytes: int = 0) -> Iterator[None]:
     try:
         yield
     except PyverbsError as error:
-        cause = str(error)
-        if limited and getattr(error, "error_code", None) in (errno.ENOMEM, errno.EPERM):
+        cause, code = str(error), getattr(error, "error_code", None)
+        if limited and code in (errno.ENOMEM, errno.EPERM):
             cause = (
                 f"it needs at least {max(needed, limit + 1)} bytes of locked memory, and the "
                 f"memlock limit is {limit}; raise that (ulimit -l unlimited; in Docker, "
                 "--ulimit memlock=-1), or lower HETCCL_HOST_MEMORY"
             )
-        raise VerbsError(f"cannot {doing}: {cause}") from None
+        failure = VerbsError(f"cannot {doing}: {cause}")
+        failure.errno = code
+        raise failure from None
 
 
 def _pinned_bytes() -> int:
@@ -79,10 +81,7 @@ class Nic:
         try:
             self._context = Context(name=name)
         except PyverbsError as error:
-            raise VerbsError(
-                f"cannot open {name} ({error}); install ibverbs-providers, and give a container "
-                "/dev/infiniband"
-            ) from None
+            raise VerbsError(f"{CANNOT_OPEN} {name} ({error})") from None
         with explained(f"make a completion queue on {name}"):
             self._domain = PD(self._context)
             self._channel = CompChannel(self._context)
@@ -112,9 +111,13 @@ class Nic:
         access = _LOCAL_WRITE | _REMOTE_WRITE | flushed * _REMOTE_READ | relaxed * _RELAXED_ORDERING
         if memory.dma_buf is None:
             return MR(self._domain, memory.nbytes, access, address=memory.start)
-        return DmaBufMR(
-            self._domain, memory.nbytes, access, dmabuf=memory.dma_buf, offset=memory.start
-        )
+        try:
+            return DmaBufMR(
+                self._domain, memory.nbytes, access, dmabuf=memory.dma_buf, offset=memory.start
+            )
+        except TypeError:
+            # Before version 44 it takes only a buffer that it has allocated itself.
+            raise VerbsError(f"{OLD_PYVERBS}; install that of rdma-core 44 or later") from None
 
     def close(self) -> None:
         self._context.close()
@@ -133,7 +136,7 @@ class QueuePair:
             cap=QPCap(max_send_wr=QUEUE_DEPTH, max_recv_wr=QUEUE_DEPTH),
             sq_sig_all=0,
         )
-        self._pair = QP(nic._domain, wanted, self._attributes)
+        self._pair, self._is_connected = QP(nic._domain, wanted, self._attributes), False
         self.post_send, self.post_recv = self._pair.post_send, self._pair.post_recv
         state = nic._context.query_port(port["number"])
         self.address: Message = {
@@ -147,6 +150,9 @@ class QueuePair:
         }
 
     def connect(self, theirs: Message) -> None:
+        """Connects to the queue pair at an address, unless an earlier try has done so."""
+        if self._is_connected:
+            return
         port, mine, attributes = self._port, self.address, self._attributes
         route = GlobalRoute(
             dgid=GID(theirs["gid"]),
@@ -168,6 +174,7 @@ class QueuePair:
         attributes.timeout, attributes.retry_cnt = port["timeout"], _RETRIES
         attributes.min_rnr_timer, attributes.rnr_retry = _RNR_DELAY, _FOR_EVER
         self._pair.to_rts(attributes)
+        self._is_connected = True
 
     def close(self) -> None:
         self._pair.close()

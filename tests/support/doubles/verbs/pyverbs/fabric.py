@@ -1,5 +1,6 @@
 """Devices, completion queues and reliable-connected queue pairs."""
 
+import errno
 import os
 import queue
 import secrets
@@ -13,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
-from .memory import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, SETTINGS, PyverbsError, warm_up
+from .memory import LOCAL_WRITE, RELAXED, REMOTE_READ, REMOTE_WRITE, SETTINGS, PyverbsError, warm_up
 
 WRITE, WRITE_WITH_IMMEDIATE, READ, SIGNALED = 0, 1, 4, 2
 LOCAL_PROTECTION, FLUSHED, REMOTE_ACCESS, RETRY_EXCEEDED, NOT_READY = 4, 5, 10, 12, 13
@@ -89,11 +90,15 @@ class SendWR:
 class QP:
     def __init__(self, pd, wanted, attributes):
         self._pd, self._wanted, self.qp_num = pd, wanted, secrets.randbits(24)
-        self._receives, self._posted = deque(), queue.SimpleQueue()
+        self._receives, self._posted, self._tries = deque(), queue.SimpleQueue(), 0
         # Requests stay in the send queue until a later completion is polled.
         self._queued, self._closed, self._listener = deque(), False, None
 
     def to_rts(self, attributes):
+        assert not self._listener, "the queue pair is already connected"
+        self._tries += 1
+        if attributes.dest_qp_num != self.qp_num and self._tries <= SETTINGS.get("lost_arps", 0):
+            raise PyverbsError("Failed to modify QP state to RTR", errno.ETIMEDOUT)
         self._attributes, route = attributes, attributes.ah_attr.gr
         with open(Path(SETTINGS["folder"], "classes"), "a") as log:
             log.write(f"{attributes.ah_attr.sl} {route.traffic_class}\n")
@@ -163,6 +168,9 @@ class QP:
                 if not local or self._closed:
                     return LOCAL_PROTECTION
                 data = b"" if reads else local[0].read(local[1], length)
+        if length > 1 << 18:
+            with open(Path(SETTINGS["sysfs"], "stripes"), "a") as log:
+                log.write(f"{self.qp_num}\n")
         peer.send((request.opcode, *request.remote, length, data, request.imm_data))
         status, data = peer.recv()
         with _lock:
@@ -188,7 +196,7 @@ class QP:
             if region.on_device and SETTINGS.get("blocked"):
                 return REMOTE_ACCESS, b""
             if opcode == READ:
-                while region.on_device and pd.unflushed:
+                while region.on_device and not region.access & RELAXED and pd.unflushed:
                     pd.unflushed.pop(0)()
                 return 0, region.read(offset, length)
             if region.on_device and SETTINGS.get("needs_flush"):

@@ -10,7 +10,7 @@ import secrets
 from pathlib import Path
 
 SETTINGS = json.loads(os.environ["VERBS_DOUBLE"])
-LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ = 1, 2, 4
+LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ, RELAXED = 1, 2, 4, 1 << 20
 
 
 class PyverbsError(Exception):
@@ -51,6 +51,9 @@ class MR:
     def _register(self, pd, length, access, iova, pointer):
         self.pd, self.length, self.access, self.iova = pd, length, access, iova
         self._pointer, self.lkey, self.rkey = pointer, secrets.randbits(32), secrets.randbits(32)
+        if self.on_device:
+            with open(Path(SETTINGS["sysfs"], "regions"), "a") as log:
+                log.write(f"{length} {access}\n")
         pd.regions["local", self.lkey] = pd.regions["remote", self.rkey] = self
 
     def close(self):
@@ -70,6 +73,8 @@ class DmaBufMR(MR):
     on_device = True
 
     def __init__(self, pd, length, access, dmabuf, offset=0):
+        if SETTINGS.get("is_old"):
+            raise TypeError("Argument 'dmabuf' has incorrect type (expected DmaBuf, got int)")
         if not SETTINGS.get("dma_buf", True) or pd.context.name.startswith("irdma"):
             raise PyverbsError("Failed to register a dma-buf MR", errno.EOPNOTSUPP)
         self._handle, pointer = None, 0
