@@ -86,11 +86,14 @@ class CudaBackend(GpuBackend):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        checked(self._driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            self._driver.cuCtxPopCurrent()
+        # Both are needed. torch may report a device that it has only noted, whatever the driver's
+        # context is, and it binds no context on a thread whose device already has the right index.
+        with super().active():
+            checked(self._driver.cuCtxPushCurrent(self._context))
+            try:
+                yield
+            finally:
+                self._driver.cuCtxPopCurrent()
 
     def export_ipc(self, address: int) -> bytes:
         handle = checked(self._driver.cuIpcGetMemHandle(address))

@@ -70,8 +70,11 @@ class GpuBackend(IpcBackend, RdmaBackend):
         # NCCL accepts several ranks on one GPU if it is told to, or takes them for different hosts.
         shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
         self.seat = f"{self.identity}/{os.environ.get('NCCL_HOSTID', '')}/{rank if shares else ''}"
-        gpu: Any = torch.cuda.get_device_properties(self._index)
-        self.pci_address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        self.pci_address = self._pci_address_of(self._index)
+
+    def _pci_address_of(self, index: int) -> str:
+        gpu: Any = torch.cuda.get_device_properties(index)
+        return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
     def can_access_peer(self, index: int) -> bool:
         return torch.cuda.can_device_access_peer(self._index, index)

@@ -6,6 +6,7 @@ from ctypes import byref, c_int, c_uint64
 
 import torch
 
+from hetccl.bootstrap.address import boot_identity
 from hetccl.common import torch_internals
 from hetccl.device.contract import Stream
 from hetccl.device.memory import HostMemory, Place
@@ -70,6 +71,10 @@ class RocmBackend(GpuBackend):
         if torch.version.hip is None:
             return f"torch {torch.__version__} is not a ROCm build"
         return super().unavailable()
+
+    def _identity(self, index: int) -> str:
+        # ROCm gives the same UUID to every card that has none of its own.
+        return f"{super()._identity(index)}/{boot_identity()}/{self._pci_address_of(index)}"
 
     def can_wait(self, first: int, last: int) -> bool:
         # HIP compares counters as unsigned numbers, so its wait is wrong across a wrap-around.

@@ -17,10 +17,15 @@ _IFF_RUNNING = 0x40
 _PROBE_SECONDS = 0.5
 
 
+def boot_identity() -> str:
+    """A name that is the same for all processes under one running kernel, in any container."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else ""
+
+
 def machine_identity() -> str:
     """A name that is the same for processes with one hostname under one running kernel."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return f"{socket.gethostname()}/{boot.read_text().strip() if boot.exists() else ''}"
+    return f"{socket.gethostname()}/{boot_identity()}"
 
 
 def network_identity() -> str:

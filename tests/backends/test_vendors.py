@@ -270,3 +270,24 @@ def test_a_vendor_is_added_from_outside_the_tree(tmp_path):
     results = run(with_a_plug_in, ranks, tmp_path / "site", init=False)
     scenarios.assert_bit_identical(results)
     assert results[2][1]["domains"]["intel"]["library"] == "xccl"
+
+
+def never_sets_its_device(rank):
+    # Any torch operation on the rank's device enters and leaves such a guard.
+    with streams.on_card(streams.own_card()):
+        pass
+    Suite().everything(1001)
+    (domain,) = hetccl.stats()["domains"].values()
+    return domain["library"]
+
+
+def test_nccl_works_on_every_card_of_a_program_that_never_sets_its_device():
+    assert run(never_sets_its_device, found_by_vendor("cuda:1 cuda:2")) == ["nccl", "nccl"]
+
+
+@pytest.mark.parametrize(
+    ("devices", "library"), [("rocm:0 rocm:1", "rccl"), ("rocm:1 rocm:1", "builtin")]
+)
+def test_amd_cards_that_have_no_uuid_are_told_apart(devices, library):
+    ranks = each_with(found_by_vendor(devices), {"DOUBLES_UUID": "GPU-XX"})
+    assert run(never_sets_its_device, ranks) == [library, library]

@@ -72,7 +72,7 @@ def warnings(caplog, monkeypatch):
 
 
 def test_nccls_settings_are_the_defaults(options, warnings):
-    theirs = {"nccl_ib_tc": "106", "nccl_ib_sl": "-1", "nccl_ib_hca": "^mlx5_2"}
+    theirs = {"nccl_ib_tc": "106  # lossless", "nccl_ib_sl": "-1", "nccl_ib_hca": "^mlx5_2"}
     read = options(**theirs)
     assert (read.traffic_class, read.bulk_traffic_class, read.service_level) == (106, 106, 0)
     assert read.hca == "^mlx5_2"

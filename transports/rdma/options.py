@@ -78,8 +78,9 @@ def _checked_list(listed: str) -> str:
 
 def _number(name: str, least: int, most: int, default: int) -> int:
     def parse(given: str) -> int:
-        # NCCL takes -1 to mean that the setting is unset.
-        return default if given == "-1" else settings.parse_number(given, least, most)
+        # NCCL stops reading a number at a comment, and takes -1 to mean that the setting is unset.
+        digits = given.partition("#")[0].strip()
+        return default if digits == "-1" else settings.parse_number(digits, least, most)
 
     if settings.text(name):
         return settings.number(name, least, most, default)

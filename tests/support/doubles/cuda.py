@@ -64,7 +64,7 @@ def install():
 
     def push(context):
         vars(contexts).setdefault("below", []).append(streams.thread.card)
-        streams.set_card(context)
+        streams.set_context(context)
 
     def load(image):
         streams.check_card()
@@ -82,9 +82,9 @@ def install():
         "cuDeviceGet": lambda index: index,
         "cuDeviceGetAttribute": lambda name, gpu: 9 if "CAPABILITY" in name else 100,
         "cuDevicePrimaryCtxRetain": lambda gpu: gpu,
-        "cuCtxSetCurrent": streams.set_card,
+        "cuCtxSetCurrent": streams.set_context,
         "cuCtxPushCurrent": push,
-        "cuCtxPopCurrent": lambda: streams.set_card(contexts.below.pop()),
+        "cuCtxPopCurrent": lambda: streams.set_context(contexts.below.pop()),
         "cuThreadExchangeStreamCaptureMode": lambda mode: None,
         "cuStreamCreateWithPriority": lambda flags, priority: streams.new_handle(),
         "cuGetProcAddress": lambda name, api, flags: address_of(

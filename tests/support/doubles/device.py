@@ -1,5 +1,6 @@
 """torch's device module, such as `torch.cuda`, as all the vendors' doubles imitate it."""
 
+import os
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -14,13 +15,14 @@ def runtime(vendor, **more):
     def properties(index):
         place = {"pci_domain_id": 0, "pci_bus_id": 0x10 * (index + 1), "pci_device_id": 0}
         place["gcnArchName"] = "gfx942:sramecc+:xnack-"
-        return SimpleNamespace(uuid=f"{vendor}-{index}", name=vendor, total_memory=1 << 30, **place)
+        uuid = os.environ.get("DOUBLES_UUID", f"{vendor}-{index}")
+        return SimpleNamespace(uuid=uuid, name=vendor, total_memory=1 << 30, **place)
 
     functions = {
         "is_available": lambda: True,
         "is_initialized": lambda: False,
         "device_count": lambda: 8,
-        "current_device": lambda: streams.thread.card,
+        "current_device": streams.torchs_card,
         "set_device": streams.set_card,
         "device": streams.on_card,
         "get_device_properties": properties,

@@ -145,6 +145,9 @@ class ProcessGroupNCCL(Library):
     def _comm_ptr(self):
         if self.aborted:
             raise RuntimeError("the communicator was aborted")
+        # torch looks the communicator up by its current device.
+        if streams.torchs_card() != streams.own_card():
+            return 0
         nccl.communicators[id(self)] = self
         return id(self)
 

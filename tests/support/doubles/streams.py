@@ -55,6 +55,9 @@ class Stream:
 
 class _Thread(threading.local):
     card = 0
+    # When torch goes back to a device that has no context, it only notes the index here. It then
+    # reports that index as current, whichever context the driver has.
+    noted = None
     stream = Stream()
 
 
@@ -71,17 +74,26 @@ def check_card():
     assert thread.card == own_card(), f"{name} is on card {thread.card}, not on {own_card()}"
 
 
-def set_card(index):
+def set_context(index):
     thread.card = index
+
+
+def set_card(index):
+    thread.card, thread.noted = index, None
+
+
+def torchs_card():
+    return thread.card if thread.noted is None else thread.noted
 
 
 @contextmanager
 def on_card(index):
-    before, thread.card = thread.card, index
+    before = torchs_card()
+    set_card(index)
     try:
         yield
     finally:
-        thread.card = before
+        thread.card, thread.noted = before, None if before == own_card() else before
 
 
 def current_stream(device=None):
