@@ -86,8 +86,8 @@ class CudaBackend(GpuBackend):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        # Both are needed. torch may report a device that it has only noted, whatever the driver's
-        # context is, and it binds no context on a thread whose device already has the right index.
+        # torch can report a cached index that differs from the driver's context, and it binds no
+        # context if its index already matches. So both are set.
         with super().active():
             checked(self._driver.cuCtxPushCurrent(self._context))
             try:

@@ -51,6 +51,7 @@ class Bench:
             "link": 0, "side": True, "slot_bytes": CHUNK_BYTES, "route": POINTER, "start": PAGE,
             "flushes": flushes, "ports": [{"device": "none", "path": ""}] * rails,
             "rails": range(rails), "is_bulk": False, "is_last_try": True,
+            "is_relaxed": True,
         }  # fmt: skip
         pair = SimpleNamespace(post_send=id, post_recv=id, address={}, connect=id)
         with patch.object(self._rail, "QueuePair", lambda *_: pair):

@@ -10,10 +10,7 @@ from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 
-from ..common import nccl_settings
-
-_SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
-_IFF_RUNNING = 0x40
+_SIOCGIFADDR = 0x8915
 _PROBE_SECONDS = 0.5
 
 
@@ -66,34 +63,6 @@ def address_of_interface(name: str) -> str:
             if interface == name and not address.is_link_local:
                 return str(address)
     raise ValueError(f"HETCCL_SOCKET_IFNAME={name!r} has no address; name another interface")
-
-
-def default_address(store_host: str) -> str:
-    """The address to listen on when hetccl has been given no interface.
-
-    It is the address that routes to the store, unless NCCL_SOCKET_IFNAME rules that one out.
-    """
-    routed = address_towards(store_host)
-
-    def among(listed: str) -> str:
-        selected = []
-        for name in interfaces():
-            if nccl_settings.matches(listed, name) and _is_running(name):
-                with suppress(ValueError):
-                    selected.append(address_of_interface(name))
-        if not selected:
-            raise ValueError(f"{listed!r} selects no running interface that has an address")
-        # Loopback may suit an NCCL domain of one host, while other domains are on other hosts.
-        outward = [each for each in selected if not ip_address(each).is_loopback]
-        return routed if routed in outward or not outward else outward[0]
-
-    return nccl_settings.default("SOCKET_IFNAME", among, routed)
-
-
-def _is_running(name: str) -> bool:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        request = fcntl.ioctl(probe, _SIOCGIFFLAGS, struct.pack("40s", name.encode()))
-    return bool(struct.unpack_from("H", request, 16)[0] & _IFF_RUNNING)
 
 
 def address_towards(host: str) -> str:

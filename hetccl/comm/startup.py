@@ -126,7 +126,7 @@ class Startup:
         if self._locality.interface:
             return address.address_of_interface(self._locality.interface)
         target = store_host(self._generation.store) or os.environ.get("MASTER_ADDR")
-        return address.default_address(target or socket.gethostname())
+        return address.address_towards(target or socket.gethostname())
 
     def _attach(self, me: Contact, found: dict[str, Any]) -> None:
         # Different versions could make plans that do not fit together. Every version must keep the

@@ -42,12 +42,12 @@ def default(name: str, parse: Callable[[str], T], otherwise: T) -> T:
     try:
         return parse(given) if given else otherwise
     except ValueError as error:
-        warn_once(f"NCCL_{name}={error}, so it is not followed; HETCCL_{name} overrides it")
+        warn_once(f"NCCL_{name}={error}, so hetccl ignores it; set HETCCL_{name} to choose a value")
         return otherwise
 
 
-def matches(listed: str, name: str, port: int | None = None) -> bool:
-    """Whether a list of NICs or interfaces, in NCCL's form, selects one of them.
+def matches(listed: str, name: str, port: int) -> bool:
+    """Whether a list of NICs, in NCCL's form, selects a NIC's port.
 
     The list has prefixes of names, or whole names after "=". A leading "^" inverts it. An entry
     may go on with ":port", and then with NCCL's rail and plane, which have no effect here.
@@ -63,5 +63,5 @@ def matches(listed: str, name: str, port: int | None = None) -> bool:
                 "^mlx5_2"
             )
         same = name == match[1] if plain.startswith("=") else name.startswith(match[1])
-        named |= same and (port is None or int(match[2] or port) == port)
+        named |= same and int(match[2] or port) == port
     return not entries or named != listed.startswith("^")

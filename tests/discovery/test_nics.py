@@ -8,7 +8,7 @@ from itertools import chain
 import pytest
 from hetccl.backends import kernel_config
 from hetccl.transports.rdma import ports
-from hetccl.transports.rdma.options import NAMES, Options
+from hetccl.transports.rdma.options import NAMES, Options, is_disabled_by_nccl
 from hetccl.transports.rdma.probe import Advert
 from hetccl.transports.rdma.rails import pair_up
 from support.doubles.nics import add_nic, add_pci_device
@@ -86,9 +86,34 @@ def test_a_value_that_suits_only_nccl_is_passed_over_with_a_warning(sysfs, optio
     (found,) = ports.find_ports("", read)
     assert (read.timeout, found.problem, found.gids[IPV4][1]) == (20, "", 0)
     assert options(nccl_ib_hca="mlx5_0 mlx5_1").hca == ""
-    quoted = "TIMEOUT='0'", "HCA='mlx5' selects none", "GID_INDEX=3", "HCA='mlx5_0 mlx5_1'"
+    quoted = "TIMEOUT='0'", "GID_INDEX=3", "HCA='mlx5' selects no", "HCA='mlx5_0 mlx5_1'"
     for part, message in zip(quoted, warnings.messages, strict=True):
         assert f"NCCL_IB_{part}" in message
+
+
+@pytest.mark.parametrize(
+    ("state", "used", "words"),
+    [("1: DOWN", "bnxt_re0", "no working port"), ("4: ACTIVE", "mlx5_0", "to 25 Gb/s, though")],
+)
+def test_nccls_list_never_costs_the_fast_nic_silently(sysfs, options, warnings, state, used, words):
+    add_nic(sysfs, "bnxt_re0", [("192.0.2.1", 2)])
+    add_nic(sysfs, "mlx5_0", [("198.51.100.1", 2)], state=state, rate=25)
+    (chosen,) = ports.nearest(ports.find_ports("", options(nccl_ib_hca="mlx5")))
+    assert chosen.device == used and words in warnings.text
+
+
+@pytest.mark.parametrize(
+    ("value", "own", "is_disabled"),
+    [
+        ("1", "", True), ("1 # flaky", "", True), ("0 # keep", "", False), ("false", "", False),
+        ("1", "TRANSPORT=rdma", False), ("1", "REQUIRE_DIRECT=1", False),
+    ],
+)  # fmt: skip
+def test_nccl_ib_disable_is_a_number_and_only_a_default(value, own, is_disabled, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_DISABLE", value)
+    if own:
+        monkeypatch.setenv(*f"HETCCL_{own}".split("="))
+    assert is_disabled_by_nccl() == is_disabled
 
 
 def test_nccls_settings_are_found_in_the_environment_then_the_users_file_then_the_sites(

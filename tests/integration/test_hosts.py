@@ -16,7 +16,6 @@ from support.scenarios import Suite, poison
 from support.scenarios.faults import raised_by
 
 import hetccl
-from hetccl.bootstrap import address
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
 
 FIRST = "192.0.2.1"
@@ -98,40 +97,6 @@ def test_a_hostname_at_127_0_1_1_works_or_gives_the_cure(hosts, tmp_path, spread
     ranks = layout("aa", library="gloo")
     ranks[0]["HETCCL_SOCKET_IFNAME"] = interface
     run(named_as_debian_does, ranks, hosts, tmp_path, spread, bool(interface), init=False)
-
-
-def addresses_chosen(launch, hosts, lists):
-    hosts.enter(0)
-    # The kernel can take a second to mark an interface as running, or as stopped.
-    while list(map(address._is_running, ("wire", "fast0", "down0"))) != [True, True, False]:
-        time.sleep(0.05)
-    chosen = []
-    for listed in lists:
-        os.environ["NCCL_SOCKET_IFNAME"] = listed
-        chosen.append(address.default_address("192.0.2.2"))
-    return chosen
-
-
-def listens_on(launch, hosts):
-    hosts.init(launch, FIRST)
-    Suite().all_reduce(99)
-    return dist.group.WORLD.communicator.peer_infos[launch.rank].address
-
-
-def test_nccls_interface_is_the_default(hosts):
-    fast, down = "198.51.100.1", "203.0.113.1"
-    hosts.wire("down0", f"{down}/24", "203.0.113.2/24")
-    hosts.wire("fast0", f"{fast}/24", "198.51.100.2/24")
-    command(f"ip -n {hosts.names[1]} link set down0 down")
-    expected = {
-        "": FIRST, "fast": fast, "=fast0": fast, "^lo,wire": fast, "down,fast": fast,
-        "fast,wire": FIRST, "^docker": FIRST, "lo": FIRST, "=fast": FIRST, "a b": FIRST,
-    }  # fmt: skip
-    (chosen,) = run(addresses_chosen, layout("a"), hosts, list(expected), init=False)
-    assert dict(zip(expected, chosen, strict=True)) == expected
-    ranks = each_with(layout("ab"), {"NCCL_SOCKET_IFNAME": "fast"})
-    ranks[1]["HETCCL_SOCKET_IFNAME"] = "wire"
-    assert run(listens_on, ranks, hosts, init=False) == [fast, "192.0.2.2"]
 
 
 def in_a_container(launch, hosts, network):

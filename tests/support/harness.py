@@ -155,8 +155,6 @@ def _rank_main(pipe, launch, settings, function, arguments, init, limit):
         gc.freeze()
     for name in [name for name in os.environ if name.startswith("HETCCL_")]:
         del os.environ[name]
-    # A site's choice of interface would take the ranks off loopback.
-    os.environ["NCCL_SOCKET_IFNAME"] = ""
     os.environ.update(settings, GLOO_SOCKET_IFNAME="lo", DOUBLES_RANK=str(launch.rank))
     torch.set_num_threads(1)
     try:

@@ -186,7 +186,7 @@ def test_a_pyverbs_that_is_too_old_for_dma_bufs_is_named_and_the_kernel_is_not_b
     ranks = with_nics(forced("ab", "cuda:0 cuda:1"), tmp_path, is_old=[True, False])
     (_, staged, [why]), (_, direct, none) = run(with_warnings, ranks, init=False)
     assert (staged["host_staged_bytes"] > 0, direct["host_staged_bytes"], none) == (True, 0, [])
-    assert "rdma-core 44 or later" in why and "kernel modules" not in why
+    assert "pyverbs 44 or later" in why and "kernel modules" not in why
 
 
 @needs_vendor("hip")
@@ -230,10 +230,13 @@ def with_short_proofs(launch):
 
 
 def test_an_address_that_never_resolves_falls_to_tcp(tmp_path):
-    ranks = with_nics(each_with(layout("ab"), SMALL_BUFFERS), tmp_path, lost_arps=[10**6, 0])
+    ranks = each_with(layout("ab", ib_qps_per_connection="16"), SMALL_BUFFERS)
+    ranks = with_nics(ranks, tmp_path, lost_arps=[10**6, 0])
     for _, stats, [warning] in run(with_short_proofs, ranks, init=False):
         assert set(stats["links"].values()) == {"tcp"}
         assert re.search("cannot find a route from mlx5_0.*timed out", warning)
+    # Each try blocks a real proxy for a second, so one queue pair must stand for all.
+    assert len(set((tmp_path / "sysfs0/timeouts").read_text().split())) == 1
 
 
 @needs_vendor("hip")
@@ -264,3 +267,11 @@ def test_auto_keeps_off_rdma_where_nccl_is_told_to(tmp_path):
     ranks[1]["NCCL_IB_DISABLE"] = "1"
     for _, stats, [warning] in run(on_own_hosts, ranks, init=False):
         assert set(stats["links"].values()) == {"tcp"} and "NCCL_IB_DISABLE" in warning
+
+
+def test_relaxed_ordering_is_off_where_the_site_turns_it_off(tmp_path):
+    ranks = with_nics(forced("ab", "cuda:0 cuda:1"), tmp_path)
+    ranks[0]["NCCL_IB_PCI_RELAXED_ORDERING"] = "0"
+    run(with_warnings, ranks, init=False)
+    logs = [(tmp_path / f"sysfs{rank}/regions").read_text().split() for rank in range(2)]
+    assert [any(int(access) & 1 << 20 for access in log[1::2]) for log in logs] == [False, True]

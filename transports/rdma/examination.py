@@ -9,7 +9,7 @@ from hetccl.device.contract import Backend, DeviceBackend
 from hetccl.link.contract import Remark
 
 from . import ports
-from .options import Options
+from .options import Options, followed, is_disabled_by_nccl
 from .probe import probe
 from .proxy.messages import DMA_BUF, HOST
 
@@ -20,6 +20,9 @@ def examine(backend: Backend, options: Options) -> Iterator[Remark]:
     except LookupError as error:
         yield Remark(f"none, so hosts are joined by TCP: {error}", ports.has_devices())
         return
+    yield from (Remark(f"following {setting}") for setting in followed())
+    if is_disabled_by_nccl():
+        yield Remark("so hosts are joined by TCP, unless HETCCL_TRANSPORT=rdma")
     for port in every:
         side = "near" if port.near else "on the far processor"
         yield Remark(port.problem or f"{port}: {port.gigabits:g} Gb/s, {side}", bool(port.problem))

@@ -78,9 +78,14 @@ class Handshake:
         with meeting.more_connections(1)[0] as lifeline:
             self._together(lambda: self._ask("start", [lifeline.socket.fileno()], rails=proven))
         if problems:
+            unit = (
+                "rails"
+                if len({tuple(map(str, rail)) for rail in rails}) == len(rails)
+                else "queue pairs"
+            )
             warn_once(
                 f"rank {meeting.me.rank} uses only {len(proven)} of its "
-                f"{len(proven) + len(problems)} RDMA rails to {meeting.peer}: {problems[0]}",
+                f"{len(proven) + len(problems)} RDMA {unit} to {meeting.peer}: {problems[0]}",
                 topic="rails",
             )
         link = Link(meeting, self._host, self._tx, self._tx.plus(meeting.ring_bytes), mover=True)
@@ -163,6 +168,7 @@ class Handshake:
                 route=self._route,
                 start=start,
                 flushes=flushes,
+                is_relaxed=self._options.is_relaxed,
                 is_bulk=meeting.is_bulk,
                 ports=self._ports,
             )

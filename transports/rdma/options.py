@@ -10,9 +10,13 @@ from .proxy.messages import DMA_BUF, HOST, POINTER
 
 NAMES = (
     "IB_HCA", "IB_GID_INDEX", "IB_SL", "IB_TC", "IB_BULK_SL", "IB_BULK_TC", "IB_TIMEOUT",
-    "IB_QPS_PER_CONNECTION", "IB_ROUTE", "IB_PYTHON",
+    "IB_QPS_PER_CONNECTION", "IB_PCI_RELAXED_ORDERING", "IB_ROUTE", "IB_PYTHON",
 )  # fmt: skip
-MOST_QUEUE_PAIRS = 32
+# The settings of NCCL's that hetccl follows.
+_FOLLOWED = (
+    "IB_HCA", "IB_GID_INDEX", "IB_SL", "IB_TC", "IB_TIMEOUT", "IB_QPS_PER_CONNECTION",
+    "IB_PCI_RELAXED_ORDERING", "IB_DISABLE",
+)  # fmt: skip
 # The routes to try for each value of HETCCL_IB_ROUTE, in order.
 _ROUTES = {
     "auto": (DMA_BUF, POINTER, HOST),
@@ -34,6 +38,7 @@ class Options:
     bulk_traffic_class: int
     timeout: int
     queue_pairs: int  # for each rail
+    is_relaxed: bool
     routes: tuple[str, ...]
     python: str
 
@@ -53,7 +58,8 @@ class Options:
             bulk_service_level=settings.number("IB_BULK_SL", 0, 15, default=level),
             bulk_traffic_class=settings.number("IB_BULK_TC", 0, 255, default=kind),
             timeout=_number("IB_TIMEOUT", 1, 31, default=20),
-            queue_pairs=_number("IB_QPS_PER_CONNECTION", 1, MOST_QUEUE_PAIRS, default=1),
+            queue_pairs=_number("IB_QPS_PER_CONNECTION", 1, 128, default=1),
+            is_relaxed=_number("IB_PCI_RELAXED_ORDERING", 0, 2, default=2) > 0,
             routes=_ROUTES[settings.choice("IB_ROUTE", list(_ROUTES))],
             python=settings.text("IB_PYTHON"),
         )
@@ -71,8 +77,22 @@ def is_from_nccl(name: str) -> bool:
     return bool(nccl_settings.text(name)) and not settings.text(name)
 
 
+def followed() -> list[str]:
+    """Each setting of NCCL's that is in force here, with its value."""
+    return [f"NCCL_{name}={nccl_settings.text(name)}" for name in _FOLLOWED if is_from_nccl(name)]
+
+
+def is_disabled_by_nccl() -> bool:
+    """Whether NCCL_IB_DISABLE keeps this rank off RDMA. hetccl's own settings outrank it."""
+    is_asked_for = (
+        settings.text("TRANSPORT").lower() == "rdma" or settings.text("REQUIRE_DIRECT") == "1"
+    )
+    number = nccl_settings.text("IB_DISABLE").partition("#")[0].strip()
+    return not is_asked_for and number.isdecimal() and int(number) != 0
+
+
 def _checked_list(listed: str) -> str:
-    nccl_settings.matches(listed, "")
+    nccl_settings.matches(listed, "", 1)
     return listed
 
 

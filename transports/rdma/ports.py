@@ -66,18 +66,36 @@ def names() -> list[str]:
 def find_ports(pci_address: str, options: Options) -> list[Port]:
     """The ports that HETCCL_IB_HCA allows, working or not. Raises LookupError if there are none."""
     every = sorted((SYSFS / "class/infiniband").glob("*/ports/*"), key=_natural_order)
-    allowed = [path for path in every if options.allows(path.parents[1].name, int(path.name))]
     if not every:
         raise LookupError("it has no RDMA device; load the NIC's driver, and ib_uverbs")
+    found = [_read_port(path, pci_address, options.gid_index) for path in every]
+    allowed = [port for port in found if options.allows(port.device, port.number)]
+    if is_from_nccl("IB_HCA"):
+        return _despite_nccls_list(found, allowed, options.hca)
     if not allowed:
-        names = ", ".join(f"{path.parents[1].name}:{path.name}" for path in every)
-        cause = f"IB_HCA={options.hca!r} selects none of {names}"
-        if not is_from_nccl("IB_HCA"):
-            raise LookupError(f"HETCCL_{cause}")
-        # One value is often set for a whole cluster, whose other hosts have other NICs.
-        warn_once(f"NCCL_{cause}, so it is not followed; HETCCL_IB_HCA overrides it")
-        allowed = every
-    return [_read_port(path, pci_address, options.gid_index) for path in allowed]
+        names = ", ".join(map(str, found))
+        raise LookupError(f"HETCCL_IB_HCA={options.hca!r} selects none of {names}")
+    return allowed
+
+
+def _despite_nccls_list(found: list[Port], allowed: list[Port], listed: str) -> list[Port]:
+    """The ports to choose from, when NCCL_IB_HCA allows only some of those that were found.
+
+    One list is often set for a whole cluster, and may have been written for other hosts' NICs.
+    """
+    best, best_allowed = (
+        max((p.gigabits for p in ports if not p.problem), default=0) for ports in (found, allowed)
+    )
+    cure = "set HETCCL_IB_HCA to choose"
+    if not allowed or (best and not best_allowed):
+        warn_once(f"NCCL_IB_HCA={listed!r} selects no working port, so hetccl ignores it; {cure}")
+        return found
+    if best > 2 * best_allowed:
+        warn_once(
+            f"NCCL_IB_HCA={listed!r} keeps hetccl to {best_allowed:g} Gb/s, though this host has a "
+            f"port of {best:g} Gb/s; {cure}"
+        )
+    return allowed
 
 
 def nearest(ports: Sequence[Port]) -> list[Port]:

@@ -15,7 +15,7 @@ from hetccl.errors import HetcclError
 
 from . import ports as sysfs
 from .client import Proxy, ProxyProcess, ProxyThread, start_with_any_python
-from .options import Options
+from .options import Options, followed
 from .ports import INFINIBAND, Port
 from .proxy.messages import CANNOT_OPEN, DMA_BUF, HOST, OLD_PYVERBS, POINTER, Message, VerbsError
 
@@ -32,6 +32,8 @@ class Advert(NamedTuple):
     route: str = HOST
     # How many queue pairs the rank wants on each rail.
     queue_pairs: int = 1
+    # The settings of NCCL's that the rank follows, for messages.
+    followed: Sequence[str] = ()
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Advert:
@@ -75,7 +77,7 @@ def probe(backend: Backend, options: Options) -> Findings:
             advert = _find_route(backend, proxy, sysfs.nearest(ports), options)
     except (LookupError, VerbsError) as error:
         return Findings(Advert(sysfs.has_devices(), problem=str(error)))
-    advert = advert._replace(queue_pairs=options.queue_pairs)
+    advert = advert._replace(queue_pairs=options.queue_pairs, followed=followed())
     on_thread = advert.route == POINTER
     start = partial(ProxyThread, proxy.pyverbs) if on_thread else partial(ProxyProcess, python)
     return Findings(advert, start, sysfs.missed(ports, advert.ports, options))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hetccl.bootstrap.peer_info import PeerInfo
-from hetccl.common import nccl_settings, settings
+from hetccl.common import settings
 from hetccl.common.log import warn_once
 from hetccl.device.contract import Backend
 from hetccl.link.contract import Remark, Transport, Uplink
@@ -17,7 +17,7 @@ from hetccl.link.link import Link, Meeting
 from . import ports
 from .examination import examine
 from .handshake import Handshake
-from .options import MOST_QUEUE_PAIRS, NAMES, Options
+from .options import NAMES, Options, is_disabled_by_nccl
 from .ports import INFINIBAND
 from .probe import Advert, probe
 from .proxy.messages import HOST, POINTER
@@ -26,6 +26,7 @@ from .sharing import SharedProxy
 
 _BYTES_A_RAIL = 4 << 20
 _MOST_SLOT_BYTES = 16 << 20
+_MOST_QUEUE_PAIRS = 32
 
 
 class RdmaTransport(Transport):
@@ -54,7 +55,7 @@ class RdmaTransport(Transport):
             self._options = replace(self._options, hca=f"={','.join(given)}")
         if wanted not in ("auto", self.name):
             return Advert(False, problem=f"it has HETCCL_TRANSPORT={wanted}")
-        if wanted == "auto" and nccl_settings.text("IB_DISABLE") not in ("", "0"):
+        if is_disabled_by_nccl():
             cure = "it has NCCL_IB_DISABLE set; HETCCL_TRANSPORT=rdma overrides that"
             return Advert(ports.has_devices(), problem=cure)
         advert, start, self._missed = probe(backend, self._options)
@@ -89,7 +90,9 @@ class RdmaTransport(Transport):
         if self._fabrics(one, other):
             return None
         sides = [f"{i} has {describe(a.ports)}" for i, a in zip(peer_infos, adverts, strict=True)]
-        return f"they share no fabric: {', and '.join(sides)}"
+        followed = ", ".join(dict.fromkeys(each for advert in adverts for each in advert.followed))
+        hint = f"; they follow {followed}, unless HETCCL_IB_* is set" if followed else ""
+        return f"they share no fabric: {', and '.join(sides)}{hint}"
 
     def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:
         return min(_BYTES_A_RAIL * len(self._fabrics(one, other)[0]), _MOST_SLOT_BYTES)
@@ -99,11 +102,11 @@ class RdmaTransport(Transport):
         proxies = self._proxies[os.getpid(), advert.route]
         options = self._options.for_bulk() if meeting.is_bulk else self._options
         handshake = Handshake(meeting, proxies, advert.route, options, self._dead_rails)
-        # The handshake takes each of a rail's queue pairs for a rail of its own.
+        # The handshake treats each queue pair as a separate rail.
         copies = max(advert.queue_pairs, self._advert(meeting.peer).queue_pairs)
         fabrics = self._fabrics(meeting.me, meeting.peer)
         link = handshake.link(
-            [rails * min(copies, MOST_QUEUE_PAIRS // len(rails)) for rails in fabrics]
+            [rails * min(copies, _MOST_QUEUE_PAIRS // len(rails)) for rails in fabrics]
         )
         if self._missed:
             used = ", ".join(map(str, advert.ports))

@@ -92,11 +92,7 @@ def _interfaces() -> Iterator[Remark]:
     if master := os.environ.get("MASTER_ADDR"):
         own = address.address_towards(master)
         yield Remark(f"the route to MASTER_ADDR={master} leaves from {own}")
-        if settings.text("SOCKET_IFNAME"):
-            return
-        if (chosen := address.default_address(master)) != own:
-            yield Remark(f"  but NCCL_SOCKET_IFNAME chooses {chosen}")
-        elif ip_address(own).is_loopback:
+        if ip_address(own).is_loopback and not settings.text("SOCKET_IFNAME"):
             yield Remark("  other hosts cannot reach that; for several, set HETCCL_SOCKET_IFNAME")
 
 

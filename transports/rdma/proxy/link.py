@@ -79,7 +79,7 @@ class ProxyLink:
             regions = {
                 nic: Regions(
                     page=register(nic, Memory(host.address, PAGE)),
-                    rings=register(nic, rings, relaxed=True),
+                    rings=register(nic, rings, relaxed=order["is_relaxed"]),
                     flush=register(nic, first_page, flushed=True) if self._flushes else None,
                 )
                 for nic in distinct
@@ -91,17 +91,24 @@ class ProxyLink:
 
     def connect(self, addresses: Sequence[Message], is_last_try: bool) -> None:
         """Connects the rails. `problems` then has None for each that is worth another try."""
+        # A timeout takes the kernel a second, so it stands for all queue pairs on the same path.
+        timed_out: dict[str, int | str] = {}
         for rail, theirs in zip(self.rails, addresses, strict=True):
-            if rail in self._proofs and self._proofs[rail] != _UNRESOLVED:
+            path = rail.port["path"]
+            if self._proofs.get(rail, _UNRESOLVED) != _UNRESOLVED:
                 continue
             try:
-                with explained(f"find a route {rail.port['path']}"):
-                    rail.connect(theirs)
-                self._proofs[rail] = 0
+                if path not in timed_out:
+                    with explained(f"find a route {path}"):
+                        rail.connect(theirs)
+                self._proofs[rail] = timed_out.get(path, 0)
             except VerbsError as error:
+                self._proofs[rail] = str(error)
                 # On RoCE, one lost ARP packet is enough for a timeout.
-                may_pass = error.errno == errno.ETIMEDOUT and not is_last_try
-                self._proofs[rail] = _UNRESOLVED if may_pass else str(error)
+                if error.errno == errno.ETIMEDOUT:
+                    self._proofs[rail] = timed_out[path] = (
+                        str(error) if is_last_try else _UNRESOLVED
+                    )
 
     def prove(self, indices: Sequence[int]) -> None:
         """Posts a test write on each of the given rails."""
@@ -179,7 +186,7 @@ def _explain(status: int, path: str) -> str:
     if status == _RETRY_EXCEEDED:
         return (
             f"RDMA retry exceeded {path}; check that the fabric joins the two, and HETCCL_IB_HCA "
-            "and HETCCL_IB_GID_INDEX; if it is congested, raise HETCCL_IB_TIMEOUT"
+            "and HETCCL_IB_GID_INDEX, or NCCL's; if it is congested, raise HETCCL_IB_TIMEOUT"
         )
     if status in _MEMORY_ERRORS:
         cure = "a NIC could not reach the memory; for a device's, check ACS and the IOMMU"

@@ -117,7 +117,7 @@ class Nic:
             )
         except TypeError:
             # Before version 44 it takes only a buffer that it has allocated itself.
-            raise VerbsError(f"{OLD_PYVERBS}; install that of rdma-core 44 or later") from None
+            raise VerbsError(f"{OLD_PYVERBS}; install pyverbs 44 or later") from None
 
     def close(self) -> None:
         self._context.close()

@@ -6,7 +6,7 @@ VERBS_DOUBLE is a JSON object, which besides `folder`, `sysfs` and `gpu` may hav
     dma_buf, peer_memory   whether device memory can be registered in that way
     needs_flush            writes to device memory stay unseen until a read that is not relaxed
     is_old                 dma-bufs are refused as by pyverbs before version 44
-    lost_arps              how many tries to connect each queue pair to a peer time out
+    lost_arps              how many of the first tries to connect to a peer time out
     blocked                device memory can be registered, and then not reached
     stalled                NICs that send nothing until the file `folder`/go exists
     hidden                 NICs that sysfs shows, but that cannot be opened

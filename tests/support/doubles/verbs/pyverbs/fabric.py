@@ -23,6 +23,7 @@ GID = str
 
 # Held while memory is touched, so that none is once its queue pair has been closed.
 _lock = threading.RLock()
+_timeouts = []
 
 
 class Context:
@@ -90,14 +91,16 @@ class SendWR:
 class QP:
     def __init__(self, pd, wanted, attributes):
         self._pd, self._wanted, self.qp_num = pd, wanted, secrets.randbits(24)
-        self._receives, self._posted, self._tries = deque(), queue.SimpleQueue(), 0
+        self._receives, self._posted = deque(), queue.SimpleQueue()
         # Requests stay in the send queue until a later completion is polled.
         self._queued, self._closed, self._listener = deque(), False, None
 
     def to_rts(self, attributes):
         assert not self._listener, "the queue pair is already connected"
-        self._tries += 1
-        if attributes.dest_qp_num != self.qp_num and self._tries <= SETTINGS.get("lost_arps", 0):
+        if attributes.dest_qp_num != self.qp_num and len(_timeouts) < SETTINGS.get("lost_arps", 0):
+            _timeouts.append(self.qp_num)
+            with open(Path(SETTINGS["sysfs"], "timeouts"), "a") as log:
+                log.write(f"{self.qp_num}\n")
             raise PyverbsError("Failed to modify QP state to RTR", errno.ETIMEDOUT)
         self._attributes, route = attributes, attributes.ah_attr.gr
         with open(Path(SETTINGS["folder"], "classes"), "a") as log:
