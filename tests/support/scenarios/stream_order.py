@@ -92,6 +92,9 @@ def calls_from_a_side_stream(rank):
     with streams.on_stream(streams.Stream()):
         blocking_calls(rank)
         async_calls(rank)
+        # A deferred call is ordered after its caller by an event of its own.
+        with open_receive(rank):
+            async_calls(rank)
 
 
 def calls_from_a_thread_on_another_card(rank):
