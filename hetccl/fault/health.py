@@ -212,7 +212,10 @@ class Health:
         elif cause == _core.MISMATCH:
             self.mismatch(rank)
         elif cause == _core.INTERRUPTED:
-            self.fail_here("was interrupted in a collective, by Ctrl-C or another signal")
+            self.fail_here(
+                "was interrupted in a collective by an exception from a signal handler, such as "
+                "Ctrl-C's KeyboardInterrupt"
+            )
         else:
             lost = f"{self.me} lost its link to {peer or 'its peers'}"
             # Wait longer than the peer does, so that the peer can settle on its own explanation and
