@@ -79,6 +79,15 @@ def test_a_device_is_reached_by_pointer_or_else_staged_with_one_warning(tmp_path
     assert re.search("rank 2 stages .*by dma-buf: .*ACS.* by pointer: .* nvidia-peermem", why)
 
 
+def test_a_fast_nic_that_alone_cannot_reach_the_device_is_named(tmp_path):
+    ranks = with_nics(forced("ab", "cuda:0 cuda:1"), tmp_path)
+    # The double gives a NIC of this name no dma-buf.
+    add_nic(tmp_path / "sysfs0", "irdma0", [("fe80::9", 1)], layer="InfiniBand", rate=400)
+    (_, stats, [warning]), (_, _, none) = run(with_warnings, ranks, init=False)
+    assert re.search("rank 0 uses only mlx5_0.*: port irdma0.* cannot reach the device", warning)
+    assert (stats["host_staged_bytes"], none) == (0, [])
+
+
 def test_auto_keeps_the_rails_that_work_and_else_falls_to_tcp(tmp_path):
     ranks = each_with(layout("abcd"), SMALL_BUFFERS)
     ranks[3]["HETCCL_IB_PYTHON"] = str(tmp_path / "python")

@@ -77,14 +77,29 @@ def probe(backend: Backend, options: Options) -> Findings:
             advert = _find_route(backend, proxy, sysfs.nearest(ports), options)
     except (LookupError, VerbsError) as error:
         return Findings(Advert(sysfs.has_devices(), problem=str(error)))
-    advert = advert._replace(queue_pairs=options.queue_pairs, followed=followed())
+    chosen = [port for port in advert.ports if not port.problem]
+    missed = sysfs.missed(ports, chosen, options) + _lost_to_the_route(advert.ports)
+    advert = advert._replace(ports=chosen, queue_pairs=options.queue_pairs, followed=followed())
     on_thread = advert.route == POINTER
     start = partial(ProxyThread, proxy.pyverbs) if on_thread else partial(ProxyProcess, python)
-    return Findings(advert, start, sysfs.missed(ports, advert.ports, options))
+    return Findings(advert, start, missed)
+
+
+def _lost_to_the_route(ports: Sequence[Port]) -> list[str]:
+    """The problems of fast ports that work, but cannot reach the device as the others do."""
+    fastest = max(port.gigabits for port in ports)
+    return [
+        f"port {port} cannot reach the device's memory: {port.problem}"
+        for port in ports
+        if port.problem and 2 * port.gigabits >= fastest
+    ]
 
 
 def _find_route(backend: Backend, proxy: Proxy, ports: list[Port], options: Options) -> Advert:
-    """Tries to reach device memory by dma-buf, and then by its address. Failing both, stages."""
+    """Tries to reach device memory by dma-buf, and then by its address. Failing both, stages.
+
+    The advert holds all of `ports`, with `problem` set on those that cannot take its route.
+    """
     if not isinstance(backend, RdmaBackend):
         why = f"a NIC cannot register {backend.device_type} memory, and no setting changes that"
         return Advert(True, ports, why if isinstance(backend, DeviceBackend) else "")
@@ -93,7 +108,7 @@ def _find_route(backend: Backend, proxy: Proxy, ports: list[Port], options: Opti
         # A route counts only if one of the fastest ports can use it, and not just a management NIC.
         tried = _tried(through, ports, options, **sample)
         _require_one([port for port in tried if port.gigabits == max(p.gigabits for p in ports)])
-        return [port for port in tried if not port.problem]
+        return tried
 
     def by_dma_buf(block: Tensor) -> list[Port]:
         with backend.dma_buf(block) as (fd, offset):
