@@ -45,6 +45,7 @@ def every_collective(rank):
     return scenarios.every_collective(rank, (1, 10_007), [torch.bfloat16, torch.int16])
 
 
+@pytest.mark.slow
 @at_both_paces
 def test_every_collective_goes_over_ipc_without_staging(on_acme, pace):
     results = run(

@@ -69,6 +69,7 @@ def what_hccl_lacks_and_the_rest(rank):
     return suite.digest.hexdigest(), hetccl.stats()
 
 
+@pytest.mark.slow
 @at_both_paces
 def test_nccl_rccl_and_hccl_in_one_group(tmp_path, pace):
     ranks = found_by_vendor("cuda:0 rocm:2 ascend:4 cuda:1 rocm:3 ascend:5", transport="rdma")

@@ -65,6 +65,7 @@ def test_a_new_start_uses_nothing_that_earlier_ones_left_in_the_store(late):
     run(one_generation, ranks, store.port, "", late, init=False, limit=20)
 
 
+@pytest.mark.slow
 def test_a_rank_that_missed_a_failed_start_is_first_at_the_next():
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     (raised,), _ = outcomes(

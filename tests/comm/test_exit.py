@@ -10,9 +10,8 @@ from support.scenarios import same
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 
-@pytest.mark.parametrize(
-    "method", ["fork", *(pytest.param(m, marks=pytest.mark.slow) for m in ("spawn", "forkserver"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_threads_and_exit_handlers_may_make_the_last_calls(method, tmp_path):
     subprocess.run([sys.executable, exits.__file__, tmp_path, method], check=True, timeout=120)
     notes = ["thread-0", "thread-1", "received"]

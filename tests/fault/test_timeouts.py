@@ -85,9 +85,9 @@ def one_freezes(rank, victim):
     assert error.ranks == (victim,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("victim", "settings"),
-    [(0, {"transport": "tcp"}), pytest.param(4, {"library": "gloo"}, marks=pytest.mark.slow)],
+    ("victim", "settings"), [(0, {"transport": "tcp"}), (4, {"library": "gloo"})]
 )
 def test_a_short_freeze_is_no_failure_and_a_long_one_is_named_on_every_rank(victim, settings):
     run(one_freezes, layout("aaabbb", **settings), victim)

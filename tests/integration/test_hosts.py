@@ -132,8 +132,9 @@ def cut_off(launch, hosts):
     assert error.ranks == far
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
-@pytest.mark.parametrize("domains", ["aba", pytest.param("aaa", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("domains", ["aba", "aaa"])
 def test_each_side_of_a_cut_link_names_the_other(hosts, domains):
     run(cut_off, layout(domains), hosts, init=False, limit=25)
 
