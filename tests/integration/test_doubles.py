@@ -141,3 +141,21 @@ def test_ranks_that_enter_the_library_in_different_orders_deadlock_until_it_is_a
     ranks = [{**own, library.ProcessGroupNCCL.watchdog_setting: "0"} for own in ranks]
     results = run(in_opposite_orders, ranks, init=False)
     assert results == [(True, [0, 1, 0, 1]), (True, [0, 1, 1, 0])]
+
+
+def receives_from_a_silent_peer(launch):
+    store = dist.TCPStore("127.0.0.1", launch.port)
+    nccl = library.ProcessGroupNCCL(store, launch.rank, 2, SimpleNamespace(_timeout=NEVER))
+    nccl.enter(streams.thread.stream, "connect", lambda: None)
+    if launch.rank == 0:
+        threading.Timer(0.1, nccl.abort).start()
+        with pytest.raises(RuntimeError, match="was aborted"):
+            nccl.transfer({}, {1: torch.empty(9)})
+        store.set("ended", "")
+    store.wait(["ended"])
+
+
+def test_an_abort_ends_a_receive_whose_peer_never_sends():
+    ranks = on_doubles(layout("aa"), "cuda:0 cuda:1")
+    ranks = [{**own, library.ProcessGroupNCCL.watchdog_setting: "0"} for own in ranks]
+    run(receives_from_a_silent_peer, ranks, init=False, limit=10)

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import os
+import threading
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from types import SimpleNamespace
@@ -154,9 +156,26 @@ class ProcessGroupNCCL(Library):
     def transfer(self, sends, receives):
         if self.rank in sends:
             receives.pop(self.rank).copy_(sends.pop(self.rank))
-        works = [self._gloo.send([tensor], peer, 0) for peer, tensor in sends.items()]
-        for work in works + [self._gloo.recv([out], peer, 0) for peer, out in receives.items()]:
-            work.wait()
+        # Gloo's sends and receives cannot be polled or cancelled. So a thread waits for them, and
+        # they use copies, since after an abort they outlive the caller's buffers.
+        landed = {peer: torch.empty_like(out) for peer, out in receives.items()}
+        works = [self._gloo.send([tensor.clone()], peer, 0) for peer, tensor in sends.items()]
+        works += [self._gloo.recv([out], peer, 0) for peer, out in landed.items()]
+        ended = Future()
+
+        def wait_for_all():
+            try:
+                ended.set_result([work.wait() for work in works])
+            except RuntimeError as error:
+                ended.set_exception(error)
+
+        threading.Thread(target=wait_for_all, name="double-transfer", daemon=True).start()
+        while not wait([ended], timeout=0.05).done:
+            if self.aborted:
+                raise RuntimeError("the communicator was aborted")
+        ended.result()
+        for peer, out in receives.items():
+            out.copy_(landed[peer])
 
     def shutdown(self):
         nccl.communicators.pop(id(self), None)
