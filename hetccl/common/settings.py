@@ -5,9 +5,10 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from .. import _core
 from .constants import DEVICE_MEMORY, HOST_MEMORY
@@ -21,6 +22,8 @@ _NAMES = (
 )  # fmt: skip
 _WIRE_DTYPES = {"none": "none", "bf16": "bf16", "bfloat16": "bf16"}
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+T = TypeVar("T")
 
 
 def parse_bytes(size: str) -> int:
@@ -91,8 +94,8 @@ class Settings:
             require_direct=choice("REQUIRE_DIRECT", ["0", "1"]) == "1",
             debug=choice("DEBUG", ["warn", "info"]) == "info",
             secret=text("SECRET"),
-            device_memory=_size("DEVICE_MEMORY", DEVICE_MEMORY),
-            host_memory=_size("HOST_MEMORY", HOST_MEMORY),
+            device_memory=parsed("DEVICE_MEMORY", parse_bytes, DEVICE_MEMORY),
+            host_memory=parsed("HOST_MEMORY", parse_bytes, HOST_MEMORY),
             threads=number("THREADS", 1, 64, default=0),
             sockets=number("SOCKETS", 1, _core.MAX_SOCKETS, default=0),
             dump_folder=dump_folder(),
@@ -116,11 +119,17 @@ def text(name: str) -> str:
     return os.environ.get(f"HETCCL_{name}", "").strip()
 
 
-def dump_folder() -> Path | None:
+def parsed(name: str, parse: Callable[[str], T], default: T) -> T:
+    """HETCCL_`name` as `parse` reads it, or `default` if it is unset. An error names it."""
+    given = text(name)
     try:
-        return parse_path(text("DUMP_DIR")).absolute() if text("DUMP_DIR") else None
+        return parse(given) if given else default
     except ValueError as error:
-        raise ValueError(f"HETCCL_DUMP_DIR={error}") from None
+        raise ValueError(f"HETCCL_{name}={error}") from None
+
+
+def dump_folder() -> Path | None:
+    return parsed("DUMP_DIR", lambda given: parse_path(given).absolute(), None)
 
 
 def choice(name: str, choices: list[str]) -> str:
@@ -131,16 +140,6 @@ def choice(name: str, choices: list[str]) -> str:
     return value
 
 
-def _size(name: str, default: int) -> int:
-    try:
-        return parse_bytes(text(name) or str(default))
-    except ValueError as error:
-        raise ValueError(f"HETCCL_{name}={error}") from None
-
-
 def number(name: str, least: int, most: int, default: int) -> int:
     """The value of HETCCL_`name` as an integer from `least` to `most`."""
-    try:
-        return parse_number(text(name), least, most) if text(name) else default
-    except ValueError as error:
-        raise ValueError(f"HETCCL_{name}={error}") from None
+    return parsed(name, lambda given: parse_number(given, least, most), default)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from support.doubles import launch_order, library, streams
 from support.doubles.queues import Queues
-from support.harness import layout, on_doubles, run, running_late
+from support.harness import each_with, layout, on_doubles, run, running_late
 from support.scenarios import same, values
 
 from hetccl.device.contract import NEVER
@@ -138,7 +138,7 @@ def in_opposite_orders(launch):
 
 def test_ranks_that_enter_the_library_in_different_orders_deadlock_until_it_is_aborted():
     ranks = running_late(on_doubles(layout("aa"), "cuda:0 cuda:1"))
-    ranks = [{**own, library.ProcessGroupNCCL.watchdog_setting: "0"} for own in ranks]
+    ranks = each_with(ranks, {library.ProcessGroupNCCL.watchdog_setting: "0"})
     results = run(in_opposite_orders, ranks, init=False)
     assert results == [(True, [0, 1, 0, 1]), (True, [0, 1, 1, 0])]
 
@@ -157,5 +157,5 @@ def receives_from_a_silent_peer(launch):
 
 def test_an_abort_ends_a_receive_whose_peer_never_sends():
     ranks = on_doubles(layout("aa"), "cuda:0 cuda:1")
-    ranks = [{**own, library.ProcessGroupNCCL.watchdog_setting: "0"} for own in ranks]
+    ranks = each_with(ranks, {library.ProcessGroupNCCL.watchdog_setting: "0"})
     run(receives_from_a_silent_peer, ranks, init=False, limit=10)

@@ -44,10 +44,7 @@ class Options:
 
     @classmethod
     def from_environment(cls) -> Options:
-        try:
-            hca = _checked_list(settings.text("IB_HCA"))
-        except ValueError as error:
-            raise ValueError(f"HETCCL_IB_HCA={error}") from None
+        hca = settings.parsed("IB_HCA", _checked_list, "")
         return cls(
             hca=hca or nccl_settings.default("IB_HCA", _checked_list, ""),
             gid_index=_number("IB_GID_INDEX", -1, 255, default=-1),
@@ -87,7 +84,7 @@ def is_disabled_by_nccl() -> bool:
     is_asked_for = (
         settings.text("TRANSPORT").lower() == "rdma" or settings.text("REQUIRE_DIRECT") == "1"
     )
-    number = nccl_settings.text("IB_DISABLE").partition("#")[0].strip()
+    number = _without_comment(nccl_settings.text("IB_DISABLE"))
     return not is_asked_for and number.isdecimal() and int(number) != 0
 
 
@@ -96,10 +93,15 @@ def _checked_list(listed: str) -> str:
     return listed
 
 
+def _without_comment(number: str) -> str:
+    """A number as NCCL reads it, which stops at a comment."""
+    return number.partition("#")[0].strip()
+
+
 def _number(name: str, least: int, most: int, default: int) -> int:
     def parse(given: str) -> int:
-        # NCCL stops reading a number at a comment, and takes -1 to mean that the setting is unset.
-        digits = given.partition("#")[0].strip()
+        # NCCL takes -1 to mean that the setting is unset.
+        digits = _without_comment(given)
         return default if digits == "-1" else settings.parse_number(digits, least, most)
 
     if settings.text(name):
