@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import scenarios
-from support.doubles.nics import with_nics
+from support.doubles.nics import add_nic, with_nics
 from support.harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
+from support.scenarios.rdma_scenarios import with_warnings
 
 import hetccl
 from hetccl.planner import choice
@@ -61,6 +62,16 @@ def test_a_file_gives_each_rank_its_rdma_nic_and_its_share(tmp_path):
     sent = [own["cross_domain_bytes_sent"] / 480_000 for own in stats]
     assert [re.search(r"mlx5_.", own["rails"])[0] for own in stats] == ["mlx5_0", "mlx5_1"] * 2
     assert sent == pytest.approx([0.25, 0.75] * 2, rel=1e-3)
+
+
+def test_a_files_nics_are_not_taken_for_nccls_list(tmp_path):
+    content = "{version: 1, domains: {a: {ranks: 0, nics: slow0}, b: {ranks: 1, nics: slow0}}}"
+    ranks = each_with(layout("ab", transport="rdma"), {"NCCL_IB_HCA": "mlx5"})
+    ranks = under(tmp_path, content, with_nics(ranks, tmp_path))
+    for rank in range(2):
+        add_nic(tmp_path / f"sysfs{rank}", "slow0", [(f"203.0.113.{rank + 1}", 2)], rate=25)
+    for stats, _, warnings in run(with_warnings, ranks, sent_by_an_all_reduce, init=False):
+        assert "slow0" in stats["rails"] and warnings == []
 
 
 @pytest.mark.parametrize(

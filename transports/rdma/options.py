@@ -31,6 +31,7 @@ class Options:
     """The parsed settings; docs/rdma.md describes each."""
 
     hca: str
+    is_hca_from_nccl: bool
     gid_index: int  # -1 chooses the best GID
     service_level: int
     traffic_class: int
@@ -47,6 +48,7 @@ class Options:
         hca = settings.parsed("IB_HCA", _checked_list, "")
         return cls(
             hca=hca or nccl_settings.default("IB_HCA", _checked_list, ""),
+            is_hca_from_nccl=is_from_nccl("IB_HCA"),
             gid_index=_number("IB_GID_INDEX", -1, 255, default=-1),
             service_level=(level := _number("IB_SL", 0, 15, default=0)),
             traffic_class=(kind := _number("IB_TC", 0, 255, default=0)),

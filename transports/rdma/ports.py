@@ -70,7 +70,7 @@ def find_ports(pci_address: str, options: Options) -> list[Port]:
         raise LookupError("it has no RDMA device; load the NIC's driver, and ib_uverbs")
     found = [_read_port(path, pci_address, options.gid_index) for path in every]
     allowed = [port for port in found if options.allows(port.device, port.number)]
-    if is_from_nccl("IB_HCA"):
+    if options.is_hca_from_nccl:
         return _despite_nccls_list(found, allowed, options.hca)
     if not allowed:
         names = ", ".join(map(str, found))

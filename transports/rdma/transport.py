@@ -52,7 +52,8 @@ class RdmaTransport(Transport):
     def advertise(self, backend: Backend, wanted: str, nics: Sequence[str] = ()) -> Any:
         self._options = Options.from_environment()
         if not settings.text("IB_HCA") and (given := [nic for nic in nics if nic in self.nics()]):
-            self._options = replace(self._options, hca=f"={','.join(given)}")
+            hca = f"={','.join(given)}"
+            self._options = replace(self._options, hca=hca, is_hca_from_nccl=False)
         if wanted not in ("auto", self.name):
             return Advert(False, problem=f"it has HETCCL_TRANSPORT={wanted}")
         if is_disabled_by_nccl():
