@@ -57,7 +57,9 @@ def test_a_stand_in_outlives_a_wait_on_another_stream():
 
 def able_to_abort(rank):
     dist.group.WORLD.communicator.backend.can_abort = True
-    stream_order.async_calls(rank)
+    # A missing wait shows only if the caller outruns the call's last step, in about half the runs.
+    for _ in range(8):
+        stream_order.async_calls(rank)
 
 
 @slow
