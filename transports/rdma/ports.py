@@ -98,13 +98,18 @@ def _despite_nccls_list(found: list[Port], allowed: list[Port], listed: str) -> 
     return allowed
 
 
+def fast_among(ports: Sequence[Port]) -> list[Port]:
+    """The ports that have at least half the rate of the fastest."""
+    return [port for port in ports if 2 * port.gigabits >= max(p.gigabits for p in ports)]
+
+
 def nearest(ports: Sequence[Port]) -> list[Port]:
     """The working ports nearest to the device: InfiniBand's first, and then Ethernet's."""
     chosen: list[Port] = []
     for infiniband in (True, False):
         alike = [p for p in ports if not p.problem and (INFINIBAND in p.gids) == infiniband]
         # Slow ports are dropped first, since a management NIC can be nearer than the fast NICs.
-        fast = [port for port in alike if 2 * port.gigabits >= max(p.gigabits for p in alike)]
+        fast = fast_among(alike)
         best = max(((port.near, port.depth) for port in fast), default=None)
         chosen += [port for port in fast if (port.near, port.depth) == best][:_MOST_PORTS]
     return chosen

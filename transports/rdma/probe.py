@@ -87,11 +87,10 @@ def probe(backend: Backend, options: Options) -> Findings:
 
 def _lost_to_the_route(ports: Sequence[Port]) -> list[str]:
     """The problems of fast ports that work, but cannot reach the device as the others do."""
-    fastest = max(port.gigabits for port in ports)
     return [
         f"port {port} cannot reach the device's memory: {port.problem}"
-        for port in ports
-        if port.problem and 2 * port.gigabits >= fastest
+        for port in sysfs.fast_among(ports)
+        if port.problem
     ]
 
 
