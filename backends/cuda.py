@@ -108,8 +108,11 @@ class CudaBackend(GpuBackend):
     def enter_thread(self) -> None:
         checked(self._driver.cuCtxSetCurrent(self._context))
         # In the default mode, this thread's calls would invalidate another thread's graph capture.
-        relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        checked(self._driver.cuThreadExchangeStreamCaptureMode(relaxed))
+        self._exchange_capture_mode(gpu.CAPTURE_RELAXED)
+
+    def _exchange_capture_mode(self, mode: int) -> int:
+        given = self._driver.CUstreamCaptureMode(mode)
+        return int(checked(self._driver.cuThreadExchangeStreamCaptureMode(given)))
 
     @contextmanager
     def active(self) -> Iterator[None]:

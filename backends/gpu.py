@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import copy
 import os
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -19,6 +21,7 @@ import torch.distributed as dist
 from hetccl.backend import IpcBackend, RdmaBackend
 from hetccl.common import torch_internals
 from hetccl.device.contract import NEVER, Event, Joining, Stream
+from hetccl.device.graph import follow_graphs
 from hetccl.device.memory import PAGE, HostMemory
 from hetccl.device.native_call import DriverCalls, LibraryCalls
 from hetccl.device.stream import WrappedStream
@@ -33,6 +36,7 @@ PORTABLE_AND_MAPPED = 3
 LAZY_PEER_ACCESS = 1
 NON_BLOCKING = 1
 HIGH_PRIORITY = -1
+CAPTURE_RELAXED = 2
 IPC_HANDLE_BYTES = 64
 
 # torch reads these variables when it creates a ProcessGroupNCCL. Left on, they would end the
@@ -68,6 +72,7 @@ class GpuBackend(IpcBackend, RdmaBackend):
     def __init__(self, index: int | None, rank: int) -> None:
         super().__init__(index, rank)
         self._queries = torch_internals.GpuQueries()
+        follow_graphs(torch.cuda.CUDAGraph)
         self._callers_streams: dict[int, Stream] = {}
         # NCCL accepts several ranks on one GPU if it is told to, or takes them for different hosts.
         shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
@@ -159,6 +164,30 @@ class GpuBackend(IpcBackend, RdmaBackend):
     def wait_event(self, event: Event) -> None:
         self.callers_stream().wait_event(event)
 
+    def lasting_memory(self, nbytes: int) -> torch.Tensor:
+        # The caller's thread may be allocating from a pool in which hetccl must keep no memory,
+        # as torch.compile's is while it warms a graph up.
+        stream, allocate = self.callers_stream(), super().lasting_memory
+        made: Future[torch.Tensor] = Future()
+
+        def on_another_thread() -> None:
+            try:
+                with self.active(), stream.current():
+                    made.set_result(allocate(nbytes))
+            except Exception as error:
+                made.set_exception(error)
+
+        threading.Thread(target=on_another_thread, daemon=True).start()
+        return made.result()
+
+    @contextmanager
+    def beside_capture(self) -> Iterator[None]:
+        before = self._exchange_capture_mode(CAPTURE_RELAXED)
+        try:
+            yield
+        finally:
+            self._exchange_capture_mode(before)
+
     def pinned(self, memory: HostMemory) -> AbstractContextManager[int]:
         return self._held(lambda: self._pin(memory), lambda _: self._unpin(memory))
 
@@ -167,6 +196,10 @@ class GpuBackend(IpcBackend, RdmaBackend):
     @abstractmethod
     def _new_stream(self) -> int:
         """Creates a non-blocking stream of high priority, and returns its handle."""
+
+    @abstractmethod
+    def _exchange_capture_mode(self, mode: int) -> int:
+        """Sets which calls this thread may make during a capture, and returns the old mode."""
 
     @abstractmethod
     def _wrap(self, stream: torch.cuda.Stream) -> Stream: ...

@@ -111,7 +111,11 @@ class RocmBackend(GpuBackend):
     def enter_thread(self) -> None:
         super().enter_thread()
         # In the default mode, this thread's calls would invalidate another thread's graph capture.
-        self._hip.call("hipThreadExchangeStreamCaptureMode", byref(c_int(hip.CAPTURE_RELAXED)))
+        self._exchange_capture_mode(gpu.CAPTURE_RELAXED)
+
+    def _exchange_capture_mode(self, mode: int) -> int:
+        self._hip.call("hipThreadExchangeStreamCaptureMode", byref(exchanged := c_int(mode)))
+        return exchanged.value
 
     def segments(self) -> Segments | None:
         # Only the kernels can work on a peer's memory, for which torch has no tensor.

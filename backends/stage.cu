@@ -1,5 +1,5 @@
-// The kernels with which a device carries out one batch of a plan's steps, on NVIDIA and AMD alike.
-// Each takes a table, which hetccl/csrc/table.c fills. Any address may be in pinned host memory.
+// The kernel with which a device carries out a plan's steps, on NVIDIA and AMD alike. It takes a
+// table, which hetccl/csrc/table.c fills. Any address may be in pinned host memory.
 
 typedef unsigned long long Word;
 
@@ -7,9 +7,16 @@ typedef unsigned long long Word;
 enum Format { FLOAT32, BFLOAT16, FLOAT16, INT32, INT64 };
 enum Op { SUM, PRODUCT, MIN, MAX, BAND, BOR, BXOR };
 
+// table.h describes these three, and the entries of each kind of section.
+enum Section { FOLDS, WAITS, HAND_OVERS, FINISH, STORES };
+enum Base { PROGRESS, CALL_NUMBER, STAMP };
+
 struct Table {
     unsigned format, op;
-    unsigned entries, unused;
+    unsigned first, end;
+    unsigned progress, unused;
+    Word *bases;
+    volatile unsigned *alarm;
     Word words[TABLE_WORDS];
 };
 
@@ -17,28 +24,46 @@ struct Table {
 #define __grid_constant__
 #endif
 
+#ifndef SPIN_UNTIL
+#define SPIN_UNTIL(condition) while (!(condition))
+#endif
+
 // A loop over some of a fold's operands. Unrolled, such loops would take seconds to compile.
 #define OPERANDS(operand, first, end) \
     _Pragma("unroll 1") for (unsigned operand = first; operand < end; operand++)
 
-// One entry of hetccl_fold's table. Its word has the count in the low half, and then the index of
+// In a graph, the top 16 bits of a word may name a base and a message; see `relative` in table.h.
+__device__ Word *base_of(const Table &table, Word word) { return table.bases + (word >> 50); }
+
+__device__ unsigned number_in(const Table &table, Word word) {
+    return word >> 50 ? word + *base_of(table, word) : word;
+}
+
+// The address of a slot or of its descriptor. A `stride` of 0 stands for the size of a slot.
+__device__ Word address_in(const Table &table, Word word, unsigned stride = 0) {
+    if (!table.bases || !(word >> 50)) return word;
+    Word base = *base_of(table, word), slot = ((word >> 48) + base) % RING_SLOTS;
+    return (word << 16 >> 16) + slot * (stride ? stride : base >> 32);
+}
+
+// One entry of a section of folds. Its word has the count in the low half, and then the index of
 // its operands' words (16 bits), and the numbers of sources and of operands (8 bits each).
 //
 // A copy has 0 for its sources, and counts bytes. A reduction has a second word for each operand,
 // with a source's factor in the low half. The high half says whether the operand is halved: float32
 // data held as bfloat16, for HETCCL_WIRE_DTYPE.
 struct Fold {
+    const Table &table;
     const Word *addresses;
     unsigned count, sources, operands;
 
-    __device__ Fold(const Table &table, unsigned entry) {
-        Word word = table.words[entry];
+    __device__ Fold(const Table &table, Word word) : table(table) {
         addresses = table.words + (word >> 32 & 0xFFFF);
         count = word, sources = word >> 48 & 0xFF, operands = word >> 56;
     }
     template <typename T>
     __device__ T *at(unsigned operand) const {
-        return (T *)addresses[operand];
+        return (T *)address_in(table, addresses[operand]);
     }
     __device__ float factor(unsigned operand) const {
         return __uint_as_float(addresses[operands + operand]);
@@ -48,7 +73,7 @@ struct Fold {
     }
     __device__ bool is_aligned(unsigned bytes) const {
         Word bits = 0;
-        OPERANDS (operand, 0, operands) bits |= addresses[operand];
+        OPERANDS (operand, 0, operands) bits |= (Word)at<char>(operand);
         return bits % bytes == 0;
     }
 };
@@ -81,8 +106,8 @@ __device__ T fetch(const T *from) {
 #endif
 }
 
-__device__ unsigned first_index() { return blockIdx.x * THREADS + threadIdx.x; }
-__device__ unsigned index_stride() { return gridDim.x * THREADS; }
+__device__ unsigned first_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ unsigned index_stride() { return gridDim.x * blockDim.x; }
 
 // Copies the units from `first` to `end`. Each thread keeps several loads in flight.
 template <typename Unit>
@@ -260,11 +285,8 @@ __device__ void reduce_all(const Fold &fold, const Table &table) {
         One::reduce(fold, table, index);
 }
 
-// Carries out copies and reductions. Each row of the grid takes one. Asking for only two blocks on
-// a multiprocessor leaves each thread enough registers.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    hetccl_fold(const __grid_constant__ Table table) {
-    Fold fold(table, blockIdx.y);
+__device__ void run_fold(const Table &table, Word word) {
+    Fold fold(table, word);
     if (!fold.sources)
         copy_all(fold);
     else if (table.format == FLOAT32)
@@ -277,26 +299,74 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         reduce_all<8, Floats<8>, Floats<1>>(fold, table);
 }
 
-// Ends once many counters have reached their targets. An entry is a counter's address and its
-// target. The grid is one warp, which leaves its multiprocessor to other kernels.
-extern "C" __global__ void __launch_bounds__(WARP)
-    hetccl_wait(const __grid_constant__ Table table) {
-    for (unsigned entry = threadIdx.x; entry < table.entries; entry += WARP) {
-        const volatile unsigned *counter = (const unsigned *)table.words[2 * entry];
-        unsigned target = table.words[2 * entry + 1];
-        while ((int)(*counter - target) < 0) {
-        }
-    }
+__device__ bool reached(unsigned counter, unsigned target) { return (int)(counter - target) >= 0; }
+
+// Orders later loads after a counter's. On NVIDIA `fetch` uses no cache, so a barrier is enough.
+__device__ void acquire() {
+#ifdef __HIP__
     __threadfence_system();
+#endif
 }
 
-// Hands many slots over. An entry has the arguments of table_add_hand_over, in their order.
-extern "C" __global__ void __launch_bounds__(THREADS)
-    hetccl_hand_over(const __grid_constant__ Table table) {
-    if (threadIdx.x >= table.entries) return;
-    const Word *entry = table.words + 5 * threadIdx.x;
-    Word header = entry[4] ? entry[3] >> 32 << 32 | *(const unsigned *)entry[4] : entry[3];
-    if (entry[2]) *(volatile Word *)entry[2] = header;
-    __threadfence_system();
-    *(volatile unsigned *)entry[0] = entry[1];
+// To read a counter takes a trip over PCIe. So a graph remembers how far the peer had drained a
+// channel, which usually leaves room for its next few messages.
+__device__ void wait(const Table &table, const Word *entry) {
+    const volatile unsigned *counter = (const unsigned *)entry[0];
+    unsigned target = number_in(table, entry[1]), seen;
+    Word *remembered = entry[1] >> 32 & 1 ? base_of(table, entry[1]) + 1 : nullptr;
+    if (remembered && reached(*remembered, target)) return;
+    SPIN_UNTIL(reached(seen = *counter, target));
+    if (remembered) *remembered = seen;
+    acquire();
+}
+
+__device__ void hand_over(const Table &table, const Word *entry) {
+    if (entry[2]) {
+        Word header = entry[4] ? entry[3] >> 32 << 32 | *(const unsigned *)entry[4] : entry[3];
+        if (table.bases) header += table.bases[STAMP] << 32;
+        *(volatile Word *)address_in(table, entry[2], DESCRIPTOR_STRIDE) = header;
+    }
+    if (entry[1] >> 32 & 1) __threadfence_system();
+    *(volatile unsigned *)entry[0] = number_in(table, entry[1]);
+}
+
+__device__ void finish(const Table &table, const Word *entry) {
+    __threadfence();
+    *(volatile unsigned *)entry[0] = number_in(table, entry[1]);
+    if (table.bases) table.bases[PROGRESS] = table.progress + 1;
+}
+
+// A replay that the host did not announce has the bases of an earlier one. It would take old
+// messages for new ones, so it must do nothing at all.
+__device__ bool is_unannounced(const Table &table) {
+    if (!table.bases || table.bases[PROGRESS] == table.progress) return false;
+    if (!threadIdx.x) table.bases[PROGRESS] = 0, *table.alarm = 1;
+    return true;
+}
+
+// Carries out the table's sections in turn. The grid is one block, unless there is only a section
+// of folds, of which each row then takes one. Asking for only two blocks on a multiprocessor leaves
+// each thread enough registers.
+extern "C" __global__ void __launch_bounds__(FOLDING_THREADS, 2)
+    hetccl_steps(const __grid_constant__ Table table) {
+    if (is_unannounced(table)) return;
+#pragma unroll 1
+    for (unsigned at = table.first; at != table.end; at = table.words[at] >> 32) {
+        if (at != table.first) __syncthreads();
+        unsigned kind = table.words[at] & 0xFFFF, entries = table.words[at] >> 16 & 0xFFFF;
+        const Word *words = table.words + at + 1;
+        if (kind == FOLDS) {
+#pragma unroll 1
+            for (unsigned entry = blockIdx.y; entry < entries; entry += gridDim.y)
+                run_fold(table, words[entry]);
+            continue;
+        }
+#pragma unroll 1
+        for (unsigned entry = threadIdx.x; entry < entries; entry += blockDim.x) {
+            if (kind == WAITS) wait(table, words + 2 * entry);
+            if (kind == HAND_OVERS) hand_over(table, words + 5 * entry);
+            if (kind == FINISH) finish(table, words);
+            if (kind == STORES) *(Word *)words[2 * entry] = words[2 * entry + 1];
+        }
+    }
 }

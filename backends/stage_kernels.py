@@ -1,4 +1,4 @@
-"""Builds the kernels of stage.cu for a GPU, with its vendor's compiler and driver."""
+"""Builds the kernels of stage.cu and transfers.cu, with a GPU vendor's compiler and driver."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from hetccl import _core
 from hetccl.common.log import warn_once
 from hetccl.device.native_call import Given, Hole, Kernels, NativeCall
 
-_THREADS, _WARP = 512, 32
-OPTIONS = (
-    "-std=c++17", f"-DTHREADS={_THREADS}", f"-DWARP={_WARP}", f"-DTABLE_WORDS={_core.TABLE_WORDS}",
+_CONSTANTS = (
+    "FOLDING_THREADS", "TABLE_WORDS", "RING_SLOTS", "COUNTER_BYTES", "DESCRIPTOR_STRIDE",
+    "TRANSFER_THREADS", "MOST_CAPTURED_TRANSFERS", "PLACEMENT_BYTES",
 )  # fmt: skip
-# Each kernel's threads in a block, in the order of the fields of `Kernels`.
-THREADS = {"hetccl_fold": _THREADS, "hetccl_wait": _WARP, "hetccl_hand_over": _THREADS}
+OPTIONS = "-std=c++17", *(f"-D{name}={getattr(_core, name)}" for name in _CONSTANTS)
+FILES = "stage.cu", "transfers.cu"
+# In the order of the fields of `Kernels`.
+NAMES = "hetccl_steps", "hetccl_transfers"
 _DTYPES = "float32", "bfloat16", "float16", "int32", "int64"
 _OPS = "sum", "product", "min", "max", "band", "bor", "bxor"
 
@@ -23,7 +25,7 @@ Loader = Callable[[bytes, Sequence[str], Sequence[str]], Mapping[str, int]]
 
 
 def source() -> bytes:
-    return Path(__file__).with_name("stage.cu").read_bytes()
+    return b"".join(Path(__file__).with_name(name).read_bytes() for name in FILES)
 
 
 def stage_kernels(load: Loader, launch: NativeCall) -> Kernels | None:
@@ -32,13 +34,10 @@ def stage_kernels(load: Loader, launch: NativeCall) -> Kernels | None:
     `launch` is a function that takes the arguments of `cuLaunchKernel`.
     """
     try:
-        handles = load(source(), OPTIONS, list(THREADS))
+        handles = load(source(), OPTIONS, NAMES)
     except (ImportError, RuntimeError) as error:
         warn_once(f"hetccl cannot build its kernels ({error}), so torch's slower ones are used")
         return None
-    grid, rest = (Given(0), Given(1), 1), (1, 1, 0, Hole.STREAM, Given(2), 0)
-    fold, wait, hand_over = (
-        launch._replace(arguments=(handles[name], *grid, threads, *rest))
-        for name, threads in THREADS.items()
-    )
-    return Kernels(fold, wait, hand_over, _DTYPES, _OPS)
+    rest = Given(0), Given(1), 1, Given(3), 1, 1, 0, Hole.STREAM, Given(2), 0
+    steps, transfers = (launch._replace(arguments=(handles[name], *rest)) for name in NAMES)
+    return Kernels(steps, transfers, _DTYPES, _OPS)

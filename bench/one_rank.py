@@ -186,8 +186,8 @@ def launcher(topology: Topology, call: Call, rank: int) -> Iterator[Callable[[],
     needs = Needs(routine.lane, 0, Bytes(host=staged), on_device=True).driven_as(domain, topology)
     lease: Any = SimpleNamespace(
         topology=topology, sizes=None, links=None,
-        scratch=Workspace(backend.device, topology.scratch_bytes),
-        workspace=Workspace(backend.device, needs.workspace_bytes(topology.slot_bytes)),
+        scratch=Workspace(backend.lasting_memory, topology.scratch_bytes),
+        workspace=Workspace(backend.lasting_memory, needs.workspace_bytes(topology.slot_bytes)),
     )  # fmt: skip
     with mock.patch.object(routines, "count_exchange", counts_at_once):
         routine.compile(executor, links, lease, True, len(tensors), counts)

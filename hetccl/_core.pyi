@@ -28,7 +28,16 @@ IS_OFFER: int
 RECALLS: int
 OFFSET_BITS: int
 CALL_ARGUMENTS: int
+# For the kernels; see csrc/table.h and csrc/p2p/captured.h.
 TABLE_WORDS: int
+FOLDING_THREADS: int
+FIRST_CHANNEL_BASE: int
+MOST_BASES: int
+COUNTER_BYTES: int
+DESCRIPTOR_STRIDE: int
+TRANSFER_THREADS: int
+MOST_CAPTURED_TRANSFERS: int
+PLACEMENT_BYTES: int
 MOST_TABLE_OPERANDS: int
 MAX_SOCKETS: int
 TIMED_OUT: int
@@ -36,7 +45,9 @@ PEER_CLOSED: int
 PEER_FAILED: int
 MISMATCH: int
 INTERRUPTED: int
+UNANNOUNCED: int
 ANY_RANK: int
+SHORT_BYTES: int
 # A transfer's state is its stage, as in csrc/p2p/mailbox.h, plus FAILED if it has failed.
 ENQUEUED: int
 ENDED: int
@@ -156,6 +167,9 @@ def guard_remove(guard: Guard, link: Link, /) -> None: ...
 def guard_watch_stream(guard: Guard, finished: int, owner: object, /) -> None:
     """Has the watchdog watch the group's stream, which writes each call's number to `finished`."""
 
+def guard_watch_alarm(guard: Guard, alarm: int, owner: object, /) -> None:
+    """Has the watchdog fail the guard once a kernel sets the word. A guard can watch two."""
+
 def guard_enqueued(guard: Guard, number: int, /) -> None:
     """Tells the watchdog the number of the last call that was enqueued on the stream."""
 
@@ -219,10 +233,11 @@ def script_new(
     actions: bytes,
     calls: bytes,
     uses: bytes,
-    kernels: bytes | None = None,
+    launch: bytes | None = None,
     format: int = 0,
     op: int = 0,
     may_spin: bool = False,
+    suits_tables: bool = False,
     /,
 ) -> Script:
     """Pairs a program with the native calls that enqueue its steps; see csrc/queue.h."""
@@ -237,14 +252,21 @@ def queue_run(
     number: int,
     addresses: list[int],
     counts: tuple[int, ...] | None = None,
+    finished: int = 0,
+    capture: tuple[int, int, int, int] | None = None,
     /,
 ) -> bool:
     """Enqueues a call on a device's stream. Returns False if the guard has failed.
 
     The core calls `queue_batch` once for all of a batch's steps that have no native calls. It gets
     the batch's number among all of the call's batches, its chunk and, as uint64, each step's index,
-    length in bytes and operands' addresses.
+    length in bytes and operands' addresses. csrc/queue.h describes the last two arguments.
     """
+
+def queue_bases(
+    launch: bytes, stream: int, bases: int, number: int, messages: list[tuple[Link, int, int]], /
+) -> bool:
+    """Has the stream set the bases for a replay, which sends and receives so many on each link."""
 
 def host_functions() -> tuple[int, int]:
     """The addresses of two C functions that act on host memory at once, for native calls.
@@ -275,6 +297,13 @@ def launch_state_new(
 def launch_state_read(state: LaunchState, /) -> tuple[int, bool, tuple[int, int, int]]:
     """The number of calls, whether a thread is starting one, and the stats."""
 
+def launch_begin_replay(state: LaunchState, calls: int, stats: tuple[int, ...], /) -> int | None:
+    """Counts a replay's calls, and returns the last one's number. The lock must be held.
+
+    Returns None, and changes nothing, if the thread is already starting a call.
+    """
+
+def launch_end_replay(state: LaunchState, /) -> None: ...
 def launch(
     state: LaunchState,
     launcher: object,
@@ -370,8 +399,28 @@ def mailbox_free(mailbox: Mailbox, /) -> None:
     """Frees a closed mailbox's messages. Its streams must be idle."""
 
 def transfer_new(
-    sends: bool, peer: int, tag: int, address: int, base: int, nbytes: int, start: _Mark | None, /
+    sends: bool,
+    peer: int,
+    tag: int,
+    address: int,
+    base: int,
+    nbytes: int,
+    start: _Mark | None,
+    placement: int = 0,
+    /,
 ) -> Transfer: ...
+def transfers_launch(
+    launch: bytes, stream: int, entries: list[tuple[Mailbox, bool, int, int, int, int, int]], /
+) -> bool:
+    """Launches the kernel for a batch of captured transfers.
+
+    An entry has the mailbox, whether it sends, the peer, the tensor's address and bytes, and the
+    device's addresses of the placement and the alarm.
+    """
+
+def placement_is_idle(placement: int, /) -> bool:
+    """Whether the kernel has ended every replay that was announced."""
+
 def transfer_start(
     mailbox: Mailbox,
     transfer: Transfer,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from ..device.contract import Backend, DeviceBackend
 from ..discovery.negotiation import Negotiation
 from ..errors import HetcclError
 from ..executor.base import Executor
+from ..executor.captured import NEEDS_WARM_UP, uncapturable
 from ..executor.futures import Completer
 from ..executor.host import HostExecutor
 from ..executor.libraries import Libraries, honoured
@@ -36,7 +38,7 @@ from ..link.links import Links
 from ..link.stats import Tally
 from ..p2p.mailbox import Mailbox
 from ..planner.topology import Lane
-from .launcher import Collective, Launcher, uncapturable
+from .launcher import Collective, Launcher
 from .leases import Leases
 from .registered import RegisteredMemory
 from .requests import Request
@@ -162,7 +164,7 @@ class Communicator:
         """Stands for `collective` until the group has a Launcher."""
         self._refuse()
         if not self._launcher and self.backend.capturing():
-            raise uncapturable(request[0])
+            raise uncapturable(request[0], NEEDS_WARM_UP)
         return self._launcher_in_use().collective(request, *arguments)
 
     def _launcher_in_use(self) -> Launcher:
@@ -241,7 +243,9 @@ class Communicator:
         """
         self._refuse()
         if self.on_device and self.backend.capturing():
-            raise uncapturable("send or receive")
+            if not self._mailbox:
+                raise uncapturable("send" if sends else "receive", NEEDS_WARM_UP)
+            return (self._mailbox.capture(tensor, sends, peer, tag),)
         if not self._mailbox:
             with self._build():
                 self._mailbox = self._mailbox or Mailbox(
@@ -389,7 +393,9 @@ class Communicator:
         """The number of the oldest collective that has not succeeded, or 0."""
         if not (launcher := self._launcher):
             return 0
-        number = (calls := self.calls) + 1
-        while number > 1 and not launcher.executor.has_succeeded(number - 1):
-            number -= 1
-        return number if number <= calls else 0
+        # A replay can put very many calls in flight, so this does not try each.
+        numbers, has_succeeded = range(1, self.calls + 1), launcher.executor.has_succeeded
+        if not numbers or has_succeeded(numbers[-1]):
+            return 0
+        index = bisect_left(numbers, True, key=lambda number: not has_succeeded(number))
+        return numbers[index] if index < len(numbers) else 0

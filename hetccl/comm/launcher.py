@@ -8,32 +8,37 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from .. import _core
 from ..device.contract import Backend
+from ..device.graph import capturing_graph
 from ..errors import HetcclError
 from ..executor.aliasing import overwrites_inputs
 from ..executor.base import Executor
+from ..executor.captured import NEEDS_WARM_UP, capture_library_calls, uncapturable, usable_graph
 from ..executor.emulated_ops import EmulatedOp, premultiplied
 from ..executor.futures import debts
 from ..executor.host import HostExecutor
 from ..executor.pending import Pending
+from ..executor.script import Script
 from ..executor.stand_ins import StandIns, is_plain, stand_ins_for
 from ..executor.stream import StreamExecutor
 from ..fault.monitor import Monitor
 from ..link.links import Links
 from ..planner.call import BARRIER, Call, Counts
 from ..planner.registered import suits
-from ..planner.steps import Fold
 from ..planner.topology import Lane, Topology
 from .lease import Declined, Lease
 from .leases import Leases
 from .registered import RegisteredMemory
+from .replays import CapturedCollectives
 from .requests import Request, call_of
 from .routines import Routine, remember
 
@@ -86,6 +91,7 @@ class Launcher:
         # tensors that the stand-ins replace.
         self.must_prepare = self._may_be_opaque = type(backend).is_opaque is not Backend.is_opaque
         self._has_stand_ins_in_flight = False
+        self._graphs: WeakSet[CapturedCollectives] = WeakSet()
         host = executor if isinstance(executor, HostExecutor) else None
         self.state = _core.launch_state_new(
             self._health.guard,
@@ -110,11 +116,12 @@ class Launcher:
         outputs: list[Tensor],
         counts: Counts | None,
         factor: float | Tensor | None,
-    ) -> Prepared | None:
+        wait: bool,
+    ) -> Prepared | list[Pending]:
         """Finds or makes the call's routine, and makes any stand-ins that its tensors need.
 
-        Returns None if a graph captured the call. The call has no number yet, so a ValueError from
-        here leaves the group usable.
+        If a graph captures the call, returns what is left to wait for instead. The call has no
+        number yet, so a ValueError from here leaves the group usable.
         """
         routine = self.routines.get(key)
         if routine is None:
@@ -130,8 +137,7 @@ class Launcher:
         if factor is not None:
             emulated_op = premultiplied(emulated_op, outputs[0].dtype, factor)
         if self._backend.capturing():
-            self._capture(routine, inputs + outputs, counts or routine.packed.counts, emulated_op)
-            return None
+            return self._capture(routine, inputs, outputs, counts, emulated_op, wait)
         tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
         addresses = [tensor.data_ptr() for tensor in tensors]
         is_unlisted = len(inputs) <= 1 and len(outputs) == 1
@@ -176,6 +182,9 @@ class Launcher:
         if in_call or self.is_closed or self._health.failed:
             return None
         return calls if self.executor.has_succeeded(calls) else None
+
+    def pins(self, lease: Lease) -> bool:
+        return any(lease in part.leases for part in list(self._graphs))
 
     def unbind(self, lease: Lease) -> None:
         """Makes the routines let go of a lease. The caller holds the group's lock."""
@@ -268,7 +277,7 @@ class Launcher:
         needs_any = bool(emulated_op) or not all(
             is_plain(t, backend, backend.device) for t in tensors
         )
-        if executor.in_flight and (needs_any or self._has_stand_ins_in_flight):
+        if needs_any or (executor.in_flight and self._has_stand_ins_in_flight):
             executor.follow_overlapping(tensors, needs_any)
         if needs_any:
             stand_ins = stand_ins_for(call, inputs, outputs, emulated_op, backend, self._rank)
@@ -288,27 +297,71 @@ class Launcher:
     def _capture(
         self,
         routine: Routine,
-        tensors: list[Tensor],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
         counts: Counts | None,
         emulated_op: EmulatedOp | None,
-    ) -> None:
-        """Records a call in a CUDA graph, if the vendor's library does all of it.
+        wait: bool,
+    ) -> list[Pending]:
+        """Adds a call to the graph that the current stream is capturing, or says why it cannot."""
+        executor, backend, what = self.executor, self._backend, routine.call.kind
+        assert isinstance(executor, StreamExecutor)
+        given, blocks = inputs + outputs, counts or routine.packed.counts
+        if what == "barrier":
+            raise uncapturable(what, "a barrier blocks the host")
+        if self._registered.is_in_use and self._is_on_registered_memory(routine, inputs, outputs):
+            why = "the hosts tell each other where registered tensors are; use ordinary memory"
+            raise uncapturable(what, why)
+        script = self._compiled_for_capture(routine, len(given), blocks)
+        is_usual = not emulated_op and all(is_plain(t, backend, backend.device) for t in given)
+        if not (script.has_folds or capturing_graph()) and is_usual:
+            # No replay of this graph will be seen, but the library needs nothing of the host.
+            capture_library_calls(executor, script, given, blocks)
+            return []
+        if script.has_folds or not (graph := capturing_graph()):
+            graph = usable_graph(what, backend, script.binding.links.values(), given)
+        if not script.suits_tables:
+            call = routine.call
+            raise uncapturable(what, f"hetccl's kernel has no {call.op} of {call.dtype}")
+        tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
+        part = graph.part_of(self, executor.backend, partial(CapturedCollectives, self, executor))
+        if not part.recording.has_room_for(script):
+            raise uncapturable(what, "the group's calls there use too many links; split the graph")
+        self._graphs.add(part)
+        tensors = [*tensors, *(routine.packed.scratch or ())[:1]]
+        pending = part.recording.capture(graph, script, tensors, blocks, stand_ins, wait)
+        part.add(routine, counts)
+        return pending
 
-        Folds cannot be captured. They wait for counters to reach fixed values, which the counters
-        would have passed before a replay.
-        """
-        assert isinstance(self.executor, StreamExecutor)
-        backend, binding = self._backend, routine.binding
-        plain = all(not t.numel() or is_plain(t, backend, backend.device) for t in tensors)
-        by_library = binding and not any(isinstance(step, Fold) for step in binding.plan.steps)
-        if emulated_op or not (by_library and plain and len(self._topology.domains) == 1):
-            raise uncapturable(routine.call.kind)
-        self.executor.capture(routine.packed.compiled, tensors, counts)
+    def _compiled_for_capture(
+        self, routine: Routine, tensors: int, counts: Counts | None
+    ) -> Script:
+        """The routine's script. A capture makes no call, so it can wait for no peer."""
+        what, lane = routine.call.kind, routine.lane
+        if lane is Lane.GATEWAY:
+            raise uncapturable(what, "on rails the hosts tell each other its sizes at every call")
+        if lane and not routine.packed.is_ready:
+            number, nbytes = _core.launch_state_read(self.state)[0] + 1, routine.link_bytes(counts)
+            lease = self._leases.for_graph(lane, number, nbytes, what != "all_to_all")
+            with suppress(Declined):
+                if lease:
+                    routine.fit(lease)
+                if lease and routine.is_connected(lease, counts, self.executor.libraries):
+                    routine.compile(self.executor, self._links, lease, True, tensors, counts)
+            if not lease or routine.lease is not lease:
+                raise uncapturable(what, NEEDS_WARM_UP)
+        if not routine.is_bound_for(counts):
+            raise uncapturable(what, NEEDS_WARM_UP)
+        script: Script = routine.packed.compiled
+        return script
 
-
-def uncapturable(what: str) -> ValueError:
-    return ValueError(
-        f"hetccl cannot capture this {what} in a graph; make the call outside the capture. A "
-        "collective can be captured only in a group of one vendor domain, on contiguous device "
-        "tensors, and after the same call has run once"
-    )
+    def _is_on_registered_memory(
+        self, routine: Routine, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> bool:
+        """Whether eager peers would plan the call for registered memory."""
+        is_unlisted = len(inputs) <= 1 and len(outputs) == 1
+        return (
+            is_unlisted
+            and suits(self._topology, routine.call)
+            and self._registered.holds(inputs + outputs)
+        )

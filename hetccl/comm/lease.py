@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import torch
-
+from ..device.contract import Backend
 from ..executor.workspace import Workspace
 from ..link.budget import Budget, Needs, Sizes
 from ..link.links import LinkSet
@@ -30,15 +29,15 @@ class Lease:
         needs: Needs,
         sizes: Sizes,
         topology: Topology,
-        device: torch.device,
+        backend: Backend,
         budget: Budget,
     ) -> None:
         self.links, self.sizes, self._budget = links, sizes, budget
         self.reserved = needs.cost(sizes)
         # The topology with which to plan the lane's calls.
         self.topology = topology.sized(*sizes)
-        self.scratch = Workspace(device, sizes.scratch)
-        self.workspace = Workspace(device, needs.workspace_bytes(sizes.slot))
+        self.scratch = Workspace(backend.lasting_memory, sizes.scratch)
+        self.workspace = Workspace(backend.lasting_memory, needs.workspace_bytes(sizes.slot))
 
     def release(self) -> None:
         """Gives the memory back. The lease's links must have been closed."""

@@ -67,6 +67,9 @@ class User(Protocol):
     def idle_after(self) -> int | None:
         """The number of calls made, if all have succeeded and the group can take more."""
 
+    def pins(self, lease: Lease) -> bool:
+        """Whether a graph uses the lease, which then cannot move."""
+
     def unbind(self, lease: Lease) -> None:
         """Makes the group's routines let go of a lease."""
 
@@ -86,6 +89,9 @@ class _Holding:
     # before the next. Both are counted in rounds, and are the same on every member.
     wasted: float = 0
     patience: int = 1
+    # Whether a member's graph has used `small` for a call that a full lease would serve. The group
+    # then asks for none, since a graph cannot change its lease and does not count what it loses.
+    keeps_small: bool = False
     # The last call for which a round has been asked, and the last for which one has ended.
     asked: int = 0
     ended: int = 0
@@ -117,7 +123,7 @@ class Leases:
     ) -> None:
         """`siblings` is shared by the groups that may pass leases to each other."""
         self._name, self._peer_infos, self._rank = name, peer_infos, rank
-        self.negotiation, self._device, self._listener = negotiation, backend.device, listener
+        self.negotiation, self._backend, self._listener = negotiation, backend, listener
         self._links, self._health, self._budget, self._siblings = links, health, budget, siblings
         self._holdings: dict[Lane, _Holding] = {}
         # The number of calls at which a sibling last saw this group idle, and when it first did.
@@ -155,6 +161,19 @@ class Leases:
             lease, is_settled = self._or_small(holding, small, number, nbytes, is_common)
             holding.wasted, holding.patience = 0, min(2 * holding.patience, _MOST_PATIENCE)
         return lease, is_settled
+
+    def for_graph(self, lane: Lane, number: int, nbytes: int, is_common: bool) -> Lease | None:
+        """The lease that `for_call` will give this call and all its repeats, if there is one yet.
+
+        If that is the small lease for want of a full one, the group keeps to it from now on.
+        """
+        holding = self._holding(lane)
+        with holding.in_round:
+            if not holding.small:
+                return holding.full
+            lease, is_settled = self._or_small(holding, holding.small, number, nbytes, is_common)
+            holding.keeps_small |= not (is_settled or holding.full)
+            return lease if is_settled or holding.keeps_small else None
 
     def larger_than(self, lease: Lease, lane: Lane, number: int, nbytes: int) -> Lease | None:
         """The full lease, if the group can get one, for a call that does not fit `lease`."""
@@ -213,7 +232,7 @@ class Leases:
         holding: _Holding, small: Lease, number: int, nbytes: int, is_common: bool
     ) -> tuple[Lease, bool]:
         """The full lease if the call may use it and would gain from it, or else the small one."""
-        if is_common and nbytes <= small.sizes.slot:
+        if holding.keeps_small or (is_common and nbytes <= small.sizes.slot):
             return small, True
         full = holding.full
         return (full, True) if full and holding.full_since <= number else (small, False)
@@ -274,7 +293,7 @@ class Leases:
     def _agree(self, round_: Round, lane: Lane, request: Message, idle: dict[str, int]) -> None:
         """Makes this member's offer, and carries out the root's decision."""
         holding, needs = self._holding(lane), self.negotiation.needs(lane)
-        offer = self._offer(needs, idle)
+        offer = self._offer(needs, idle)._replace(keeps_small=holding.keeps_small)
         reserved = needs.cost(Sizes(offer.slot, offer.scratch)) if offer.slot else Bytes()
 
         def decide(all_offers: Message) -> Message:
@@ -284,6 +303,7 @@ class Leases:
 
         try:
             decision = Decision(**round_.agree(offer._asdict(), merged, decide))
+            holding.keeps_small = decision.keeps_small
             lease = self._from_sibling(round_, lane, decision) if decision.sibling else None
             is_full = bool(lease) or decision.is_full
             if not lease and decision.slot:
@@ -329,7 +349,7 @@ class Leases:
         links = LinkSet(
             f"{self._name}/{lane.value}/{number}", lane, self._health, slots, self._budget
         )
-        return Lease(links, needs, sizes, self.negotiation.topology, self._device, self._budget)
+        return Lease(links, needs, sizes, self.negotiation.topology, self._backend, self._budget)
 
     def _idle_siblings(self, lane: Lane, among: dict[str, int] | None) -> dict[str, int]:
         """The siblings whose leases could move, as `Offer.idle` lists them.
@@ -339,7 +359,7 @@ class Leases:
         idle, names = [], list(self._siblings if among is None else among)
         for sibling in filter(None, map(self._siblings.get, names)):
             holding = sibling._holdings.get(lane)
-            if holding and holding.full and sibling.user:
+            if holding and holding.full and sibling.user and not sibling.user.pins(holding.full):
                 calls = sibling.user.idle_after()
                 if calls is not None:
                     if calls != sibling._idle_after:
@@ -361,7 +381,8 @@ class Leases:
             vote(False)
             return None
         try:
-            if sibling._holding(lane).full and sibling.user.idle_after() == decision.calls:
+            full = sibling._holding(lane).full
+            if full and not sibling.user.pins(full) and sibling.user.idle_after() == decision.calls:
                 return sibling._give_up(lane, vote)
         finally:
             sibling.user.lock.release()

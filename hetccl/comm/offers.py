@@ -23,6 +23,8 @@ class Offer(NamedTuple):
     idle: dict[str, int]
     # Why the member has no room, and its world rank.
     refusal: tuple[str, int] | None = None
+    # Whether the member's graphs need the group to stay on its small lease.
+    keeps_small: bool = False
 
     @property
     def is_full(self) -> bool:
@@ -40,6 +42,7 @@ class Decision(NamedTuple):
     scratch: int
     is_full: bool
     refusal: tuple[str, int] | None
+    keeps_small: bool = False
 
 
 def merged(one: Message, other: Message) -> Message:
@@ -52,6 +55,7 @@ def merged(one: Message, other: Message) -> Message:
         min(first.full_scratch, second.full_scratch),
         {name: calls for name, calls in first.idle.items() if second.idle.get(name) == calls},
         first.refusal or second.refusal,
+        first.keeps_small or second.keeps_small,
     )._asdict()
 
 
@@ -64,6 +68,8 @@ def decided(
     takes a sibling's only if the call would lose more on small slots than a round costs.
     `rounds_lost` says how many rounds' time the call would lose on slots of a given size.
     """
+    if offer.keeps_small:
+        return Decision(None, 0, 0, 0, False, None, keeps_small=True)
     is_short = not has_small and offer.slot and rounds_lost(offer.slot) < 1
     takes_new = offer.is_full or (keeps_losing and is_short)
     sibling = None if takes_new else next(iter(offer.idle), None)

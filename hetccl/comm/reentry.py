@@ -23,6 +23,7 @@ _ENGINE = {
     for name in (
         "comm.communicator",
         "comm.job",
+        "device.graph",
         "fault.health",
         "p2p.mailbox",
         "p2p.transfer",

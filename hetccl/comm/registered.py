@@ -111,6 +111,11 @@ class RegisteredMemory:
             waiting = self._start_unmapping(self._health.timeout), pool
             threading.Thread(target=_await_unmapping, args=waiting, daemon=True).start()
 
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether any of the tensors is registered."""
+        own = self._own
+        return own is not None and any(own.find(tensor.data_ptr()) for tensor in tensors)
+
     def addresses(self, tensors: Sequence[Tensor]) -> list[int] | None:
         """For each rank, where it sees the first and the last of `tensors`, or else two zeros.
 

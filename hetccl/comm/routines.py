@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Hashable, Iterator
 from functools import partial
 from itertools import chain
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from ..common.log import warn_once
 from ..executor.base import Executor
 from ..executor.binding import Binding
 from ..executor.emulated_ops import EmulatedOp
+from ..executor.libraries import Libraries
 from ..executor.program import operands_of
 from ..executor.workspace import Workspace
 from ..link.budget import Sizes
@@ -31,14 +33,14 @@ from ..planner.gateways import count_exchange, open_through_gateways
 from ..planner.in_place import in_place
 from ..planner.lanes import lane_of
 from ..planner.registered import address_exchange, elements_sent_abroad
-from ..planner.steps import Buffer, Fold, Part, Plan, Span
+from ..planner.steps import Buffer, Exchange, Fold, Part, Plan, Span
 from ..planner.topology import Lane, Topology
 from .lease import Declined, Lease
 from .registered import warn_of_copies
 
 _MOST_ROUTINES = 512
 # A call with no lease has no folds.
-_NO_WORKSPACE = Workspace(torch.device("cpu"), 0)
+_NO_WORKSPACE = Workspace(torch.empty, 0)
 
 
 class _Packed(NamedTuple):
@@ -141,12 +143,33 @@ class Routine:
         A routine that is already compiled is compiled again only for another lease, or if `counts`
         involve a new peer. Unless the lease `is_settled`, the routine's next call comes here too.
         """
-        size = self._topology.size
-        unused = {p for p in self._unused_peers if not (counts and counts[p] + counts[size + p])}
+        unused = self._unused_after(counts)
         if not self.binding or lease is not self.lease or unused != self._unused_peers:
             self._bind(executor, links, lease, tensors, unused)
         if is_settled and (not unused or self.packed.counts):
             self.packed = self.packed._replace(is_ready=True)
+
+    def is_bound_for(self, counts: Counts | None) -> bool:
+        """Whether a call with these counts needs no link that the routine lacks."""
+        return bool(self.binding) and self._unused_after(counts) == self._unused_peers
+
+    def is_connected(self, lease: Lease, counts: Counts | None, libraries: Libraries) -> bool:
+        """Whether compiling for the lease would neither connect nor allocate anything."""
+        planned = self._planned(lease, self._unused_after(counts))
+        peers = {*planned.traffic("sources"), *planned.traffic("targets")}
+        calls = [step for step in planned.steps if not isinstance(step, Fold)]
+        return (
+            peers <= lease.links.links.keys()
+            and (lease.scratch.is_allocated or not any(planned.scratch))
+            and all(libraries.has_joined(step.members) for step in calls)
+            and not any(isinstance(s, Exchange) and libraries.needs_mesh(s.members) for s in calls)
+        )
+
+    def tally_of(self, counts: Counts | None) -> Tally:
+        """What one call adds to the statistics, as `add_stats` in launch.c works it out."""
+        words, weights = array("q", self.packed.tally), (1, *(counts or self.packed.counts or ()))
+        width = len(Tally._fields)
+        return Tally(*(sum(map(mul, words[field::width], weights)) for field in range(width)))
 
     def always_prepare(self) -> None:
         """Has Python look at the tensors of every call."""
@@ -156,6 +179,10 @@ class Routine:
         """Lets go of the lease, and of the compiled form that uses the lease's memory."""
         self.packed = self.packed._replace(is_ready=False, compiled=None, scratch=None)
         self.binding = self.lease = None
+
+    def _unused_after(self, counts: Counts | None) -> set[int]:
+        size = self._topology.size
+        return {p for p in self._unused_peers if not (counts and counts[p] + counts[size + p])}
 
     def _planned(self, lease: Lease | None, unused: set[int]) -> Plan:
         topology, sizes = (lease.topology, lease.sizes) if lease else (self._topology, None)

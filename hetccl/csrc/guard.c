@@ -215,6 +215,8 @@ static void *watchdog(void *unused) {
     while (guards) {
         for (Guard *guard = guards; guard; guard = guard->next) {
             for (Link *link = guard->links; link; link = link->next) watch_link(guard, link);
+            for (int i = 0; i < 2; i++)
+                if (guard->alarms[i] && *guard->alarms[i]) fail_locked(guard, UNANNOUNCED, -1);
             if (guard->finished) watch_stream(guard, now_ns());
         }
         pthread_mutex_unlock(&lock);

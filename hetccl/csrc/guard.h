@@ -23,6 +23,7 @@ typedef enum {
     PEER_FAILED,
     MISMATCH,
     INTERRUPTED, /* a signal handler or a callback raised */
+    UNANNOUNCED, /* a graph was launched without the host's part of its replay */
 } Cause;
 
 /* A timeout that one call has in place of the group's. */
@@ -42,6 +43,9 @@ typedef struct Guard {
     Word *_Atomic finished; /* calls that the device stream has finished, or NULL */
     Word enqueued;          /* calls that have been enqueued on that stream */
     Link *_Atomic links;
+    /* Words that a kernel sets if its replay was not announced: the executor's and the mailbox's.
+     */
+    Word *_Atomic alarms[2];
 
     /* Only the watchdog uses these fields. */
     struct Guard *next;

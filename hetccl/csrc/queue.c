@@ -1,5 +1,10 @@
 /* Walks a task's steps in the order in which runner.c runs them. For each batch it enqueues the
- * waits for the slots, then the work, and then the hand-overs of the slots. */
+ * waits for the slots, then the work, and then the hand-overs of the slots.
+ *
+ * Usually the stream itself waits and hands over, which takes no multiprocessor. A short call is
+ * *fused* instead: everything between two calls of the library goes into one table, and so takes
+ * one launch. A call that a graph captures is fused too, since only a table can count from bases.
+ */
 #include "queue.h"
 
 #include <string.h>
@@ -7,6 +12,8 @@
 /* Each wait or write of a stream costs the host and the device a microsecond or two. From this many
  * in a row, one kernel that makes them all is quicker. */
 enum { FEWEST_FOR_A_KERNEL = 6 };
+/* A call is short if its folds take at most this many bytes together. */
+enum { MOST_FUSED_BYTES = 128 << 10 };
 
 /* How far the walk has got on one channel. The first four are numbers of messages. */
 typedef struct {
@@ -14,6 +21,7 @@ typedef struct {
     uint32_t awaited; /* the next whose slot has not been waited for */
     uint32_t next;    /* the one being read or written */
     uint32_t lent;    /* the one after the last that was lent, or `first` if none was */
+    uint32_t base;    /* in a graph, the base from which those count; otherwise 0 */
     bool is_listed;   /* whether the channel is already in the batch's waits, or its hand-overs */
 } Cursor;
 
@@ -34,6 +42,7 @@ typedef struct {
     HandOver *hand_overs;
     size_t hand_over_count;
     TableWriter *writer;
+    bool is_fused;
 } Walk;
 
 static Link *link_of(const Walk *walk, size_t channel) {
@@ -52,6 +61,12 @@ static void call_with(const Walk *walk, const NativeCall *call, uint64_t first, 
     native_call(&walk->queue->stream, call, (uint64_t[]){first, second});
 }
 
+/* Ends a step of a batch: what comes next runs after it. */
+static bool end_phase(const Walk *walk) {
+    (walk->is_fused ? table_end_section : table_launch)(walk->writer);
+    return !walk->queue->stream.failed;
+}
+
 /* The counter that must reach `*target` before the batch can use its slots on a channel. */
 static Counter *awaited_counter(const Walk *walk, size_t channel, uint32_t *target) {
     Link *link = link_of(walk, channel);
@@ -64,8 +79,8 @@ static Counter *awaited_counter(const Walk *walk, size_t channel, uint32_t *targ
 static bool has_room_already(const Walk *walk, size_t channel) {
     uint32_t target;
     Counter *counter = awaited_counter(walk, channel, &target);
-    return !channel_receives(channel) && reached(walk->cursors[channel].first, target) &&
-           reached(counter->value, target);
+    return !channel_receives(channel) && !walk->queue->capture &&
+           reached(walk->cursors[channel].first, target) && reached(counter->value, target);
 }
 
 /* Lists the channels on which the batch opens a message, and returns how many there are. */
@@ -111,7 +126,8 @@ static bool await_slots(Walk *walk, size_t first, size_t end, int64_t chunk) {
     const Script *script = walk->script;
     size_t channels[2 * script->program->link_count + 1];
     size_t count = list_waits(walk, first, end, chunk, channels);
-    bool by_kernel = script->kernels && script->may_spin && count >= FEWEST_FOR_A_KERNEL;
+    bool by_kernel =
+        walk->is_fused || (script->launch && script->may_spin && count >= FEWEST_FOR_A_KERNEL);
     for (size_t i = 0; i < count; i++) {
         uint32_t target;
         Counter *counter = awaited_counter(walk, channels[i], &target);
@@ -120,13 +136,14 @@ static bool await_slots(Walk *walk, size_t first, size_t end, int64_t chunk) {
             if (guard_wait_link(queue->guard, link_of(walk, channels[i]), counter, target, NULL))
                 return false;
         } else if (by_kernel) {
-            table_add_wait(walk->writer, address, target);
+            uint32_t base = walk->cursors[channels[i]].base;
+            table_add_wait(walk->writer, address, relative(target, base, 0),
+                           base && !channel_receives(channels[i]));
         } else {
             call_with(walk, &queue->signals->wait, address, target);
         }
     }
-    table_launch(walk->writer);
-    return !queue->stream.failed;
+    return end_phase(walk);
 }
 
 static void hand_over(Walk *walk, const HandOver *slot, bool by_kernel) {
@@ -135,9 +152,11 @@ static void hand_over(Walk *walk, const HandOver *slot, bool by_kernel) {
     Link *link = link_of(walk, channel);
     bool receives = channel_receives(channel);
     uint64_t counter = on_device(walk, channel, receives ? &link->rx->drained : &link->tx->filled);
-    Descriptor *descriptor = ring_descriptor(link->tx, slot->number);
+    uint32_t base = walk->cursors[channel].base;
+    Descriptor *descriptor = ring_descriptor(link->tx, base ? 0 : slot->number);
     bool describes = !receives && use_of(walk, channel)->described;
-    uint64_t header_at = describes ? on_device(walk, channel, descriptor) : 0;
+    uint64_t header_at =
+        describes ? relative(on_device(walk, channel, descriptor), base, slot->number) : 0;
     uint64_t length_at = describes ? (uintptr_t)slot->length : 0;
     InPlace *in_place = ring_in_place(link->tx, slot->number);
     if (slot->header & (IS_LENT | IS_OFFER))
@@ -148,8 +167,8 @@ static void hand_over(Walk *walk, const HandOver *slot, bool by_kernel) {
                   slot->in_place.landing);
     if (walk->queue->stream.failed) return;
     if (by_kernel) {
-        table_add_hand_over(walk->writer, counter, slot->number + 1, header_at, slot->header,
-                            length_at);
+        table_add_hand_over(walk->writer, counter, relative(slot->number + 1, base, 0), !receives,
+                            header_at, slot->header, length_at);
         return;
     }
     if (header_at) call_with(walk, &signals->write_64, header_at, slot->header);
@@ -162,7 +181,7 @@ static void hand_over(Walk *walk, const HandOver *slot, bool by_kernel) {
 
 static bool hand_over_slots(Walk *walk) {
     size_t count = walk->hand_over_count, writes = count;
-    /* The kernel's threads are not ordered, so it cannot set one counter twice. */
+    /* A section's entries are not ordered, so it cannot set one counter twice. */
     bool repeats = false;
     for (size_t i = 0; i < count; i++) {
         size_t channel = walk->hand_overs[i].channel;
@@ -170,17 +189,19 @@ static bool hand_over_slots(Walk *walk) {
         walk->cursors[channel].is_listed = true;
         writes += !channel_receives(channel) && use_of(walk, channel)->described;
     }
-    bool by_kernel = walk->script->kernels && writes >= FEWEST_FOR_A_KERNEL && !repeats;
+    bool by_kernel =
+        walk->is_fused || (walk->script->launch && writes >= FEWEST_FOR_A_KERNEL && !repeats);
     /* Messages go first, since a peer is more likely to be waiting for one than for a free slot. */
     for (int receives = 0; receives < 2; receives++) {
         for (const HandOver *slot = walk->hand_overs; slot < walk->hand_overs + count; slot++) {
             walk->cursors[slot->channel].is_listed = false;
-            if (channel_receives(slot->channel) == receives) hand_over(walk, slot, by_kernel);
+            if (channel_receives(slot->channel) != receives) continue;
+            hand_over(walk, slot, by_kernel);
+            if (repeats) table_end_section(walk->writer);
         }
     }
     walk->hand_over_count = 0;
-    table_launch(walk->writer);
-    return !walk->queue->stream.failed;
+    return end_phase(walk);
 }
 
 /* Leaves out the parts that have no place. If that is the source, the first target replaces it. */
@@ -221,17 +242,18 @@ static bool act(const Walk *walk, size_t index, const uint64_t *places, int64_t 
     /* A failed group's communicators are about to be freed. */
     if (!step->sources && queue->guard->failure) return false;
     if (step->sources && !count) return true;
-    if (skips_slots || count * (int64_t)program->arithmetic.itemsize < action->table_limit) {
+    if (skips_slots || (walk->is_fused && step->sources) ||
+        count * (int64_t)program->arithmetic.itemsize < action->table_limit) {
         add_to_table(walk, step, places, count, action->touches_host);
-    } else if (!action->calls) {
-        size_t total = (size_t)(step->sources + step->targets);
-        return queue->note(queue->context, index, places[total], places, total);
-    } else {
-        /* Every call is made even if one fails, since the last may be the ncclGroupEnd that matches
-         * the first. */
-        for (int64_t i = 0; i < action->calls; i++)
-            native_call(&queue->stream, &walk->script->calls[action->first + i], places);
+        return !queue->stream.failed;
     }
+    if (walk->is_fused) table_launch(walk->writer);
+    size_t total = (size_t)(step->sources + step->targets);
+    if (!action->calls) return queue->note(queue->context, index, places[total], places, total);
+    /* Every call is made even if one fails, since the last may be the ncclGroupEnd that matches the
+     * first. */
+    for (int64_t i = 0; i < action->calls; i++)
+        native_call(&queue->stream, &walk->script->calls[action->first + i], places);
     return !queue->stream.failed;
 }
 
@@ -246,7 +268,8 @@ static char *place_part(Walk *walk, const Step *step, int64_t i, int64_t chunk, 
     Cursor *cursor = &walk->cursors[channel];
     char *slots = channel_receives(channel) ? link->rx_slots : link->tx_slots;
     int64_t offset = claim_part(task, part, channel, bytes);
-    char *place = link_slot(link, slots, cursor->next) + offset;
+    char *place = link_slot(link, slots, cursor->base ? 0 : cursor->next) + offset;
+    place = (char *)(uintptr_t)relative((uintptr_t)place, cursor->base, cursor->next);
     InPlace in_place = {0, 0};
     uint32_t flags = 0;
     if (part->in_place && channel_receives(channel)) {
@@ -302,16 +325,25 @@ static bool queue_batch(Walk *walk, size_t first, size_t end, int64_t chunk) {
     for (size_t index = first; index < end; index++)
         if (has_chunk(walk->task, &steps[index], chunk) && !queue_step(walk, index, chunk))
             return false;
-    table_launch(walk->writer);
     Queue *queue = walk->queue;
-    return !queue->stream.failed && queue->flush(queue->context, chunk) && hand_over_slots(walk);
+    return end_phase(walk) && queue->flush(queue->context, chunk) && hand_over_slots(walk);
 }
 
-/* Reserves numbers for all the task's messages, and sets the cursors to the first ones.
+/* Reserves numbers for messages on a link, and returns the first in each direction.
  *
  * This is done before any step is enqueued. A long plan can fill the driver's queue, which then
  * drains only if pumps and proxies already expect the messages. */
-static void book_messages(const Task *task, Cursor *cursors) {
+static Booking book(Booking wanted) {
+    Link *link = wanted.link;
+    link->streamed = true;
+    Booking first = {link, atomic_fetch_add(&link->sent, wanted.sent),
+                     atomic_fetch_add(&link->received, wanted.received)};
+    if (wanted.sent) link_ring_doorbell(link);
+    return first;
+}
+
+/* Sets the cursors to the numbers of the task's first messages. */
+static void number_messages(const Task *task, const Capture *capture, Cursor *cursors) {
     const Program *program = task->program;
     uint32_t totals[2 * program->link_count + 1];
     memset(totals, 0, sizeof totals);
@@ -324,26 +356,78 @@ static void book_messages(const Task *task, Cursor *cursors) {
                                                        : step->end_chunk - step->first_chunk);
         }
     }
+    Booking booked = {0};
     for (size_t channel = 0; channel < 2 * program->link_count; channel++) {
-        Link *link = program->links[channel / 2];
-        bool receives = channel_receives(channel);
-        link->streamed = true;
-        uint32_t first =
-            atomic_fetch_add(receives ? &link->received : &link->sent, totals[channel]);
-        cursors[channel] = (Cursor){first, first, first, first, false};
+        uint32_t first, base = 0;
+        if (capture) {
+            base = capture->channels[channel].base;
+            first = capture->channels[channel].messages;
+            capture->channels[channel].messages += totals[channel];
+        } else if (channel_receives(channel)) {
+            first = booked.received;
+        } else {
+            booked =
+                book((Booking){program->links[channel / 2], totals[channel], totals[channel + 1]});
+            first = booked.sent;
+        }
+        cursors[channel] = (Cursor){first, first, first, first, base, false};
     }
-    for (size_t index = 0; index < program->link_count; index++)
-        if (totals[2 * index]) link_ring_doorbell(program->links[index]);
+}
+
+static bool is_short(const Task *task) {
+    const Program *program = task->program;
+    int64_t count = 0;
+    for (const Step *step = program->steps; step < program->steps + program->step_count; step++)
+        if (step->sources)
+            count += task->counts ? task->counts[step->block]
+                                  : step->count * (step->end_chunk - step->first_chunk);
+    return count * (int64_t)program->arithmetic.itemsize <= MOST_FUSED_BYTES;
+}
+
+/* Has the stream write the call's number, by the last table if there is one. */
+static bool finish(const Walk *walk) {
+    Queue *queue = walk->queue;
+    bool by_table = queue->capture || walk->writer->section_count;
+    uint64_t number = relative(walk->task->number, queue->capture ? CALL_NUMBER : 0, 0);
+    if (queue->finished && by_table) table_add_finish(walk->writer, queue->finished, number);
+    table_launch(walk->writer);
+    if (queue->finished && !by_table)
+        native_call(&queue->stream, &queue->signals->set, (uint64_t[]){queue->finished, number, 0});
+    return !queue->stream.failed;
+}
+
+void queue_bases(TableWriter *writer, uint64_t bases, uint32_t number, const Booking *bookings,
+                 size_t count) {
+    uint64_t at = bases;
+    const uint64_t fixed[FIRST_CHANNEL_BASE] = {FIRST_PROGRESS, number, call_stamp(0, number)};
+    for (int base = 0; base < FIRST_CHANNEL_BASE; base++, at += 8)
+        table_add_store(writer, at, fixed[base]);
+    for (size_t index = 0; index < count; index++, at += 4 * 8) {
+        Booking first = book(bookings[index]);
+        uint64_t slot_bytes = (uint64_t)first.link->slot_bytes << 32;
+        table_add_store(writer, at, slot_bytes | first.sent);
+        table_add_store(writer, at + 8, first.link->tx->drained.value);
+        table_add_store(writer, at + 16, slot_bytes | first.received);
+    }
+    table_launch(writer);
 }
 
 bool queue_run(Queue *queue, const Script *script, Task *task) {
     const Program *program = script->program;
+    const Capture *capture = queue->capture;
     Cursor cursors[2 * program->link_count + 1];
     HandOver hand_overs[2 * program->link_count * RING_SLOTS + 1];
     TableWriter writer;
-    table_init(&writer, &queue->stream, script->kernels, script->format, script->op);
-    book_messages(task, cursors);
-    Walk walk = {queue, script, task, cursors, hand_overs, 0, &writer};
+    table_init(&writer, &queue->stream, script->launch, script->format, script->op);
+    if (capture) {
+        writer.table.bases = capture->bases;
+        writer.table.alarm = capture->alarm;
+        writer.table.progress = FIRST_PROGRESS + capture->earlier_calls;
+    }
+    number_messages(task, capture, cursors);
+    bool is_fused =
+        capture || (script->suits_tables && script->may_spin && !queue->by_host && is_short(task));
+    Walk walk = {queue, script, task, cursors, hand_overs, 0, &writer, is_fused};
     for (int64_t tick = program->first_tick, last = end_tick(task); tick < last; tick++) {
         for (size_t first = 0, end; first < program->step_count; first = end) {
             const Step *step = &program->steps[first];
@@ -357,5 +441,5 @@ bool queue_run(Queue *queue, const Script *script, Task *task) {
     /* Only then may later work on the stream change the tensors. */
     for (size_t link = 0; link < program->link_count; link++)
         if (!recall(&walk, 2 * link, 0)) return false;
-    return true;
+    return finish(&walk);
 }

@@ -33,16 +33,31 @@ typedef struct {
     const Action *actions;
     const NativeCall *calls;
     const LinkUse *uses;
-    const Kernels *kernels; /* NULL if the device has none */
-    uint32_t format, op;    /* the call's dtype and op, as the kernels number them */
-    bool may_spin;          /* whether a kernel may wait, as no peer shares the device */
+    const NativeCall *launch; /* of the kernel that takes a table; NULL if the device has none */
+    uint32_t format, op;      /* the call's dtype and op, as that kernel numbers them */
+    bool may_spin;            /* whether a kernel may wait, as no peer shares the device */
+    bool suits_tables;        /* whether tables can have every fold, wait and hand-over */
 } Script;
+
+/* Where a call lies in a graph that captures it. */
+typedef struct {
+    uint64_t bases, alarm;  /* as in Table */
+    uint32_t earlier_calls; /* the group's, that have tables */
+    /* For each of the call's channels: its base, and the number of the graph's earlier messages on
+     * it. queue_run adds the call's own. */
+    struct {
+        uint32_t base, messages;
+    } *channels;
+} Capture;
 
 typedef struct {
     Guard *guard;
     const Signals *signals;
     Stream stream;
     bool by_host; /* this thread waits for each slot, and the stream never does */
+    /* Where the stream writes the call's number at the call's end, or 0. */
+    uint64_t finished;
+    const Capture *capture; /* NULL unless the stream is capturing a graph */
     /* `note` is told of each step that has no calls, with its length and its operands' addresses.
      * At the end of the batch, `flush` carries them all out. Each returns false if it failed. */
     bool (*note)(void *context, size_t step, uint64_t bytes, const uint64_t *places, size_t count);
@@ -52,3 +67,14 @@ typedef struct {
 
 /* Stops early, and returns false, if a call, a step or the guard fails. */
 bool queue_run(Queue *queue, const Script *script, Task *task);
+
+/* A link's messages in one replay of a graph. */
+typedef struct {
+    Link *link;
+    uint32_t sent, received;
+} Booking;
+
+/* Reserves numbers for a replay's messages, and has `writer` set the bases from which its tables
+ * count. `number` is that of the last call before the replay. */
+void queue_bases(TableWriter *writer, uint64_t bases, uint32_t number, const Booking *bookings,
+                 size_t count);

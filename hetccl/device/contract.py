@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import torch
+
 from ..planner.topology import Library
 from .compiler import Compiler
 from .memory import PAGE, HostMemory, Place
 from .native_call import DriverCalls, LibraryCalls, Signals
 
 if TYPE_CHECKING:
-    import torch
     from torch.distributed import Store
 
     from .segments import Segments
@@ -103,6 +104,10 @@ class Backend(ABC):
     def pool_allocator(self) -> Any:
         """The allocator for a `torch.cuda.MemPool` that is to be registered. None is torch's."""
         return None
+
+    def lasting_memory(self, nbytes: int) -> torch.Tensor:
+        """A uint8 tensor on the device, for a buffer that outlives the call that first needs it."""
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def capturing(self) -> bool:
         """Whether the current stream is capturing a graph."""
@@ -208,6 +213,10 @@ class DeviceBackend(Backend):
 
         The same stream always gives the same object.
         """
+
+    def beside_capture(self) -> AbstractContextManager[object]:
+        """Lets a thread that is capturing a graph pin memory, for the length of the block."""
+        return nullcontext()
 
     def is_active(self) -> bool:
         """Whether the device is already current, so that native calls do not need `active`."""

@@ -79,17 +79,16 @@ class Signals:
 
 
 class Kernels(NamedTuple):
-    """The calls that launch a device's kernels for a batch of steps; see csrc/table.h."""
+    """The calls that launch a device's kernels; see csrc/table.h and csrc/p2p/captured.h.
 
-    fold: NativeCall
-    wait: NativeCall
-    hand_over: NativeCall
-    # What the fold kernel can reduce. The kernel knows each by its position here.
+    Each takes the grid's width and height, the list of parameters, and the threads in a block.
+    """
+
+    steps: NativeCall
+    transfers: NativeCall
+    # What the first kernel can reduce. It knows each by its position here.
     dtypes: tuple[str, ...]
     ops: tuple[str, ...]
-
-    def packed(self) -> bytes:
-        return self.fold.packed() + self.wait.packed() + self.hand_over.packed()
 
 
 def address_of(function: Any) -> int:

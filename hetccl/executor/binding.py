@@ -51,7 +51,7 @@ class Binding:
         # one for each block.
         self.place_count = 2 * size if self.is_open else inputs + outputs + self.needs_scratch
         self.tensor_count, self.input_count = inputs + outputs, inputs
-        self.first_name = self.place_count
+        self.first_name, self.has_names = self.place_count, has_names
         self.place_count += 4 * size * (plan.algorithm == "registered")
         self.place_count += self.tensor_count * has_names
         self.output_bytes = sum(call.output_blocks(rank, size)) * call.itemsize

@@ -17,7 +17,6 @@ from .binding import Binding
 from .lattices import Axis, Lattice
 from .overlap import COMPUTING, RECEIVING, SENDING
 from .recipe import WORKSPACE, Recipe, View, flat, rows, symbolic
-from .workspace import Workspace
 
 _OPS: dict[str | None, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -322,7 +321,8 @@ def load_kernels(
         kind = device, binding.dtype, arithmetic, any(halved) and halved, binding.plan.canonical
         if kind not in _loaded and (any(halved) or not step.copies):
             _loaded.add(kind)
-            recipe, memory = Recipe([False], 1024), Workspace(device, 2048).place()
+            block = torch.empty(2048, dtype=torch.uint8, device=device)
+            recipe, memory = Recipe([False], 1024), Place(block.data_ptr(), block)
             # torch has a kernel for each alignment.
             for elements in (0, 1, 2, 4):
                 place = symbolic(WORKSPACE, recipe.room + elements * binding.call.itemsize)

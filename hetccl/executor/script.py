@@ -45,7 +45,9 @@ class Script:
         workspace: Workspace,
         me: PeerInfo,
         cpu_ranks: Container[int],
+        may_spin: bool,
     ) -> None:
+        """`may_spin` says that a kernel may wait for a counter, where that saves time."""
         self.binding, self._backend = binding, backend
         self._libraries, self._cpu_ranks = libraries, cpu_ranks
         plan, call = binding.plan, binding.call
@@ -58,6 +60,11 @@ class Script:
         self.in_python: list[Step] = []
         home = {peer for peer, link in binding.links.items() if link.peer.domain == me.domain}
         self.torch_steps = TorchSteps(binding, backend, libraries, workspace)
+        self.has_folds = any(isinstance(step, Fold) for step in plan.steps)
+        # Whether the kernel can do all that is not the library's, as a graph needs.
+        self.suits_tables = not binding.has_names and all(
+            self._table_limit(step, is_alone=False) for step in plan.steps if isinstance(step, Fold)
+        )
         for batch in batches(plan, call, home):
             absorbed = self.torch_steps.join_folds(batch)
             for index, step in zip(batch, plan.steps[batch.start : batch.stop], strict=True):
@@ -76,11 +83,11 @@ class Script:
             actions.tobytes(),
             b"".join(calls),
             uses.tobytes(),
-            kernels.packed() if kernels else None,
+            kernels.steps.packed() if kernels else None,
             kernels.dtypes.index(call.dtype) if kernels and call.dtype in kernels.dtypes else 0,
             kernels.ops.index(call.fold_op) if kernels and call.fold_op else 0,
-            # A kernel that waits for a process on the same device would use up its own time slice.
-            all(link.peer.device != me.device for link in binding.links.values()),
+            may_spin,
+            bool(kernels) and self.suits_tables,
         )
 
     def counter_ranges(self, counts: Counts | None) -> Iterator[tuple[int, int]]:

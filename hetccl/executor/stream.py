@@ -28,6 +28,7 @@ from .. import _core
 from ..common.constants import SLICE_SECONDS
 from ..common.latch import Latch
 from ..device.contract import DeviceBackend, Event, Stream
+from ..device.graph import capturing_graph
 from ..device.memory import PAGE, HostMemory
 from ..errors import HetcclError
 from ..fault.health import Health
@@ -37,7 +38,6 @@ from .base import MASK, Executor, Queued
 from .binding import Binding
 from .futures import Completer
 from .libraries import Libraries
-from .library_steps import run_step
 from .pending import Pending
 from .script import Script
 from .stand_ins import StandIns
@@ -141,8 +141,14 @@ class StreamExecutor(Executor):
         self.stream = self._resources.enter_context(backend.stream(health.fail_on_device))
         # The stream writes each call's number here, so no thread needs the driver to see progress.
         self._finished = HostMemory(PAGE)
-        self._finished_on_device = self._resources.enter_context(backend.pinned(self._finished))
+        self.finished_on_device = self._resources.enter_context(backend.pinned(self._finished))
         _core.guard_watch_stream(health.guard, self._finished.address, self._finished)
+        # What the tables of graphs need; see Table in csrc/table.h.
+        _core.guard_watch_alarm(health.guard, self._finished.address + PAGE // 2, self._finished)
+        self.alarm = self.finished_on_device + PAGE // 2
+        kernels = backend.driver_calls and backend.driver_calls.kernels
+        self.launch_table = kernels.steps.packed() if kernels else b""
+        self.bases = backend.lasting_memory(8 * _core.MOST_BASES if kernels else 0)
         self._last_number = self._succeeded = 0
         # The stream of the last call, and the event at its end. A blocking call may have no event.
         self._last_stream: Stream | None = None
@@ -166,18 +172,13 @@ class StreamExecutor(Executor):
                     self.libraries.mesh(members)
             me, libraries, infos = self.health.me, self.libraries, self.health.peer_infos.values()
             cpu_ranks = {rank for rank, info in enumerate(infos) if not info.device}
-            script = Script(binding, self.backend, libraries, workspace, me, cpu_ranks)
-        if script.in_python:
-            with self._using_torch(self.stream):
+            # A kernel that waits for a process on the same device would use up its own time slice.
+            may_spin = sum(info.device == me.device for info in infos) == 1
+            script = Script(binding, self.backend, libraries, workspace, me, cpu_ranks, may_spin)
+        if script.in_python and not self.backend.capturing():
+            with self.using_torch(self.stream):
                 script.load_kernels(self.stream)
         return script
-
-    def capture(self, script: Script, tensors: list[Tensor], counts: Counts | None) -> None:
-        """Records a call that has only library steps in the graph of the current stream."""
-        with torch.inference_mode():
-            for step in script.binding.plan.steps:
-                assert not isinstance(step, Fold)
-                run_step(self.libraries, step, 0, script.binding, tensors, counts)
 
     def launch(
         self,
@@ -227,6 +228,36 @@ class StreamExecutor(Executor):
         finally:
             self.in_flight.append(call)
         return (call,)
+
+    def begin_replay(self, first: int, last: int) -> Stream:
+        """Orders a replay of the calls `first` to `last` after the earlier ones, on its stream."""
+        stream = self.backend.callers_stream()
+        assert stream
+        if unissued:
+            self._await_turn(calls_ahead())
+        self._last_number = last
+        _core.guard_enqueued(self.health.guard, last)
+        if self._last_stream is not stream:
+            self._follow_last_call(stream, first)
+        self._last_stream, self._last_end = stream, None
+        self.libraries.is_enqueuing = True
+        self.libraries.check_exposed()
+        return stream
+
+    def end_replay(self, is_finished: bool) -> None:
+        """`is_finished` says that the graph itself writes the number of its last call."""
+        self.libraries.is_enqueuing = False
+        stream, number = self._last_stream, self._last_number
+        if stream and not is_finished:
+            _core.queue_call(stream.signals.set, stream.handle, self.finished_on_device, number)
+        if stream and not (self._streams_can_wait or self.backend.can_wait(number, number)):
+            self._last_end = stream.record_event()
+
+    def follow_overlapping(self, tensors: list[Tensor], has_stand_ins: bool) -> None:
+        if not self.backend.capturing():
+            super().follow_overlapping(tensors, has_stand_ins)
+        elif (graph := capturing_graph()) and (stream := self.backend.callers_stream()):
+            graph.follow(stream)
 
     @property
     def busy(self) -> bool:
@@ -286,7 +317,7 @@ class StreamExecutor(Executor):
                 pass
 
     @contextmanager
-    def _using_torch(self, stream: Stream) -> Iterator[None]:
+    def using_torch(self, stream: Stream) -> Iterator[None]:
         with self.backend.active(), stream.current(), torch.inference_mode():
             yield
 
@@ -305,33 +336,52 @@ class StreamExecutor(Executor):
         by_host: bool = False,
     ) -> None:
         """Enqueues a call after `start`. With `by_host`, this thread waits for each slot."""
-        script, tensors, addresses, counts, number = task
-        guard, stand_ins, signals = self.health.guard, call and call.stand_ins, stream.signals
+        script, number = task[0], task[-1]
+        stand_ins, is_finished = call and call.stand_ins, False
         is_native = not (script.in_python or stand_ins) and self.backend.is_active()
-        with _NOTHING if is_native else self._using_torch(stream):
-            _core.guard_enqueued(guard, number)
+        with _NOTHING if is_native else self.using_torch(stream):
+            _core.guard_enqueued(self.health.guard, number)
             try:
                 if self._last_stream is not stream:
                     self._follow_last_call(stream, number)
                 if start:
                     stream.wait_event(start)
-                self.libraries.is_enqueuing = True
-                self.libraries.check_exposed()
-                batch = None if is_native else script.torch_steps.for_call(stream, tensors, counts)
-                queued = _core.queue_run(
-                    guard, script.core, signals.packed, stream.handle, by_host, batch, number,
-                    addresses, counts,
-                )  # fmt: skip
+                finished = 0 if stand_ins else self.finished_on_device
+                queued = self.run_script(task, stream, by_host, is_native, finished)
+                is_finished = queued and not stand_ins
                 if queued and stand_ins:
                     stand_ins.return_on_stream(self.backend)
             except Exception as error:
                 self.fail_on(error)
             finally:
-                self.libraries.is_enqueuing = False
-                _core.queue_call(signals.set, stream.handle, self._finished_on_device, number)
+                if not is_finished:
+                    signal = stream.signals.set
+                    _core.queue_call(signal, stream.handle, self.finished_on_device, number)
                 self._last_stream, self._last_end = stream, None
                 if call:
                     self._last_end = call.end = stream.record_event()
+
+    def run_script(
+        self,
+        task: _Task,
+        stream: Stream,
+        by_host: bool,
+        is_native: bool,
+        finished: int,
+        capture: tuple[int, int, int, int] | None = None,
+    ) -> bool:
+        """Calls `_core.queue_run`. Unless the script `is_native`, `stream` must be current."""
+        script, tensors, addresses, counts, number = task
+        try:
+            self.libraries.is_enqueuing = True
+            self.libraries.check_exposed()
+            batch = None if is_native else script.torch_steps.for_call(stream, tensors, counts)
+            return _core.queue_run(
+                self.health.guard, script.core, stream.signals.packed, stream.handle, by_host,
+                batch, number, addresses, counts, finished, capture,
+            )  # fmt: skip
+        finally:
+            self.libraries.is_enqueuing = False
 
     def _follow_last_call(self, stream: Stream, number: int) -> None:
         """Orders `stream` after the group's last call, which was on another stream."""
@@ -339,4 +389,4 @@ class StreamExecutor(Executor):
             stream.wait_event(self._last_end)
         elif self._last_stream:
             last = (number - 1) & MASK
-            _core.queue_call(stream.signals.wait, stream.handle, self._finished_on_device, last)
+            _core.queue_call(stream.signals.wait, stream.handle, self.finished_on_device, last)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Callable
+
 from torch import Tensor
 
 from ..device.memory import Place
@@ -11,13 +12,17 @@ from ..device.memory import Place
 class Workspace:
     """A block of `nbytes` on a device, which is allocated only when a call first needs it."""
 
-    def __init__(self, device: torch.device, nbytes: int) -> None:
-        self._device, self.nbytes = device, nbytes
+    def __init__(self, allocate: Callable[[int], Tensor], nbytes: int) -> None:
+        self._allocate, self.nbytes = allocate, nbytes
         self._block: Tensor | None = None
+
+    @property
+    def is_allocated(self) -> bool:
+        return self._block is not None
 
     def tensor(self) -> Tensor:
         if self._block is None:
-            self._block = torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
+            self._block = self._allocate(self.nbytes)
         return self._block
 
     def place(self) -> Place:

@@ -211,6 +211,11 @@ class Health:
             self.time_out(f"{peer or 'its peers'}")
         elif cause == _core.MISMATCH:
             self.mismatch(rank)
+        elif cause == _core.UNANNOUNCED:
+            self.fail_here(
+                "launched a graph with calls of hetccl's by some other way than "
+                "torch.cuda.CUDAGraph.replay, so they were not made"
+            )
         elif cause == _core.INTERRUPTED:
             self.fail_here(
                 "was interrupted in a collective by an exception from a signal handler, such as "

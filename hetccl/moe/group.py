@@ -148,12 +148,14 @@ class Group:
             raise
         self._placement = placement = Placement(held, peers.rank, peers.device)
         self.device, self.local_experts = peers.device, placement.own
-        self._load = torch.zeros(len(placement.own), dtype=torch.int64, device="cpu")
         self._fixed = None
         if mode == "low_latency":
             widest = max(row_formats, key=lambda row_format: row_format.nbytes)
             self._fixed = FixedBuffers(peers, placement, max_tokens, widest)
-            self._load = self._load.to(peers.device)
+        # An ordinary tensor, which can be added to in inference mode and outside it.
+        with torch.inference_mode(False):
+            where = peers.device if self._fixed else "cpu"
+            self._load = torch.zeros(len(placement.own), dtype=torch.int64, device=where)
         self._hop_finder = HopFinder(peers, placement, max_tokens)
 
     @overload
@@ -257,7 +259,7 @@ class Group:
         self.check()
         wait_for(self._peers.everyone.collective(SUM, [], [every], True))
         if reset:
-            self._load = torch.zeros_like(self._load)
+            self._load.zero_()
         return every
 
     def stats(self) -> dict[str, object]:
@@ -296,7 +298,7 @@ class Group:
         layout = (
             layouts.flat(route) if self._is_flat else layouts.expert_major(route, self._alignment)
         )
-        self._load = self._load + layout.counts
+        self._load += layout.counts
         return layout
 
     def _own(self, handle: Handle) -> Handle:

@@ -23,6 +23,7 @@ from torch import Tensor
 from ..c10d.own_group import wait_for
 from ..comm.communicator import Communicator
 from ..comm.requests import ALL_GATHER
+from ..executor.captured import uncapturable
 from ..planner.topology import Domain
 from .layouts import counts_of
 from .peers import Peers
@@ -95,6 +96,9 @@ class HopFinder:
         It waits for the device once, or twice when a batch is larger than recent batches.
         """
         peers, (tokens, width) = self._peers, ids.shape
+        if peers.backend.capturing():
+            why = "the host must learn its sizes; use the low-latency mode"
+            raise uncapturable("dispatch", why)
         while True:
             # The all-gather has room for as many tokens a rank as recent batches needed. If a rank
             # has more, every rank enlarges the room and repeats the loop.

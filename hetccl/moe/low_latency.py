@@ -16,7 +16,9 @@ from torch import Tensor
 
 from ..c10d.own_group import wait_for
 from ..device.contract import DeviceBackend, Event
+from ..device.graph import Part, capturing_graph
 from ..errors import PeerError
+from ..executor.captured import uncapturable
 from ..planner.topology import Lane
 from .hops import too_many_tokens
 from .kernels import MOST_LANES
@@ -102,13 +104,12 @@ class FixedBuffers:
 
         Entering the returned context waits for the peers' blocks, and leaving it frees the buffers.
         """
-        if not self._free:
-            raise ValueError(
-                f"{self.peers.name()} has {_IN_FLIGHT} low-latency calls in flight; complete one"
-            )
-        peers, (buffers, last_use) = self.peers, self._free.pop()
-        if self._backend and last_use:
-            self._backend.wait_event(last_use)
+        peers = self.peers
+        is_captured = peers.backend.capturing()
+        if is_captured and op.reads_needs:
+            why = "an idle rank waits for its device while autograd is enabled; use torch.no_grad()"
+            raise uncapturable(op.name, why)
+        buffers = self._take_in_graph(row_format) if is_captured else self._take()
         outgoing, incoming = buffers[:, : peers.size * self.block * row_format.nbytes].view(
             2, -1, row_format.nbytes
         )
@@ -126,9 +127,27 @@ class FixedBuffers:
             if op.reads_needs:
                 op.merge_needs(self._heads(incoming)[:, 1 + chunks].tolist())
             yield incoming
-            self._free.append((buffers, self._backend.record_event() if self._backend else None))
+            if not is_captured:
+                last_use = self._backend.record_event() if self._backend else None
+                self._free.append((buffers, last_use))
 
         return arrival()
+
+    def _take(self) -> Tensor:
+        if not self._free:
+            raise ValueError(
+                f"{self.peers.name()} has {_IN_FLIGHT} low-latency calls in flight; complete one"
+            )
+        buffers, last_use = self._free.pop()
+        if self._backend and last_use:
+            self._backend.wait_event(last_use)
+        return buffers
+
+    def _take_in_graph(self, row_format: RowFormat) -> Tensor:
+        """Buffers from the graph's own memory, so that its replays share none with eager calls."""
+        if self._backend and (graph := capturing_graph()):
+            graph.part_of(self, self._backend, lambda: _Checked(self))
+        return row_format.empty(2 * self.peers.size * self.block, self.peers.device).view(2, -1)
 
     def _heads(self, blocks: Tensor) -> Tensor:
         return blocks.view(self.peers.size, -1).view(torch.int32)
@@ -148,6 +167,16 @@ class FixedBuffers:
         health = self.peers.everyone.health
         health.fail(PeerError, cause, [health.me.rank])
         raise ValueError(cause)
+
+
+class _Checked(Part):
+    """Has each replay of a graph raise for the bad input of earlier ones."""
+
+    def __init__(self, fixed: FixedBuffers) -> None:
+        self._fixed = fixed
+
+    def check(self) -> None:
+        self._fixed.check()
 
 
 class LatencyRoute(Route):

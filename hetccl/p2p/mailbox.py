@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,13 +21,16 @@ from ..bootstrap.peer_info import PeerInfo
 from ..common.log import warn_once
 from ..device.contract import Backend, DeviceBackend
 from ..errors import HetcclError, MismatchError, PeerError
+from ..executor.captured import NEEDS_WARM_UP, uncapturable, usable_graph
 from ..executor.futures import Completer
+from ..executor.pending import Pending
 from ..executor.stand_ins import StandIns
 from ..executor.submit_thread import unissued
 from ..fault.health import EXPLANATION_SECONDS, Health
 from ..link.budget import budget
 from ..link.links import Links
 from ..link.stats import Tally
+from .captured import CapturedTransfers, Placements
 from .routes import Routes
 from .streams import DriverStreams, Start, Streams, TorchStreams
 from .transfer import Transfer
@@ -81,6 +85,7 @@ class Mailbox:
         self._reap_at = _REAP_EVERY
         self._at_failure: list[dict[str, object]] | None = None
         self._is_leaving = False
+        self._placements: Placements | None = None
         _limit_early_messages()
         self.routes = Routes(self.core, peer_infos, links, health, self.streams)
         self.watcher = Watcher(self.core, self._enter_thread)
@@ -119,10 +124,9 @@ class Mailbox:
         if streams and (not stand_ins or tensor.device == self._backend.device):
             base, start = streams.base_of(tensor), streams.start()
         given = _core.ANY_RANK if peer is None else peer
-        core = _core.transfer_new(
-            sends, given, tag, address, base, tensor.nbytes, start and start.mark
-        )
-        transfer = Transfer(self, core, tensor, sends, peer, tag)
+        nbytes = tensor.nbytes
+        core = _core.transfer_new(sends, given, tag, address, base, nbytes, start and start.mark)
+        transfer = Transfer(self, core, tensor, nbytes, sends, peer, tag)
         transfer.stand_ins = stand_ins
         if self.copying_back and not sends:
             transfer.earlier = [each for each in self.copying_back.copy() if each.tag == tag]
@@ -141,6 +145,41 @@ class Mailbox:
         elif is_own_send:
             return None
         return transfer
+
+    def capture(self, tensor: Tensor, sends: bool, peer: int | None, tag: int) -> Pending:
+        """Adds a send or receive to the graph that the current stream is capturing."""
+        backend = self._backend
+        what, route = (
+            "send" if sends else "receive",
+            None if peer is None else self.routes.get(peer),
+        )
+        if peer is None or peer == self._rank:
+            raise uncapturable(what, "a graph needs to know the peer, which must be another rank")
+        if not route:
+            raise uncapturable(what, NEEDS_WARM_UP)
+        graph = usable_graph(what, backend, route.links, [tensor])
+        assert isinstance(backend, DeviceBackend)
+        stand_ins = self._stand_ins(tensor, sends, False)
+        guard = self.health.guard
+        self._placements = self._placements or Placements(backend, self._resources, guard)
+        make = partial(CapturedTransfers, self, backend, self._completer, self._placements)
+        return graph.part_of(self, backend, make).capture(graph, stand_ins, sends, peer, tag)
+
+    def post_captured(self, sends: bool, peer: int, tag: int, nbytes: int, placement: int) -> None:
+        """Posts a captured transfer for its next replay."""
+        if len(self.outstanding) >= self._reap_at:
+            self._reap()
+        core = _core.transfer_new(sends, peer, tag, 0, True, nbytes, None, placement)
+        transfer = Transfer(self, core, None, nbytes, sends, peer, tag)
+        transfer.is_captured = True
+        _core.transfer_start(self.core, core, self.outstanding, transfer, None)
+
+    def refuse(self) -> None:
+        """Raises if the group can take no more transfers."""
+        self.explain_failure()
+        self.health.check()
+        if self._is_leaving:
+            raise self.health.local_error(HetcclError, "the group has been destroyed")
 
     def give_up_if_hopeless(self, transfer: Transfer) -> None:
         """Fails a transfer that waits for a rank that has left, or for a link that has closed."""
@@ -226,7 +265,7 @@ class Mailbox:
         """
         self._is_leaving = True
         for transfer in self._transfers():
-            if not transfer.sends or transfer.peer == self._rank:
+            if not (transfer.sends or transfer.is_captured) or transfer.peer == self._rank:
                 cause = "the group was destroyed before this receive ended"
                 self._abandon(transfer, HetcclError, cause)
         counts = enumerate(self._peer_infos)
@@ -319,6 +358,9 @@ class Mailbox:
     def _abandon(
         self, transfer: Transfer, kind: type[HetcclError], cause: str, ranks: Sequence[int] = ()
     ) -> None:
+        if transfer.is_captured:
+            # Its graph goes on, and no caller waits for it, so only the group can tell.
+            return self.health.fail(kind, f"in a replay on {self.health.me}, {cause}", ranks)
         # The error comes first, since a thread that is waiting sees the failure at once.
         transfer.error = transfer.error or self.health.local_error(kind, cause, ranks)
         _core.transfer_abandon(self.core, transfer.core)

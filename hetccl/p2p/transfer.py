@@ -34,6 +34,8 @@ class Transfer(Pending):
     owner: object = None
     # The receives with its tag that were still to copy a stand-in back when this one was posted.
     earlier: Sequence[Transfer] = ()
+    # Whether it is one replay of a transfer that a graph has captured.
+    is_captured = False
     # When it was first seen to be waiting for a link that has closed.
     cut_off_at = math.inf
 
@@ -41,15 +43,16 @@ class Transfer(Pending):
         self,
         mailbox: Mailbox,
         core: _core.Transfer,
-        tensor: Tensor,
+        tensor: Tensor | None,
+        nbytes: int,
         sends: bool,
         peer: int | None,
         tag: int,
     ) -> None:
-        """`peer` is None for a receive from any rank."""
+        """`peer` is None for a receive from any rank. A graph keeps its own tensors."""
         self.health, self._mailbox, self.core = mailbox.health, mailbox, core
-        self._tensor: Tensor | None = tensor
-        self.sends, self._peer, self.tag, self.nbytes = sends, peer, tag, tensor.nbytes
+        self._tensor = tensor
+        self.sends, self._peer, self.tag, self.nbytes = sends, peer, tag, nbytes
 
     @property
     def peer(self) -> int | None:

@@ -11,7 +11,7 @@ SIGNAL_SECONDS = 3e-6
 # One launch of hetccl's kernel, which does all the folds of a stage.
 LAUNCH_SECONDS = 4e-6
 # The copies that fit the table of one launch.
-COPIES_A_LAUNCH = 159
+COPIES_A_LAUNCH = 158
 # The bytes a second that a fold writes to device memory.
 COPY_BANDWIDTH = 1.5e12
 # One operation on a device that Python drives.

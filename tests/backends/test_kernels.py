@@ -29,20 +29,25 @@ ARCHITECTURES = {
 
 
 def builds(lanes, fp8_dtype):
-    """Each source file and options that hetccl compiles, and the kernels that it then launches."""
+    """The files that hetccl compiles together, their options, and the kernels that it launches."""
     python = "".join(path.read_text() for path in MOE.glob("*.py"))
     moving = set(re.findall(r'\._launch\(\s*module,\s*"(\w+)"', python))
     indexing = set(re.findall(r'fused\(\s*"(\w+)"', python))
-    yield CHECKOUT / "backends/stage.cu", stage_kernels.OPTIONS, set(stage_kernels.THREADS)
-    yield MOE / "indices.cu", kernels.options_for(torch.float32, fp8_dtype, lanes), indexing
+    files = [CHECKOUT / "backends" / name for name in stage_kernels.FILES]
+    yield files, stage_kernels.OPTIONS, set(stage_kernels.NAMES)
+    yield [MOE / "indices.cu"], kernels.options_for(torch.float32, fp8_dtype, lanes), indexing
     for dtype in FORMATS:
-        yield MOE / "kernels.cu", kernels.options_for(dtype, fp8_dtype, lanes), moving
+        yield [MOE / "kernels.cu"], kernels.options_for(dtype, fp8_dtype, lanes), moving
+
+
+def joined(paths):
+    return b"".join(path.read_bytes() for path in paths)
 
 
 def test_the_compilers_are_given_every_source_file():
     folders = CHECKOUT / "hetccl", CHECKOUT / "backends", CHECKOUT / "transports"
     found = {path.name for folder in folders for path in folder.rglob("*.cu")}
-    assert found == {path.name for path, _, _ in builds(32, torch.float8_e4m3fn)}
+    assert found == {path.name for paths, _, _ in builds(32, torch.float8_e4m3fn) for path in paths}
 
 
 def real_nvrtc():
@@ -57,9 +62,9 @@ def real_nvrtc():
 
 def compile_for_nvidia(launch, capability):
     real_nvrtc()
-    for path, options, launched in builds(32, torch.float8_e4m3fn):
-        cubin = compiled(path.read_bytes(), options, capability).decode("latin-1")
-        assert set(re.findall(r"\.nv\.constant0\.(\w+)\0", cubin)) == launched, path
+    for paths, options, launched in builds(32, torch.float8_e4m3fn):
+        cubin = compiled(joined(paths), options, capability).decode("latin-1")
+        assert set(re.findall(r"\.nv\.constant0\.(\w+)\0", cubin)) == launched, paths
     with pytest.raises(HetcclError, match='identifier "missing" is undefined'):
         compiled(b"__global__ void bad(int *out) { *out = missing; }", [], capability)
 
@@ -73,11 +78,11 @@ def test_nvrtc_compiles_every_kernel(capability):
 
 def compile_for_amd(launch, architecture):
     real_hiprtc.install()
-    for path, options, launched in builds(*ARCHITECTURES[architecture]):
-        found = real_hiprtc.kernels_in(hiprtc.compiled(path.read_bytes(), options, architecture))
+    for paths, options, launched in builds(*ARCHITECTURES[architecture]):
+        found = real_hiprtc.kernels_in(hiprtc.compiled(joined(paths), options, architecture))
         # Scratch memory is far slower than registers, and the driver may wait to allocate it.
         scratch = {name: needs["scratch"] for name, needs in found.items()}
-        assert scratch == dict.fromkeys(launched, 0), (path, options, scratch)
+        assert scratch == dict.fromkeys(launched, 0), (paths, options, scratch)
 
 
 @real_hiprtc.needs_hiprtc

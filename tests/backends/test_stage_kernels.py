@@ -23,15 +23,11 @@ def batches_and_their_launches(rank):
 
 
 @pytest.mark.parametrize("vendor", ["cuda", pytest.param("rocm", marks=needs_vendor("hip"))])
-def test_a_stage_with_many_peers_takes_one_launch_of_each_kernel(vendor):
+def test_a_short_call_with_many_peers_takes_one_launch(vendor):
     results = run(batches_and_their_launches, running_late(among_cpus(vendor)))
     digests, (launched, *_) = zip(*results, strict=True)
     assert len(set(digests)) == 1
-    # Each of the two all-gathers copies its own block, sends, and receives.
-    assert 2 <= launched["hetccl_fold"] <= 6
-    assert launched["hetccl_hand_over"] == 4
-    # HIP cannot wait across the wrap of the counters, so there the host waits in the first calls.
-    assert launched.get("hetccl_wait", 0) >= 2 * (vendor == "cuda")
+    assert launched == {"hetccl_steps": 2}
 
 
 def test_a_death_ends_the_kernels_wait():

@@ -252,7 +252,7 @@ def test_hips_prototypes_and_constants_are_hip_pythons(monkeypatch):
     for ours, theirs in [
         (hip.CAN_USE_STREAM_WAIT_VALUE, waits),
         (hip.COPY_BY_ADDRESS, real.hipMemcpyKind.hipMemcpyDefault),
-        (hip.CAPTURE_RELAXED, real.hipStreamCaptureMode.hipStreamCaptureModeRelaxed),
+        (gpu.CAPTURE_RELAXED, real.hipStreamCaptureMode.hipStreamCaptureModeRelaxed),
         (hip.BUFFER_ID, real.hipPointer_attribute.HIP_POINTER_ATTRIBUTE_BUFFER_ID),
         (hip.WAIT_AT_LEAST, real.hipStreamWaitValueGte),
         (gpu.PORTABLE_AND_MAPPED, real.hipHostRegisterPortable | real.hipHostRegisterMapped),

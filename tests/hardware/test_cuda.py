@@ -209,16 +209,6 @@ def test_one_nccl_domain_keeps_the_order_of_calls_and_the_timeout(gpus):
     run(nccl_on_several_streams, with_nccl(gpus("aa")))
 
 
-def captured(rank):
-    suite, tensor = Suite(), poison(1001)
-    suite.all_reduce(1001)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        tensor.add_(1)
-        raises_within(1, ValueError, "cannot capture this all_reduce", dist.all_reduce, tensor)
-        raises_within(1, ValueError, "cannot capture", dist.isend, tensor, 1 - rank)
-    suite.all_reduce(1001)
-
-
 def not_blocking(rank):
     """Rank 1 makes its call only once rank 0 is back from both the call and its wait."""
     store = dist.distributed_c10d._get_default_store()
@@ -268,7 +258,6 @@ def from_a_new_thread(rank):
 def stream_ordering(rank):
     not_blocking(rank)
     late_inputs(rank)
-    captured(rank)
     from_a_new_thread(rank)
 
 
@@ -278,7 +267,7 @@ def two_ranks_over(transport, gpus, folder):
 
 
 @pytest.mark.parametrize("transport", ["ipc", "tcp", "rdma"])
-def test_stream_order_crossed_transfers_freed_tensors_and_capture(gpus, transport, tmp_path):
+def test_stream_order_crossed_transfers_and_freed_tensors(gpus, transport, tmp_path):
     run(stream_ordering, two_ranks_over(transport, gpus, tmp_path))
 
 

@@ -69,6 +69,10 @@ void collect_kept(Mailbox *box, Pass *pass) {
             pass->polls = true;
             continue;
         }
+        if (receive->placement) {
+            captured_grant_kept(box, receive, pass);
+            continue;
+        }
         bool by_stream = receive->data.base || message->kept.base;
         if (pass->is_brief && !by_stream && message->bytes > SHORT_BYTES) continue;
         if (message->bytes && by_stream) {
@@ -144,6 +148,7 @@ void spill_sends(Mailbox *box, Peer *peer, Pass *pass) {
     if (pass->is_brief || !(peer->must_spill || pass->now - peer->route.tx.moved_at > STALL_NS))
         return;
     FOR_EACH (Transfer, send, &peer->outgoing, in_queue) {
+        if (send->placement) continue;
         bool is_stuck = send->bytes <= short_bytes(peer) && pass->now - send->moved_at > STALL_NS;
         if (!(peer->must_spill || is_stuck) || send->is_heir || !has_passed(send->start)) continue;
         if (send->bytes)

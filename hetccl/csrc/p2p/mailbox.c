@@ -184,8 +184,13 @@ void mailbox_post(Mailbox *box, Transfer *transfer) {
     transfer->stage = POSTED;
     transfer->collectives = enqueued_collectives;
     bool is_own_send = transfer->sends && transfer->peer == box->rank;
-    if (box->copier.calls && transfer->bytes && !is_own_send)
+    if (transfer->placement) {
+        Placement *placement = transfer->placement;
+        transfer->start = (Mark){placement->started, ++placement->announced, 0};
+        box->has_captured = transfer->is_timed = true;
+    } else if (box->copier.calls && transfer->bytes && !is_own_send) {
         transfer_set_demand(transfer, transfer->sends ? PRESSING : PATIENT);
+    }
     Peer *peer = transfer->sends ? peer_of(box, transfer->peer) : NULL;
     if (!transfer->sends) {
         post_receive(box, transfer);
@@ -237,7 +242,7 @@ static bool is_hurried(const Transfer *transfer, const Pass *pass) {
 
 bool transfer_may_go(Mailbox *box, const Transfer *transfer, Pass *pass) {
     if (has_passed(transfer->start)) return true;
-    if (is_hurried(transfer, pass) && can_wait_for(box, transfer->start) &&
+    if (!transfer->placement && is_hurried(transfer, pass) && can_wait_for(box, transfer->start) &&
         transfer_is_next(box, transfer))
         return true;
     pass->polls = true;
@@ -258,6 +263,9 @@ static void announce_ending(Mailbox *box) {
 
 void mailbox_abandon(Mailbox *box, Transfer *transfer) {
     if (transfer->stage != POSTED) return;
+    /* A graph goes on with whatever is in the tensor, so no one transfer of it can fail alone. */
+    if (transfer->placement)
+        guard_fail(box->guard, PEER_CLOSED, box->peers[transfer->peer]->route.data->peer);
     Message *message = transfer->message;
     transfer->has_failed = true;
     transfer->message = NULL;
@@ -289,7 +297,9 @@ static void finish_transfers(Mailbox *box, Pass *pass) {
         }
         Peer *peer = transfer->peer == ANY_RANK ? NULL : box->peers[transfer->peer];
         Link *link = peer ? peer->route.data : NULL;
-        if (!has_passed(transfer->end)) {
+        Placement *placement = transfer->placement;
+        if (placement ? !placement_has_ended(placement, transfer->start.value)
+                      : !has_passed(transfer->end)) {
             pass->polls |= transfer->uses_stream && (!transfer->is_timed || transfer == pass->goal);
             bool is_late = pass->now - transfer_moved_at(box, transfer) > box->guard->timeout_ns;
             if (link && transfer->is_timed && is_late)
@@ -338,6 +348,8 @@ static void wind_down(Mailbox *box, Pass *pass) {
     finish_transfers(box, pass);
     if (list_is_empty(&box->finishing) || pass->now - box->failed_at < GRACE_NS) return;
     box->releases++;
+    FOR_EACH (Transfer, transfer, &box->finishing, in_queue)
+        if (transfer->placement) transfer->placement->has_failed = true;
     FOR_EACH (Peer, peer, &box->all_peers, in_mailbox)
         if (peer->is_attached) link_release_stream(peer->route.data, box->releases);
 }
@@ -372,6 +384,7 @@ void mailbox_pass(Mailbox *box, Pass *pass) {
     FOR_EACH (Peer, peer, &box->all_peers, in_mailbox)
         if (peer->is_attached) serve_peer(box, peer, pass);
     if (!box->guard->failure) collect_kept(box, pass);
+    if (!box->guard->failure && box->has_captured) captured_time_out(box, pass);
     if (!box->guard->failure) finish_transfers(box, pass);
     if (box->guard->failure) wind_down(box, pass);
 }

@@ -8,6 +8,7 @@
  * docs/architecture.md has the protocol, and says when a stream may wait for a counter. */
 #pragma once
 #include "../guard.h"
+#include "captured.h"
 #include "copier.h"
 #include "list.h"
 
@@ -48,6 +49,8 @@ typedef struct {
     Place data;
     uint64_t bytes;
     Mark start; /* where the caller's stream has finished with the tensor */
+    /* For a captured transfer, whose start is its kernel's, with the replay as the value. */
+    Placement *placement;
 
     /* The caller leaves the rest zero. */
     _Atomic Stage stage;
@@ -97,6 +100,7 @@ typedef struct {
     Mark last_mark;  /* a word that this stream sets after a copy that uses no slot */
     uint64_t slots_base;
     Mark last_start; /* the last point of a caller's stream that this stream was told to wait for */
+    Mark last_captured; /* where a graph's kernel has handed over all of its pieces */
     /* The sum of the channel's two counters, and when that last changed. */
     uint32_t counted;
     int64_t moved_at;
@@ -174,6 +178,7 @@ typedef struct {
     Fault fault;
     int64_t failed_at;
     uint32_t releases;
+    bool has_captured; /* whether any transfer has had a placement */
 
     /* progress.c uses these to share the work out among threads. */
     int moving_threads;
@@ -265,6 +270,19 @@ void control_write(Mailbox *box, Peer *peer, Pass *pass);
 
 void pieces_send(Mailbox *box, Peer *peer, Pass *pass);
 void pieces_receive(Mailbox *box, Peer *peer, Pass *pass);
+
+/* The size of all but the last of a message's pieces. */
+uint64_t piece_bytes(const Link *link, uint64_t total);
+/* Adds bytes that a transfer moves through the data link to the totals. */
+void count_piece(Mailbox *box, const Peer *peer, const Transfer *transfer, uint64_t bytes);
+
+/* captured.c has these. The first fills in what an entry needs to know of the link to `rank`. */
+void captured_describe(const Mailbox *box, int rank, CapturedTransfer *entry);
+/* Both issue a transfer: they give its kernel the channel's next slots, or its kept message. */
+void captured_grant_pieces(Mailbox *box, Peer *peer, Transfer *transfer, Pass *pass);
+void captured_grant_kept(Mailbox *box, Transfer *receive, Pass *pass);
+/* Fails the guard if a kernel has waited too long for its peer, since no caller does wait. */
+void captured_time_out(Mailbox *box, const Pass *pass);
 
 /* copies.c has the copies that use no slot. */
 void read_from_sender(Mailbox *box, Peer *peer, Pass *pass);

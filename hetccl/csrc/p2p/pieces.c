@@ -17,7 +17,7 @@ enum {
 };
 
 /* A message fills the whole ring if it can, so that its copies at the two ends overlap. */
-static uint64_t piece_bytes(const Link *link, uint64_t total) {
+uint64_t piece_bytes(const Link *link, uint64_t total) {
     uint64_t share = (total / RING_SLOTS / SMALLEST_PIECE + 1) * SMALLEST_PIECE;
     return share < link->slot_bytes ? share : link->slot_bytes;
 }
@@ -51,7 +51,7 @@ typedef struct {
 static bool extend(Run *run, const Peer *peer, const Transfer *transfer, uint64_t moved,
                    const Pass *pass) {
     /* A copy to or from pageable memory would block the thread that enqueues it. */
-    if (!transfer->data.base) return false;
+    if (!transfer->data.base || transfer->placement) return false;
     uint64_t piece = piece_bytes(peer->route.data, transfer->bytes);
     run->pieces += (transfer->bytes - moved + piece - 1) / piece;
     run->demands[transfer->demand]++;
@@ -98,9 +98,16 @@ static uint64_t awaitable_receives(Mailbox *box, Peer *peer, Pass *pass) {
     return may_await(box, peer, &run, peer->route.data->received) ? run.pieces : 0;
 }
 
-static void count_piece(Mailbox *box, const Peer *peer, const Transfer *transfer, uint64_t bytes) {
+void count_piece(Mailbox *box, const Peer *peer, const Transfer *transfer, uint64_t bytes) {
     if (transfer->sends && peer->route.is_abroad) box->totals.crossed += bytes;
     if (transfer->data.base && !peer->route.tx.slots_base) box->totals.staged += bytes;
+}
+
+/* Whether a graph's kernel has pieces left to hand over, which no other piece may overtake. */
+static bool is_behind_graph(Direction *direction, Pass *pass) {
+    if (has_passed(direction->last_captured)) direction->last_captured = (Mark){0};
+    pass->polls |= !!direction->last_captured.word;
+    return direction->last_captured.word;
 }
 
 /* Orders a direction's stream after the caller's, before a transfer's first copy. */
@@ -150,6 +157,7 @@ static bool send_piece(Mailbox *box, Peer *peer, Transfer *send, bool awaits, Pa
     Link *link = peer->route.data;
     uint64_t bytes = next_piece(link, send->bytes, send->moved);
     bool by_stream = send->data.base || peer->route.tx.slots_base;
+    if (is_behind_graph(&peer->route.tx, pass)) return false;
     if (!awaits && !link_has_room(link)) {
         pass->polls |= link->polled;
         return false;
@@ -177,6 +185,10 @@ void pieces_send(Mailbox *box, Peer *peer, Pass *pass) {
     FOR_EACH (Transfer, send, &peer->outgoing, in_queue) {
         if (send->is_heir && peer->route.data->rx->closed) {
             mailbox_abandon(box, send);
+            continue;
+        }
+        if (send->placement) {
+            captured_grant_pieces(box, peer, send, pass);
             continue;
         }
         for (; send->moved < send->bytes; pieces++) {
@@ -248,6 +260,12 @@ static bool receive_piece(Mailbox *box, Peer *peer, Message *message, bool await
     if (receive && !receive->is_placed) receive->is_placed = transfer_may_go(box, receive, pass);
     bool is_wanted = receive && receive->is_placed, is_early = !is_wanted && !message->is_dropped;
     if (is_early && message->bytes && !is_in_the_way(box, peer, message)) return false;
+    if (is_wanted && receive->placement) {
+        message_free(box, message);
+        captured_grant_pieces(box, peer, receive, pass);
+        return true;
+    }
+    if (is_behind_graph(&peer->route.rx, pass)) return false;
     bool by_stream = is_wanted ? receive->data.base || peer->route.rx.slots_base
                                : is_early && peer->route.rx.slots_base;
     if (message->bytes) {

@@ -43,6 +43,9 @@ Task *task_new(const Program *program, uint32_t number, PyObject *addresses, PyO
  * None if it is queued. */
 PyObject *runner_start(Runner *runner, Task *task, bool blocking, PyObject *run_in_python);
 
+/* Raises RuntimeError if a call on the stream has failed, and otherwise returns `succeeded`. */
+PyObject *stream_outcome(const Stream *stream, bool succeeded);
+
 /* A call's key in the cache of routines: the request, and the tensors' dtypes and perhaps sizes. */
 PyObject *tensors_key(PyObject *request, PyObject *tensors, Py_ssize_t inputs, bool by_size);
 /* The tensors' addresses if all are plain and no output may overlap an input. Otherwise NULL. */

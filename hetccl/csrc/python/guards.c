@@ -63,6 +63,16 @@ FUNCTION(guard_watch_stream) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(guard_watch_alarm) {
+    Guard *guard;
+    void *alarm;
+    PyObject *owner;
+    PARSE("O&O&O", as_guard, &guard, as_address, &alarm, &owner);
+    if (guard_keep(args, owner)) return NULL;
+    guard->alarms[guard->alarms[0] != NULL] = alarm;
+    Py_RETURN_NONE;
+}
+
 FUNCTION(guard_enqueued) {
     Guard *guard;
     unsigned number;
@@ -118,9 +128,9 @@ FUNCTION(guard_wait_stream) {
 }
 
 PyMethodDef guard_functions[] = {
-    METHOD(guard_new),      METHOD(guard_add),         METHOD(guard_watch_stream),
-    METHOD(guard_enqueued), METHOD(guard_fail),        METHOD(guard_failure),
-    METHOD(guard_close),    METHOD(counter_set),       METHOD(guard_set_timeout),
-    METHOD(guard_timeout),  METHOD(guard_wait_stream), METHOD(guard_remove),
-    {NULL, NULL, 0, NULL},
+    METHOD(guard_new),         METHOD(guard_add),         METHOD(guard_watch_stream),
+    METHOD(guard_enqueued),    METHOD(guard_fail),        METHOD(guard_failure),
+    METHOD(guard_close),       METHOD(counter_set),       METHOD(guard_set_timeout),
+    METHOD(guard_timeout),     METHOD(guard_wait_stream), METHOD(guard_remove),
+    METHOD(guard_watch_alarm), {NULL, NULL, 0, NULL},
 };

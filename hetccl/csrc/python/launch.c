@@ -57,6 +57,25 @@ FUNCTION_OF(launch_state_read, capsule) {
                          state->stats[0], state->stats[1], state->stats[2]);
 }
 
+FUNCTION(launch_begin_replay) {
+    PyObject *capsule;
+    long long calls, stats[STATS];
+    PARSE("OL(LLL)", &capsule, &calls, &stats[0], &stats[1], &stats[2]);
+    LaunchState *state = PyCapsule_GetPointer(capsule, "LaunchState");
+    if (!state) return NULL;
+    if (state->in_call) Py_RETURN_NONE;
+    state->in_call = true;
+    for (int i = 0; i < STATS; i++) state->stats[i] += stats[i];
+    return PyLong_FromLongLong(state->calls += calls);
+}
+
+FUNCTION_OF(launch_end_replay, capsule) {
+    LaunchState *state = PyCapsule_GetPointer(capsule, "LaunchState");
+    if (!state) return NULL;
+    state->in_call = false;
+    Py_RETURN_NONE;
+}
+
 /* Releases `result`, a new reference or NULL. Returns false if it was NULL. */
 static bool succeeds(PyObject *result) {
     Py_XDECREF(result);
@@ -98,7 +117,8 @@ static bool must_prepare(LaunchState *state, Launch *call) {
     return !is_eager;
 }
 
-/* Sets `found` to the routine and the plain tensors, or to None if a graph captured the call. */
+/* Sets `found` to the routine and the plain tensors, or to a list of what is left to wait for if a
+ * graph captured the call. */
 static bool find(LaunchState *state, Launch *call) {
     Py_ssize_t inputs = PyList_Size(call->inputs);
     PyObject *tensors = inputs < 0 ? NULL : PySequence_Concat(call->inputs, call->outputs);
@@ -112,8 +132,8 @@ static bool find(LaunchState *state, Launch *call) {
     } else if (!PyErr_Occurred()) {
         call->found = PyObject_CallMethodObjArgs(call->launcher, prepare_name, key, call->request,
                                                  call->inputs, call->outputs, call->counts,
-                                                 call->factor, NULL);
-        if (call->found && call->found != Py_None) read_routine(call, FOUND(ROUTINE));
+                                                 call->factor, call->wait, NULL);
+        if (call->found && !PyList_Check(call->found)) read_routine(call, FOUND(ROUTINE));
     }
     Py_XDECREF(tensors);
     Py_XDECREF(key);
@@ -233,7 +253,7 @@ static PyObject *start(LaunchState *state, Launch *call) {
     if (state->guard->failure || is_true(call->launcher, is_closed_name))
         return PyObject_CallMethodObjArgs(call->launcher, refuse_name, NULL);
     if (!find(state, call)) return NULL;
-    if (call->found == Py_None) return PyTuple_New(0);
+    if (PyList_Check(call->found)) return PyList_AsTuple(call->found);
     if (!record(state, call) || !make_ready(call)) return NULL;
     long long longest = add_stats(state, call);
     PyObject *executor = PyErr_Occurred() ? NULL : PyObject_GetAttr(call->launcher, executor_name);
@@ -323,6 +343,8 @@ static PyObject *py_launch(PyObject *module, PyObject *const *a, Py_ssize_t coun
 PyMethodDef launch_functions[] = {
     METHOD(launch_state_new),
     METHOD_OF(launch_state_read),
+    METHOD(launch_begin_replay),
+    METHOD_OF(launch_end_replay),
     METHOD(is_launching),
     {"launch", (PyCFunction)(void (*)(void))py_launch, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},

@@ -95,8 +95,8 @@ FUNCTION(mailbox_attach) {
 FUNCTION(transfer_new) {
     Transfer given = {0}, *transfer;
     int sends;
-    PARSE("piLO&KKO&", &sends, &given.peer, &given.tag, as_address, &given.data.address,
-          &given.data.base, &given.bytes, as_mark, &given.start);
+    PARSE("piLO&KKO&|O&", &sends, &given.peer, &given.tag, as_address, &given.data.address,
+          &given.data.base, &given.bytes, as_mark, &given.start, as_address, &given.placement);
     given.sends = sends;
     PyObject *capsule = create("Transfer", sizeof *transfer, Py_None, &transfer);
     if (capsule) *transfer = given;
@@ -115,6 +115,39 @@ FUNCTION(transfer_start) {
     if (stream != Py_None) WITHOUT_GIL(mailbox_mark_start(box, transfer, handle));
     LOCKED (box) mailbox_start(box, transfer);
     return state_of(transfer);
+}
+
+FUNCTION(transfers_launch) {
+    const NativeCall *launch;
+    unsigned long long handle;
+    PyObject *listed;
+    PARSE("y#KO!", &launch, &(Py_ssize_t){0}, &handle, &PyList_Type, &listed);
+    CapturedTransfer entries[MOST_CAPTURED_TRANSFERS] = {0};
+    uint64_t count = 0;
+    for (; count < MOST_CAPTURED_TRANSFERS && count < (uint64_t)PyList_Size(listed); count++) {
+        CapturedTransfer *entry = &entries[count];
+        Mailbox *box;
+        int sends, peer;
+        uint64_t bytes;
+        if (!PyArg_ParseTuple(PyList_GetItem(listed, (Py_ssize_t)count), "O&piKKKK", as_mailbox,
+                              &box, &sends, &peer, &entry->tensor, &bytes, &entry->placement,
+                              &entry->alarm))
+            return NULL;
+        entry->bytes = bytes;
+        entry->sends = sends;
+        LOCKED (box) captured_describe(box, peer, entry);
+    }
+    Stream stream = {.handle = handle};
+    const void *parameters[] = {entries};
+    uint64_t values[] = {RING_SLOTS, count, (uintptr_t)parameters, TRANSFER_THREADS};
+    WITHOUT_GIL(native_call(&stream, launch, values));
+    return stream_outcome(&stream, true);
+}
+
+FUNCTION(placement_is_idle) {
+    Placement *placement;
+    PARSE("O&", as_address, &placement);
+    return PyBool_FromLong(placement_has_ended(placement, placement->announced));
 }
 
 FUNCTION(transfer_wait) {
@@ -279,6 +312,8 @@ int mailboxes_init(PyObject *module) {
         METHOD(mailbox_free),
         METHOD(transfer_new),
         METHOD(transfer_start),
+        METHOD(transfers_launch),
+        METHOD(placement_is_idle),
         METHOD(transfer_wait),
         METHOD(transfer_state),
         METHOD_OF(transfer_peer),
@@ -293,5 +328,9 @@ int mailboxes_init(PyObject *module) {
            PyModule_AddIntMacro(module, ENQUEUED) || PyModule_AddIntMacro(module, ENDED) ||
            PyModule_AddIntMacro(module, FAILED) || PyModule_AddIntMacro(module, WRONG_SIZE) ||
            PyModule_AddIntMacro(module, WRONG_PROTOCOL) ||
-           PyModule_AddIntMacro(module, OUT_OF_MEMORY);
+           PyModule_AddIntMacro(module, OUT_OF_MEMORY) ||
+           PyModule_AddIntMacro(module, SHORT_BYTES) ||
+           PyModule_AddIntMacro(module, MOST_CAPTURED_TRANSFERS) ||
+           PyModule_AddIntMacro(module, TRANSFER_THREADS) ||
+           PyModule_AddIntMacro(module, PLACEMENT_BYTES);
 }

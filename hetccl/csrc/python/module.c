@@ -86,6 +86,11 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddIntMacro(module, PEER_FAILED) || PyModule_AddIntMacro(module, MISMATCH) ||
         PyModule_AddIntMacro(module, INTERRUPTED) || mailboxes_init(module) ||
         PyModule_AddIntMacro(module, CALL_ARGUMENTS) || PyModule_AddIntMacro(module, TABLE_WORDS) ||
+        PyModule_AddIntMacro(module, FOLDING_THREADS) || PyModule_AddIntMacro(module, MOST_BASES) ||
+        PyModule_AddIntMacro(module, FIRST_CHANNEL_BASE) ||
+        PyModule_AddIntMacro(module, UNANNOUNCED) ||
+        PyModule_AddIntConstant(module, "COUNTER_BYTES", sizeof(Counter)) ||
+        PyModule_AddIntConstant(module, "DESCRIPTOR_STRIDE", sizeof((Ring *)0)->slots[0]) ||
         PyModule_AddIntMacro(module, MOST_TABLE_OPERANDS)) {
         Py_DECREF(module);
         return NULL;

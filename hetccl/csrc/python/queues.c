@@ -6,18 +6,18 @@
 
 FUNCTION(script_new) {
     Program *program;
-    const char *actions, *calls, *uses, *kernels = NULL;
+    const char *actions, *calls, *uses, *launch = NULL;
     Py_ssize_t bytes;
     unsigned format = 0, op = 0;
-    int may_spin = 0;
+    int may_spin = 0, suits_tables = 0;
     Script *script;
-    PARSE("O&y#y#y#|z#IIp", as_program, &program, &actions, &bytes, &calls, &bytes, &uses, &bytes,
-          &kernels, &bytes, &format, &op, &may_spin);
+    PARSE("O&y#y#y#|z#IIpp", as_program, &program, &actions, &bytes, &calls, &bytes, &uses, &bytes,
+          &launch, &bytes, &format, &op, &may_spin, &suits_tables);
     PyObject *capsule = create("Script", sizeof *script, args, &script);
     if (!capsule) return NULL;
     *script =
-        (Script){program, (void *)actions, (void *)calls, (void *)uses, (void *)kernels, format,
-                 op,      may_spin};
+        (Script){program, (void *)actions, (void *)calls, (void *)uses, (void *)launch, format,
+                 op,      may_spin,        suits_tables};
     return capsule;
 }
 
@@ -62,11 +62,16 @@ static bool flush_steps(void *context, int64_t chunk) {
     return result;
 }
 
-static PyObject *outcome(const Stream *stream, bool succeeded) {
+PyObject *stream_outcome(const Stream *stream, bool succeeded) {
     if (stream->failed)
         PyErr_Format(PyExc_RuntimeError, "%.32s returned error %d", stream->failed->name,
                      stream->status);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(succeeded);
+}
+
+static int as_capture(PyObject *object, Capture *out) {
+    return object == Py_None || PyArg_ParseTuple(object, "KKIO&", &out->bases, &out->alarm,
+                                                 &out->earlier_calls, as_address, &out->channels);
 }
 
 FUNCTION(queue_run) {
@@ -78,9 +83,11 @@ FUNCTION(queue_run) {
     unsigned number;
     int by_host;
     PyObject *addresses, *counts = Py_None;
-    PARSE("O&O&y#KpOIO!|O", as_guard, &queue.guard, as_script, &script, &queue.signals,
+    Capture capture = {0};
+    PARSE("O&O&y#KpOIO!|OKO&", as_guard, &queue.guard, as_script, &script, &queue.signals,
           &(Py_ssize_t){0}, &stream, &by_host, &reentry->function, &number, &PyList_Type,
-          &addresses, &counts);
+          &addresses, &counts, &queue.finished, as_capture, &capture);
+    queue.capture = capture.bases ? &capture : NULL;
     queue.stream.handle = stream;
     queue.by_host = by_host;
     Task *task = task_new(script->program, number, addresses, counts);
@@ -92,7 +99,26 @@ FUNCTION(queue_run) {
     PyEval_RestoreThread(reentry->thread);
     free(task);
     free(notes.words);
-    return notes.is_out_of_memory ? PyErr_NoMemory() : outcome(&queue.stream, succeeded);
+    return notes.is_out_of_memory ? PyErr_NoMemory() : stream_outcome(&queue.stream, succeeded);
+}
+
+FUNCTION(queue_bases) {
+    const NativeCall *launch;
+    unsigned long long handle, bases;
+    unsigned number;
+    PyObject *listed;
+    PARSE("y#KKIO!", &launch, &(Py_ssize_t){0}, &handle, &bases, &number, &PyList_Type, &listed);
+    Py_ssize_t count = PyList_Size(listed);
+    Booking bookings[count + 1];
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!PyArg_ParseTuple(PyList_GetItem(listed, i), "O&II", as_link, &bookings[i].link,
+                              &bookings[i].sent, &bookings[i].received))
+            return NULL;
+    Stream stream = {.handle = handle};
+    TableWriter writer;
+    table_init(&writer, &stream, launch, 0, 0);
+    WITHOUT_GIL(queue_bases(&writer, bases, number, bookings, (size_t)count));
+    return stream_outcome(&stream, true);
 }
 
 FUNCTION(queue_call) {
@@ -101,7 +127,7 @@ FUNCTION(queue_call) {
     PARSE("y#KKK", &call, &(Py_ssize_t){0}, &handle, &address, &value);
     Stream stream = {.handle = handle};
     WITHOUT_GIL(native_call(&stream, call, ((uint64_t[]){address, value, 0})));
-    return outcome(&stream, true);
+    return stream_outcome(&stream, true);
 }
 
 enum { PIECE_BYTES = 32 << 10 };
@@ -151,6 +177,6 @@ FUNCTION(allocator_of) {
     return PyLong_FromUnsignedLongLong((uintptr_t)allocate_for_torch);
 }
 
-PyMethodDef queue_functions[] = {METHOD(allocator_of), METHOD(host_functions),
-                                 METHOD(script_new),   METHOD(queue_run),
-                                 METHOD(queue_call),   {NULL, NULL, 0, NULL}};
+PyMethodDef queue_functions[] = {METHOD(allocator_of), METHOD(host_functions), METHOD(script_new),
+                                 METHOD(queue_run),    METHOD(queue_call),     METHOD(queue_bases),
+                                 {NULL, NULL, 0, NULL}};

@@ -19,7 +19,7 @@ from . import streams
 _GARBAGE = 0xFF
 # By address, every block of device memory, as a storage that does not own it.
 _blocks = {}
-# By stream and size. They stay mapped, so that a late use reads garbage and does not crash.
+# By graph, stream and size. They stay mapped, so that a late use reads garbage and does not crash.
 _free = defaultdict(list)
 
 
@@ -42,8 +42,9 @@ def disown(address):
 def allocate(like):
     """A device tensor with the dtype, shape and strides of `like`, on the current stream."""
     stream = streams.thread.stream
+    capture = stream.capture
     size = max(mmap.PAGESIZE, 1 << (like.untyped_storage().nbytes() - 1).bit_length())
-    pool = _free[stream, size]
+    pool = _free[capture or stream, stream, size]
     try:
         mapping = pool.pop()
     except IndexError:
@@ -55,7 +56,9 @@ def allocate(like):
         streams.launch(stream, ctypes.memset, address, _GARBAGE, used)
 
     def free():
-        overwrite()
+        # A graph's memory is its own. Other memory has no new owner while its stream captures.
+        if stream.capture is capture:
+            overwrite()
         pool.append(mapping)
 
     adopt(address, None, size)

@@ -76,7 +76,7 @@ def install():
         "cuCtxSetCurrent": streams.set_context,
         "cuCtxPushCurrent": push,
         "cuCtxPopCurrent": lambda: streams.set_context(contexts.below.pop()),
-        "cuThreadExchangeStreamCaptureMode": lambda mode: None,
+        "cuThreadExchangeStreamCaptureMode": lambda mode: 0,
         "cuStreamCreateWithPriority": lambda flags, priority: streams.new_handle(),
         "cuGetProcAddress": lambda name, api, flags: address_of(
             ctypes.CDLL("libnvidia.so")[name.decode()]
@@ -101,7 +101,7 @@ def install():
         CUdevice_attribute=Names(),
         CUmemRangeHandleType=Names(),
         CUpointer_attribute=Names(),
-        CUstreamCaptureMode=Names(),
+        CUstreamCaptureMode=int,
     )
     sys.modules["cuda.bindings.nvrtc"] = _bindings(nvrtc.CALLS)
     pose_as_gpu_build("nvidia", {"cuda": "13.0"}, by_address)

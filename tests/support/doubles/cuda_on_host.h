@@ -1,5 +1,5 @@
-// As much of CUDA C++ as backends/stage.cu uses, for the host's compiler. Its threads share
-// nothing, so they can run one after another.
+// As much of CUDA C++ as the kernels in backends/ use, for the host's compiler. A block's threads
+// run one after another, so launches.py gives only one to a block that has barriers.
 
 typedef __SIZE_TYPE__ size_t;
 
@@ -18,7 +18,7 @@ struct alignas(16) uint4 {
 
 static thread_local struct {
     unsigned x, y;
-} gridDim, blockIdx, threadIdx;
+} gridDim, blockDim, blockIdx, threadIdx;
 
 template <typename T>
 static T __ldcv(const T *from) {
@@ -26,6 +26,16 @@ static T __ldcv(const T *from) {
 }
 
 static void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+static void __threadfence() { __threadfence_system(); }
+
+#ifndef LANES
+extern "C" int usleep(unsigned);
+#define SPIN_UNTIL(condition) \
+    for (unsigned spins = 0; !(condition); spins++) usleep(spins < 1000 ? spins : 1000)
+static void __syncthreads() {}
+static bool __syncthreads_and(bool vote) { return vote; }
+#endif
+
 static float __uint_as_float(unsigned bits) { return *(float *)&bits; }
 static unsigned __float_as_uint(float value) { return *(unsigned *)&value; }
 static float __fadd_rn(float one, float other) { return one + other; }

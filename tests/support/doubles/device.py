@@ -30,7 +30,7 @@ def runtime(vendor, **more):
         "Stream": streams.Stream,
         "stream": streams.on_stream,
         "current_stream": streams.current_stream,
-        "is_current_stream_capturing": lambda: False,
+        "is_current_stream_capturing": lambda: bool(streams.thread.stream.capture),
     }
     return SimpleNamespace(**{**functions, **more})
 

@@ -76,6 +76,8 @@ def _kernels():
 def enter(library, stream, verb, body):
     """Logs a call and queues its kernel. Returns the operation, or None if it has run at once."""
     global _last
+    if stream.capture:
+        return stream.capture.add(stream, lambda twin, _: enter(library, twin, verb, body))
     with _entering:
         number = _numbers.setdefault(library.stream.cuda_stream, len(_numbers))
         entries.append(Entry(number, verb, _last is None or _last.done))

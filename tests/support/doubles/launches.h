@@ -10,7 +10,9 @@ static void run_block(unsigned threads, void (*body)(void **), void **parameters
 #endif
 
 struct Launchable {
-    void (*run)(unsigned columns, unsigned rows, unsigned threads, void **parameters);
+    // Runs the blocks from `first` to `end`, counted row by row.
+    void (*run)(unsigned columns, unsigned rows, unsigned threads, unsigned first, unsigned end,
+                void **parameters);
     unsigned count, sizes[32];
 };
 
@@ -21,14 +23,16 @@ static void call(void kernel(Parameters...), void **given, std::index_sequence<P
 
 template <auto Kernel, typename... Parameters>
 static constexpr Launchable launchable(void (*)(Parameters...)) {
-    auto run = [](unsigned columns, unsigned rows, unsigned threads, void **parameters) {
+    auto run = [](unsigned columns, unsigned rows, unsigned threads, unsigned first, unsigned end,
+                  void **parameters) {
         auto body = [](void **given) {
             call(Kernel, given, std::index_sequence_for<Parameters...>());
         };
-        gridDim.x = columns, gridDim.y = rows;
-        for (blockIdx.y = 0; blockIdx.y < rows; blockIdx.y++)
-            for (blockIdx.x = 0; blockIdx.x < columns; blockIdx.x++)
-                run_block(threads, body, parameters);
+        gridDim.x = columns, gridDim.y = rows, blockDim.x = threads;
+        for (unsigned block = first; block < end; block++) {
+            blockIdx.x = block % columns, blockIdx.y = block / columns;
+            run_block(threads, body, parameters);
+        }
     };
     return {run, sizeof...(Parameters), {sizeof(Parameters)...}};
 }

@@ -7,6 +7,7 @@ import ctypes
 import re
 from collections import Counter
 from ctypes import c_uint32, c_uint64, c_void_p
+from functools import partial
 from pathlib import Path
 
 from . import streams
@@ -20,7 +21,7 @@ counts = Counter()
 
 class _Launchable(ctypes.Structure):
     _fields_ = [
-        ("run", ctypes.CFUNCTYPE(None, c_uint32, c_uint32, c_uint32, c_void_p)),
+        ("run", ctypes.CFUNCTYPE(None, *[c_uint32] * 5, c_void_p)),
         ("count", c_uint32),
         ("sizes", c_uint32 * 32),
     ]
@@ -48,17 +49,20 @@ def launch(memory, handle, columns, rows, layers, threads, y, z, shared, stream,
     given = (c_void_p * kernel.count).from_address(parameters)
     copies = [_copied(memory, at, size) for at, size in zip(given, kernel.sizes, strict=False)]
 
-    def run():
-        pointers = (c_void_p * len(copies))(*map(ctypes.addressof, copies))
-        kernel.run(columns, rows, threads, pointers)
+    pointers = (c_void_p * len(copies))(*map(ctypes.addressof, copies))
 
-    counts[_names[handle]] += 1
-    if _names[handle] == "hetccl_wait":
-        # Its spinning would hold up the thread that runs every hardware queue, or take a core.
-        entries, *words = copies[0][1:]
-        for address, target in zip(words[: 2 * entries : 2], words[1::2], strict=False):
-            memory.wait_for_word(stream, c_uint32.from_address(address), reaches(target))
-    streams.launch(streams.by_handle(stream), run)
+    def run(threads=threads, blocks=(0, columns * rows), kept=copies):
+        kernel.run(columns, rows, threads, *blocks, pointers)
+
+    name, stream = _names[handle], streams.by_handle(stream)
+    counts[name] += 1
+    if name == "hetccl_transfers" or (name, columns, rows) == ("hetccl_steps", 1, 1):
+        # These blocks have barriers, and may wait. Each runs with one thread, on a core.
+        streams.launch_spinning(
+            stream, [partial(run, 1, (k, k + 1)) for k in range(columns * rows)]
+        )
+    else:
+        streams.launch(stream, run)
 
 
 def reaches(target):
@@ -71,6 +75,6 @@ def _copied(memory, address, size):
     words = (c_uint64 * -(-size // 8))()
     ctypes.memmove(words, address, size)
     for index, word in enumerate(words):
-        if word >> 32 and memory.is_pinned(word):
+        if word >> 32 & 0xFFFF and memory.is_pinned(word):
             words[index] = memory.seen_by_a_kernel(word)
     return words

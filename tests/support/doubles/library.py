@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from . import allocator, fibers, launch_order, nccl, pools, streams
+from . import allocator, fibers, graphs, launch_order, nccl, pools, streams
 from .device import Overlay, replace_torch, runtime
 from .native import load_library
 from .nested import each_tensor, tensors_in
@@ -160,6 +160,7 @@ class ProcessGroupNCCL(Library):
         return id(self)
 
     def transfer(self, sends, receives):
+        sends, receives = dict(sends), dict(receives)
         if self.rank in sends:
             receives.pop(self.rank).copy_(sends.pop(self.rank))
         # Gloo's sends and receives cannot be polled or cancelled. So a thread waits for them, and
@@ -235,6 +236,7 @@ def pose_as_gpu_build(vendor, version, functions):
         vendor,
         can_device_access_peer=lambda one, other: True,
         ExternalStream=lambda handle, device: streams.by_handle(handle),
+        CUDAGraph=graphs.CUDAGraph,
         MemPool=pools.MemPool,
         use_mem_pool=pools.use_mem_pool,
         nccl=SimpleNamespace(version=lambda: (2, 28, 9)),

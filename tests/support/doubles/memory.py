@@ -12,7 +12,7 @@ from . import allocator, streams
 # A block does not begin its dma-buf, so that code which ignores the offset fails.
 BLOCK_OFFSET = 2 * mmap.PAGESIZE
 # Nor does a device see pinned memory at the host's address.
-_ALIAS = 1 << 60
+_ALIAS = 1 << 47
 
 
 class Memory:
@@ -63,11 +63,14 @@ class Memory:
         del self._pinned[address]
 
     def seen_by_a_kernel(self, address):
-        assert not any(address in pinned for pinned in list(self._pinned.values()))
-        return address % _ALIAS
+        assert address & _ALIAS
+        return address - _ALIAS
 
     def is_pinned(self, address):
-        """Whether `address` is the host's or the device's address of some pinned memory."""
+        """Whether `address` is the host's or the device's address of some pinned memory.
+
+        A kernel may be given more bits above an address, which this ignores.
+        """
         return any(address % _ALIAS in pinned for pinned in list(self._pinned.values()))
 
     def copy(self, handle, target, source, nbytes):
@@ -83,10 +86,9 @@ class Memory:
         return write
 
     def wait(self, handle, alias, passes):
-        self.wait_for_word(handle, self._word(alias), passes)
-
-    def wait_for_word(self, handle, counter, passes):
+        counter = self._word(alias)
         stream, start = streams.by_handle(handle), time.monotonic()
+        assert not stream.capture, "a graph's wait would have the same value in every replay"
         if streams.queues:
             streams.wait_until(stream, lambda: passes(counter.value))
             return

@@ -17,6 +17,7 @@ from .memory import BLOCK_OFFSET, Memory
 from .native import Handle
 
 _UNCACHED, _BY_ADDRESS, _AT_LEAST, _RELAXED, _BUFFER_ID = 3, 4, 0, 2, 7
+_GLOBAL = 0
 # Where hipPointerAttribute_t has its allocationFlags.
 _FLAGS_OFFSET = 28
 _TYPES = {
@@ -70,7 +71,8 @@ def install():
         give(out + _FLAGS_OFFSET, flags_of.get(memory.number_of(address), 0), c_uint32)
 
     def relax(mode):
-        assert c_int.from_address(mode).value == _RELAXED
+        assert c_int.from_address(mode).value in (_GLOBAL, _RELAXED)
+        give(mode, _GLOBAL, c_int)
 
     def copy(target, source, nbytes, kind, stream):
         assert kind == _BY_ADDRESS

@@ -4,9 +4,11 @@ A rank uses the one device that its HETCCL_DEVICE names. As in CUDA, a new threa
 0, and the driver refuses the thread's calls until it has switched to the rank's device.
 """
 
+import _thread
 import os
 import threading
 from contextlib import contextmanager
+from typing import NamedTuple
 
 # The hardware queues, if work runs late. Without them it runs in the call that queues it.
 queues = None
@@ -32,7 +34,52 @@ class Event:
         join(self._operation)
 
 
+class Capture:
+    """What the streams of one graph have been given; see graphs.py."""
+
+    def __init__(self, origin):
+        # Each node is a stream, and a function that gives its work to a stream in a replay.
+        self.nodes, self.streams, self.twins, self.is_open = [], {origin}, {}, True
+        # For each stream, the positions of the nodes with work that it comes after.
+        self._ancestors, self._working = {origin: frozenset()}, set()
+        origin.capture = self
+
+    def add(self, stream, submit, is_work=True):
+        self.nodes.append((stream, submit))
+        position = len(self.nodes) - 1
+        if is_work:
+            self._working.add(position)
+            self._ancestors[stream] |= {position}
+        return CapturedPoint(self, position, self._ancestors[stream])
+
+    def follow(self, stream, point):
+        assert self.is_open, "a stream waits for an event of a capture that has ended"
+        assert stream.capture in (None, self)
+        stream.capture = self
+        self.streams.add(stream)
+        self._ancestors[stream] = self._ancestors.get(stream, frozenset()) | point.ancestors
+        self.add(stream, lambda twin, done: follow(twin, done[point.position]), is_work=False)
+
+    def end(self, origin):
+        self.is_open = False
+        for stream in self.streams:
+            stream.capture = None
+        assert self._ancestors[origin] == self._working, "the capture has unjoined work"
+
+
+class CapturedPoint(NamedTuple):
+    capture: Capture
+    position: int
+    ancestors: frozenset
+
+    @property
+    def done(self):
+        raise AssertionError("the host asks about an event of a graph")
+
+
 class Stream:
+    capture = None
+
     def __init__(self, device=None, priority=0):
         with _submitting:
             self.cuda_stream, self.last = len(_streams), None
@@ -50,6 +97,7 @@ class Stream:
         follow(self, record(stream))
 
     def synchronize(self):
+        assert not self.capture, "the host waits for a stream that is capturing"
         join(self.last)
 
 
@@ -131,6 +179,8 @@ def new_handle():
 
 def wait_until(stream, passes):
     """Holds up the stream's hardware queue until `passes()`. Only for work that runs late."""
+    if stream.capture:
+        return stream.capture.add(stream, lambda twin, _: wait_until(twin, passes))
     with _submitting:
         operation = stream.last = queues.submit(stream.cuda_stream, passes)
     return operation
@@ -148,13 +198,41 @@ def launch(stream, function, *arguments):
     attempt()
 
 
+def launch_spinning(stream, blocks):
+    """Queues a kernel that may wait for the host. Each of its `blocks` gets a thread."""
+    if stream.capture:
+        return stream.capture.add(stream, lambda twin, _: launch_spinning(twin, blocks))
+    if not queues:
+        (block,) = blocks
+        return block()
+    waiting, running = list(blocks), []
+
+    def run(block):
+        block()
+        running.pop()
+        queues.hurry()
+
+    def attempt():
+        while waiting:
+            running.append(None)
+            _thread.start_new_thread(run, (waiting.pop(),))
+        return not running
+
+    return wait_until(stream, attempt)
+
+
 def record(stream):
     assert isinstance(stream, Stream)
+    if stream.capture:
+        return stream.capture.add(stream, lambda twin, _: record(twin), is_work=False)
     return launch(stream, lambda: None)
 
 
 def follow(stream, operation):
     assert isinstance(stream, Stream)
+    if isinstance(operation, CapturedPoint):
+        return operation.capture.follow(stream, operation)
+    assert not stream.capture, "a stream that is capturing waits for an event from outside"
     if operation and not operation.done:
         wait_until(stream, lambda: operation.done)
 

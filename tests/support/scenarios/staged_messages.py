@@ -1,6 +1,7 @@
 """Messages of several parts, which `Staging` copies between a device and host slots."""
 
 from collections import Counter
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -39,7 +40,11 @@ def there_and_back(messages, room, device, skew=0):
     size = max(start + nbytes for parts in messages for start, nbytes in parts)
     data, before = torch.randint(256, (2, skew + size), generator=generator, dtype=torch.uint8)
     source, target = (each.to(device, copy=True)[skew:] for each in (data, before))
-    data, wanted, workspace = data[skew:], before[skew:], Workspace(device, room)
+    data, wanted, workspace = (
+        data[skew:],
+        before[skew:],
+        Workspace(partial(torch.empty, dtype=torch.uint8, device=device), room),
+    )
     slots = torch.zeros(len(messages), size + 1, dtype=torch.uint8, pin_memory=device.type != "cpu")
     for tensor, sends in ((source, True), (target, False)):
         recipe = Recipe([False, False] + [True] * len(messages), room)

@@ -1,0 +1,199 @@
+"""A group's collectives in a CUDA graph, as its executor enqueues them.
+
+A captured call's tables count from *bases*, which the host sets before each replay; see
+csrc/table.h. So the same tables serve whatever calls and replays have come between.
+"""
+
+from __future__ import annotations
+
+import time
+from array import array
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+from .. import _core
+from ..common.log import warn_once
+from ..device.contract import Backend, DeviceBackend, Event, Stream
+from ..device.graph import Graph, capturing_graph
+from ..fault.health import Health
+from ..link.link import Link
+from ..planner.call import Counts
+from .base import MASK
+from .futures import Completer
+from .pending import Pending
+from .script import Script
+from .stand_ins import StandIns
+from .stream import StreamExecutor
+
+# The words of bases for a link, which has two channels.
+_BASES_A_LINK = 4
+# How long a replay waits for the process's sends to be enqueued, and how often it looks.
+_SEND_SECONDS, _POLL_SECONDS = 0.5, 1e-4
+NEEDS_WARM_UP = "it must first connect or get buffers; make the same call once before the capture"
+
+
+def uncapturable(what: str, why: str) -> ValueError:
+    return ValueError(f"hetccl cannot capture this {what} in a graph, as {why}")
+
+
+def usable_graph(
+    what: str, backend: Backend, links: Iterable[Link], tensors: Iterable[Tensor]
+) -> Graph:
+    """The graph that is being captured. Raises unless a kernel can use those links there."""
+    if not (isinstance(backend, DeviceBackend) and backend.driver_calls):
+        raise uncapturable(what, f"hetccl has no kernels for {backend.device.type} devices")
+    if not backend.driver_calls.kernels:
+        raise uncapturable(what, "hetccl's kernels could not be built; see the earlier warning")
+    if not (graph := capturing_graph()):
+        why = "the capture did not begin in torch.cuda.CUDAGraph, after init_process_group"
+        raise uncapturable(what, why)
+    if any(tensor.device != backend.device for tensor in tensors):
+        raise uncapturable(what, f"it has a tensor that is not on {backend.device}")
+    for link in links:
+        if not link.allows_stream_waits:
+            why = f"the proxy for {link.peer} is a thread, which a replay could keep from running"
+            raise uncapturable(what, f"{why}; use a driver that has dma-buf")
+    return graph
+
+
+class CapturedCall(Pending):
+    """An async call in a graph. To wait for it adds an edge to the graph, and never blocks."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        backend: DeviceBackend,
+        health: Health,
+        completer: Completer,
+        end: Callable[[], Event],
+        tensors: list[Tensor],
+    ) -> None:
+        """`end` gives the event at the call's end. `tensors` are held until it is waited for."""
+        self.health, self._graph, self._backend = health, graph, backend
+        self._completer, self._end, self._tensors = completer, end, tensors
+        graph.held.append(tensors)
+
+    def ended(self) -> bool:
+        return True
+
+    def wait(self, limit: float) -> None:
+        if self._graph.is_capturing:
+            self._backend.wait_event(self._end())
+            self._tensors.clear()
+
+    def is_on_stream(self) -> bool:
+        return self._graph.is_capturing
+
+    def stream_future(self, result: list[Tensor]) -> Future[list[Tensor]]:
+        self._end()
+        with self._graph.own_stream().current():
+            return self._completer.completed(result)
+
+
+class Recording:
+    """The collectives that one executor has put into one graph."""
+
+    def __init__(self, executor: StreamExecutor) -> None:
+        self._executor, self.calls = executor, 0
+        # For each link: the messages that a replay sends on it, and receives.
+        self._messages: dict[Link, tuple[int, int]] = {}
+        self._bookings: list[tuple[_core.Link, int, int]] = []
+        # How many calls have tables, and the position of the last of those. The library makes the
+        # others alone.
+        self._tabled = self._last_tabled = 0
+
+    def has_room_for(self, script: Script) -> bool:
+        links = len(self._messages.keys() | script.binding.links.values())
+        return _core.FIRST_CHANNEL_BASE + _BASES_A_LINK * links <= _core.MOST_BASES
+
+    def capture(
+        self,
+        graph: Graph,
+        script: Script,
+        tensors: list[Tensor],
+        counts: Counts | None,
+        stand_ins: StandIns | None,
+        wait: bool,
+    ) -> list[Pending]:
+        """Adds a call to the graph, and returns what is left to wait for."""
+        executor, backend = self._executor, self._executor.backend
+        callers = backend.callers_stream()
+        assert callers
+        stream = callers if wait else graph.own_stream()
+        graph.follow(stream)
+        if stream is not callers:
+            stream.wait_stream(callers)
+        self.calls += 1
+        with executor.using_torch(stream):
+            self._enqueue(script, tensors, counts, stream)
+            if stand_ins:
+                stand_ins.return_on_stream(backend)
+        end = graph.note_call(stream)
+        if wait:
+            return []
+        graph.held.append(stand_ins)
+        health, completer = executor.health, executor.completer
+        return [CapturedCall(graph, backend, health, completer, lambda: end, tensors)]
+
+    def begin_replay(self, last_number: int) -> None:
+        """Prepares the current stream for a replay whose last call has that number."""
+        executor = self._executor
+        if self._messages and _core.streams_must_not_wait(True):
+            self._await_sends()
+        first = (last_number - self.calls + 1) & MASK
+        stream = executor.begin_replay(first, last_number & MASK)
+        if self._tabled:
+            bases, before = executor.bases.data_ptr(), (first - 1) & MASK
+            _core.queue_bases(executor.launch_table, stream.handle, bases, before, self._bookings)
+
+    def end_replay(self, is_launched: bool) -> None:
+        self._executor.end_replay(is_finished=is_launched and self._last_tabled == self.calls)
+
+    def _enqueue(
+        self, script: Script, tensors: list[Tensor], counts: Counts | None, stream: Stream
+    ) -> None:
+        executor, links = self._executor, script.binding.links.values()
+        if not script.has_folds:
+            return capture_library_calls(executor, script, tensors, counts)
+        for link in links:
+            self._messages.setdefault(link, (0, 0))
+        positions = {link: position for position, link in enumerate(self._messages)}
+        channels = array("I")
+        for link in links:
+            base = _core.FIRST_CHANNEL_BASE + _BASES_A_LINK * positions[link]
+            sent, received = self._messages[link]
+            channels.extend((base, sent, base + _BASES_A_LINK // 2, received))
+        capture = executor.bases.data_ptr(), executor.alarm, self._tabled, channels.buffer_info()[0]
+        self._tabled, self._last_tabled = self._tabled + 1, self.calls
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        task = script, tensors, addresses, counts, self.calls
+        executor.run_script(task, stream, False, False, executor.finished_on_device, capture)
+        self._messages |= zip(links, zip(channels[1::4], channels[3::4], strict=True), strict=True)
+        self._bookings = [(link.core, *messages) for link, messages in self._messages.items()]
+        return None
+
+    def _await_sends(self) -> None:
+        """A replay cannot be deferred, so it gives the sends that it could hold up time to go."""
+        deadline = time.monotonic() + _SEND_SECONDS
+        while _core.streams_must_not_wait(True):
+            if time.monotonic() > deadline:
+                return warn_once(
+                    f"{self._executor.health.me} replays a graph while a send is waiting for its "
+                    f"receiver. That costs {_SEND_SECONDS} s, and the graph may hold the send up; "
+                    "wait for the send first, or make it after the replay"
+                )
+            time.sleep(_POLL_SECONDS)
+
+
+def capture_library_calls(
+    executor: StreamExecutor, script: Script, tensors: list[Tensor], counts: Counts | None
+) -> None:
+    """Records a call that has no folds on the current stream. It needs nothing of a replay."""
+    stream = executor.backend.callers_stream()
+    assert stream
+    task = script, tensors, [tensor.data_ptr() for tensor in tensors], counts, 0
+    with torch.inference_mode():
+        executor.run_script(task, stream, False, False, 0)
