@@ -56,8 +56,11 @@ struct Fold {
     const Table &table;
     const Word *addresses;
     unsigned count, sources, operands;
+    // This thread's index among those that share the fold, and how many they are.
+    unsigned thread, threads;
 
-    __device__ Fold(const Table &table, Word word) : table(table) {
+    __device__ Fold(const Table &table, Word word, unsigned thread, unsigned threads)
+        : table(table), thread(thread), threads(threads) {
         addresses = table.words + (word >> 32 & 0xFFFF);
         count = word, sources = word >> 48 & 0xFF, operands = word >> 56;
     }
@@ -106,16 +109,13 @@ __device__ T fetch(const T *from) {
 #endif
 }
 
-__device__ unsigned first_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
-__device__ unsigned index_stride() { return gridDim.x * blockDim.x; }
-
 // Copies the units from `first` to `end`. Each thread keeps several loads in flight.
 template <typename Unit>
 __device__ void copy(const Fold &fold, unsigned first, unsigned end) {
     const int AT_ONCE = 4;
-    unsigned stride = index_stride();
+    unsigned stride = fold.threads;
 #pragma unroll 1
-    for (unsigned index = first + first_index(); index < end; index += AT_ONCE * stride) {
+    for (unsigned index = first + fold.thread; index < end; index += AT_ONCE * stride) {
         Unit held[AT_ONCE] = {};
 #pragma unroll
         for (int k = 0; k < AT_ONCE; k++)
@@ -278,15 +278,14 @@ template <int N, typename Many, typename One>
 __device__ void reduce_all(const Fold &fold, const Table &table) {
     unsigned packs = fold.is_aligned(16) ? fold.count / N : 0;
 #pragma unroll 1
-    for (unsigned index = first_index(); index < packs; index += index_stride())
+    for (unsigned index = fold.thread; index < packs; index += fold.threads)
         Many::reduce(fold, table, index);
 #pragma unroll 1
-    for (unsigned index = packs * N + first_index(); index < fold.count; index += index_stride())
+    for (unsigned index = packs * N + fold.thread; index < fold.count; index += fold.threads)
         One::reduce(fold, table, index);
 }
 
-__device__ void run_fold(const Table &table, Word word) {
-    Fold fold(table, word);
+__device__ void run_fold(const Table &table, const Fold &fold) {
     if (!fold.sources)
         copy_all(fold);
     else if (table.format == FLOAT32)
@@ -297,6 +296,16 @@ __device__ void run_fold(const Table &table, Word word) {
         reduce_all<2, Integers<2, long long>, Integers<1, long long>>(fold, table);
     else
         reduce_all<8, Floats<8>, Floats<1>>(fold, table);
+}
+
+// Each row of a grid takes one fold. A single block divides itself into teams, which take several.
+__device__ void run_folds(const Table &table, const Word *words, unsigned entries) {
+    unsigned teams = 1;
+    while (gridDim.y == 1 && teams < entries && 64 * teams <= blockDim.x) teams *= 2;
+    unsigned size = blockDim.x / teams, thread = blockIdx.x * size + threadIdx.x % size;
+#pragma unroll 1
+    for (unsigned k = blockIdx.y + threadIdx.x / size; k < entries; k += gridDim.y * teams)
+        run_fold(table, Fold(table, words[k], thread, gridDim.x * size));
 }
 
 __device__ bool reached(unsigned counter, unsigned target) { return (int)(counter - target) >= 0; }
@@ -352,17 +361,15 @@ extern "C" __global__ void __launch_bounds__(FOLDING_THREADS, 2)
     if (is_unannounced(table)) return;
 #pragma unroll 1
     for (unsigned at = table.first; at != table.end; at = table.words[at] >> 32) {
-        if (at != table.first) __syncthreads();
         unsigned kind = table.words[at] & 0xFFFF, entries = table.words[at] >> 16 & 0xFFFF;
         const Word *words = table.words + at + 1;
-        if (kind == FOLDS) {
+        // Nothing is lost if a wait begins early. The last threads take the waits, and so they read
+        // their counters while the first are still handing slots over.
+        if (at != table.first && kind != WAITS) __syncthreads();
+        unsigned thread = kind == WAITS ? blockDim.x - 1 - threadIdx.x : threadIdx.x;
+        if (kind == FOLDS) run_folds(table, words, entries);
 #pragma unroll 1
-            for (unsigned entry = blockIdx.y; entry < entries; entry += gridDim.y)
-                run_fold(table, words[entry]);
-            continue;
-        }
-#pragma unroll 1
-        for (unsigned entry = threadIdx.x; entry < entries; entry += blockDim.x) {
+        for (unsigned entry = thread; kind != FOLDS && entry < entries; entry += blockDim.x) {
             if (kind == WAITS) wait(table, words + 2 * entry);
             if (kind == HAND_OVERS) hand_over(table, words + 5 * entry);
             if (kind == FINISH) finish(table, words);

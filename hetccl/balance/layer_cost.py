@@ -124,8 +124,9 @@ class _Trial:
         with restoring(self._module, self._device), torch.set_grad_enabled(trains):
             self._module.zero_grad()
             seconds = [self._timed_pass() for _ in range(_WARM_UP_PASSES + repeats)]
+            arguments = self._new_arguments()
             with Allocations(self._device) as allocations:
-                results = self._forward()
+                results = self._forward(arguments)
                 saved = allocations.live_bytes if trains else 0
                 self._backward(results)
         median = statistics.median(seconds[_WARM_UP_PASSES:])
@@ -136,20 +137,24 @@ class _Trial:
 
     def _timed_pass(self) -> float:
         synchronize = torch.get_device_module(self._device).synchronize
+        arguments = self._new_arguments()
         synchronize(self._device)
         start = perf_counter()
-        self._backward(self._forward())
+        self._backward(self._forward(arguments))
         synchronize(self._device)
         return perf_counter() - start
 
-    def _forward(self) -> list[Any]:
-        """Returns the loss if there is one, and then the module's results, which a stage keeps."""
-        arguments = [
-            each.detach().requires_grad_(each.is_floating_point())
+    def _new_arguments(self) -> list[Any]:
+        """Copies of the arguments. The module may change them in place, as they are no leaves."""
+        return [
+            each.detach().requires_grad_(each.is_floating_point()).clone()
             if isinstance(each, Tensor)
             else each
             for each in self._arguments
         ]
+
+    def _forward(self, arguments: list[Any]) -> list[Any]:
+        """Returns the loss if there is one, and then the module's results, which a stage keeps."""
         result = self._module(*arguments)
         results = list(result) if isinstance(result, tuple | list) else [result]
         # Tensor parallelism's last all-reduce may still be running, and is part of the time.

@@ -10,7 +10,7 @@ enum { MOST_BLOCKS = 1024, MOST_BLOCKS_FOR_THE_HOST = 32 };
 /* An entry's count has 32 bits. */
 enum { MOST_ELEMENTS = 1 << 30 };
 /* One block does a section of up to this many folds and bytes sooner than another launch would. */
-enum { MOST_FOLDS_FOR_A_BLOCK = 16, MOST_BYTES_FOR_A_BLOCK = 64 << 10 };
+enum { MOST_FOLDS_FOR_A_BLOCK = 64, MOST_BYTES_FOR_A_BLOCK = 64 << 10 };
 
 void table_init(TableWriter *writer, Stream *stream, const NativeCall *launch, uint32_t format,
                 uint32_t op) {
@@ -49,7 +49,21 @@ static void launch_sections(TableWriter *writer, const Section *first, const Sec
                     (uint64_t[]){columns, rows, (uintptr_t)parameters, threads});
 }
 
+/* Moves the operands from the table's end to just after its sections, since a kernel reads the
+ * words of its parameter sooner if they lie together. */
+static void close_gap(TableWriter *writer) {
+    uint64_t *words = writer->table.words;
+    uint64_t gap = TABLE_WORDS - writer->operand_words - writer->front_words;
+    memmove(words + writer->front_words, words + writer->front_words + gap,
+            writer->operand_words * sizeof *words);
+    for (const Section *each = writer->sections; each < writer->sections + writer->section_count;
+         each++)
+        for (uint32_t entry = 1; each->kind == FOLDS && entry <= each->entries; entry++)
+            words[each->index + entry] -= gap << 32;
+}
+
 void table_launch(TableWriter *writer) {
+    close_gap(writer);
     const Section *last = writer->sections + writer->section_count;
     for (const Section *first = writer->sections, *end; first < last; first = end) {
         for (end = first + 1; end < last && !needs_a_grid(first) && !needs_a_grid(end);) end++;

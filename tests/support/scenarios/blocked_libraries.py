@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import hetccl
 from hetccl.errors import CallTimeoutError
-from support.scenarios import Suite, meet, poison, raises_within
+from support.scenarios import Suite, meet, poison, raises_within, synchronize
 
 _PATIENCE_SECONDS = 10
 
@@ -60,6 +60,9 @@ def times_out_inside_the_library(rank, verb):
                     dist.all_to_all_single(output, tensor, group=group)
 
         raises_within(8, CallTimeoutError, "Missing: rank 1", call_for_ever)
+        # Each of NCCL's queued kernels spins for a while before it looks for the abort. That takes
+        # far longer if the peer's next call is spinning on the same card.
+        synchronize()
     meet("raised")
     dist.destroy_process_group(group)
     # The abort has left the device and the other communicators usable.

@@ -53,6 +53,10 @@ def own_cost(layer, **options):
 
 def bytes_of_a_layer(rank):
     inner, frozen = 4 * ROWS * INNER, Layer()
+    given = hidden()
+    before, in_place = given.clone(), nn.Sequential(nn.ReLU(inplace=True), Layer())
+    balance.measure_layers((in_place, given), repeats=1)
+    assert given.equal(before)
     # AdamW has two moments for each weight, and a count of steps for each of the two tensors.
     cost = own_cost(Layer())
     assert cost.layer.state_bytes == 4 * WEIGHTS + 2 * 4
