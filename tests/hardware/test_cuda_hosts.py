@@ -23,7 +23,7 @@ def test_nccl_makes_no_connection_behind_a_wait_for_another_domain():
 # An all-reduce blocks once the driver's queue is full, and a first all-to-all while it connects.
 @pytest.mark.parametrize("verb", ["all_reduce", "all_to_all"])
 def test_a_thread_that_is_blocked_in_nccl_survives_the_abort(verb):
-    run(blocked_libraries.times_out_inside_the_library, with_nccl(gpus("aa")), verb, limit=120)
+    run(blocked_libraries.times_out_inside_the_library, with_nccl(gpus("aa")), verb, limit=90)
 
 
 def synchronize_with_the_gil():
