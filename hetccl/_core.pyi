@@ -47,7 +47,7 @@ MISMATCH: int
 INTERRUPTED: int
 UNANNOUNCED: int
 ANY_RANK: int
-SHORT_BYTES: int
+EAGER_BYTES: int
 # A transfer's state is its stage, as in csrc/p2p/mailbox.h, plus FAILED if it has failed.
 ENQUEUED: int
 ENDED: int
@@ -417,6 +417,9 @@ def transfers_launch(
     An entry has the mailbox, whether it sends, the peer, the tensor's address and bytes, and the
     device's addresses of the placement and the alarm.
     """
+
+def piece_bytes(slot_bytes: int, total: int, /) -> int:
+    """The size of the pieces in which a message of `total` bytes is sent."""
 
 def placement_is_idle(placement: int, /) -> bool:
     """Whether the kernel has ended every replay that was announced."""

@@ -18,9 +18,20 @@ executor/stream.py:
     fails: test_one_program[cuda-a_future_for_a_call_on_the_callers_stream]
   - remove: stream.wait_event(self._last_end)
     fails: test_one_program[cuda-a_call_after_an_async_one_on_another_stream]
-  - remove: _core.queue_call(stream.signals.wait, stream.handle, self._finished_on_device, last)
+  - remove: _core.queue_call(stream.signals.wait, stream.handle, self.finished_on_device, last)
     fails: test_one_program[cuda-a_call_after_a_blocking_one_on_another_stream]
   - remove: stream.record_event()
+    before: def follow_overlapping
+    instead: None
+    fails: test_replays_keep_their_order_on_several_streams[False]
+  - remove: self._follow_last_call(stream, first)
+    fails: test_replays_keep_their_order_on_several_streams[True]
+  - remove: super().follow_overlapping(tensors, has_stand_ins)
+    fails: test_one_program[cuda-a_staged_call_on_the_result_of_an_async_one]
+  - remove: graph.follow(stream)
+    fails: test_the_edges_of_a_graph
+  - remove: stream.record_event()
+    before: def run_script
     instead: start or self.backend.record_event()
     fails: test_one_program[cuda-async_calls]
   - remove: self._block(self.ended, limit)
@@ -52,6 +63,23 @@ executor/stream.py:
   - remove: self._await_turn(calls_ahead())
     before: self.libraries.join
     fails: test_a_groups_first_call_comes_after_the_calls_before_it[cuda]
+
+executor/captured.py:
+  - remove: self._backend.wait_event(self._end())
+    fails: test_the_edges_of_a_graph
+  - remove: stream.wait_stream(callers)
+    fails: test_the_edges_of_a_graph
+
+device/graph.py:
+  - remove: stream.wait_event(self._last[1])
+    fails: test_the_edges_of_a_graph
+  - remove: stream.record_event()
+    instead: None
+    fails: test_the_edges_of_a_graph
+
+p2p/captured.py:
+  - remove: graph.own_stream().wait_stream(callers)
+    fails: test_the_edges_of_a_graph
 
 executor/base.py:
   - remove: call.wait(math.inf)

@@ -92,7 +92,7 @@ def measure_layers(
     # Free memory comes first, because a CPU's allocator may keep what the trial passes have freed.
     free = _free_bytes(_device_of(layer), free_bytes, group)
     # A stage keeps a message that it has received, and one that it has sent, until the step ends.
-    buffers = 2 * _nbytes(layer[1:]) if optimizer else 0
+    buffers = 2 * _nbytes(_activations(layer[1:])) if optimizer else 0
     everyone = gather_checked(lambda: (measure_parts(), free, buffers), group)
     costs = {
         rank: RankCost(
@@ -146,12 +146,12 @@ class _Trial:
 
     def _new_arguments(self) -> list[Any]:
         """Copies of the arguments. The module may change them in place, as they are no leaves."""
-        return [
-            each.detach().requires_grad_(each.is_floating_point()).clone()
-            if isinstance(each, Tensor)
-            else each
-            for each in self._arguments
-        ]
+        arguments, activations = list(self._arguments), _activations(self._arguments)
+        for index, each in enumerate(arguments):
+            if isinstance(each, Tensor):
+                has_gradient = index in activations and each.is_floating_point()
+                arguments[index] = each.detach().requires_grad_(has_gradient).clone()
+        return arguments
 
     def _forward(self, arguments: list[Any]) -> list[Any]:
         """Returns the loss if there is one, and then the module's results, which a stage keeps."""
@@ -195,6 +195,12 @@ class _Trial:
         with Allocations(self._device) as allocations:
             optimizer.step()
         return _nbytes(optimizer.state), allocations.peak_bytes - allocations.live_bytes
+
+
+def _activations(arguments: Sequence[Any]) -> dict[int, Tensor]:
+    """By position, the arguments that come from the stage before, and not masks or the like."""
+    tensors = [(index, each) for index, each in enumerate(arguments) if isinstance(each, Tensor)]
+    return dict(tensors[:1]) | {index: each for index, each in tensors if each.requires_grad}
 
 
 def _check_part(name: str, part: Any) -> None:

@@ -44,12 +44,12 @@ __device__ unsigned partners(unsigned value, int flip) {
 #endif
 
 // Calls work(row, first, end) for each of this warp's runs. The thread handles the pieces from
-// `first` up to `end`, in steps of LANES.
+// `first` up to `end`, in steps of LANES. Consecutive runs go to different blocks, so that a few
+// rows still use every multiprocessor.
 template <typename Work>
 __device__ void for_each(Index rows, Index pieces, Work work) {
     Index runs = (pieces + RUN - 1) / RUN, warps = (Index)gridDim.x * (THREADS / LANES);
-    for (Index run = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES; run < rows * runs;
-         run += warps)
+    for (Index run = threadIdx.x / LANES * gridDim.x + blockIdx.x; run < rows * runs; run += warps)
         work(run / runs, (int)(run % runs * RUN + threadIdx.x % LANES),
              (int)min(pieces, run % runs * RUN + RUN));
 }

@@ -108,7 +108,7 @@ class FusedRows(Rows):
         arguments = [each if isinstance(each, int) else each.data_ptr() for each in given]
         module = self.module("indices.cu", torch.float32)
         assert module
-        self._start(module, name, threads, arguments)
+        self._start(module, name, -(-threads // _THREADS), arguments)
 
     def module(self, file: str, dtype: torch.dtype) -> Module | None:
         """Returns a source file's kernels for tokens of `dtype`, or None if they do not compile."""
@@ -133,13 +133,12 @@ class FusedRows(Rows):
     ) -> None:
         """Runs a kernel of kernels.cu over as many rows, of the same length, as `like` has."""
         rows, pieces = len(like), like.shape[1] * like.itemsize // _PIECE
-        threads = self._compiler.lanes * rows * -(-pieces // _RUN)
-        self._start(module, name, threads, [*places, rows, pieces, *last])
+        self._start(module, name, rows * -(-pieces // _RUN), [*places, rows, pieces, *last])
 
-    def _start(self, module: Module, name: str, threads: int, arguments: list[int]) -> None:
-        if threads:
+    def _start(self, module: Module, name: str, blocks: int, arguments: list[int]) -> None:
+        if blocks:
             most = self.multiprocessors or self._compiler.multiprocessors
-            module(name)(min(most, -(-threads // _THREADS)), _THREADS, arguments)
+            module(name)(min(most, blocks), _THREADS, arguments)
 
 
 def _at(tensor: Tensor) -> tuple[int, int]:

@@ -120,7 +120,7 @@ class CapturedTransfers(Part):
         if len(batch.entries) == _core.MOST_CAPTURED_TRANSFERS:
             why = f"a batch may have only {_core.MOST_CAPTURED_TRANSFERS}; wait for some first"
             raise uncapturable("send or receive", why)
-        may_be_kept = not sends and tensor.nbytes <= _core.SHORT_BYTES
+        may_be_kept = not sends and tensor.nbytes <= _core.EAGER_BYTES
         self._taken.append(placement := self._placements.take(tensor.nbytes * may_be_kept))
         callers = backend.callers_stream()
         assert callers

@@ -58,6 +58,9 @@ class RankCost:
     buffer_bytes: int = 0
 
     def __post_init__(self) -> None:
+        for name in ("layer", "embedding", "head"):
+            if not isinstance(part := getattr(self, name), PartCost):
+                raise ValueError(f"{name} is {part!r}; give a PartCost")
         for name in ("free_bytes", "buffer_bytes"):
             value = getattr(self, name)
             if not isinstance(value, int | float) or not value >= 0:

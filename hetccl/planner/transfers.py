@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from .. import _core
 from .cost import Estimate, Stage
 from .topology import RING_SLOTS
 
 # A message of up to this many bytes is sent at once. A longer one is offered first, and waits
 # until the receiver claims it.
-EAGER_BYTES = 64 << 10
+EAGER_BYTES = _core.EAGER_BYTES
 
 
 class Hop(NamedTuple):
@@ -65,8 +66,9 @@ def together(transfers: Sequence[Transfer]) -> list[Estimate]:
 def _priced(transfer: Transfer, loads: Mapping[Hashable, int]) -> Estimate:
     """Prices a transfer that gets a part of each bandwidth, in proportion to its bytes."""
     path, nbytes = transfer
-    pieces = max(1, -(-nbytes // path.slot_bytes))
-    part = path.slot_bytes / nbytes if pieces > 1 else 1.0
+    piece = _core.piece_bytes(path.slot_bytes, nbytes)
+    pieces = max(1, -(-nbytes // piece))
+    part = piece / nbytes if pieces > 1 else 1.0
     flows = [max(loads[each] / speed for each, speed in hop.limits.items()) for hop in path.hops]
 
     def occupied(share: float) -> list[float]:
@@ -81,9 +83,9 @@ def _priced(transfer: Transfer, loads: Mapping[Hashable, int]) -> Estimate:
         for hop, seconds in zip(path.hops, occupied(part), strict=True)
     )
     seconds = sum(stage.seconds for stage in stages) + path.round_trip * (nbytes > EAGER_BYTES)
-    full, left_over = divmod(nbytes, path.slot_bytes) if pieces > 1 else (1, 0)
+    full, left_over = divmod(nbytes, piece) if pieces > 1 else (1, 0)
     seconds += (full - 1) * beat(part)
     if left_over:
         seconds += max(occupied(left_over / nbytes))
-    tails = (left_over / path.slot_bytes,) if left_over else ()
+    tails = (left_over / piece,) if left_over else ()
     return Estimate(seconds, stages, pieces, beat(part), tails)

@@ -180,3 +180,9 @@ def test_flags_and_steps_name_ranks_of_the_whole_cluster(printed):
 )
 def test_bad_ranks_are_refused(printed, arguments, words):
     assert words in printed("plan", "nvidia_amd", *arguments.split(), status=2)
+
+
+def test_a_message_shorter_than_the_ring_still_fills_it():
+    path = path_between(cluster_of("nvidia_amd"), 0, 16)
+    counts = [together([Transfer(path, kib << 10)])[0].chunks for kib in (200, 600, 4096)]
+    assert counts == [1, 3, 4]

@@ -3,7 +3,9 @@
 import signal
 
 import pytest
+import torch.distributed as dist
 from support.doubles import needs_vendor, nvrtc
+from support.doubles.memory import Memory
 from support.doubles.nics import with_nics
 from support.harness import (
     SMALL_BUFFERS,
@@ -28,7 +30,7 @@ def late(domains="ab", devices="cuda:0 cpu", queues=64, **settings):
 @pytest.mark.parametrize(
     ("domains", "devices", "transport", "queues"),
     [
-        ("ab", "cuda:0 cpu", "shm", 1),
+        pytest.param("ab", "cuda:0 cpu", "shm", 1, marks=slow),
         pytest.param("ab", "cuda:0 cuda:1", "ipc", 64, marks=slow),
         pytest.param("ab", "cuda:0 rocm:0", "tcp", 1, marks=[slow, needs_vendor("hip")]),
         pytest.param("aab", "cuda:0 cuda:1 cuda:2", "rdma", 64, marks=slow),
@@ -44,8 +46,20 @@ def test_replays_are_counted_and_the_host_may_run_ahead():
     run(graphs.many_replays, late(), 40, 300)
 
 
-def test_replays_keep_their_order_on_several_streams():
-    run(graphs.replays_on_several_streams, late())
+def on_several_streams(rank, can_wait):
+    if not (rank or can_wait):
+        dist.group.WORLD.communicator.backend.can_wait = lambda first, last: False
+        del Memory.wait
+    graphs.replays_on_several_streams(rank)
+
+
+@pytest.mark.parametrize("can_wait", [True, pytest.param(False, marks=slow)])
+def test_replays_keep_their_order_on_several_streams(can_wait):
+    run(on_several_streams, late(), can_wait, timeout=3, limit=15)
+
+
+def test_the_edges_of_a_graph():
+    run(graphs.edges, late(), timeout=3)
 
 
 @pytest.mark.parametrize("peer", ["cpu", pytest.param("cuda:1", marks=slow)])

@@ -53,6 +53,7 @@ def test_many_replays(name, replays, queues, tmp_path):
 
 def order_transfers_refusals_and_the_end(rank):
     graphs.refusals(rank)
+    graphs.edges(rank)
     graphs.replays_on_several_streams(rank)
     graphs.captured_transfers(rank, 3_000_001)
     graphs.replays_around_the_groups_end(rank)

@@ -38,7 +38,7 @@ def test_two_vendors_in_racks(tmp_path):
     [
         ("aaaabbbb", None, "auto"),
         ("aaaaaaaabbbb", ("cuda", "rocm"), "auto"),
-        pytest.param("aaaabbbb", ("cuda", "rocm"), "border", marks=pytest.mark.exhaustive),
+        ("aaaabbbb", ("cuda", "rocm"), "border"),
     ],
 )
 def test_four_rails_that_nothing_joins(domains, vendors, reduce, tmp_path):

@@ -10,7 +10,7 @@ void captured_describe(const Mailbox *box, int rank, CapturedTransfer *entry) {
     entry->slots = (uintptr_t)slots + (route->tx.slots_base ? 0 : route->shift);
     entry->ring = (uintptr_t)(entry->sends ? link->tx : link->rx) + route->shift;
     entry->describes = entry->sends && route->has_mover;
-    entry->piece_bytes = (uint32_t)piece_bytes(link, entry->bytes);
+    entry->piece_bytes = (uint32_t)piece_bytes(link->slot_bytes, entry->bytes);
     entry->slot_bytes = (uint32_t)link->slot_bytes;
 }
 
@@ -23,7 +23,7 @@ static void grant(Mailbox *box, Transfer *transfer, Pass *pass) {
 
 void captured_grant_pieces(Mailbox *box, Peer *peer, Transfer *transfer, Pass *pass) {
     Link *link = peer->route.data;
-    uint64_t piece = piece_bytes(link, transfer->bytes);
+    uint64_t piece = piece_bytes(link->slot_bytes, transfer->bytes);
     uint32_t pieces = (uint32_t)((transfer->bytes + piece - 1) / piece);
     uint32_t first = atomic_fetch_add(transfer->sends ? &link->sent : &link->received, pieces);
     Direction *direction = transfer->sends ? &peer->route.tx : &peer->route.rx;

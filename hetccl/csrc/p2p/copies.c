@@ -74,7 +74,7 @@ void collect_kept(Mailbox *box, Pass *pass) {
             continue;
         }
         bool by_stream = receive->data.base || message->kept.base;
-        if (pass->is_brief && !by_stream && message->bytes > SHORT_BYTES) continue;
+        if (pass->is_brief && !by_stream && message->bytes > EAGER_BYTES) continue;
         if (message->bytes && by_stream) {
             Direction *rx = &box->peers[message->peer]->route.rx;
             copier_copy(&box->copier, rx->stream, receive->data, message->kept, message->bytes);

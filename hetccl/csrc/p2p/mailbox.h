@@ -15,7 +15,7 @@
 enum {
     ANY_RANK = -1,
     /* A message of up to this size is short: it may be sent before a receive has claimed it. */
-    SHORT_BYTES = 64 << 10,
+    EAGER_BYTES = 64 << 10,
     /* What keeping an early message costs, beside its data. */
     MESSAGE_OVERHEAD = 256,
 };
@@ -255,7 +255,7 @@ void mailbox_forget_all(void);
 
 static inline uint64_t short_bytes(const Peer *peer) {
     size_t slot = peer->route.data->slot_bytes;
-    return slot < SHORT_BYTES ? slot : SHORT_BYTES;
+    return slot < EAGER_BYTES ? slot : EAGER_BYTES;
 }
 
 /* The credit with which a link begins. It is twice what the ring holds, so that the receiver can
@@ -272,7 +272,7 @@ void pieces_send(Mailbox *box, Peer *peer, Pass *pass);
 void pieces_receive(Mailbox *box, Peer *peer, Pass *pass);
 
 /* The size of all but the last of a message's pieces. */
-uint64_t piece_bytes(const Link *link, uint64_t total);
+uint64_t piece_bytes(uint64_t slot_bytes, uint64_t total);
 /* Adds bytes that a transfer moves through the data link to the totals. */
 void count_piece(Mailbox *box, const Peer *peer, const Transfer *transfer, uint64_t bytes);
 

@@ -17,13 +17,13 @@ enum {
 };
 
 /* A message fills the whole ring if it can, so that its copies at the two ends overlap. */
-uint64_t piece_bytes(const Link *link, uint64_t total) {
+uint64_t piece_bytes(uint64_t slot_bytes, uint64_t total) {
     uint64_t share = (total / RING_SLOTS / SMALLEST_PIECE + 1) * SMALLEST_PIECE;
-    return share < link->slot_bytes ? share : link->slot_bytes;
+    return share < slot_bytes ? share : slot_bytes;
 }
 
 static uint64_t next_piece(const Link *link, uint64_t total, uint64_t moved) {
-    uint64_t piece = piece_bytes(link, total);
+    uint64_t piece = piece_bytes(link->slot_bytes, total);
     return total - moved < piece ? total - moved : piece;
 }
 
@@ -31,7 +31,7 @@ static uint64_t next_piece(const Link *link, uint64_t total, uint64_t moved) {
  * host takes a while over a long message's piece, in which another channel could run dry. */
 static bool has_had_its_turn(const Link *link, uint64_t total, uint64_t pieces,
                              uint64_t awaitable) {
-    uint64_t most = link->streamed || total <= SHORT_BYTES ? RING_SLOTS : 1;
+    uint64_t most = link->streamed || total <= EAGER_BYTES ? RING_SLOTS : 1;
     return pieces >= most && pieces >= awaitable;
 }
 
@@ -52,7 +52,7 @@ static bool extend(Run *run, const Peer *peer, const Transfer *transfer, uint64_
                    const Pass *pass) {
     /* A copy to or from pageable memory would block the thread that enqueues it. */
     if (!transfer->data.base || transfer->placement) return false;
-    uint64_t piece = piece_bytes(peer->route.data, transfer->bytes);
+    uint64_t piece = piece_bytes(peer->route.data->slot_bytes, transfer->bytes);
     run->pieces += (transfer->bytes - moved + piece - 1) / piece;
     run->demands[transfer->demand]++;
     run->has_goal = transfer == pass->goal;
@@ -168,7 +168,7 @@ static bool send_piece(Mailbox *box, Peer *peer, Transfer *send, bool awaits, Pa
         pass->polls = true;
         return false;
     }
-    if (pass->is_brief && !by_stream && send->bytes > SHORT_BYTES) return false;
+    if (pass->is_brief && !by_stream && send->bytes > EAGER_BYTES) return false;
     if (link->tx->drained.value == link->sent) peer->route.tx.moved_at = pass->now;
     if (by_stream)
         send_by_stream(box, peer, send, bytes);
@@ -275,7 +275,7 @@ static bool receive_piece(Mailbox *box, Peer *peer, Message *message, bool await
         }
         bool is_idle = link->rx->drained.value == link->received;
         pass->polls |= !is_idle;
-        if (!by_stream && (!is_idle || (pass->is_brief && message->bytes > SHORT_BYTES)))
+        if (!by_stream && (!is_idle || (pass->is_brief && message->bytes > EAGER_BYTES)))
             return false;
         if (is_idle) peer->route.rx.moved_at = pass->now;
     }

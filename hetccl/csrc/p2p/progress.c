@@ -85,7 +85,7 @@ static bool may_spin(Mailbox *box, const Transfer *goal) {
 static void rest(Mailbox *box, Pass *pass, bool issues, int64_t waited, int64_t most) {
     bool spins = waited < BUSY_NS && may_spin(box, pass->goal), awake = box->may_spin;
     /* A peer takes about this long over one piece, so a long message is worth staying awake for. */
-    int64_t yields_for = SPIN_NS + (pass->goal && pass->goal->bytes > SHORT_BYTES ? PIECE_NS : 0);
+    int64_t yields_for = SPIN_NS + (pass->goal && pass->goal->bytes > EAGER_BYTES ? PIECE_NS : 0);
     uint32_t bell = box->guard->bell.value;
     mailbox_unlock(box);
     bool has_paused = spins || (waited < yields_for && try_yield());

@@ -144,6 +144,12 @@ FUNCTION(transfers_launch) {
     return stream_outcome(&stream, true);
 }
 
+FUNCTION(piece_bytes) {
+    unsigned long long slot_bytes, total;
+    PARSE("KK", &slot_bytes, &total);
+    return PyLong_FromUnsignedLongLong(piece_bytes(slot_bytes, total));
+}
+
 FUNCTION(placement_is_idle) {
     Placement *placement;
     PARSE("O&", as_address, &placement);
@@ -301,27 +307,17 @@ FUNCTION(can_read_process) {
 
 int mailboxes_init(PyObject *module) {
     static PyMethodDef functions[] = {
-        METHOD(mailbox_new),
-        METHOD(mailbox_attach),
-        METHOD(mailbox_counts),
-        METHOD(mailbox_totals),
-        METHOD(mailbox_fault),
-        METHOD(mailbox_await_ending),
-        METHOD(mailbox_serve),
-        METHOD(mailbox_close),
-        METHOD(mailbox_free),
-        METHOD(transfer_new),
-        METHOD(transfer_start),
-        METHOD(transfers_launch),
-        METHOD(placement_is_idle),
-        METHOD(transfer_wait),
-        METHOD(transfer_state),
-        METHOD_OF(transfer_peer),
-        METHOD(transfer_progress),
-        METHOD(transfer_abandon),
-        METHOD_OF(streams_must_not_wait),
-        METHOD(set_early_limit),
-        METHOD(can_read_process),
+        METHOD(mailbox_new),       METHOD(mailbox_attach),
+        METHOD(mailbox_counts),    METHOD(mailbox_totals),
+        METHOD(mailbox_fault),     METHOD(mailbox_await_ending),
+        METHOD(mailbox_serve),     METHOD(mailbox_close),
+        METHOD(mailbox_free),      METHOD(transfer_new),
+        METHOD(transfer_start),    METHOD(transfers_launch),
+        METHOD(placement_is_idle), METHOD(piece_bytes),
+        METHOD(transfer_wait),     METHOD(transfer_state),
+        METHOD_OF(transfer_peer),  METHOD(transfer_progress),
+        METHOD(transfer_abandon),  METHOD_OF(streams_must_not_wait),
+        METHOD(set_early_limit),   METHOD(can_read_process),
         {NULL, NULL, 0, NULL},
     };
     return PyModule_AddFunctions(module, functions) || PyModule_AddIntMacro(module, ANY_RANK) ||
@@ -329,7 +325,7 @@ int mailboxes_init(PyObject *module) {
            PyModule_AddIntMacro(module, FAILED) || PyModule_AddIntMacro(module, WRONG_SIZE) ||
            PyModule_AddIntMacro(module, WRONG_PROTOCOL) ||
            PyModule_AddIntMacro(module, OUT_OF_MEMORY) ||
-           PyModule_AddIntMacro(module, SHORT_BYTES) ||
+           PyModule_AddIntMacro(module, EAGER_BYTES) ||
            PyModule_AddIntMacro(module, MOST_CAPTURED_TRANSFERS) ||
            PyModule_AddIntMacro(module, TRANSFER_THREADS) ||
            PyModule_AddIntMacro(module, PLACEMENT_BYTES);

@@ -29,6 +29,13 @@ def cuda():
     return torch.cuda if device().type == "cuda" else graphs
 
 
+def long_kernel():
+    if cuda() is graphs:
+        graphs.streams.long_kernel()
+    elif cuda():
+        torch.cuda._sleep(20_000_000)
+
+
 class Repeated:
     """Runs `body` once, and then again at each call: by a replay on a GPU, and else as it is."""
 
@@ -167,14 +174,38 @@ def replays_on_several_streams(rank, count=3000):
         synchronize()
         for index in ((turn + k) % 3 for k in range(3)):
             with on_stream(sides[index]) if cuda() else nullcontext():
-                if cuda() and index == turn:
-                    torch.cuda._sleep(
-                        20_000_000
-                    ) if runtime is torch.cuda else runtime.long_kernel()
+                if index == turn:
+                    long_kernel()
                 calls[index]()
         synchronize()
         for index, tensor in enumerate(tensors):
             same(tensor, sum(pattern(peer, count, turn + index) for peer in range(size)))
+
+
+def edges(rank, count=300):
+    """Each result is used at once, and each input is written just before its call."""
+    source, tensor, got, pairs = poison(count), poison(count), poison(count), poison(2 * count)
+    column, peer = pairs.view(count, 2)[:, 0], 1 - rank
+
+    def body():
+        tensor.copy_(source)
+        dist.all_reduce(tensor, async_op=True).wait()
+        long_kernel()
+        tensor.mul_(rank + 2)
+        posts = dist.P2POp(dist.isend, tensor, peer), dist.P2POp(dist.irecv, got, peer)
+        for work in dist.batch_isend_irecv(list(posts)):
+            work.wait()
+        column.copy_(got)
+        time.sleep(0.05 * rank)
+        # Nothing but the order of the calls joins these two, and the second needs a stand-in.
+        dist.all_reduce(pairs, async_op=True)
+        dist.all_reduce(column)
+
+    replay = Repeated(body)
+    for turn in range(3):
+        source.copy_(pattern(rank, count, turn))
+        replay()
+        same(column, 10 * (pattern(0, count, turn) + pattern(1, count, turn)))
 
 
 def captured_transfers(rank, long):

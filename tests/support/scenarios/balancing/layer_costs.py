@@ -42,6 +42,11 @@ class Layer(nn.Module):
         return self.down(self.up(hidden).tanh())
 
 
+class Masked(Layer):
+    def forward(self, hidden, mask):
+        return self.body(hidden) * mask
+
+
 def hidden():
     return torch.randn(ROWS, WIDTH, device=scenarios.device())
 
@@ -63,6 +68,12 @@ def bytes_of_a_layer(rank):
     assert cost.layer.activation_bytes == inner + HIDDEN
     assert WEIGHTS // 2 <= cost.layer.working_bytes <= WEIGHTS + 3 * inner
     assert cost.buffer_bytes == 2 * HIDDEN
+    for has_gradient in (False, True):
+        mask = hidden().requires_grad_(has_gradient)
+        [cost] = balance.measure_layers((Masked(), hidden(), mask), repeats=1)[rank]
+        assert cost.buffer_bytes == 2 * HIDDEN * (1 + has_gradient)
+        # The product keeps its first factor only for the gradient of its second.
+        assert cost.layer.activation_bytes == inner + HIDDEN * (1 + has_gradient)
     for kind, update in [("foreach", WEIGHTS), ("fused", 0)]:
         optimizer = partial(torch.optim.AdamW, **{kind: True})
         assert update <= own_cost(Layer(), optimizer=optimizer).layer.update_bytes < update + 64
