@@ -12,7 +12,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -73,6 +73,7 @@ class GpuBackend(IpcBackend, RdmaBackend):
         super().__init__(index, rank)
         self._queries = torch_internals.GpuQueries()
         follow_graphs(torch.cuda.CUDAGraph)
+        self.multiprocessors = torch.cuda.get_device_properties(self._index).multi_processor_count
         self._callers_streams: dict[int, Stream] = {}
         # NCCL accepts several ranks on one GPU if it is told to, or takes them for different hosts.
         shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
@@ -168,11 +169,14 @@ class GpuBackend(IpcBackend, RdmaBackend):
         # The caller's thread may be allocating from a pool in which hetccl must keep no memory,
         # as torch.compile's is while it warms a graph up.
         stream, allocate = self.callers_stream(), super().lasting_memory
+        # What is allocated on a stream that is capturing belongs to the graph.
+        on_stream = nullcontext if self.capturing() else stream.current
         made: Future[torch.Tensor] = Future()
 
         def on_another_thread() -> None:
             try:
-                with self.active(), stream.current():
+                self.enter_thread()
+                with self.active(), on_stream():
                     made.set_result(allocate(nbytes))
             except Exception as error:
                 made.set_exception(error)

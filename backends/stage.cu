@@ -340,9 +340,11 @@ __device__ void hand_over(const Table &table, const Word *entry) {
 }
 
 __device__ void finish(const Table &table, const Word *entry) {
-    __threadfence();
-    *(volatile unsigned *)entry[0] = number_in(table, entry[1]);
+    // Once the call shows as finished, another stream may set the bases of the next replay.
+    unsigned number = number_in(table, entry[1]);
     if (table.bases) table.bases[PROGRESS] = table.progress + 1;
+    __threadfence();
+    *(volatile unsigned *)entry[0] = number;
 }
 
 // A replay that the host did not announce has the bases of an earlier one. It would take old

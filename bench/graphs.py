@@ -157,13 +157,14 @@ def main() -> None:
     dist.init_process_group("hetccl")
     if not options.alone:
         with_peers(device)
-        return dist.destroy_process_group()
+        dist.destroy_process_group()
+        return
     cases = {"16 KiB all-reduce": checked_all_reduce(device)}
     if options.moe:
         cases |= {"dispatch and combine, FP8": checked_moe(device, fp8=True)}
     alone(cases, device, pages)
     # The ranks have made different calls, so there is no orderly end.
-    return os._exit(0)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -8,37 +8,32 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
-from contextlib import suppress
 from functools import partial
 from typing import NoReturn, Protocol
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from .. import _core
 from ..device.contract import Backend
-from ..device.graph import capturing_graph
 from ..errors import HetcclError
 from ..executor.aliasing import overwrites_inputs
 from ..executor.base import Executor
-from ..executor.captured import NEEDS_WARM_UP, capture_library_calls, uncapturable, usable_graph
+from ..executor.captured import uncapturable
 from ..executor.emulated_ops import EmulatedOp, premultiplied
 from ..executor.futures import debts
 from ..executor.host import HostExecutor
 from ..executor.pending import Pending
-from ..executor.script import Script
 from ..executor.stand_ins import StandIns, is_plain, stand_ins_for
-from ..executor.stream import StreamExecutor
 from ..fault.monitor import Monitor
 from ..link.links import Links
 from ..planner.call import BARRIER, Call, Counts
 from ..planner.registered import suits
 from ..planner.topology import Lane, Topology
+from .capture import Capturer
 from .lease import Declined, Lease
 from .leases import Leases
 from .registered import RegisteredMemory
-from .replays import CapturedCollectives
 from .requests import Request, call_of
 from .routines import Routine, remember
 
@@ -91,7 +86,7 @@ class Launcher:
         # tensors that the stand-ins replace.
         self.must_prepare = self._may_be_opaque = type(backend).is_opaque is not Backend.is_opaque
         self._has_stand_ins_in_flight = False
-        self._graphs: WeakSet[CapturedCollectives] = WeakSet()
+        self.capturer = Capturer(self, links, leases)
         host = executor if isinstance(executor, HostExecutor) else None
         self.state = _core.launch_state_new(
             self._health.guard,
@@ -136,13 +131,19 @@ class Launcher:
         emulated_op = routine.emulated_op
         if factor is not None:
             emulated_op = premultiplied(emulated_op, outputs[0].dtype, factor)
+        is_unlisted = len(inputs) <= 1 and len(outputs) == 1
+        may_be_registered = (
+            self._registered.is_in_use and is_unlisted and suits(self._topology, routine.call)
+        )
         if self._backend.capturing():
-            return self._capture(routine, inputs, outputs, counts, emulated_op, wait)
+            if may_be_registered and self._registered.holds(inputs + outputs):
+                why = "the hosts tell each other where registered tensors are; use ordinary memory"
+                raise uncapturable(routine.call.kind, why)
+            make_plain = partial(self._plain, routine.call, inputs, outputs, emulated_op)
+            return self.capturer.capture(routine, inputs + outputs, counts, make_plain, wait)
         tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
         addresses = [tensor.data_ptr() for tensor in tensors]
-        is_unlisted = len(inputs) <= 1 and len(outputs) == 1
-        may_be_registered = self._registered.is_in_use and is_unlisted and not stand_ins
-        if may_be_registered and suits(self._topology, routine.call):
+        if may_be_registered and not stand_ins:
             if not self._topology.workers:
                 names = self._registered.names(tensors)
                 is_agreed = None not in names and self._registered.lets_messages_land
@@ -184,7 +185,7 @@ class Launcher:
         return calls if self.executor.has_succeeded(calls) else None
 
     def pins(self, lease: Lease) -> bool:
-        return any(lease in part.leases for part in list(self._graphs))
+        return self.capturer.pins(lease)
 
     def unbind(self, lease: Lease) -> None:
         """Makes the routines let go of a lease. The caller holds the group's lock."""
@@ -293,75 +294,3 @@ class Launcher:
             self._has_stand_ins_in_flight = bool(stand_ins)
             self.must_prepare = self._may_be_opaque or bool(stand_ins)
         return tensors, stand_ins
-
-    def _capture(
-        self,
-        routine: Routine,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        counts: Counts | None,
-        emulated_op: EmulatedOp | None,
-        wait: bool,
-    ) -> list[Pending]:
-        """Adds a call to the graph that the current stream is capturing, or says why it cannot."""
-        executor, backend, what = self.executor, self._backend, routine.call.kind
-        assert isinstance(executor, StreamExecutor)
-        given, blocks = inputs + outputs, counts or routine.packed.counts
-        if what == "barrier":
-            raise uncapturable(what, "a barrier blocks the host")
-        if self._registered.is_in_use and self._is_on_registered_memory(routine, inputs, outputs):
-            why = "the hosts tell each other where registered tensors are; use ordinary memory"
-            raise uncapturable(what, why)
-        script = self._compiled_for_capture(routine, len(given), blocks)
-        is_usual = not emulated_op and all(is_plain(t, backend, backend.device) for t in given)
-        if not (script.has_folds or capturing_graph()) and is_usual:
-            # No replay of this graph will be seen, but the library needs nothing of the host.
-            capture_library_calls(executor, script, given, blocks)
-            return []
-        if script.has_folds or not (graph := capturing_graph()):
-            graph = usable_graph(what, backend, script.binding.links.values(), given)
-        if not script.suits_tables:
-            call = routine.call
-            raise uncapturable(what, f"hetccl's kernel has no {call.op} of {call.dtype}")
-        tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
-        part = graph.part_of(self, executor.backend, partial(CapturedCollectives, self, executor))
-        if not part.recording.has_room_for(script):
-            raise uncapturable(what, "the group's calls there use too many links; split the graph")
-        self._graphs.add(part)
-        tensors = [*tensors, *(routine.packed.scratch or ())[:1]]
-        pending = part.recording.capture(graph, script, tensors, blocks, stand_ins, wait)
-        part.add(routine, counts)
-        return pending
-
-    def _compiled_for_capture(
-        self, routine: Routine, tensors: int, counts: Counts | None
-    ) -> Script:
-        """The routine's script. A capture makes no call, so it can wait for no peer."""
-        what, lane = routine.call.kind, routine.lane
-        if lane is Lane.GATEWAY:
-            raise uncapturable(what, "on rails the hosts tell each other its sizes at every call")
-        if lane and not routine.packed.is_ready:
-            number, nbytes = _core.launch_state_read(self.state)[0] + 1, routine.link_bytes(counts)
-            lease = self._leases.for_graph(lane, number, nbytes, what != "all_to_all")
-            with suppress(Declined):
-                if lease:
-                    routine.fit(lease)
-                if lease and routine.is_connected(lease, counts, self.executor.libraries):
-                    routine.compile(self.executor, self._links, lease, True, tensors, counts)
-            if not lease or routine.lease is not lease:
-                raise uncapturable(what, NEEDS_WARM_UP)
-        if not routine.is_bound_for(counts):
-            raise uncapturable(what, NEEDS_WARM_UP)
-        script: Script = routine.packed.compiled
-        return script
-
-    def _is_on_registered_memory(
-        self, routine: Routine, inputs: list[Tensor], outputs: list[Tensor]
-    ) -> bool:
-        """Whether eager peers would plan the call for registered memory."""
-        is_unlisted = len(inputs) <= 1 and len(outputs) == 1
-        return (
-            is_unlisted
-            and suits(self._topology, routine.call)
-            and self._registered.holds(inputs + outputs)
-        )

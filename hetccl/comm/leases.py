@@ -163,13 +163,18 @@ class Leases:
         return lease, is_settled
 
     def for_graph(self, lane: Lane, number: int, nbytes: int, is_common: bool) -> Lease | None:
-        """The lease that `for_call` will give this call and all its repeats, if there is one yet.
+        """The lease that `for_call` will give this call and all its repeats, or else None.
 
-        If that is the small lease for want of a full one, the group keeps to it from now on.
+        If that is the small lease for want of a full one, the group keeps to it from now on. Raises
+        Declined as `for_call` does.
         """
         holding = self._holding(lane)
+        if not (holding.small or holding.full):
+            self._await_round(lane, number, nbytes)
         with holding.in_round:
             if not holding.small:
+                if not holding.full:
+                    raise Declined(HetcclError(holding.refusals[number][0]))
                 return holding.full
             lease, is_settled = self._or_small(holding, holding.small, number, nbytes, is_common)
             holding.keeps_small |= not (is_settled or holding.full)
@@ -361,7 +366,8 @@ class Leases:
             holding = sibling._holdings.get(lane)
             if holding and holding.full and sibling.user and not sibling.user.pins(holding.full):
                 calls = sibling.user.idle_after()
-                if calls is not None:
+                # A capture asks for the lease of a call that is yet to come, and cannot ask twice.
+                if calls is not None and calls >= holding.full_since:
                     if calls != sibling._idle_after:
                         sibling._idle_after, sibling._idle_since = calls, next(_clock)
                     idle.append((sibling._idle_since, sibling._name, calls))

@@ -149,20 +149,18 @@ class Routine:
         if is_settled and (not unused or self.packed.counts):
             self.packed = self.packed._replace(is_ready=True)
 
-    def is_bound_for(self, counts: Counts | None) -> bool:
-        """Whether a call with these counts needs no link that the routine lacks."""
-        return bool(self.binding) and self._unused_after(counts) == self._unused_peers
-
-    def is_connected(self, lease: Lease, counts: Counts | None, libraries: Libraries) -> bool:
-        """Whether compiling for the lease would neither connect nor allocate anything."""
-        planned = self._planned(lease, self._unused_after(counts))
-        peers = {*planned.traffic("sources"), *planned.traffic("targets")}
-        calls = [step for step in planned.steps if not isinstance(step, Fold)]
-        return (
-            peers <= lease.links.links.keys()
-            and (lease.scratch.is_allocated or not any(planned.scratch))
-            and all(libraries.has_joined(step.members) for step in calls)
-            and not any(isinstance(s, Exchange) and libraries.needs_mesh(s.members) for s in calls)
+    def has_libraries(self, lease: Lease, counts: Counts | None, libraries: Libraries) -> bool:
+        """Whether the libraries' communicators that the call needs have all connected."""
+        steps = self._planned(lease, self._unused_after(counts)).steps
+        return not any(
+            not libraries.has_joined(step.members)
+            or (
+                isinstance(step, Exchange)
+                and self.call.root is None
+                and libraries.needs_mesh(step.members)
+            )
+            for step in steps
+            if not isinstance(step, Fold)
         )
 
     def tally_of(self, counts: Counts | None) -> Tally:

@@ -163,6 +163,8 @@ class DeviceBackend(Backend):
     driver_calls: DriverCalls | None = None
     # Whether a stream that waits for a counter usually leaves the other streams running.
     isolates_streams = False
+    # How many multiprocessors the device has, if it runs hetccl's kernels.
+    multiprocessors = 0
 
     @property
     def reaches(self) -> list[str]:
@@ -215,7 +217,7 @@ class DeviceBackend(Backend):
         """
 
     def beside_capture(self) -> AbstractContextManager[object]:
-        """Lets a thread that is capturing a graph pin memory, for the length of the block."""
+        """Lets a thread that is capturing a graph allocate and pin, for the length of the block."""
         return nullcontext()
 
     def is_active(self) -> bool:

@@ -71,6 +71,10 @@ class Graph:
         if self.launch_posted:
             launch, self.launch_posted = self.launch_posted, None
             launch()
+        self.follow_launched(stream)
+
+    def follow_launched(self, stream: Stream) -> None:
+        """As `follow`, but leaves out the sends and receives that may still be joined by others."""
         if self._last and self._last[0] is not stream:
             stream.wait_event(self._last[1])
 
@@ -93,6 +97,8 @@ class Graph:
     def release(self) -> None:
         """Gives back what only the capture needed, once that has ended."""
         self.held.clear()
+        # A replay locks its groups, and all graphs must do so in one order.
+        self.parts = dict(sorted(self.parts.items(), key=lambda entry: id(entry[0])))
         self._resources.close()
 
     def replay(self, launch: Callable[[], None]) -> None:

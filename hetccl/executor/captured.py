@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from .. import _core
+from ..bootstrap.peer_info import PeerInfo
 from ..common.log import warn_once
 from ..device.contract import Backend, DeviceBackend, Event, Stream
 from ..device.graph import Graph, capturing_graph
@@ -30,19 +31,17 @@ from .stream import StreamExecutor
 
 # The words of bases for a link, which has two channels.
 _BASES_A_LINK = 4
-# How long a replay waits for the process's sends to be enqueued, and how often it looks.
-_SEND_SECONDS, _POLL_SECONDS = 0.5, 1e-4
-NEEDS_WARM_UP = "it must first connect or get buffers; make the same call once before the capture"
+# How long a replay waits for the process's transfers to be enqueued, and how often it looks.
+_TRANSFER_SECONDS, _POLL_SECONDS = 0.5, 1e-4
+NEEDS_WARM_UP = "it must first connect; make the same call once before the capture"
 
 
 def uncapturable(what: str, why: str) -> ValueError:
     return ValueError(f"hetccl cannot capture this {what} in a graph, as {why}")
 
 
-def usable_graph(
-    what: str, backend: Backend, links: Iterable[Link], tensors: Iterable[Tensor]
-) -> Graph:
-    """The graph that is being captured. Raises unless a kernel can use those links there."""
+def usable_graph(what: str, backend: Backend) -> Graph:
+    """The graph that is being captured. Raises unless hetccl's kernels can go into it."""
     if not (isinstance(backend, DeviceBackend) and backend.driver_calls):
         raise uncapturable(what, f"hetccl has no kernels for {backend.device.type} devices")
     if not backend.driver_calls.kernels:
@@ -50,13 +49,31 @@ def usable_graph(
     if not (graph := capturing_graph()):
         why = "the capture did not begin in torch.cuda.CUDAGraph, after init_process_group"
         raise uncapturable(what, why)
+    return graph
+
+
+def require_on_device(what: str, backend: Backend, tensors: Iterable[Tensor]) -> None:
     if any(tensor.device != backend.device for tensor in tensors):
         raise uncapturable(what, f"it has a tensor that is not on {backend.device}")
-    for link in links:
-        if not link.allows_stream_waits:
-            why = f"the proxy for {link.peer} is a thread, which a replay could keep from running"
-            raise uncapturable(what, f"{why}; use a driver that has dma-buf")
-    return graph
+
+
+def require_stream_waits(what: str, link: Link) -> None:
+    if not link.allows_stream_waits:
+        why = f"the proxy for {link.peer} is a thread, which a replay could keep from running"
+        raise uncapturable(what, f"{why}; use a driver that has dma-buf")
+
+
+def await_eager_transfers(me: PeerInfo, receives_too: bool) -> None:
+    """A replay cannot be deferred, so it gives the transfers that it could hold up time to go."""
+    deadline = time.monotonic() + _TRANSFER_SECONDS
+    while _core.streams_must_not_wait(not receives_too):
+        if time.monotonic() > deadline:
+            return warn_once(
+                f"{me} replays a graph while a send or receive is waiting for its peer. That costs "
+                f"{_TRANSFER_SECONDS} s, and the graph may hold the transfer up; wait for the "
+                "transfer first, or post it after the replay"
+            )
+        time.sleep(_POLL_SECONDS)
 
 
 class CapturedCall(Pending):
@@ -101,9 +118,9 @@ class Recording:
         # For each link: the messages that a replay sends on it, and receives.
         self._messages: dict[Link, tuple[int, int]] = {}
         self._bookings: list[tuple[_core.Link, int, int]] = []
-        # How many calls have tables, and the position of the last of those. The library makes the
-        # others alone.
-        self._tabled = self._last_tabled = 0
+        # How many calls have tables, where the library makes the others alone; and the position of
+        # the last call whose table shows it as finished.
+        self._tabled = self._last_finished = 0
 
     def has_room_for(self, script: Script) -> bool:
         links = len(self._messages.keys() | script.binding.links.values())
@@ -128,7 +145,7 @@ class Recording:
             stream.wait_stream(callers)
         self.calls += 1
         with executor.using_torch(stream):
-            self._enqueue(script, tensors, counts, stream)
+            self._enqueue(script, tensors, counts, stream, is_last_step=not stand_ins)
             if stand_ins:
                 stand_ins.return_on_stream(backend)
         end = graph.note_call(stream)
@@ -141,8 +158,8 @@ class Recording:
     def begin_replay(self, last_number: int) -> None:
         """Prepares the current stream for a replay whose last call has that number."""
         executor = self._executor
-        if self._messages and _core.streams_must_not_wait(True):
-            self._await_sends()
+        if self._messages:
+            await_eager_transfers(executor.health.me, receives_too=False)
         first = (last_number - self.calls + 1) & MASK
         stream = executor.begin_replay(first, last_number & MASK)
         if self._tabled:
@@ -150,11 +167,17 @@ class Recording:
             _core.queue_bases(executor.launch_table, stream.handle, bases, before, self._bookings)
 
     def end_replay(self, is_launched: bool) -> None:
-        self._executor.end_replay(is_finished=is_launched and self._last_tabled == self.calls)
+        self._executor.end_replay(is_finished=is_launched and self._last_finished == self.calls)
 
     def _enqueue(
-        self, script: Script, tensors: list[Tensor], counts: Counts | None, stream: Stream
+        self,
+        script: Script,
+        tensors: list[Tensor],
+        counts: Counts | None,
+        stream: Stream,
+        is_last_step: bool,
     ) -> None:
+        """Unless the script `is_last_step` of its call, it must not show the call as finished."""
         executor, links = self._executor, script.binding.links.values()
         if not script.has_folds:
             return capture_library_calls(executor, script, tensors, counts)
@@ -167,25 +190,15 @@ class Recording:
             sent, received = self._messages[link]
             channels.extend((base, sent, base + _BASES_A_LINK // 2, received))
         capture = executor.bases.data_ptr(), executor.alarm, self._tabled, channels.buffer_info()[0]
-        self._tabled, self._last_tabled = self._tabled + 1, self.calls
+        self._tabled += 1
+        self._last_finished = self.calls if is_last_step else self._last_finished
+        finished = executor.finished_on_device if is_last_step else executor.unwatched
         addresses = [tensor.data_ptr() for tensor in tensors]
         task = script, tensors, addresses, counts, self.calls
-        executor.run_script(task, stream, False, False, executor.finished_on_device, capture)
+        executor.run_script(task, stream, False, False, finished, capture)
         self._messages |= zip(links, zip(channels[1::4], channels[3::4], strict=True), strict=True)
         self._bookings = [(link.core, *messages) for link, messages in self._messages.items()]
         return None
-
-    def _await_sends(self) -> None:
-        """A replay cannot be deferred, so it gives the sends that it could hold up time to go."""
-        deadline = time.monotonic() + _SEND_SECONDS
-        while _core.streams_must_not_wait(True):
-            if time.monotonic() > deadline:
-                return warn_once(
-                    f"{self._executor.health.me} replays a graph while a send is waiting for its "
-                    f"receiver. That costs {_SEND_SECONDS} s, and the graph may hold the send up; "
-                    "wait for the send first, or make it after the replay"
-                )
-            time.sleep(_POLL_SECONDS)
 
 
 def capture_library_calls(

@@ -146,6 +146,7 @@ class StreamExecutor(Executor):
         # What the tables of graphs need; see Table in csrc/table.h.
         _core.guard_watch_alarm(health.guard, self._finished.address + PAGE // 2, self._finished)
         self.alarm = self.finished_on_device + PAGE // 2
+        self.unwatched = self.finished_on_device + PAGE // 4
         kernels = backend.driver_calls and backend.driver_calls.kernels
         self.launch_table = kernels.steps.packed() if kernels else b""
         self.bases = backend.lasting_memory(8 * _core.MOST_BASES if kernels else 0)

@@ -16,10 +16,6 @@ class Workspace:
         self._allocate, self.nbytes = allocate, nbytes
         self._block: Tensor | None = None
 
-    @property
-    def is_allocated(self) -> bool:
-        return self._block is not None
-
     def tensor(self) -> Tensor:
         if self._block is None:
             self._block = self._allocate(self.nbytes)

@@ -7,7 +7,6 @@ for one transfer is to wait for all. Each replay posts them all to their mailbox
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 from collections import defaultdict
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from .. import _core
 from ..device.contract import DeviceBackend, Event
 from ..device.graph import Graph, Part
 from ..device.memory import PAGE, HostMemory
-from ..executor.captured import CapturedCall, uncapturable
+from ..executor.captured import CapturedCall, await_eager_transfers, uncapturable
 from ..executor.futures import Completer
 from ..executor.pending import Pending
 from ..executor.stand_ins import StandIns
@@ -36,7 +35,10 @@ class Placement(NamedTuple):
 
 
 class Placements:
-    """A mailbox's placements. They are reused, since to unpin memory waits for the device."""
+    """A mailbox's placements. They are reused, since to unpin memory waits for the device.
+
+    A placement's counts go on from one graph to the next, as the mailbox may still be reading them.
+    """
 
     def __init__(self, backend: DeviceBackend, resources: ExitStack, guard: _core.Guard) -> None:
         self._backend, self._resources = backend, resources
@@ -51,7 +53,6 @@ class Placements:
         for placement in spare.copy():
             if _core.placement_is_idle(placement.memory.address):
                 spare.remove(placement)
-                ctypes.memset(placement.memory.address, 0, _core.PLACEMENT_BYTES)
                 return placement
         memory = HostMemory(nbytes)
         with self._backend.beside_capture():
@@ -117,8 +118,11 @@ class CapturedTransfers(Part):
         batch = graph.launch_posted
         if not isinstance(batch, _Batch):
             batch = _Batch(graph, backend)
-        if len(batch.entries) == _core.MOST_CAPTURED_TRANSFERS:
-            why = f"a batch may have only {_core.MOST_CAPTURED_TRANSFERS}; wait for some first"
+        # All transfers must run at once, and each may need a multiprocessor.
+        if len(batch.entries) == (
+            most := min(_core.MOST_CAPTURED_TRANSFERS, backend.multiprocessors)
+        ):
+            why = f"a batch may have only {most}; wait for some first"
             raise uncapturable("send or receive", why)
         may_be_kept = not sends and tensor.nbytes <= _core.EAGER_BYTES
         self._taken.append(placement := self._placements.take(tensor.nbytes * may_be_kept))
@@ -142,6 +146,7 @@ class CapturedTransfers(Part):
 
     def begin_replay(self) -> None:
         try:
+            await_eager_transfers(self._mailbox.health.me, not self._backend.isolates_streams)
             for transfer in self._transfers:
                 self._mailbox.post_captured(*transfer)
         except BaseException as error:

@@ -21,10 +21,16 @@ from ..bootstrap.peer_info import PeerInfo
 from ..common.log import warn_once
 from ..device.contract import Backend, DeviceBackend
 from ..errors import HetcclError, MismatchError, PeerError
-from ..executor.captured import NEEDS_WARM_UP, uncapturable, usable_graph
+from ..executor.captured import (
+    NEEDS_WARM_UP,
+    require_on_device,
+    require_stream_waits,
+    uncapturable,
+    usable_graph,
+)
 from ..executor.futures import Completer
 from ..executor.pending import Pending
-from ..executor.stand_ins import StandIns
+from ..executor.stand_ins import StandIns, is_plain
 from ..executor.submit_thread import unissued
 from ..fault.health import EXPLANATION_SECONDS, Health
 from ..link.budget import budget
@@ -157,8 +163,12 @@ class Mailbox:
             raise uncapturable(what, "a graph needs to know the peer, which must be another rank")
         if not route:
             raise uncapturable(what, NEEDS_WARM_UP)
-        graph = usable_graph(what, backend, route.links, [tensor])
+        graph = usable_graph(what, backend)
+        require_on_device(what, backend, [tensor])
+        require_stream_waits(what, route.links[-1])
         assert isinstance(backend, DeviceBackend)
+        if not is_plain(tensor, backend, backend.device) and (callers := backend.callers_stream()):
+            graph.follow_launched(callers)
         stand_ins = self._stand_ins(tensor, sends, False)
         guard = self.health.guard
         self._placements = self._placements or Placements(backend, self._resources, guard)

@@ -112,3 +112,19 @@ def test_a_tensor_parallel_llama_decodes():
 @slow
 def test_an_moe_layer_is_replayed_with_changing_routing():
     run(graphed_models.moe_layer_is_replayed, late())
+
+
+@slow
+@pytest.mark.parametrize(
+    ("scenario", "ranks", "arguments"),
+    [
+        (graphs.three_groups_in_one_graph, late(), [100_000]),
+        (graphs.captured_again, late(), []),
+        (graphs.a_strided_send_follows_an_async_call, late(), []),
+        (graphs.a_replayed_receive_beside_an_eager_transfer, late(queues=1), [70_001]),
+        (graphs.one_domain_refuses_cpu_tensors, late("aa", "cuda:0 cuda:1"), []),
+    ],
+    ids=lambda given: getattr(given, "__name__", ""),
+)
+def test_a_program_with_graphs(scenario, ranks, arguments):
+    run(scenario, ranks, *arguments, timeout=10)

@@ -54,6 +54,9 @@ def test_many_replays(name, replays, queues, tmp_path):
 def order_transfers_refusals_and_the_end(rank):
     graphs.refusals(rank)
     graphs.edges(rank)
+    graphs.captured_again(rank)
+    graphs.three_groups_in_one_graph(rank, 3_000_001)
+    graphs.a_replayed_receive_beside_an_eager_transfer(rank, 1_000_001)
     graphs.replays_on_several_streams(rank)
     graphs.captured_transfers(rank, 3_000_001)
     graphs.replays_around_the_groups_end(rank)

@@ -167,3 +167,5 @@ def test_bad_costs(value):
         PartCost(1.0, value)
     with pytest.raises(ValueError, match="free_bytes is"):
         RankCost(PartCost(), free_bytes=value)
+    with pytest.raises(ValueError, match="give a PartCost"):
+        RankCost(value)

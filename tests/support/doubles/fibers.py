@@ -33,7 +33,10 @@ def is_wanted():
 def properties(vendor):
     """What `get_device_properties` says of the GPU's architecture."""
     name = os.environ.get("DOUBLES_ARCHITECTURE", "gfx942" if vendor == "amd" else "sm_90")
-    sizes = {"warp_size": 64 if name.startswith("gfx9") else 32, "multi_processor_count": 3}
+    sizes = {
+        "warp_size": 64 if name.startswith("gfx9") else 32,
+        "multi_processor_count": 3 if is_wanted() else 132,
+    }
     return {"gcnArchName": f"{name}:sramecc+:xnack-", "major": 9, "minor": 0, **sizes}
 
 

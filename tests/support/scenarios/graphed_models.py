@@ -88,7 +88,7 @@ def llama_decodes(rank, compiles):
         compiled = torch.compile(model.next_token, mode="reduce-overhead", fullgraph=True)
         tokens = _decoded(compiled, device(), lambda step: step)
         # Otherwise torch may have left the calls out of its graph.
-        assert len(dist.group.WORLD.communicator._launcher._graphs) == 1
+        assert len(dist.group.WORLD.communicator._launcher.capturer.parts) == 1
     assert tokens == _decoded(Llama(0, 1, "cpu").next_token, "cpu", lambda step: step)
     assert len(set(tokens)) > 5
 

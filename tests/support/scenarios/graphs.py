@@ -248,7 +248,7 @@ def refusals(rank):
         1 - rank,
         dist.new_group(),
     )
-    fresh, on_host = poison(999), torch.ones(1001)
+    fresh, swapped, on_host = poison(999), poison(4), torch.ones(1001)
     for each in (tensor, wide, on_host):
         dist.all_reduce(each)
     Suite().ring(3)
@@ -258,8 +258,7 @@ def refusals(rank):
             "all_reduce in a graph, as it must first": lambda: dist.all_reduce(
                 tensor, group=unused
             ),
-            "all_to_all .* once before": lambda: dist.all_to_all_single(fresh[:4], fresh[4:8]),
-            "no sum of float64": lambda: dist.all_reduce(wide),
+            "sum of float64": lambda: dist.all_reduce(wide),
             "a tensor that is not on": lambda: dist.all_reduce(on_host),
             "a barrier blocks the host": dist.barrier,
             "needs to know the peer": lambda: dist.irecv(tensor),
@@ -267,7 +266,8 @@ def refusals(rank):
         }.items():
             if cuda():
                 raises_within(1, ValueError, cause, call)
-        # A new size needs no warm-up, and nobody waits for this call.
+        # A new size or lane needs no warm-up, and nobody waits for the last call.
+        dist.all_to_all_single(swapped, fresh[:4])
         work = dist.all_reduce(fresh, async_op=True)
         cuda() or work.wait()
 
@@ -275,6 +275,7 @@ def refusals(rank):
     fresh.copy_(pattern(rank, 999, 0))
     replay()
     same(fresh, pattern(0, 999, 0) + pattern(1, 999, 0))
+    same(swapped, torch.cat([pattern(each, 4, 0)[2 * rank :][:2] for each in range(2)]))
 
 
 def a_graph_keeps_its_lease_and_no_longer(rank, count):
@@ -292,7 +293,7 @@ def a_graph_keeps_its_lease_and_no_longer(rank, count):
         same(tensor, pattern(0, count, turn) + pattern(1, count, turn))
     assert holding.full and not holding.losses
     if cuda():
-        part = weakref.ref(next(iter(groups[0].communicator._launcher._graphs)))
+        part = weakref.ref(next(iter(groups[0].communicator._launcher.capturer.parts)))
         del replay
         gc.collect()
         assert not part()
@@ -321,6 +322,81 @@ def captured_on_a_small_lease(rank, count):
         replay()
         same(tensor, sum(pattern(peer, count, turn) for peer in range(size)))
     assert holding.keeps_small and not holding.full
+
+
+def three_groups_in_one_graph(rank, count):
+    """Only two can have full leases, so each warm-up takes another group's."""
+    groups, tensor = [dist.new_group() for _ in range(3)], poison(count)
+
+    def body():
+        for group in groups:
+            dist.all_reduce(tensor, group=group)
+            if not (cuda() and group.communicator.backend.capturing()):
+                synchronize()
+
+    replay = Repeated(body)
+    for turn in range(2):
+        tensor.copy_(pattern(rank, count, turn))
+        replay()
+        same(tensor, 4 * (pattern(0, count, turn) + pattern(1, count, turn)))
+
+
+def captured_again(rank):
+    """The second graph gets the first's placement, while the mailbox may still be using it."""
+    tensor = poison(1001)
+    _exchange(tensor, "send")
+    for replays in (5, 1):
+        replay = Repeated(lambda: _exchange(tensor, "send"), warms_up=False)
+        for turn in range(replays):
+            tensor.copy_(pattern(rank, 1001, turn))
+            replay()
+        same(tensor, pattern(1, 1001, replays - 1))
+        if cuda():
+            replay.graph.reset()
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+    time.sleep(0.7)
+    dist.group.WORLD.set_timeout(timedelta(seconds=30))
+    meet("waited")
+    Suite().all_reduce(3)
+
+
+def a_strided_send_follows_an_async_call(rank):
+    source, tensor, got = poison(200), poison(200), poison(100)
+
+    def body():
+        time.sleep(0.05 * rank)
+        work = dist.all_reduce(tensor.copy_(source), async_op=True)
+        if rank or not dist.group.WORLD.communicator.backend.capturing():
+            work.wait()
+        dist.recv(got, 0) if rank else dist.send(tensor[::2], 1)
+
+    replay = Repeated(body)
+    source.copy_(pattern(rank, 200, 0))
+    replay()
+    assert not rank or got.cpu().equal((pattern(0, 200, 0) + pattern(1, 200, 0))[::2])
+
+
+def a_replayed_receive_beside_an_eager_transfer(rank, long):
+    tensor, other = poison(1001), poison(long)
+    replay = Repeated(lambda: _exchange(tensor, "send"))
+    for turn, posts in enumerate(((dist.isend, dist.recv), (dist.irecv, dist.send))):
+        for each in (tensor, other):
+            each.copy_(pattern(rank, len(each), turn))
+        synchronize()
+        meet(f"open/{turn}")
+        time.sleep(0.05 * rank)
+        work = posts[rank](other, 1 - rank, tag=7)
+        replay()
+        rank or work.wait()
+        same(tensor, pattern(1, 1001, turn))
+        same(other, pattern(turn, long, turn))
+
+
+def one_domain_refuses_cpu_tensors(rank):
+    output, tensor = torch.zeros(8), poison(4)
+    dist.all_gather_into_tensor(output, tensor)
+    gather = partial(dist.all_gather_into_tensor, output, tensor)
+    Repeated(lambda: raises_within(1, ValueError, "not on", gather), warms_up=False)
 
 
 def _exchange(tensor, kind, group=None):
