@@ -13,6 +13,7 @@ from typing import Any
 
 from hetccl.common import torch_internals
 from hetccl.device.compiler import Compiler, Kernel, Module
+from hetccl.device.native_call import LAUNCH_ARGUMENTS, NativeCall
 from hetccl.errors import HetcclError
 
 # cuLaunchKernel and hipModuleLaunchKernel. The call releases the GIL, since it blocks while the
@@ -27,7 +28,7 @@ class GpuCompiler(Compiler):
     def __init__(self, index: int, properties: Any, active: Active, launch: int) -> None:
         """`active` makes the device current, and `launch` is the driver's function, by address."""
         self.lanes, self.multiprocessors = properties.warp_size, properties.multi_processor_count
-        self._active, self._launch = active, _Launch(launch)
+        self._active, self._launch = active, launch
         self._current_stream = partial(torch_internals.GpuQueries().current_stream_handle, index)
 
     def load(self, source: bytes, options: Sequence[str]) -> Module:
@@ -37,25 +38,8 @@ class GpuCompiler(Compiler):
     def _kernel(self, module: Any, name: str) -> Kernel:
         with self._active():
             function = self._find(module, name.encode())
-        # Each launch borrows its own parameters, since two threads may launch the kernel at once.
-        spare: list[_Parameters] = []
-
-        def launch(blocks: int, threads: int, arguments: Sequence[int]) -> None:
-            try:
-                parameters = spare.pop()
-            except IndexError:
-                parameters = _Parameters(len(arguments))
-            parameters.fill(*arguments)
-            stream = self._current_stream()
-            given = function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters.address, None
-            if self._launch(*given):
-                # A thread may have no context yet, as autograd's has none before its first kernel.
-                with self._active():
-                    if status := self._launch(*given):
-                        raise HetcclError(f"launching the kernel {name} returned error {status}")
-            spare.append(parameters)
-
-        return launch
+        launch = NativeCall(name, self._launch, (function, *LAUNCH_ARGUMENTS))
+        return _Kernel(launch, self._active, self._current_stream)
 
     @abstractmethod
     def _load(self, source: bytes, options: Sequence[str]) -> Any:
@@ -64,6 +48,29 @@ class GpuCompiler(Compiler):
     @abstractmethod
     def _find(self, module: Any, name: bytes) -> int:
         """Returns the driver's handle of a kernel."""
+
+
+class _Kernel:
+    def __init__(self, native: NativeCall, active: Active, stream: Callable[[], int]) -> None:
+        self.native, self._active, self._current_stream = native, active, stream
+        self._launch = partial(_Launch(native.function), native.arguments[0])
+        # Each launch borrows its own parameters, since two threads may launch the kernel at once.
+        self._spare: list[_Parameters] = []
+
+    def __call__(self, blocks: int, threads: int, arguments: Sequence[int]) -> None:
+        try:
+            parameters = self._spare.pop()
+        except IndexError:
+            parameters = _Parameters(len(arguments))
+        parameters.fill(*arguments)
+        given = blocks, 1, 1, threads, 1, 1, 0, self._current_stream(), parameters.address, None
+        if self._launch(*given):
+            # A thread may have no context yet, as autograd's has none before its first kernel.
+            with self._active():
+                if status := self._launch(*given):
+                    name = self.native.name
+                    raise HetcclError(f"launching the kernel {name} returned error {status}")
+        self._spare.append(parameters)
 
 
 class _Parameters:

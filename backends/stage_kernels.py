@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hetccl import _core
 from hetccl.common.log import warn_once
-from hetccl.device.native_call import Given, Hole, Kernels, NativeCall
+from hetccl.device.native_call import LAUNCH_ARGUMENTS, Kernels, NativeCall
 
 _CONSTANTS = (
     "FOLDING_THREADS", "TABLE_WORDS", "RING_SLOTS", "COUNTER_BYTES", "DESCRIPTOR_STRIDE",
@@ -38,6 +38,7 @@ def stage_kernels(load: Loader, launch: NativeCall) -> Kernels | None:
     except (ImportError, RuntimeError) as error:
         warn_once(f"hetccl cannot build its kernels ({error}), so torch's slower ones are used")
         return None
-    rest = Given(0), Given(1), 1, Given(3), 1, 1, 0, Hole.STREAM, Given(2), 0
-    steps, transfers = (launch._replace(arguments=(handles[name], *rest)) for name in NAMES)
+    steps, transfers = (
+        launch._replace(arguments=(handles[name], *LAUNCH_ARGUMENTS)) for name in NAMES
+    )
     return Kernels(steps, transfers, _DTYPES, _OPS)

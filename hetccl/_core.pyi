@@ -30,6 +30,7 @@ OFFSET_BITS: int
 CALL_ARGUMENTS: int
 # For the kernels; see csrc/table.h and csrc/p2p/captured.h.
 TABLE_WORDS: int
+MOST_PORTS: int
 FOLDING_THREADS: int
 FIRST_CHANNEL_BASE: int
 MOST_BASES: int
@@ -263,6 +264,27 @@ def queue_run(
     length in bytes and operands' addresses. csrc/queue.h describes the last two arguments.
     """
 
+def half_queue(
+    guard: Guard,
+    script: Script,
+    signals: bytes,
+    stream: int,
+    by_host: bool,
+    number: int,
+    addresses: list[int],
+    counts: tuple[int, ...],
+    finished: int,
+    capture: tuple[int, int, int, int] | None,
+    kernel: tuple[bytes, int, int, bytes],
+    receives: bool,
+    overlaps: bool,
+    /,
+) -> bool:
+    """As `queue_run`, for one half of an all-to-all; see csrc/halves.h."""
+
+def half_launch(stream: int, kernel: tuple[bytes, int, int, bytes], /) -> bool:
+    """Launches a half's kernel with no ports."""
+
 def queue_bases(
     launch: bytes, stream: int, bases: int, number: int, messages: list[tuple[Link, int, int]], /
 ) -> bool:
@@ -314,6 +336,7 @@ def launch(
     timeout: float | None = None,
     counts: tuple[int, ...] | None = None,
     factor: object = None,
+    halves: object = None,
     /,
 ) -> tuple[Any, ...]:
     """Starts a collective. hetccl/comm/launcher.py has the arguments, and what it calls back."""

@@ -23,6 +23,7 @@ from ..executor.captured import (
     uncapturable,
     usable_graph,
 )
+from ..executor.halves import Halves
 from ..executor.pending import Pending
 from ..executor.script import Script
 from ..executor.stand_ins import StandIns
@@ -55,6 +56,7 @@ class Capturer:
         routine: Routine,
         given: list[Tensor],
         counts: Counts | None,
+        halves: Halves | None,
         make_plain: Callable[[], tuple[list[Tensor], StandIns | None]],
         wait: bool,
     ) -> list[Pending]:
@@ -85,7 +87,7 @@ class Capturer:
             raise uncapturable(call.kind, why)
         self.parts.add(part)
         tensors = [*tensors, *(routine.packed.scratch or ())[:1]]
-        pending = part.recording.capture(graph, script, tensors, blocks, stand_ins, wait)
+        pending = part.recording.capture(graph, script, tensors, blocks, halves, stand_ins, wait)
         part.add(routine, counts)
         return pending
 

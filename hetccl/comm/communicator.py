@@ -258,6 +258,16 @@ class Communicator:
         """The slot size of the group's lease for `lane`, which it must have."""
         return self._leases.held(lane).sizes.slot
 
+    def can_halve(self, block_bytes: int, overlaps: bool) -> bool:
+        """Whether a counted all-to-all with blocks of that size can be made in `Halves` now."""
+        fits = block_bytes <= _core.RING_SLOTS * self.slot_bytes(Lane.MESH)
+        if not (fits and 0 < self.size - 1 <= _core.MOST_PORTS):
+            return False
+        # The caller's stream cannot follow a first half that the submit thread has yet to enqueue.
+        executor = self._launcher and self._launcher.executor
+        is_prompt = isinstance(executor, StreamExecutor) and not executor.may_defer
+        return is_prompt or not overlaps
+
     def answer(self, connection: Connection, hello: Message) -> None:
         """Handles a peer's dial, on a thread of the listener's."""
         part: Leases | Links | RegisteredMemory = self.links

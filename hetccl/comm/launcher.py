@@ -22,6 +22,7 @@ from ..executor.base import Executor
 from ..executor.captured import uncapturable
 from ..executor.emulated_ops import EmulatedOp, premultiplied
 from ..executor.futures import debts
+from ..executor.halves import Halves
 from ..executor.host import HostExecutor
 from ..executor.pending import Pending
 from ..executor.stand_ins import StandIns, is_plain, stand_ins_for
@@ -51,12 +52,14 @@ class Collective(Protocol):
         timeout: float | None = None,
         counts: Counts | None = None,
         factor: float | Tensor | None = None,
+        halves: Halves | None = None,
         /,
     ) -> tuple[Pending, ...]:
         """Starts a collective, and returns what is left to wait for.
 
         A call that works in place has only outputs. `wait` says that the call is blocking. `counts`
         are the sizes of an all-to-all's blocks, and `factor` is the multiplier of PREMUL_SUM.
+        An all-to-all with `halves` leaves its two tensors untouched; see `Communicator.can_halve`.
         """
 
 
@@ -111,6 +114,7 @@ class Launcher:
         outputs: list[Tensor],
         counts: Counts | None,
         factor: float | Tensor | None,
+        halves: Halves | None,
         wait: bool,
     ) -> Prepared | list[Pending]:
         """Finds or makes the call's routine, and makes any stand-ins that its tensors need.
@@ -140,7 +144,8 @@ class Launcher:
                 why = "the hosts tell each other where registered tensors are; use ordinary memory"
                 raise uncapturable(routine.call.kind, why)
             make_plain = partial(self._plain, routine.call, inputs, outputs, emulated_op)
-            return self.capturer.capture(routine, inputs + outputs, counts, make_plain, wait)
+            given = inputs + outputs
+            return self.capturer.capture(routine, given, counts, halves, make_plain, wait)
         tensors, stand_ins = self._plain(routine.call, inputs, outputs, emulated_op)
         addresses = [tensor.data_ptr() for tensor in tensors]
         if may_be_registered and not stand_ins:

@@ -329,11 +329,7 @@ static bool queue_batch(Walk *walk, size_t first, size_t end, int64_t chunk) {
     return end_phase(walk) && queue->flush(queue->context, chunk) && hand_over_slots(walk);
 }
 
-/* Reserves numbers for messages on a link, and returns the first in each direction.
- *
- * This is done before any step is enqueued. A long plan can fill the driver's queue, which then
- * drains only if pumps and proxies already expect the messages. */
-static Booking book(Booking wanted) {
+Booking queue_book(Booking wanted) {
     Link *link = wanted.link;
     link->streamed = true;
     Booking first = {link, atomic_fetch_add(&link->sent, wanted.sent),
@@ -366,8 +362,8 @@ static void number_messages(const Task *task, const Capture *capture, Cursor *cu
         } else if (channel_receives(channel)) {
             first = booked.received;
         } else {
-            booked =
-                book((Booking){program->links[channel / 2], totals[channel], totals[channel + 1]});
+            booked = queue_book(
+                (Booking){program->links[channel / 2], totals[channel], totals[channel + 1]});
             first = booked.sent;
         }
         cursors[channel] = (Cursor){first, first, first, first, base, false};
@@ -403,7 +399,7 @@ void queue_bases(TableWriter *writer, uint64_t bases, uint32_t number, const Boo
     for (int base = 0; base < FIRST_CHANNEL_BASE; base++, at += 8)
         table_add_store(writer, at, fixed[base]);
     for (size_t index = 0; index < count; index++, at += 4 * 8) {
-        Booking first = book(bookings[index]);
+        Booking first = queue_book(bookings[index]);
         uint64_t slot_bytes = (uint64_t)first.link->slot_bytes << 32;
         table_add_store(writer, at, slot_bytes | first.sent);
         table_add_store(writer, at + 8, first.link->tx->drained.value);

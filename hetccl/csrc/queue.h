@@ -68,11 +68,17 @@ typedef struct {
 /* Stops early, and returns false, if a call, a step or the guard fails. */
 bool queue_run(Queue *queue, const Script *script, Task *task);
 
-/* A link's messages in one replay of a graph. */
+/* A link's messages in one call, or in one replay of a graph. */
 typedef struct {
     Link *link;
     uint32_t sent, received;
 } Booking;
+
+/* Reserves numbers for messages on a link, and returns the first in each direction.
+ *
+ * This is done before any step is enqueued. A long plan can fill the driver's queue, which then
+ * drains only if pumps and proxies already expect the messages. */
+Booking queue_book(Booking wanted);
 
 /* Reserves numbers for a replay's messages, and has `writer` set the bases from which its tables
  * count. `number` is that of the last call before the replay. */

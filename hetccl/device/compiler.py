@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
-# Queues a kernel on the calling thread's current stream. It takes the number of thread blocks, the
-# threads in each block, and the kernel's arguments, each of which is an int64 or a pointer.
-Kernel = Callable[[int, int, Sequence[int]], None]
+from .native_call import NativeCall
+
+
+class Kernel(Protocol):
+    # The launch as the core makes it; see `Kernels` in native_call.py.
+    native: NativeCall
+
+    def __call__(self, blocks: int, threads: int, arguments: Sequence[int]) -> None:
+        """Queues the kernel on the current stream. Each argument is an int64 or a pointer."""
+
+
 # A compiled and loaded source file. It takes a kernel's name, and returns the kernel.
 Module = Callable[[str], Kernel]
 

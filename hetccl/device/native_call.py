@@ -78,6 +78,10 @@ class Signals:
         self.packed = self.wait + self.set + self.write_64 + copy_32.packed()
 
 
+# The arguments of cuLaunchKernel after the kernel's handle, for the values that `Kernels` lists.
+LAUNCH_ARGUMENTS = Given(0), Given(1), 1, Given(3), 1, 1, 0, Hole.STREAM, Given(2), 0
+
+
 class Kernels(NamedTuple):
     """The calls that launch a device's kernels; see csrc/table.h and csrc/p2p/captured.h.
 

@@ -24,6 +24,7 @@ from ..link.link import Link
 from ..planner.call import Counts
 from .base import MASK
 from .futures import Completer
+from .halves import Halves
 from .pending import Pending
 from .script import Script
 from .stand_ins import StandIns
@@ -132,6 +133,7 @@ class Recording:
         script: Script,
         tensors: list[Tensor],
         counts: Counts | None,
+        halves: Halves | None,
         stand_ins: StandIns | None,
         wait: bool,
     ) -> list[Pending]:
@@ -145,7 +147,7 @@ class Recording:
             stream.wait_stream(callers)
         self.calls += 1
         with executor.using_torch(stream):
-            self._enqueue(script, tensors, counts, stream, is_last_step=not stand_ins)
+            self._enqueue(script, tensors, counts, halves, stream, is_last_step=not stand_ins)
             if stand_ins:
                 stand_ins.return_on_stream(backend)
         end = graph.note_call(stream)
@@ -153,7 +155,8 @@ class Recording:
             return []
         graph.held.append(stand_ins)
         health, completer = executor.health, executor.completer
-        return [CapturedCall(graph, backend, health, completer, lambda: end, tensors)]
+        held = halves.tensors if halves else tensors
+        return [CapturedCall(graph, backend, health, completer, lambda: end, held)]
 
     def begin_replay(self, last_number: int) -> None:
         """Prepares the current stream for a replay whose last call has that number."""
@@ -174,6 +177,7 @@ class Recording:
         script: Script,
         tensors: list[Tensor],
         counts: Counts | None,
+        halves: Halves | None,
         stream: Stream,
         is_last_step: bool,
     ) -> None:
@@ -194,7 +198,7 @@ class Recording:
         self._last_finished = self.calls if is_last_step else self._last_finished
         finished = executor.finished_on_device if is_last_step else executor.unwatched
         addresses = [tensor.data_ptr() for tensor in tensors]
-        task = script, tensors, addresses, counts, self.calls
+        task = script, tensors, addresses, counts, halves, self.calls
         executor.run_script(task, stream, False, False, finished, capture)
         self._messages |= zip(links, zip(channels[1::4], channels[3::4], strict=True), strict=True)
         self._bookings = [(link.core, *messages) for link, messages in self._messages.items()]
@@ -207,6 +211,6 @@ def capture_library_calls(
     """Records a call that has no folds on the current stream. It needs nothing of a replay."""
     stream = executor.backend.callers_stream()
     assert stream
-    task = script, tensors, [tensor.data_ptr() for tensor in tensors], counts, 0
+    task = script, tensors, [tensor.data_ptr() for tensor in tensors], counts, None, 0
     with torch.inference_mode():
         executor.run_script(task, stream, False, False, 0)

@@ -37,6 +37,7 @@ from ..planner.steps import Exchange, Fold
 from .base import MASK, Executor, Queued
 from .binding import Binding
 from .futures import Completer
+from .halves import Halves
 from .libraries import Libraries
 from .pending import Pending
 from .script import Script
@@ -50,8 +51,8 @@ _NOTHING = nullcontext()
 # the submit thread.
 _ALREADY_ENQUEUED = Latch(is_set=True)
 
-# A call as `launch` got it: its script, tensors, addresses, counts and number.
-_Task = tuple[Script, list[Tensor], list[int], Counts | None, int]
+# A call as `launch` got it: its script, tensors, addresses, counts, halves and number.
+_Task = tuple[Script, list[Tensor], list[int], Counts | None, Halves | None, int]
 
 
 class _Queued(Queued):
@@ -190,15 +191,15 @@ class StreamExecutor(Executor):
         stand_ins: StandIns | None,
         number: int,
         wait: bool,
+        halves: Halves | None = None,
     ) -> tuple[Pending, ...]:
         """Enqueues or defers a call, and returns what is left to wait for."""
         self._last_number = number = number & MASK
         if self.in_flight:
             self.reap()
-        task = compiled, tensors, addresses, counts, number
-        is_held = unissued or _core.streams_must_not_wait(self.backend.isolates_streams)
-        may_defer = is_held or connecting or not self._streams_can_wait
-        deferred = may_defer and self._needs_submit_thread(compiled, counts, bool(is_held))
+        tensors = halves.tensors if halves else tensors
+        task = compiled, tensors, addresses, counts, halves, number
+        deferred = self.may_defer and self._needs_submit_thread(compiled, counts)
         callers = None if deferred else self.backend.callers_stream()
         # A blocking call cannot overlap the caller's other work, so it runs on the caller's stream.
         # That saves the two events that would order it with the group's stream.
@@ -229,6 +230,12 @@ class StreamExecutor(Executor):
         finally:
             self.in_flight.append(call)
         return (call,)
+
+    @property
+    def may_defer(self) -> bool:
+        """Whether a call that is launched now might be left to the submit thread."""
+        is_held = unissued or _core.streams_must_not_wait(self.backend.isolates_streams)
+        return bool(is_held or connecting) or not self._streams_can_wait
 
     def begin_replay(self, first: int, last: int) -> Stream:
         """Orders a replay of the calls `first` to `last` after the earlier ones, on its stream."""
@@ -304,7 +311,8 @@ class StreamExecutor(Executor):
         self._resources.close()
         return True
 
-    def _needs_submit_thread(self, script: Script, counts: Counts | None, is_held: bool) -> bool:
+    def _needs_submit_thread(self, script: Script, counts: Counts | None) -> bool:
+        is_held = unissued or _core.streams_must_not_wait(self.backend.isolates_streams)
         links = script.binding.links.values()
         # A call with no links waits for no counter, so it is deferred only behind deferred calls.
         if (is_held and (links or calls_ahead())) or (links and is_still_connecting()):
@@ -372,7 +380,17 @@ class StreamExecutor(Executor):
         capture: tuple[int, int, int, int] | None = None,
     ) -> bool:
         """Calls `_core.queue_run`. Unless the script `is_native`, `stream` must be current."""
-        script, tensors, addresses, counts, number = task
+        script, tensors, addresses, counts, halves, number = task
+        if halves:
+            assert counts
+            enqueue = partial(
+                _core.half_queue, self.health.guard, script.core, stream.signals.packed,
+                stream.handle, by_host, number, addresses, counts, finished, capture,
+            )  # fmt: skip
+            is_sent = enqueue(halves.send, False, halves.overlaps)
+            if halves.overlaps:
+                halves.sent = stream.record_event()
+            return is_sent and enqueue(halves.receive, True, halves.overlaps)
         try:
             self.libraries.is_enqueuing = True
             self.libraries.check_exposed()

@@ -20,24 +20,27 @@ from torch import Tensor
 from ..c10d.gathering import member_of
 from . import exchange, layouts
 from .deep_ep_events import EventHandle, EventOverlap
+from .delivery import Batches, Quantising, Wanted, row_format_for
+from .fixed_buffers import FixedBuffers
 from .fp8 import BLOCK, Fp8
+from .fused_route import low_latency_route
 from .group import Handle
 from .high_throughput import ThroughputRoute
 from .hops import HopFinder
-from .low_latency import FixedBuffers, LatencyRoute
 from .operation import Operation
 from .peers import Peers
 from .placement import Placement, by_rank
 from .route import Route
+from .rows import Holes
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "install"]
 
 _MEGATRON = "megatron.core.transformer.moe.fused_a2a"
+_BATCHED = layouts.Arrangement("batched", padding=Holes.SKIP)
 _UNSUPPORTED = {
     "enable_shrink": "a lost rank fails the group",
     "use_nvfp4": "it has no NVFP4",
     "use_logfmt": "it has no LogFMT",
-    "zero_copy": "it has no zero-copy combine",
 }
 # The accepted dtypes of expert ids. int64 holds all of their values, so converting cannot turn an
 # invalid id into -1, as it could with uint64.
@@ -85,8 +88,13 @@ class _LowLatencyHandle(NamedTuple):
     """What `low_latency_dispatch` passes on to `low_latency_combine`."""
 
     route: Route
+    # The shape and dtype of the experts' outputs.
+    shape: tuple[int, int, int]
+    dtype: torch.dtype
     # Empty until the tokens have arrived, and then holds their layout.
     layout: list[layouts.Layout]
+    # Empty until `get_next_low_latency_combine_buffer` has made the experts' outputs.
+    outputs: list[Tensor]
 
 
 def _refuse(options: dict[str, Any]) -> None:
@@ -176,8 +184,10 @@ class Buffer:
         dtype = values.dtype if values is tokens else None
         if handle:
             self._check(values, handle._route.tokens)
-            with exchange.send(Operation("dispatch"), handle._route, tokens, None) as arrived:
-                rows = arrived.unpacked(handle._layout, dtype)
+            wanted = Wanted(handle._layout, dtype)
+            rows = exchange.dispatch(
+                Operation("dispatch"), handle._route, tokens, None, wanted
+            )().rows
             return rows, None, None, None, None, self._end(async_finish)
         if topk_idx is None or topk_weights is None or num_tokens_per_expert is None:
             raise ValueError("dispatch needs a handle, or topk_idx, topk_weights and their layout")
@@ -192,7 +202,9 @@ class Buffer:
                     f"{route.capacity} tokens came, but num_worst_tokens={num_worst_tokens}"
                 )
             layout = layouts.flat(route, num_worst_tokens or None)
-            rows, handle = arrived.unpacked(layout, dtype), Handle(route, layout, arrived.weights())
+            rows, _, weights = arrived.deliver(Wanted(layout, dtype))
+        assert weights is not None
+        handle = Handle(route, layout, weights)
         counts = (
             [] if num_worst_tokens else (layout.counts + -layout.counts % expert_alignment).tolist()
         )
@@ -229,43 +241,38 @@ class Buffer:
             raise ValueError(
                 f"use_ue8m0 needs round_scale, and a hidden size that {4 * BLOCK} divides"
             )
-        widest = exchange.row_format_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
+        widest = row_format_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
         if (key := (most, num_experts, widest)) not in self._fixed:
             self._fixed[key] = FixedBuffers(self._peers, self._placed(num_experts)[0], most, widest)
-        route = LatencyRoute(fixed := self._fixed[key], self._ids(topk_idx))
-        scaling: exchange.Quantising = "powers of two" if round_scale else "exact"
-        op = Operation("low_latency_dispatch")
-        arrival = exchange.send(op, route, x, None, scaling if use_fp8 else "no", return_recv_hook)
-        shape, handle = (len(route.placement.own), route.capacity), _LowLatencyHandle(route, [])
-        out = exchange.allocate_rows(
-            route, shape[0] * shape[1], hidden, None if use_fp8 else x.dtype, hidden // BLOCK
+        route = low_latency_route(self._fixed[key], self._ids(topk_idx), x.dtype)
+        shape = len(route.placement.own), route.capacity, hidden
+        batches = self._batches(x, shape, use_fp8, use_ue8m0)
+        wanted = Wanted(_BATCHED, None if use_fp8 else x.dtype, batches)
+        scaling: Quantising = "powers of two" if round_scale else "exact"
+        op, handle = (
+            Operation("low_latency_dispatch"),
+            _LowLatencyHandle(route, shape, x.dtype, [], []),
         )
-        counts = x.new_empty(shape[0], dtype=torch.int32)
-        # DeepEP returns scales in column-major order, as its matrix multiplications require.
-        kind, columns = (
-            (torch.int32, hidden // BLOCK // 4) if use_ue8m0 else (torch.float32, hidden // BLOCK)
+        arrival = exchange.dispatch(
+            op, route, x, None, wanted, scaling if use_fp8 else "no", return_recv_hook
         )
-        scales = x.new_empty(shape[0], columns * use_fp8, shape[1], dtype=kind).mT
 
         def receive() -> None:
-            with arrival as arrived:
-                handle.layout.append(layout := layouts.batched(route))
-                arrived.unpack(layout, out)
-            fixed.watch_overflow(counts.copy_(layout.counts).max() - route.capacity)
-            if isinstance(out, Fp8):
-                exponents = (
-                    (out.scales.view(torch.int32) >> 23).byte().view(kind) if use_ue8m0 else None
-                )
-                scales.copy_((out.scales if exponents is None else exponents).unflatten(0, shape))
+            layout = arrival().layout
+            assert layout
+            handle.layout.append(layout)
             if cumulative_local_expert_recv_stats is not None:
-                cumulative_local_expert_recv_stats.add_(counts)
+                cumulative_local_expert_recv_stats.add_(batches.counts)
 
-        rows = (
-            (out.values.unflatten(0, shape), scales)
-            if isinstance(out, Fp8)
-            else out.unflatten(0, shape)
-        )
-        return rows, counts, handle, *self._hooked(receive, return_recv_hook, async_finish)
+        rows = (batches.values, batches.scales) if use_fp8 else batches.values
+        return rows, batches.counts, handle, *self._hooked(receive, return_recv_hook, async_finish)
+
+    def get_next_low_latency_combine_buffer(self, handle: _LowLatencyHandle) -> Tensor:
+        """The tensor from which a combine with `zero_copy` sends. The experts write into it."""
+        if not handle.outputs:
+            device = self._peers.device
+            handle.outputs.append(torch.empty(handle.shape, dtype=handle.dtype, device=device))
+        return handle.outputs[0]
 
     def low_latency_combine(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, handle: _LowLatencyHandle,
@@ -273,25 +280,49 @@ class Buffer:
         return_recv_hook: bool = False, out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
     ) -> tuple[Any, ...]:  # fmt: skip
-        _refuse({"use_logfmt": use_logfmt, "zero_copy": zero_copy})
+        _refuse({"use_logfmt": use_logfmt})
+        if zero_copy and not handle.outputs:
+            raise ValueError(
+                f"on {self._peers.name()}, zero_copy=True has nothing to send; have the experts "
+                "write into get_next_low_latency_combine_buffer(handle)"
+            )
+        x = handle.outputs[0] if zero_copy else x
         if not handle.layout:
             raise ValueError("the dispatch is not complete; call its hook first")
         self._begin(None)
         route, layout, rows = handle.route, handle.layout[0], x.flatten(0, 1)
         self._check(rows, len(layout.picks))
         shape = route.tokens, rows.shape[1]
-        out = rows.new_empty(shape) if out is None else out
-        if (out.shape, out.dtype, out.stride(1)) != (shape, rows.dtype, 1):
+        if out is not None and (out.shape, out.dtype, out.stride(1)) != (shape, rows.dtype, 1):
             raise ValueError(
                 f"out is {out.dtype} {list(out.shape)}; it must be {x.dtype} {list(shape)}"
             )
         # Send the weights to the experts' ranks first. Each rank can then add up its own experts'
         # rows, and return only one row for each token.
         op = Operation("low_latency_combine")
-        with exchange.send(op, route, topk_weights[:, :1].float(), topk_weights) as arrived:
-            weights = arrived.weights()
-        total = exchange.send_back(op, route, layout, rows, weights, out, return_recv_hook)
-        return out, *self._hooked(total, return_recv_hook, async_finish)
+        unread = topk_weights[:, :1].float()
+        weights = exchange.dispatch(op, route, unread, topk_weights, Wanted(None))().weights
+        # The sums may arrive before the hook is called. Until then the caller may use its `out`.
+        total = rows.new_empty(shape) if out is None or return_recv_hook else out
+        arrival = exchange.send_back(op, route, layout, rows, weights, total, return_recv_hook)
+        result = total if out is None else out
+
+        def receive() -> None:
+            if arrival() is not result:
+                result.detach().copy_(total)
+
+        return result, *self._hooked(receive, return_recv_hook, async_finish)
+
+    def _batches(
+        self, x: Tensor, shape: tuple[int, int, int], use_fp8: bool, use_ue8m0: bool
+    ) -> Batches:
+        (experts, room, hidden), scales = shape, None
+        if use_fp8:
+            kind, each = (torch.int32, 4 * BLOCK) if use_ue8m0 else (torch.float32, BLOCK)
+            # DeepEP returns scales in column-major order, as its matrix multiplications require.
+            scales = x.new_empty(experts, hidden // each, room, dtype=kind).mT
+        values = x.new_empty(shape, dtype=self._peers.rows.fp8_dtype if use_fp8 else x.dtype)
+        return Batches(values, scales, x.new_empty(experts, dtype=torch.int32))
 
     def _placed(self, experts: int) -> tuple[Placement, HopFinder]:
         """Returns the even placement of `experts` experts, and its hop finder. Both are cached."""

@@ -7,21 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from . import fp8
+from .delivery import Delivered, Quantising, Wanted, row_format_for
 from .fp8 import Fp8
-from .layouts import Layout
+from .fused_route import FusedRoute
+from .layouts import Arrangement, Layout
+from .low_latency import LatencyRoute
 from .operation import Operation
-from .route import Route
+from .route import PackingRoute, Route
 from .row_format import RowFormat
 from .rows import Terms
-
-# Whether to send tokens as FP8, and if so whether to round the scales up to powers of two.
-Quantising = Literal["no", "exact", "powers of two"]
 
 
 class Arrived:
@@ -57,46 +56,64 @@ class Arrived:
         source = Fp8(row_format.values_of(token_buffer), row_format.scales_of(token_buffer))
         rows.restore(source, row_format.formats_of(token_buffer), layout.picks, out, layout.holes)
 
-    def unpacked(self, layout: Layout, dtype: torch.dtype | None) -> Tensor | Fp8:
-        """As `unpack`, into a new tensor of `dtype`. If `dtype` is None, the result is FP8."""
-        out = allocate_rows(
-            self._route, len(layout.picks), self._row_format.hidden, dtype, self._row_format.scales
-        )
-        self.unpack(layout, out)
-        return out
+    def deliver(self, wanted: Wanted) -> Delivered:
+        route, layout, batches = self._route, wanted.layout, wanted.batches
+        weights = self.weights() if self._width else None
+        if not layout:
+            return Delivered(None, None, weights)
+        if isinstance(layout, Arrangement):
+            layout = layout.lay_out(route)
+            if wanted.load is not None:
+                wanted.load.add_(layout.counts)
+        self.unpack(layout, rows := wanted.allocate(route, len(layout.picks), self._row_format))
+        if batches:
+            assert isinstance(route, LatencyRoute)
+            route.fixed.watch_overflow(batches.counts.copy_(layout.counts).max() - route.capacity)
+            if isinstance(rows, Fp8):
+                batches.take_scales(rows.scales)
+        return Delivered(rows, layout, weights)
 
 
-def allocate_rows(
-    route: Route, rows: int, hidden: int, dtype: torch.dtype | None, scales: int
-) -> Tensor | Fp8:
-    """Allocates rows of `dtype`, or if `dtype` is None, FP8 rows with `scales` scales each."""
-    device = route.peers.device
-    values = torch.empty(rows, hidden, dtype=dtype or route.peers.rows.fp8_dtype, device=device)
-    return values if dtype else Fp8(values, values.new_empty(rows, scales, dtype=torch.float32))
+@torch.no_grad()
+def dispatch(
+    op: Operation,
+    route: Route,
+    tokens: Tensor | Fp8,
+    weights: Tensor | None,
+    wanted: Wanted,
+    quantising: Quantising = "no",
+    send_only: bool = False,
+) -> Callable[[], Delivered]:
+    """Starts sending tokens and their weights to their experts' ranks.
 
+    The returned function waits for the peers' tokens.
+    """
+    if isinstance(route, FusedRoute):
+        assert isinstance(tokens, Tensor)
+        with route.peers.active():
+            delivered = route.dispatch(op, tokens, weights, wanted, quantising, send_only)
+        route.note_exchange()
+        return route.peers.active()(delivered)
+    assert isinstance(route, PackingRoute)
+    arrival = send(op, route, tokens, weights, quantising, send_only)
 
-def row_format_for(hidden: int, dtype: torch.dtype, quantises: bool, words: int) -> RowFormat:
-    """Returns the format for tokens of `dtype`, followed by `words` words of weights and ids."""
-    if not quantises:
-        return RowFormat(hidden, dtype, 0, words)
-    if hidden % fp8.BLOCK:
-        raise ValueError(f"FP8 needs a hidden size that {fp8.BLOCK} divides, and not {hidden}")
-    return RowFormat(hidden, torch.uint8, hidden // fp8.BLOCK, words)
+    def finish() -> Delivered:
+        with arrival as arrived:
+            return arrived.deliver(wanted)
+
+    return finish
 
 
 @torch.no_grad()
 def send(
     op: Operation,
-    route: Route,
+    route: PackingRoute,
     tokens: Tensor | Fp8,
     weights: Tensor | None,
     quantising: Quantising = "no",
     send_only: bool = False,
 ) -> AbstractContextManager[Arrived]:
-    """Starts sending tokens and their weights to their experts' ranks.
-
-    Entering the returned context waits for the peers' tokens.
-    """
+    """As `dispatch`, but leaves the rows packed. Entering the returned context waits for them."""
     rows, ids, width = (
         route.peers.rows,
         route.unsent_ids,

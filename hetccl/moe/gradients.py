@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import exchange
+from .delivery import Wanted
 from .layouts import Layout
 from .operation import Operation
 from .route import Route
@@ -84,10 +85,8 @@ class Combine(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, of_tokens: Tensor) -> Any:
         layout: Layout = context.layout
-        with exchange.send(
-            Operation("the backward pass of combine"), context.route, of_tokens, None
-        ) as arrived:
-            of_rows = arrived.unpacked(layout, of_tokens.dtype)
+        op, wanted = Operation("the backward pass of combine"), Wanted(layout, of_tokens.dtype)
+        of_rows = exchange.dispatch(op, context.route, of_tokens, None, wanted)().rows
         assert isinstance(of_rows, Tensor)
         if layout.offsets is None:
             return None, None, None, of_rows, None, None

@@ -16,15 +16,18 @@ from ..c10d.own_group import wait_for
 from ..comm.requests import SUM
 from ..common.torch_internals import never_traced
 from . import exchange, layouts
+from .delivery import Quantising, Wanted, row_format_for
+from .fixed_buffers import FixedBuffers
 from .fp8 import Fp8
+from .fused_route import low_latency_route
 from .gradients import Combine, Dispatch
 from .high_throughput import ThroughputRoute
 from .hops import HopFinder
-from .low_latency import FixedBuffers, LatencyRoute
 from .operation import ROWS, WEIGHTS, Operation
 from .peers import Peers
 from .placement import Experts, Placement, by_rank
 from .route import Route
+from .rows import Holes
 
 _Result = TypeVar("_Result")
 _CHOICES = {
@@ -116,6 +119,7 @@ class Group:
         fp8: bool = False,
         multiprocessors: int | None = None,
         timeout: timedelta | None = None,
+        zero_padding: bool = True,
     ) -> None:
         sizes = {"hidden": hidden, "topk": topk, "max_tokens": max_tokens, "alignment": alignment}
         for name, size in {
@@ -129,12 +133,15 @@ class Group:
                 raise ValueError(f"{name}={given!r} is not one of: {', '.join(map(str, choices))}")
         if mode == "auto":
             mode = "low_latency" if max_tokens <= _MOST_FOR_LOW_LATENCY else "high_throughput"
-        row_formats = [
-            exchange.row_format_for(hidden, dtype, each, 2 * topk) for each in (False, fp8)
-        ]
+        row_formats = [row_format_for(hidden, dtype, each, 2 * topk) for each in (False, fp8)]
         held = by_rank(experts, member_of(group).size())
         self.mode, self._hidden, self._topk, self._dtype = mode, hidden, topk, dtype
-        self._is_flat, self._alignment, self._fp8 = layout == "flat", alignment, fp8
+        self._is_flat, self._fp8 = layout == "flat", fp8
+        self._arrangement = layouts.Arrangement(
+            "flat" if self._is_flat else "expert_major",
+            alignment,
+            Holes.ZERO if zero_padding else Holes.SKIP,
+        )
         self._peers = peers = Peers(group, timeout)
         peers.rows.multiprocessors = multiprocessors or 0
         digest = hashlib.sha256(repr(held).encode()).hexdigest()[:8]
@@ -198,14 +205,15 @@ class Group:
         op = Operation.differentiable("dispatch", tokens, weights, is_idle=not count)
         has_grad = torch.is_grad_enabled()
         route = handle._route if handle else self._route(topk_ids, op.needs)
-        quantising: exchange.Quantising = "exact" if self._fp8 else "no"
-        arrival = exchange.send(op, route, tokens, weights, quantising, send_only)
+        quantising: Quantising = "exact" if self._fp8 else "no"
+        how = handle._layout if handle else self._arrangement
+        wanted = Wanted(how, self._dtype if dequantise else None, load=self._load)
+        arrival = exchange.dispatch(op, route, tokens, weights, wanted, quantising, send_only)
 
         def finish() -> Dispatched:
-            with arrival as arrived:
-                layout = handle._layout if handle else self._lay_out(route)
-                rows = arrived.unpacked(layout, self._dtype if dequantise else None)
-                received = handle._weights if handle and weights is None else arrived.weights()
+            rows, layout, received = arrival()
+            received = handle._weights if handle and weights is None else received
+            assert rows is not None and layout and received is not None
             anchor = None
             if has_grad and op.needs & (ROWS | WEIGHTS) and isinstance(rows, Tensor):
                 results = (rows, rows.new_empty(0), *([] if weights is None else [received]))
@@ -290,16 +298,9 @@ class Group:
         assert ids is not None
         with self._peers.active():
             if self._fixed:
-                return LatencyRoute(self._fixed, ids)
+                return low_latency_route(self._fixed, ids, self._dtype)
             found = self._hop_finder.find(ids, self._hidden * self._dtype.itemsize, needs)
         return ThroughputRoute(self._peers, self._placement, found)
-
-    def _lay_out(self, route: Route) -> layouts.Layout:
-        layout = (
-            layouts.flat(route) if self._is_flat else layouts.expert_major(route, self._alignment)
-        )
-        self._load += layout.counts
-        return layout
 
     def _own(self, handle: Handle) -> Handle:
         if not isinstance(handle, Handle) or handle._route.peers is not self._peers:

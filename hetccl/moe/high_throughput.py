@@ -19,12 +19,12 @@ from .hops import Hop, HopTable
 from .operation import GRAD_MODE, Operation
 from .peers import Peers, all_to_all_rows
 from .placement import Placement
-from .route import Route
+from .route import PackingRoute
 from .row_format import RowFormat
 from .rows import Holes, Terms
 
 
-class ThroughputRoute(Route):
+class ThroughputRoute(PackingRoute):
     """A high-throughput route.
 
     Its token buffer holds this rank's own tokens, then the tokens received over the border, then

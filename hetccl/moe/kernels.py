@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .. import _core
 from ..common.log import warn_once
 from ..device.compiler import Compiler, Module
 from ..device.contract import Backend, DeviceBackend
@@ -16,10 +17,20 @@ from . import fp8
 from .rows import FORMATS, Holes, Rows, Terms, stride_of
 
 # The bytes that a thread moves at once, the threads in a block, and the pieces in a warp's run.
-_PIECE, _THREADS, _RUN = 16, 1024, 256
+PIECE, THREADS, RUN = 16, 1024, 256
 # A warp has 32 or 64 lanes.
-MOST_LANES, MOST_WARPS = 64, _THREADS // 32
-# Each file is compiled once in a process, for each device and dtype. None records a failure.
+MOST_WARPS = THREADS // 32
+# The most ranks, and experts for a token, that the low-latency kernels have room for.
+MOST_RANKS, MOST_TOPK = THREADS, 256
+# The files that are compiled together, for each set of kernels.
+SOURCES = {
+    "indices": ("warps.cu", "sorting.cu", "indices.cu"),
+    "rows": ("warps.cu", "pieces.cu", "kernels.cu"),
+    "low_latency": (
+        "warps.cu", "pieces.cu", "sorting.cu", "ports.cu", "blocks.cu", "dispatch.cu", "combine.cu",
+    ),
+}  # fmt: skip
+# Each set is compiled once in a process, for each device and dtype. None records a failure.
 _modules: dict[tuple[torch.device, str, torch.dtype], Module | None] = {}
 
 
@@ -28,16 +39,24 @@ def rows_for(backend: Backend) -> Rows:
     fp8_dtype = getattr(torch, backend.fp8)
     if isinstance(backend, DeviceBackend) and (compiler := backend.compiler()):
         rows = FusedRows(compiler, backend.device, fp8_dtype)
-        if rows.module("indices.cu", torch.float32):
+        if rows.module("indices", torch.float32):
             return rows
     return Rows(fp8_dtype)
 
 
+def source_of(kernels: str) -> bytes:
+    return b"".join(Path(__file__).with_name(file).read_bytes() for file in SOURCES[kernels])
+
+
 def options_for(dtype: torch.dtype, fp8_dtype: torch.dtype, lanes: int) -> list[str]:
-    """The compiler's options for either source file."""
-    defined = {"FORMAT": FORMATS[dtype], "FP8": fp8.FORMATS.index(fp8_dtype), "LANES": lanes}
-    fixed = {"THREADS": _THREADS, "FLOOR": f"{fp8.FLOOR}f"}
-    return ["-std=c++17", *(f"-D{name}={value}" for name, value in {**defined, **fixed}.items())]
+    """The compiler's options for any set of kernels."""
+    defined = {
+        "FORMAT": FORMATS[dtype], "FP8": fp8.FORMATS.index(fp8_dtype), "LANES": lanes,
+        "THREADS": THREADS, "FLOOR": f"{fp8.FLOOR}f", "MOST_RANKS": MOST_RANKS,
+        "MOST_TOPK": MOST_TOPK, "MOST_PORTS": _core.MOST_PORTS, "RING_SLOTS": _core.RING_SLOTS,
+        "DESCRIPTOR_STRIDE": _core.DESCRIPTOR_STRIDE,
+    }  # fmt: skip
+    return ["-std=c++17", *(f"-D{name}={value}" for name, value in defined.items())]
 
 
 def _are_aligned(*tensors: Tensor) -> bool:
@@ -45,9 +64,9 @@ def _are_aligned(*tensors: Tensor) -> bool:
     odd = 0
     for tensor in tensors:
         odd |= tensor.data_ptr() | tensor.shape[1] * tensor.itemsize | stride_of(tensor)
-    if odd % _PIECE and tensors[0].shape[1] >= fp8.BLOCK:
-        warn_once(f"hetccl.moe uses torch's slower kernels for rows not aligned to {_PIECE} bytes")
-    return not odd % _PIECE
+    if odd % PIECE and tensors[0].shape[1] >= fp8.BLOCK:
+        warn_once(f"hetccl.moe uses torch's slower kernels for rows not aligned to {PIECE} bytes")
+    return not odd % PIECE
 
 
 class FusedRows(Rows):
@@ -59,7 +78,7 @@ class FusedRows(Rows):
 
     def __init__(self, compiler: Compiler, device: torch.device, fp8_dtype: torch.dtype) -> None:
         super().__init__(fp8_dtype)
-        self._compiler, self._device = compiler, device
+        self.compiler, self._device = compiler, device
 
     def copy(self, source: Tensor, out: Tensor) -> None:
         if not (module := self._module_for(torch.float32, source, out)):
@@ -106,18 +125,17 @@ class FusedRows(Rows):
     def index(self, name: str, threads: int, *given: Tensor | int) -> None:
         """Runs a kernel of indices.cu. Its tensor arguments must be contiguous."""
         arguments = [each if isinstance(each, int) else each.data_ptr() for each in given]
-        module = self.module("indices.cu", torch.float32)
+        module = self.module("indices", torch.float32)
         assert module
-        self._start(module, name, -(-threads // _THREADS), arguments)
+        self._start(module, name, -(-threads // THREADS), arguments)
 
-    def module(self, file: str, dtype: torch.dtype) -> Module | None:
-        """Returns a source file's kernels for tokens of `dtype`, or None if they do not compile."""
-        key = self._device, file, dtype
+    def module(self, kernels: str, dtype: torch.dtype) -> Module | None:
+        """Returns a set of kernels for tokens of `dtype`, or None if they do not compile."""
+        key = self._device, kernels, dtype
         if key not in _modules:
-            source = Path(__file__).with_name(file).read_bytes()
-            options = options_for(dtype, self.fp8_dtype, self._compiler.lanes)
+            options = options_for(dtype, self.fp8_dtype, self.compiler.lanes)
             try:
-                _modules[key] = self._compiler.load(source, options)
+                _modules[key] = self.compiler.load(source_of(kernels), options)
             except HetcclError as error:
                 _modules[key] = None
                 slower = "hetccl.moe uses torch's slower kernels, as its own cannot be built"
@@ -126,19 +144,19 @@ class FusedRows(Rows):
 
     def _module_for(self, dtype: torch.dtype, *tensors: Tensor) -> Module | None:
         """Returns the kernels of kernels.cu, if they can work on the rows of `tensors`."""
-        return self.module("kernels.cu", dtype) if _are_aligned(*tensors) else None
+        return self.module("rows", dtype) if _are_aligned(*tensors) else None
 
     def _launch(
         self, module: Module, name: str, like: Tensor, places: list[int], *last: int
     ) -> None:
         """Runs a kernel of kernels.cu over as many rows, of the same length, as `like` has."""
-        rows, pieces = len(like), like.shape[1] * like.itemsize // _PIECE
-        self._start(module, name, rows * -(-pieces // _RUN), [*places, rows, pieces, *last])
+        rows, pieces = len(like), like.shape[1] * like.itemsize // PIECE
+        self._start(module, name, rows * -(-pieces // RUN), [*places, rows, pieces, *last])
 
     def _start(self, module: Module, name: str, blocks: int, arguments: list[int]) -> None:
         if blocks:
-            most = self.multiprocessors or self._compiler.multiprocessors
-            module(name)(min(most, blocks), _THREADS, arguments)
+            most = self.multiprocessors or self.compiler.multiprocessors
+            module(name)(min(most, blocks), THREADS, arguments)
 
 
 def _at(tensor: Tensor) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,43 @@ class Layout(NamedTuple):
     offsets: Tensor | None = None
 
 
+class Arrangement(NamedTuple):
+    """How the rows of a new dispatch are to be laid out.
+
+    "flat" has one row for each token, in order of source rank. "expert_major" has one for each
+    token and expert, grouped by expert, and pads each expert's rows to a multiple of `alignment`.
+    "batched" gives each expert room for every token, as DeepEP does.
+    """
+
+    kind: Literal["flat", "expert_major", "batched"]
+    alignment: int = 1
+    # What becomes of the rows that copy no token.
+    padding: Holes = Holes.ZERO
+
+    def room(self, route: Route) -> int:
+        """The rows that each expert gets, or 0 if it gets what it needs."""
+        return route.capacity if self.kind == "batched" else 0
+
+    def most_rows(self, route: Route, topk: int) -> int:
+        """The most rows that the layout could need, whatever arrives."""
+        experts = len(route.placement.own)
+        if self.kind != "expert_major":
+            return route.capacity * (experts if self.kind == "batched" else 1)
+        most = route.capacity * topk + experts * (self.alignment - 1)
+        return most + -most % self.alignment
+
+    def lay_out(self, route: Route) -> Layout:
+        """The layout of the rows that have arrived on `route`."""
+        if self.kind == "flat":
+            layout = flat(route)
+        elif sizes := route.sizes:
+            layout = _by_known_counts(route, sizes.by_expert, self.alignment)
+        else:
+            length = self.most_rows(route, route.ids.shape[1])
+            layout = _by_expert(route, length, Holes.ZERO, self.alignment, self.room(route))
+        return layout._replace(holes=self.padding) if layout.holes else layout
+
+
 def flat(route: Route, length: int | None = None) -> Layout:
     """Lays out one row for each token, in order of source rank. `length` pads with zero rows."""
     ids, sizes = _in_order(route, route.ids), route.sizes
@@ -36,23 +73,10 @@ def flat(route: Route, length: int | None = None) -> Layout:
     return Layout(*_both_ways(route, rows, length or route.capacity, holes), counts)
 
 
-def expert_major(route: Route, alignment: int) -> Layout:
-    """Lays out one row for each token and expert, grouped by expert.
-
-    Each expert's rows are padded with zeros to a multiple of `alignment`.
-    """
-    if not (sizes := route.sizes):
-        most = route.capacity * route.ids.shape[1] + len(route.placement.own) * (alignment - 1)
-        return _by_expert(route, most + -most % alignment, Holes.ZERO, alignment)
-    starts = list(accumulate((count + -count % alignment for count in sizes.by_expert), initial=0))
+def _by_known_counts(route: Route, counts: list[int], alignment: int) -> Layout:
+    starts = list(accumulate((count + -count % alignment for count in counts), initial=0))
     layout = _by_expert(route, starts[-1], Holes.ZERO if alignment > 1 else Holes.NONE, alignment)
-    return layout._replace(counts=_on_the_host(sizes.by_expert), offsets=_on_the_host(starts))
-
-
-def batched(route: Route) -> Layout:
-    """Gives each expert room for every token, as DeepEP does. Unused rows are undefined."""
-    length = len(route.placement.own) * route.capacity
-    return _by_expert(route, length, Holes.SKIP, room=route.capacity)
+    return layout._replace(counts=_on_the_host(counts), offsets=_on_the_host(starts))
 
 
 def _on_the_host(numbers: list[int]) -> Tensor:

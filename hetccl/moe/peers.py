@@ -83,6 +83,10 @@ class Peers:
         return str(self.everyone.peer_infos[self.rank if rank is None else rank])
 
 
+def request_for(label: Label, counted: bool) -> Request:
+    return "all_to_all", None, None, Extras(label, counted, routed=True)
+
+
 def all_to_all_rows(
     group: Communicator,
     label: Label,
@@ -96,9 +100,9 @@ def all_to_all_rows(
     """Starts an all-to-all of uint8 rows, whose splits `sends` and `receives` are in rows.
 
     The call stays on the current stream, unless it `overlaps` other work. With `counted`, each
-    block starts with the header that low_latency.py describes.
+    block starts with the header that fixed_buffers.py describes.
     """
     row = outgoing.shape[1]
     counts = tuple(rows * row for rows in (*sends, *receives))
-    request: Request = "all_to_all", None, None, Extras(label, counted, routed=True)
+    request = request_for(label, counted)
     return group.collective(request, [outgoing], [incoming], not overlaps, None, counts)

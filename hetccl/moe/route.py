@@ -63,19 +63,23 @@ class Route(ABC):
         self.peers.exchanges += 1
 
     @abstractmethod
-    def dispatch(
-        self, op: Operation, row_format: RowFormat, fill: Callable[[Tensor], None], send_only: bool
-    ) -> AbstractContextManager[Tensor]:
-        """Starts sending the rows that `fill` writes for this rank's tokens.
-
-        Entering the returned context waits for the peers' rows, and gives the token buffer.
-        """
-
-    @abstractmethod
     def combine(
         self, op: Operation, terms: Terms, out: Tensor, send_only: bool
     ) -> Callable[[], None]:
         """Starts sending back the sum of `terms` for each row of the token buffer.
 
         The returned function waits, and adds up each token's returned rows into `out`.
+        """
+
+
+class PackingRoute(Route):
+    """A route whose rows are packed, sent and unpacked in separate steps."""
+
+    @abstractmethod
+    def dispatch(
+        self, op: Operation, row_format: RowFormat, fill: Callable[[Tensor], None], send_only: bool
+    ) -> AbstractContextManager[Tensor]:
+        """Starts sending the rows that `fill` writes for this rank's tokens.
+
+        Entering the returned context waits for the peers' rows, and gives the token buffer.
         """

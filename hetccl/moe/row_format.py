@@ -25,7 +25,7 @@ class RowFormat(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return _aligned(self._scales_at + 4 * (self.scales + bool(self.scales) + self.words))
+        return _aligned(self.tail_at + 4 * self.words)
 
     def empty(self, rows: int, device: torch.device) -> Tensor:
         return torch.empty(rows, self.nbytes, dtype=torch.uint8, device=device)
@@ -34,19 +34,23 @@ class RowFormat(NamedTuple):
         return rows.view(self.dtype)[:, : self.hidden]
 
     def scales_of(self, rows: Tensor) -> Tensor:
-        first = self._scales_at // 4
+        first = self.scales_at // 4
         return rows.view(torch.float32)[:, first : first + self.scales]
 
     def formats_of(self, rows: Tensor) -> Tensor:
-        return rows.view(torch.int32)[:, self._scales_at // 4 + self.scales]
+        return rows.view(torch.int32)[:, self.scales_at // 4 + self.scales]
 
     def tail_of(self, rows: Tensor) -> Tensor:
-        first = self._scales_at // 4 + self.scales + bool(self.scales)
+        first = self.tail_at // 4
         return rows.view(torch.int32)[:, first : first + self.words]
 
     @property
-    def _scales_at(self) -> int:
+    def scales_at(self) -> int:
         return _aligned(self.hidden * self.dtype.itemsize)
+
+    @property
+    def tail_at(self) -> int:
+        return self.scales_at + 4 * (self.scales + bool(self.scales))
 
 
 def _aligned(nbytes: int) -> int:

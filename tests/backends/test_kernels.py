@@ -35,9 +35,11 @@ def builds(lanes, fp8_dtype):
     indexing = set(re.findall(r'fused\(\s*"(\w+)"', python))
     files = [CHECKOUT / "backends" / name for name in stage_kernels.FILES]
     yield files, stage_kernels.OPTIONS, set(stage_kernels.NAMES)
-    yield [MOE / "indices.cu"], kernels.options_for(torch.float32, fp8_dtype, lanes), indexing
-    for dtype in FORMATS:
-        yield [MOE / "kernels.cu"], kernels.options_for(dtype, fp8_dtype, lanes), moving
+    sending = set(re.findall(r'_Half\("(\w+)"', python))
+    for name, launched in {"indices": indexing, "rows": moving, "low_latency": sending}.items():
+        for dtype in [torch.float32] if name == "indices" else FORMATS:
+            paths = [MOE / file for file in kernels.SOURCES[name]]
+            yield paths, kernels.options_for(dtype, fp8_dtype, lanes), launched
 
 
 def joined(paths):

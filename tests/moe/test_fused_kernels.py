@@ -58,7 +58,7 @@ def layers_and_their_kernels(rank):
 
 def test_a_layer_across_vendors_matches_a_dense_one_and_uses_every_kernel():
     moving = {"gather", "quantise", "dequantise", "convert", "sum"}
-    indexing = {"outbound", "heads", "inbound", "keys", "by_expert"}
+    indexing = {"keys", "by_expert", "send_tokens", "receive_tokens", "send_sums", "receive_sums"}
     assert run(layers_and_their_kernels, running_late(MIXED)) == [moving | indexing] * 3
 
 
@@ -75,10 +75,10 @@ def with_a_failing_compiler(rank, failing):
     for dtype in (torch.float32, torch.bfloat16):
         with experts.made(mode="low_latency", dtype=dtype) as group:
             experts.matches_dense(group, "random", dtype)
-    return "outbound" in launches.counts, "gather" in launches.counts
+    return "by_expert" in launches.counts, "gather" in launches.counts
 
 
-@pytest.mark.parametrize(("failing", "indexes"), [(b"KERNEL", False), (b"KERNEL gather", True)])
+@pytest.mark.parametrize(("failing", "indexes"), [(b"KERNEL", False), (b"narrow(", True)])
 def test_a_failure_to_compile_warns_once_and_leaves_the_work_to_torch(failing, indexes):
     ranks = on_gpus("ab", "sm_90 gfx942")
     for launched, _, warnings in run(

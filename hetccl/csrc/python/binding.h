@@ -7,7 +7,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "../queue.h"
+#include "../halves.h"
 #include "../relay.h"
 #include "../runner.h"
 

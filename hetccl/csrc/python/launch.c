@@ -92,7 +92,7 @@ static bool is_true(PyObject *object, PyObject *name) {
 
 /* A call's arguments, and what `find` and `record` work out from them. */
 typedef struct {
-    PyObject *launcher, *request, *inputs, *outputs, *wait, *timeout, *counts, *factor;
+    PyObject *launcher, *request, *inputs, *outputs, *wait, *timeout, *counts, *factor, *halves;
     PyObject *found, *packed, *number, *declined; /* owned */
 } Launch;
 
@@ -132,7 +132,7 @@ static bool find(LaunchState *state, Launch *call) {
     } else if (!PyErr_Occurred()) {
         call->found = PyObject_CallMethodObjArgs(call->launcher, prepare_name, key, call->request,
                                                  call->inputs, call->outputs, call->counts,
-                                                 call->factor, call->wait, NULL);
+                                                 call->factor, call->halves, call->wait, NULL);
         if (call->found && !PyList_Check(call->found)) read_routine(call, FOUND(ROUTINE));
     }
     Py_XDECREF(tensors);
@@ -169,7 +169,7 @@ static bool compile(Launch *call) {
     call->declined = declined;
     Py_DECREF(call->found);
     call->found = Py_NewRef(PyTuple_GetItem(declined, EMPTY_CALL));
-    call->counts = Py_None;
+    call->counts = call->halves = Py_None;
     call->wait = Py_False;
     return true;
 }
@@ -262,7 +262,7 @@ static PyObject *start(LaunchState *state, Launch *call) {
                                       : PyObject_CallMethodObjArgs(
                                             executor, launch_name, PACKED(COMPILED), FOUND(TENSORS),
                                             FOUND(ADDRESSES), call->counts, FOUND(STAND_INS),
-                                            call->number, call->wait, NULL);
+                                            call->number, call->wait, call->halves, NULL);
     Py_DECREF(executor);
     return pending;
 }
@@ -322,14 +322,14 @@ static _Thread_local int launches;
 
 FUNCTION(is_launching) { return PyBool_FromLong(launches); }
 
-/* Takes its arguments as an array, since parsing nine would take longer than the launch itself. */
+/* Takes its arguments as an array, since parsing ten would take longer than the launch itself. */
 static PyObject *py_launch(PyObject *module, PyObject *const *a, Py_ssize_t count) {
-    if (count < 6 || count > 9)
-        return PyErr_Format(PyExc_TypeError, "launch takes 6 to 9 arguments");
+    if (count < 6 || count > 10)
+        return PyErr_Format(PyExc_TypeError, "launch takes 6 to 10 arguments");
 #define OPTIONAL(index) (index < count ? a[index] : Py_None)
     LaunchState *state = PyCapsule_GetPointer(a[0], "LaunchState");
-    Launch call = {a[1],        a[2],        a[3], a[4], a[5], OPTIONAL(6),
-                   OPTIONAL(7), OPTIONAL(8), NULL, NULL, NULL, NULL};
+    Launch call = {a[1],        a[2],        a[3], a[4], a[5], OPTIONAL(6), OPTIONAL(7),
+                   OPTIONAL(8), OPTIONAL(9), NULL, NULL, NULL, NULL};
     launches++;
     PyObject *pending = state ? launch(state, &call) : NULL;
     launches--;

@@ -88,7 +88,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddIntMacro(module, CALL_ARGUMENTS) || PyModule_AddIntMacro(module, TABLE_WORDS) ||
         PyModule_AddIntMacro(module, FOLDING_THREADS) || PyModule_AddIntMacro(module, MOST_BASES) ||
         PyModule_AddIntMacro(module, FIRST_CHANNEL_BASE) ||
-        PyModule_AddIntMacro(module, UNANNOUNCED) ||
+        PyModule_AddIntMacro(module, UNANNOUNCED) || PyModule_AddIntMacro(module, MOST_PORTS) ||
         PyModule_AddIntConstant(module, "COUNTER_BYTES", sizeof(Counter)) ||
         PyModule_AddIntConstant(module, "DESCRIPTOR_STRIDE", sizeof((Ring *)0)->slots[0]) ||
         PyModule_AddIntMacro(module, MOST_TABLE_OPERANDS)) {

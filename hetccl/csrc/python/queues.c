@@ -102,6 +102,46 @@ FUNCTION(queue_run) {
     return notes.is_out_of_memory ? PyErr_NoMemory() : stream_outcome(&queue.stream, succeeded);
 }
 
+static int as_half_kernel(PyObject *object, HalfKernel *out) {
+    Py_ssize_t bytes;
+    return PyArg_ParseTuple(object, "y#KKy#", &out->launch, &bytes, &out->blocks, &out->threads,
+                            &out->parameter, &bytes);
+}
+
+FUNCTION(half_queue) {
+    Script *script;
+    Queue queue = {0};
+    HalfKernel kernel;
+    Capture capture = {0};
+    unsigned number;
+    int by_host, receives, overlaps;
+    PyObject *addresses, *counts;
+    PARSE("O&O&y#KpIO!O!KO&O&pp", as_guard, &queue.guard, as_script, &script, &queue.signals,
+          &(Py_ssize_t){0}, &queue.stream.handle, &by_host, &number, &PyList_Type, &addresses,
+          &PyTuple_Type, &counts, &queue.finished, as_capture, &capture, as_half_kernel, &kernel,
+          &receives, &overlaps);
+    queue.capture = capture.bases ? &capture : NULL;
+    queue.by_host = by_host;
+    Task *task = task_new(script->program, number, addresses, counts);
+    if (!task) return NULL;
+    size_t links = script->program->link_count;
+    bool succeeded = false;
+    if (!links || links > MOST_PORTS || task->flows[0].messages > RING_SLOTS)
+        PyErr_SetString(PyExc_ValueError, "this all-to-all cannot be made in halves");
+    else
+        WITHOUT_GIL(succeeded = half_queue(&queue, script, task, &kernel, receives, overlaps));
+    free(task);
+    return stream_outcome(&queue.stream, succeeded);
+}
+
+FUNCTION(half_launch) {
+    Stream stream = {0};
+    HalfKernel kernel;
+    PARSE("KO&", &stream.handle, as_half_kernel, &kernel);
+    WITHOUT_GIL(half_launch(&stream, &kernel, NULL));
+    return stream_outcome(&stream, true);
+}
+
 FUNCTION(queue_bases) {
     const NativeCall *launch;
     unsigned long long handle, bases;
@@ -177,6 +217,7 @@ FUNCTION(allocator_of) {
     return PyLong_FromUnsignedLongLong((uintptr_t)allocate_for_torch);
 }
 
-PyMethodDef queue_functions[] = {METHOD(allocator_of), METHOD(host_functions), METHOD(script_new),
-                                 METHOD(queue_run),    METHOD(queue_call),     METHOD(queue_bases),
-                                 {NULL, NULL, 0, NULL}};
+PyMethodDef queue_functions[] = {
+    METHOD(allocator_of), METHOD(host_functions), METHOD(script_new),
+    METHOD(queue_run),    METHOD(queue_call),     METHOD(queue_bases),
+    METHOD(half_queue),   METHOD(half_launch),    {NULL, NULL, 0, NULL}};

@@ -28,10 +28,11 @@ static T __ldcv(const T *from) {
 static void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 static void __threadfence() { __threadfence_system(); }
 
-#ifndef LANES
 extern "C" int usleep(unsigned);
 #define SPIN_UNTIL(condition) \
     for (unsigned spins = 0; !(condition); spins++) usleep(spins < 1000 ? spins : 1000)
+
+#ifndef LANES
 static void __syncthreads() {}
 static bool __syncthreads_and(bool vote) { return vote; }
 #endif

@@ -142,13 +142,8 @@ static T max(T one, T other) {
 }
 
 template <typename T>
-static void atomicAdd(T *to, T value) {
-    *to += value;
-}
-
-template <typename T>
-static void atomicMax(T *to, T value) {
-    *to = max(*to, value);
+static T atomicAdd(T *to, T value) {
+    return (*to += value) - value;
 }
 
 #ifdef __HIP__

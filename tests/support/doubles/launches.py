@@ -61,6 +61,9 @@ def launch(memory, handle, columns, rows, layers, threads, y, z, shared, stream,
         streams.launch_spinning(
             stream, [partial(run, 1, (k, k + 1)) for k in range(columns * rows)]
         )
+    elif name.startswith(("send_", "receive_")):
+        # MoE's blocks wait only for the host and for the first block, so they can take turns.
+        streams.launch_spinning(stream, [run])
     else:
         streams.launch(stream, run)
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from hetccl import moe
 from hetccl.moe import fp8
-from hetccl.moe.exchange import row_format_for
+from hetccl.moe.delivery import row_format_for
 from hetccl.moe.kernels import rows_for
 from hetccl.moe.rows import FORMATS, Holes, Rows, Terms
 from support.scenarios import experts
@@ -26,7 +26,7 @@ class Comparison:
 
     def __init__(self, backend, rank):
         fused = rows_for(backend)
-        assert all(fused.module("kernels.cu", dtype) for dtype in FORMATS)
+        assert all(fused.module("rows", dtype) for dtype in FORMATS)
         # Each warp then takes several runs.
         fused.multiprocessors = 2
         self.own, self.seeded = fused.fp8_dtype, torch.Generator().manual_seed(rank)
@@ -143,7 +143,8 @@ def placed_both_ways(rank):
         for is_fused in (True, False):
             with moe.Group([130, 1, 69], mode=mode, multiprocessors=1, **shape) as group:
                 assert group._peers.fused
-                group._peers.fused = group._peers.fused if is_fused else None
+                if not is_fused:
+                    group._peers.fused, group._peers.rows = None, Rows(group._peers.rows.fp8_dtype)
                 rows, counts, handle = group.dispatch(tokens, ids.int(), weights)
                 results.append([rows, counts, handle.offsets, handle.ids, handle.weights])
                 out = group.combine(rows, handle)
