@@ -3,6 +3,9 @@
 # by `instead`, or else by `pass`.
 
 executor/stream.py:
+  - remove: halves.sent = stream.record_event()
+    instead: halves.sent = self.backend.record_event()
+    fails: test_a_caller_may_change_its_inputs_after_send_only
   - remove: stream.wait_stream(callers)
     fails: test_one_program[cuda-async_calls]
   - remove: stream.wait_event(start)
@@ -218,7 +221,9 @@ discovery/ipc_trial.py:
     instead: 'False'
     fails: test_a_failed_trial_unmaps_a_sample_only_once_the_device_has_ended_its_work
 
-moe/low_latency.py:
+moe/fixed_buffers.py:
+  - remove: self._backend.wait_event(halves.sent)
+    fails: test_a_caller_may_change_its_inputs_after_send_only
   - remove: self._backend.wait_event(last_use)
     fails: test_low_latency_buffers_pass_from_one_stream_to_another
   - remove: self._backend.record_event()

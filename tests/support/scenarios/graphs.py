@@ -405,7 +405,7 @@ def _exchange(tensor, kind, group=None):
     return dist.send(tensor, 0, group) if dist.get_rank() else dist.recv(tensor, 1, group)
 
 
-def _until_it_raises(replay):
+def until_it_raises(replay):
     while True:
         replay()
         synchronize()
@@ -425,7 +425,7 @@ def a_peer_stops_in_mid_replay(rank, kind, how):
     try:
         dist.group.WORLD.set_timeout(timedelta(seconds=2))
         error, seconds = (PeerError, 2.3) if how == signal.SIGKILL else (CallTimeoutError, 9)
-        raises_within(seconds, error, "rank 1", _until_it_raises, replay)
+        raises_within(seconds, error, "rank 1", until_it_raises, replay)
     finally:
         if how == signal.SIGSTOP:
             os.kill(pids[1], signal.SIGKILL)
@@ -439,7 +439,7 @@ def a_peer_makes_another_call(rank):
     replay = Repeated(lambda: dist.all_reduce(tensor))
     other = replay if not rank else lambda: dist.all_reduce(tensor, ReduceOp.MAX)
     with pytest.raises(MismatchError, match=r"call number 2: rank 0 called .*sum"):
-        _until_it_raises(other)
+        until_it_raises(other)
 
 
 def launch_unannounced(graph):
