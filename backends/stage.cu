@@ -47,7 +47,9 @@ __device__ Word address_in(const Table &table, Word word, unsigned stride = 0) {
 }
 
 // One entry of a section of folds. Its word has the count in the low half, and then the index of
-// its operands' words (16 bits), and the numbers of sources and of operands (8 bits each).
+// its operands' words (15 bits), whether it is plain (1), and the numbers of sources and of
+// operands (8 bits each). In a *plain* fold every operand is aligned to 16 bytes, and none is
+// halved.
 //
 // A copy has 0 for its sources, and counts bytes. A reduction has a second word for each operand,
 // with a source's factor in the low half. The high half says whether the operand is halved: float32
@@ -56,12 +58,13 @@ struct Fold {
     const Table &table;
     const Word *addresses;
     unsigned count, sources, operands;
+    bool is_plain;
     // This thread's index among those that share the fold, and how many they are.
     unsigned thread, threads;
 
     __device__ Fold(const Table &table, Word word, unsigned thread, unsigned threads)
         : table(table), thread(thread), threads(threads) {
-        addresses = table.words + (word >> 32 & 0xFFFF);
+        addresses = table.words + (word >> 32 & 0x7FFF), is_plain = word >> 47 & 1;
         count = word, sources = word >> 48 & 0xFF, operands = word >> 56;
     }
     template <typename T>
@@ -76,7 +79,7 @@ struct Fold {
     }
     __device__ bool is_aligned(unsigned bytes) const {
         Word bits = 0;
-        OPERANDS (operand, 0, operands) bits |= (Word)at<char>(operand);
+        OPERANDS (operand, 0, is_plain ? 0 : operands) bits |= addresses[operand];
         return bits % bytes == 0;
     }
 };
@@ -253,6 +256,44 @@ struct Floats {
     }
 };
 
+// Sums 16 bytes of floats in a plain fold, with the same bits as `Floats`. Most reductions are such
+// sums. A short one runs on a single multiprocessor, so its time is that of its instructions.
+template <Format FORMAT>
+struct PlainSum {
+    enum { N = FORMAT == FLOAT32 ? 4 : 8, AT_ONCE = 4 };
+    using Words = Pack<4, unsigned>;
+
+    static __device__ void add(float *total, const Words &loaded, float factor) {
+        for (int k = 0; k < N; k++) {
+            float term = FORMAT == FLOAT32 ? __uint_as_float(loaded.of[k % 4])
+                                           : widen(loaded.of[k / 2] >> k % 2 * 16, FORMAT);
+            total[k] = __fadd_rn(total[k], __fmul_rn(term, factor));
+        }
+    }
+
+    static __device__ void reduce(const Fold &fold, const Table &table, unsigned index) {
+        // To add -0 changes no number, not even a zero.
+        float total[N];
+        for (int k = 0; k < N; k++) total[k] = -0.0f;
+#pragma unroll 1
+        for (unsigned first = 0; first < fold.sources; first += AT_ONCE) {
+            Words held[AT_ONCE] = {};
+            for (unsigned k = 0; k < AT_ONCE; k++)
+                if (first + k < fold.sources) held[k] = fetch(fold.at<Words>(first + k) + index);
+            for (unsigned k = 0; k < AT_ONCE; k++)
+                if (first + k < fold.sources) add(total, held[k], fold.factor(first + k));
+        }
+        Words sum = {};
+        for (int k = 0; k < N; k++) {
+            if (FORMAT == FLOAT32)
+                sum.of[k % 4] = total[k] != total[k] ? 0x7FC00000 : __float_as_uint(total[k]);
+            else
+                sum.of[k / 2] |= (unsigned)narrow(total[k], FORMAT) << k % 2 * 16;
+        }
+        OPERANDS (target, fold.sources, fold.operands) fold.at<Words>(target)[index] = sum;
+    }
+};
+
 // Reduces N integers of type T. Sums and products wrap.
 template <int N, typename T>
 struct Integers {
@@ -273,29 +314,46 @@ struct Integers {
 };
 
 // Each thread takes N elements at a time, so that a warp's loads cover whole cache lines. Otherwise
-// each line would cross PCIe in pieces.
-template <int N, typename Many, typename One>
-__device__ void reduce_all(const Fold &fold, const Table &table) {
+// each line would cross PCIe in pieces. Returns how many elements that has reduced.
+template <int N, typename Many>
+__device__ unsigned reduce_packs(const Fold &fold, const Table &table) {
     unsigned packs = fold.is_aligned(16) ? fold.count / N : 0;
 #pragma unroll 1
     for (unsigned index = fold.thread; index < packs; index += fold.threads)
         Many::reduce(fold, table, index);
+    return packs * N;
+}
+
+template <typename One>
+__device__ void reduce_rest(const Fold &fold, const Table &table, unsigned done) {
 #pragma unroll 1
-    for (unsigned index = packs * N + fold.thread; index < fold.count; index += fold.threads)
+    for (unsigned index = done + fold.thread; index < fold.count; index += fold.threads)
         One::reduce(fold, table, index);
+}
+
+template <int N, typename T>
+__device__ void reduce_integers(const Fold &fold, const Table &table) {
+    reduce_rest<Integers<1, T>>(fold, table, reduce_packs<N, Integers<N, T>>(fold, table));
+}
+
+__device__ unsigned reduce_float_packs(const Fold &fold, const Table &table) {
+    if (!fold.is_plain || table.op != SUM)
+        return table.format == FLOAT32 ? reduce_packs<4, Floats<4>>(fold, table)
+                                       : reduce_packs<8, Floats<8>>(fold, table);
+    if (table.format == FLOAT32) return reduce_packs<4, PlainSum<FLOAT32>>(fold, table);
+    if (table.format == BFLOAT16) return reduce_packs<8, PlainSum<BFLOAT16>>(fold, table);
+    return reduce_packs<8, PlainSum<FLOAT16>>(fold, table);
 }
 
 __device__ void run_fold(const Table &table, const Fold &fold) {
     if (!fold.sources)
         copy_all(fold);
-    else if (table.format == FLOAT32)
-        reduce_all<4, Floats<4>, Floats<1>>(fold, table);
     else if (table.format == INT32)
-        reduce_all<4, Integers<4, int>, Integers<1, int>>(fold, table);
+        reduce_integers<4, int>(fold, table);
     else if (table.format == INT64)
-        reduce_all<2, Integers<2, long long>, Integers<1, long long>>(fold, table);
+        reduce_integers<2, long long>(fold, table);
     else
-        reduce_all<8, Floats<8>, Floats<1>>(fold, table);
+        reduce_rest<Floats<1>>(fold, table, reduce_float_packs(fold, table));
 }
 
 // Each row of a grid takes one fold. A single block divides itself into teams, which take several.

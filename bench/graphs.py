@@ -17,6 +17,7 @@ import argparse
 import ctypes
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ import hetccl
 from hetccl import _core, moe
 from hetccl.device.memory import HostMemory
 from hetccl.link.link import Link
+from hetccl.moe import deep_ep
 from hetccl.planner.topology import RING_SLOTS
 
 Call = Callable[[], object]
@@ -56,22 +58,40 @@ def checked_all_reduce(device: str) -> Callable[..., Any]:
     return lambda async_op=False: dist.all_reduce(tensor, async_op=async_op)
 
 
-def checked_moe(device: str, fp8: bool) -> Call:
-    """A dispatch and a combine at DeepEP's shape, whose experts change nothing."""
-    group = moe.Group(EXPERTS, hidden=HIDDEN, topk=TOPK, max_tokens=TOKENS, fp8=fp8)
+def moe_cases(device: str) -> dict[str, Call]:
+    """A dispatch and a combine at DeepEP's shape, in several ways. The experts change nothing."""
     torch.manual_seed(dist.get_rank())
     tokens = torch.randn(TOKENS, HIDDEN, dtype=torch.bfloat16, device=device)
     weights, ids = torch.rand(TOKENS, EXPERTS, device=device).topk(TOPK)
     weights /= weights.sum(1, keepdim=True)
 
-    @torch.no_grad()
-    def call() -> torch.Tensor:
+    made = partial(moe.Group, EXPERTS, hidden=HIDDEN, topk=TOPK, max_tokens=TOKENS, fp8=True)
+    unpadded = made(zero_padding=False)
+
+    def by_group(group: moe.Group) -> torch.Tensor:
         rows, _, handle = group.dispatch(tokens, ids, weights)
         assert isinstance(rows, torch.Tensor)
         return group.combine(rows, handle)
 
-    torch.testing.assert_close(call(), tokens, rtol=0.1, atol=0.05)
-    return call
+    def with_send_only() -> torch.Tensor:
+        rows, _, handle = unpadded.dispatch(tokens, ids, weights, send_only=True).complete()
+        assert isinstance(rows, torch.Tensor)
+        return unpadded.combine(rows, handle, send_only=True).complete()
+
+    cases: dict[str, Call] = {
+        "dispatch and combine": partial(by_group, made()),
+        "dispatch and combine, zero_padding=False": partial(by_group, unpadded),
+        "the same with send_only": with_send_only,
+    }
+    # A Buffer's two calls make three exchanges, so a slot's old message would be of the wrong kind.
+    # Each call therefore has a Buffer to itself.
+    one, other = (deep_ep.Buffer(dist.new_group()) for _ in range(2))
+    given = tokens, ids, TOKENS, EXPERTS
+    outputs, _, handle, *_ = one.low_latency_dispatch(*given, use_fp8=False)
+    cases["DeepEP's combine"] = lambda: one.low_latency_combine(outputs, ids, weights, handle)[0]
+    for call in cases.values():
+        torch.testing.assert_close(call(), tokens, rtol=0.1, atol=0.05)
+    return cases | {"DeepEP's dispatch": partial(other.low_latency_dispatch, *given)}
 
 
 def with_peers(device: str) -> None:
@@ -144,6 +164,7 @@ def noting_pages() -> list[tuple[HostMemory, bool]]:
     return pages
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0", help="one device, or one for each rank")
@@ -161,7 +182,7 @@ def main() -> None:
         return
     cases = {"16 KiB all-reduce": checked_all_reduce(device)}
     if options.moe:
-        cases |= {"dispatch and combine, FP8": checked_moe(device, fp8=True)}
+        cases |= moe_cases(device)
     alone(cases, device, pages)
     # The ranks have made different calls, so there is no orderly end.
     os._exit(0)

@@ -259,7 +259,8 @@ static bool act(const Walk *walk, size_t index, const uint64_t *places, int64_t 
 
 /* The address of a part in its slot, or NULL if the part needs no slot. If the part ends its
  * message, notes the hand-over. */
-static char *place_part(Walk *walk, const Step *step, int64_t i, int64_t chunk, int64_t bytes) {
+static inline char *place_part(Walk *walk, const Step *step, int64_t i, int64_t chunk,
+                               int64_t bytes) {
     Task *task = walk->task;
     const Operand *operands = operands_of(task, step), *part = &operands[i];
     size_t channel = channel_of(step, operands, i);
@@ -319,11 +320,36 @@ static bool queue_step(Walk *walk, size_t index, int64_t chunk) {
     return act(walk, index, places, count, skips_slots);
 }
 
+/* Carries out a step if it only copies one operand to another, by the table. Returns whether it was
+ * such a step. An all-to-all among a thousand ranks has 100,000, so they avoid `queue_step`. */
+static bool queue_copy(Walk *walk, size_t index, int64_t chunk) {
+    const Task *task = walk->task;
+    const Step *step = &task->program->steps[index];
+    const Action *action = &walk->script->actions[index];
+    const Operand *ends = operands_of(task, step);
+    if (step->sources != 1 || step->targets != 1) return false;
+    int64_t bytes = chunk_count(task, step, chunk) * (int64_t)task->program->arithmetic.itemsize;
+    if (ends[0].in_place | ends[0].scaled | ends[0].halved | ends[1].in_place | ends[1].scaled |
+        ends[1].halved | (bytes >= action->table_limit))
+        return false;
+    uint64_t places[2];
+    for (int i = 0; i < 2; i++) {
+        const LinkUse *use = ends[i].link < 0 ? NULL : &walk->script->uses[ends[i].link];
+        places[i] = (uintptr_t)(use ? place_part(walk, step, i, chunk, bytes)
+                                    : local_place(task, &ends[i], chunk));
+        if (use && !use->is_direct) places[i] += (uint64_t)use->counter_shift;
+    }
+    if (places[0] != places[1])
+        table_add_copy(walk->writer, places[0], places[1], bytes, action->touches_host);
+    return true;
+}
+
 static bool queue_batch(Walk *walk, size_t first, size_t end, int64_t chunk) {
     if (!await_slots(walk, first, end, chunk)) return false;
     const Step *steps = walk->task->program->steps;
     for (size_t index = first; index < end; index++)
-        if (has_chunk(walk->task, &steps[index], chunk) && !queue_step(walk, index, chunk))
+        if (has_chunk(walk->task, &steps[index], chunk) && !queue_copy(walk, index, chunk) &&
+            !queue_step(walk, index, chunk))
             return false;
     Queue *queue = walk->queue;
     return end_phase(walk) && queue->flush(queue->context, chunk) && hand_over_slots(walk);

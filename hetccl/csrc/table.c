@@ -74,8 +74,8 @@ void table_launch(TableWriter *writer) {
 }
 
 /* Makes room for an entry of `words` at the front of the table, and `operand_words` at its end. */
-static uint64_t *new_entry(TableWriter *writer, SectionKind kind, size_t words,
-                           size_t operand_words) {
+static inline uint64_t *new_entry(TableWriter *writer, SectionKind kind, size_t words,
+                                  size_t operand_words) {
     if (writer->is_open && writer->sections[writer->section_count - 1].kind != kind)
         table_end_section(writer);
     size_t used = writer->front_words + writer->operand_words;
@@ -98,26 +98,40 @@ static uint64_t *new_entry(TableWriter *writer, SectionKind kind, size_t words,
         memcpy(new_entry(writer, kind, sizeof words / 8, 0), words, sizeof words); \
     } while (0)
 
-void table_add_fold(TableWriter *writer, const TableOperand *operands, int sources, int total,
-                    int64_t count, int64_t itemsize, bool touches_host) {
+static inline void add_fold(TableWriter *writer, const TableOperand *operands, int sources,
+                            int total, int64_t count, int64_t itemsize, bool touches_host) {
     for (int64_t done = 0; done < count; done += MOST_ELEMENTS) {
         int64_t piece = count - done < MOST_ELEMENTS ? count - done : MOST_ELEMENTS;
         uint64_t *entry = new_entry(writer, FOLDS, 1, (size_t)(sources ? 2 * total : total));
         uint64_t first = TABLE_WORDS - writer->operand_words, *words = writer->table.words + first;
-        *entry = (uint64_t)piece | first << 32 | (uint64_t)sources << 48 | (uint64_t)total << 56;
+        bool is_plain = true;
         for (int i = 0; i < total; i++) {
             const TableOperand *operand = &operands[i];
             words[i] = operand->address + (uint64_t)(done * (operand->is_halved ? 2 : itemsize));
+            is_plain &= !(words[i] % 16 || operand->is_halved);
             if (!sources) continue;
             uint32_t factor;
             memcpy(&factor, &operand->factor, sizeof factor);
             words[total + i] = factor | (uint64_t)operand->is_halved << 32;
         }
+        *entry = (uint64_t)piece | first << 32 | (uint64_t)is_plain << 47 |
+                 (uint64_t)sources << 48 | (uint64_t)total << 56;
         Section *section = &writer->sections[writer->section_count - 1];
         section->touches_host |= touches_host;
         section->total += piece * itemsize;
         if (piece * itemsize > section->longest) section->longest = piece * itemsize;
     }
+}
+
+void table_add_fold(TableWriter *writer, const TableOperand *operands, int sources, int total,
+                    int64_t count, int64_t itemsize, bool touches_host) {
+    add_fold(writer, operands, sources, total, count, itemsize, touches_host);
+}
+
+void table_add_copy(TableWriter *writer, uint64_t source, uint64_t target, int64_t bytes,
+                    bool touches_host) {
+    add_fold(writer, (TableOperand[]){{.address = source}, {.address = target}}, 0, 2, bytes, 1,
+             touches_host);
 }
 
 void table_add_wait(TableWriter *writer, uint64_t counter, uint64_t target, bool remembers) {

@@ -75,6 +75,8 @@ void table_init(TableWriter *writer, Stream *stream, const NativeCall *launch, u
 /* Adds a fold of `count` elements. With no `sources` it copies the first operand to the others. */
 void table_add_fold(TableWriter *writer, const TableOperand *operands, int sources, int total,
                     int64_t count, int64_t itemsize, bool touches_host);
+void table_add_copy(TableWriter *writer, uint64_t source, uint64_t target, int64_t bytes,
+                    bool touches_host);
 /* Adds a wait until a counter has reached `target`. If the counter is a channel's `drained`, and
  * `target` is relative, the wait `remembers` what it has read. */
 void table_add_wait(TableWriter *writer, uint64_t counter, uint64_t target, bool remembers);

@@ -9,8 +9,9 @@ struct Fields {
     Index scales, scales_at, weights_at, ids_at;
 };
 
-// `ids` is null if the tokens follow an earlier dispatch, which has filled in `places` and `sent`.
-// `worst` is FixedBuffers.seen.
+// `id_bytes` is 0 if the tokens follow an earlier dispatch, which has filled in `places` and
+// `sent`. A null `ids` would not show that, as an empty tensor is null too. `worst` is
+// FixedBuffers.seen.
 struct SendTokens {
     Shape shape;
     Fields fields;
@@ -82,7 +83,7 @@ __device__ void write_token(const SendTokens &given, Index token, const Span *ta
         write_all(shape, targets, fields.scales_at + 4 * fields.scales, (int)FP8);
     if (k >= shape.width) return;
     if (given.weights) write_all(shape, targets, fields.weights_at + 4 * k, given.weights[at]);
-    if (given.ids)
+    if (given.id_bytes)
         write_all(shape, targets, fields.ids_at + 4 * k,
                   (int)min(max(id_at(given, at), -1LL), given.all_experts));
 }
@@ -99,17 +100,17 @@ KERNEL send_tokens(const __grid_constant__ Ports ports, const __grid_constant__ 
     await_slots(ports, shape.meeting, false);
     int count = given.count, each = (count + gridDim.x - 1) / gridDim.x, counted = 0;
     for (int token = blockIdx.x * each, end = min(token + each, count); token < end; token++) {
-        if (given.ids) count_rows(given, blocks, counted, token), counted = token;
+        if (given.id_bytes) count_rows(given, blocks, counted, token), counted = token;
         __syncthreads();
         if (int k = threadIdx.x, at = token * shape.width + k; k < shape.width) {
-            if (given.ids) given.places[at] = new_place(given, blocks, at);
+            if (given.id_bytes) given.places[at] = new_place(given, blocks, at);
             Place place = given.places[at];
             targets[k] = place.rank < 0 ? Span{} : blocks.row_at(shape, place);
         }
         __syncthreads();
         write_token(given, token, targets);
     }
-    if (given.ids && blockIdx.x == gridDim.x - 1) {
+    if (given.id_bytes && blockIdx.x == gridDim.x - 1) {
         count_rows(given, blocks, counted, count);
         __syncthreads();
         if (threadIdx.x < shape.ranks) given.sent[threadIdx.x] = blocks.counts[threadIdx.x];
@@ -290,6 +291,15 @@ __device__ void describe_rows(const ReceiveTokens &given, const Blocks &blocks, 
     if (is_padding(given, used, row)) layout.picks[row] = -1;
 }
 
+// Padding is seldom read, so it need not stay in the cache.
+__device__ void store_zeros(Piece *to) {
+#ifdef __HIP__
+    *to = Piece{};
+#else
+    __stcs(to, Piece{});
+#endif
+}
+
 KERNEL receive_tokens(const __grid_constant__ Ports ports,
                       const __grid_constant__ ReceiveTokens given) {
     __shared__ Blocks blocks;
@@ -303,18 +313,19 @@ KERNEL receive_tokens(const __grid_constant__ Ports ports,
     __syncthreads();
     if (given.is_new && leads) lay_out(given, blocks);
     int used = blocks.count(shape, [&](int rank) { return given.received[rank]; });
-    for_each(given.out ? used : 0, given.pieces, [&](Index row, int first, int end) {
-        unpack(given, blocks, numbers, row, first, end);
-    });
-    describe_rows(given, blocks, used);
+    // The padding comes first, so that it does not push the rows out of the cache.
     Index padded = given.out && given.holes == ZERO ? given.layout.length : 0;
     for_each(padded, given.pieces, [&](Index row, int first, int end) {
         if (!is_padding(given, used, row)) return;
         for (int piece = first; piece < end; piece += LANES) {
-            given.out[row * given.pieces + piece] = Piece{};
+            store_zeros(given.out + row * given.pieces + piece);
             if (given.out_scales.first_scale && piece < given.fields.scales)
                 write_scale(given.out_scales, row, piece, 0);
         }
     });
+    for_each(given.out ? used : 0, given.pieces, [&](Index row, int first, int end) {
+        unpack(given, blocks, numbers, row, first, end);
+    });
+    describe_rows(given, blocks, used);
     finish_receiving(ports, shape.meeting);
 }

@@ -108,10 +108,11 @@ class FusedRoute(Route):
         }  # fmt: skip
         layout = self._layout(wanted, receive)
         rows = self._output(wanted, layout, row_format, receive) if layout else None
+        blocks = max(self._blocks_for(len(self.ids), _pieces(source)), self.ids.numel() // THREADS)
         arrival = self._exchange(
             op, row_format, tokens.dtype if layout else self._dtype, send_only,
             _Half("send_tokens", self.tokens, send),
-            _Half("receive_tokens", self._blocks_for(len(self.ids), _pieces(source)), receive),
+            _Half("receive_tokens", blocks, receive),
         )  # fmt: skip
         self.unsent_ids = None
 

@@ -9,7 +9,7 @@ import signal
 import pytest
 from support.doubles.nics import with_nics
 from support.harness import each_with, layout, needs_nvidia, on_devices, outcomes, run, with_nccl
-from support.scenarios import graphed_models, graphs
+from support.scenarios import graphed_models, graphs, halves
 
 pytestmark = needs_nvidia
 
@@ -97,3 +97,27 @@ def test_a_whole_ddp_step_is_captured(name):
 @pytest.mark.parametrize("name", ["ipc", "shm"])
 def test_an_moe_layer_is_replayed_with_changing_routing(name):
     run(graphed_models.moe_layer_is_replayed, job(name))
+
+
+def moe_in_halves(rank):
+    halves.inputs_change_after_send_only(rank)
+    halves.deferred_calls(rank)
+    halves.padding_left_undefined(rank)
+    halves.deep_ep_layer_is_replayed(rank)
+    halves.an_expert_overflows(rank)
+    halves.a_launch_behind_torchs_back(rank)
+
+
+@pytest.mark.parametrize(("name", "queues"), [("shm", "8"), ("ipc", "1"), ("rdma", "8")])
+def test_moes_kernels_work_in_the_slots(name, queues, tmp_path):
+    run(moe_in_halves, job(name, queues, tmp_path), limit=200)
+
+
+def test_an_moe_block_takes_several_slots_or_else_a_buffer():
+    run(halves.blocks_of_several_slots, on_devices(layout("abc"), "cuda:0", "cuda:0", "cpu"))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_peer_stops_in_an_moe_layers_replay(how):
+    results, codes = outcomes(halves.a_peer_stops_in_mid_replay, job("shm"), how)
+    assert (results, codes) == (["raised", None], [0, -signal.SIGKILL])

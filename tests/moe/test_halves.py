@@ -35,6 +35,10 @@ def test_a_block_takes_several_slots_or_else_a_buffer(devices, transport, queues
     )
 
 
+def test_ranks_with_no_tokens_or_no_experts():
+    run(halves.every_kind_of_batch, job("cuda:0 cuda:0 cpu", transport="tcp"))
+
+
 def test_a_caller_may_change_its_inputs_after_send_only():
     run(halves.inputs_change_after_send_only, job())
 

@@ -25,6 +25,11 @@ static T __ldcv(const T *from) {
     return *from;
 }
 
+template <typename T>
+static void __stcs(T *to, T value) {
+    *to = value;
+}
+
 static void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 static void __threadfence() { __threadfence_system(); }
 

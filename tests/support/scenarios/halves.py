@@ -65,6 +65,15 @@ def blocks_of_several_slots(rank):
                 layer(group, rank, 1), layer(group, rank, 2)
 
 
+def every_kind_of_batch(rank):
+    """For three ranks. In the second group, rank 1 has no experts."""
+    uneven = [[11, 0, 5, 4, 2, 9, 8], [], [1, 3, 6, 7, 10]]
+    for layout, experts in (("expert_major", EXPERTS), ("flat", uneven)):
+        with made(experts, mode="low_latency", layout=layout, alignment=4) as group:
+            for kind in ("random", "idle rank", "one expert", "nothing"):
+                matches_dense(group, kind)
+
+
 def deferred_calls(rank):
     """As while a send waits for its receiver."""
     with made(mode="low_latency") as group:
