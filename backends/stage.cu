@@ -30,7 +30,7 @@ struct Table {
 
 // A loop over some of a fold's operands. Unrolled, such loops would take seconds to compile.
 #define OPERANDS(operand, first, end) \
-    _Pragma("unroll 1") for (unsigned operand = first; operand < end; operand++)
+    _Pragma("unroll 1") for (unsigned operand = first; operand < (end); operand++)
 
 // In a graph, the top 16 bits of a word may name a base and a message; see `relative` in table.h.
 __device__ Word *base_of(const Table &table, Word word) { return table.bases + (word >> 50); }
