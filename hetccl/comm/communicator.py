@@ -258,7 +258,7 @@ class Communicator:
         """The slot size of the group's lease for `lane`, which it must have."""
         return self._leases.held(lane).sizes.slot
 
-    def can_halve(self, block_bytes: int, overlaps: bool) -> bool:
+    def suits_halves(self, block_bytes: int, overlaps: bool) -> bool:
         """Whether a counted all-to-all with blocks of that size can be made in `Halves` now."""
         fits = block_bytes <= _core.RING_SLOTS * self.slot_bytes(Lane.MESH)
         if not (fits and 0 < self.size - 1 <= _core.MOST_PORTS):

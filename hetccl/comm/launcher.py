@@ -59,7 +59,7 @@ class Collective(Protocol):
 
         A call that works in place has only outputs. `wait` says that the call is blocking. `counts`
         are the sizes of an all-to-all's blocks, and `factor` is the multiplier of PREMUL_SUM.
-        An all-to-all with `halves` leaves its two tensors untouched; see `Communicator.can_halve`.
+        An all-to-all with `halves` leaves its tensors untouched; see `Communicator.suits_halves`.
         """
 
 

@@ -11,9 +11,9 @@ enum { MOST_PORTS = 80 };
 
 /* One direction of a link, as a kernel needs it. Addresses are those that the device sees. */
 typedef struct {
-    uint64_t slots;           /* the ring's first */
+    uint64_t slots;           /* the first slot of the ring */
     uint64_t awaited, handed; /* the counter that the other end sets, and the one that this does */
-    uint64_t descriptors;     /* the ring's first, or 0 if the kernel is to write none */
+    uint64_t descriptors;     /* the first slot's, or 0 if the kernel is to write none */
     uint64_t number;          /* of the call's first message; in a graph it is `relative` */
 } Port;
 
@@ -24,7 +24,8 @@ typedef struct {
     uint32_t waits;    /* whether the kernel must itself wait for the slots */
     uint32_t progress; /* as in Table, and so are the next two */
     uint64_t bases, alarm;
-    uint64_t finished, call_number; /* where the receiving half writes what at its end, or 0 */
+    /* At its end the receiving half writes `call_number` to `finished`, unless that is 0. */
+    uint64_t finished, call_number;
     Port of[MOST_PORTS];
 } Ports;
 

@@ -28,5 +28,5 @@ class Halves:
     tensors: list[Tensor]
     # Whether the caller goes on with other work before it waits for the call.
     overlaps: bool
-    # If so, the event after the first kernel, once the call has been enqueued.
+    # The event after the first kernel. A call that overlaps has it once it has been enqueued.
     sent: Event | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..c10d.gathering import member_of
+from ..executor.captured import uncapturable
 from . import exchange, layouts
 from .deep_ep_events import EventHandle, EventOverlap
 from .delivery import Batches, Quantising, Wanted, row_format_for
@@ -243,6 +244,9 @@ class Buffer:
             )
         widest = row_format_for(hidden, x.dtype, False, 2 * topk_idx.shape[1])
         if (key := (most, num_experts, widest)) not in self._fixed:
+            if self._peers.backend.capturing():
+                why = "its shape is new to the Buffer; make the same call once before the capture"
+                raise uncapturable("low_latency_dispatch", why)
             self._fixed[key] = FixedBuffers(self._peers, self._placed(num_experts)[0], most, widest)
         route = low_latency_route(self._fixed[key], self._ids(topk_idx), x.dtype)
         shape = len(route.placement.own), route.capacity, hidden
@@ -292,6 +296,12 @@ class Buffer:
         self._begin(None)
         route, layout, rows = handle.route, handle.layout[0], x.flatten(0, 1)
         self._check(rows, len(layout.picks))
+        self._check(topk_weights, route.tokens, "topk_weights")
+        if topk_weights.shape[1] != route.ids.shape[1]:
+            raise ValueError(
+                f"on {self._peers.name()}, topk_weights has {topk_weights.shape[1]} columns; it "
+                f"must have {route.ids.shape[1]}, as the dispatch's topk_idx had"
+            )
         shape = route.tokens, rows.shape[1]
         if out is not None and (out.shape, out.dtype, out.stride(1)) != (shape, rows.dtype, 1):
             raise ValueError(
@@ -338,13 +348,14 @@ class Buffer:
             raise ValueError(
                 f"on {self._peers.name()}, topk_idx is {topk_idx.dtype}; make it torch.int64"
             )
+        self._check(topk_idx, len(topk_idx), "topk_idx")
         return topk_idx.long()
 
-    def _check(self, rows: Tensor, count: int) -> None:
+    def _check(self, rows: Tensor, count: int, name: str = "x") -> None:
         if rows.dim() != 2 or len(rows) != count or rows.device != self._peers.device:
             raise ValueError(
-                f"on {self._peers.name()}, x is {list(rows.shape)} on {rows.device}; it must have "
-                f"{count} rows, and be on {self._peers.device}"
+                f"on {self._peers.name()}, {name} is {list(rows.shape)} on {rows.device}; it must "
+                f"have {count} rows, and be on {self._peers.device}"
             )
 
     def _begin(self, previous: EventOverlap | None, multiprocessors: int = 0) -> None:
@@ -358,7 +369,7 @@ class Buffer:
     def _hooked(
         self, receive: Callable[[], object], as_hook: bool, async_finish: bool
     ) -> tuple[EventOverlap, Callable[[], object] | None]:
-        """Runs `receive` now, or returns it as the hook that the caller will run later."""
+        """Runs `receive` now, or returns a hook that runs it at the hook's first call."""
         if not as_hook:
             receive()
-        return self._end(async_finish), receive if as_hook else None
+        return self._end(async_finish), cache(receive) if as_hook else None

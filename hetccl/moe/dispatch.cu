@@ -55,6 +55,15 @@ __device__ Place new_place(const SendTokens &given, const Blocks &blocks, int at
     return {rank, rank == NOWHERE ? 0 : (int)given.shape.head + blocks.counts[rank]};
 }
 
+// Stores this thread's place among a token's, in the order of their ranks. A combine adds the
+// returned rows in that order on every kind of device, so that all round alike.
+__device__ void keep_by_rank(const SendTokens &given, Index token, const Place *places) {
+    int own = threadIdx.x, position = 0;
+    for (int k = 0; k < given.shape.width; k++)
+        position += places[k].rank < places[own].rank + (k < own);
+    given.places[token * given.shape.width + position] = places[own];
+}
+
 // Writes `value` into each of a token's rows that is not null.
 template <typename T>
 __device__ void write_all(const Shape &shape, const Span *targets, Index offset, T value) {
@@ -92,6 +101,7 @@ __device__ void write_token(const SendTokens &given, Index token, const Span *ta
 // which is quicker than to wait for another block's counts.
 KERNEL send_tokens(const __grid_constant__ Ports ports, const __grid_constant__ SendTokens given) {
     __shared__ Blocks blocks;
+    __shared__ Place places[MOST_TOPK];
     __shared__ Span targets[MOST_TOPK];
     const Shape &shape = given.shape;
     if (is_unannounced(ports)) return;
@@ -103,11 +113,12 @@ KERNEL send_tokens(const __grid_constant__ Ports ports, const __grid_constant__ 
         if (given.id_bytes) count_rows(given, blocks, counted, token), counted = token;
         __syncthreads();
         if (int k = threadIdx.x, at = token * shape.width + k; k < shape.width) {
-            if (given.id_bytes) given.places[at] = new_place(given, blocks, at);
-            Place place = given.places[at];
+            Place place = places[k] =
+                given.id_bytes ? new_place(given, blocks, at) : given.places[at];
             targets[k] = place.rank < 0 ? Span{} : blocks.row_at(shape, place);
         }
         __syncthreads();
+        if (given.id_bytes && threadIdx.x < shape.width) keep_by_rank(given, token, places);
         write_token(given, token, targets);
     }
     if (given.id_bytes && blockIdx.x == gridDim.x - 1) {
@@ -261,6 +272,9 @@ __device__ void unpack(const ReceiveTokens &given, const Blocks &blocks, const f
 // Whether one of the experts' rows copies no token, if `used` rows have arrived.
 __device__ bool is_padding(const ReceiveTokens &given, int used, Index row) {
     const Layout &layout = given.layout;
+    // The caller has had `counts` and `offsets` since the first dispatch, and may have changed
+    // them.
+    if (!given.is_new) return layout.picks[row] < 0;
     if (given.is_flat) return row >= used;
     if (row >= layout.offsets[layout.experts]) return true;
     int expert = last_at_most(layout.offsets, layout.experts, row);

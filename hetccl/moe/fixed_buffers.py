@@ -51,8 +51,6 @@ class FixedBuffers:
             (widest.empty(2 * peers.size * self.block, device).view(2, -1), None)
             for _ in range(_IN_FLIGHT)
         ]
-        # An object for each call in flight: for the eager ones, and for those of a capture.
-        self._in_flight: tuple[set[object], set[object]] = set(), set()
         # The `Meeting` of ports.cu for calls in halves, which run one after another.
         self.meeting = torch.zeros(4, dtype=torch.int32, device=device)
         self._unused = [widest.empty(1, device) for _ in range(2)]
@@ -107,7 +105,7 @@ class FixedBuffers:
         Entering the returned context waits for the peers' blocks, and leaving it frees the buffers.
         """
         peers, is_captured = self.peers, self._begin(op)
-        self._in_flight[is_captured].add(call := object())
+        peers.in_flight[is_captured][call := object()] = self
         if is_captured:
             # The graph's own memory, so that its replays share none with eager calls.
             buffers = row_format.empty(2 * peers.size * self.block, peers.device).view(2, -1)
@@ -130,19 +128,19 @@ class FixedBuffers:
             if op.reads_needs:
                 op.merge_needs(self._heads(incoming)[:, 1 + self._chunks(incoming)].tolist())
             yield incoming
-            self._in_flight[is_captured].discard(call)
+            peers.in_flight[is_captured].pop(call, None)
             if not is_captured:
                 last_use = self._backend.record_event() if self._backend else None
                 self._free.append((buffers, last_use))
 
         return arrival()
 
-    def can_halve(self, op: Operation, row_format: RowFormat, send_only: bool) -> bool:
+    def suits_halves(self, op: Operation, row_format: RowFormat, send_only: bool) -> bool:
         """Whether kernels can write a call's rows straight into the slots, and read them there."""
         # The caller's stream follows the first half, and would so wait for the call in flight.
-        if op.reads_needs or (send_only and self._in_flight[self.peers.backend.capturing()]):
+        if op.reads_needs or (send_only and self.peers.in_flight[self.peers.backend.capturing()]):
             return False
-        return self.peers.everyone.can_halve(self.block * row_format.nbytes, send_only)
+        return self.peers.everyone.suits_halves(self.block * row_format.nbytes, send_only)
 
     def send_halves(
         self, op: Operation, label: Label, row_format: RowFormat, halves: Halves
@@ -159,11 +157,11 @@ class FixedBuffers:
             self._backend.wait_event(halves.sent)
         else:
             wait_for(parts)
-        self._in_flight[is_captured].add(call := object())
+        peers.in_flight[is_captured][call := object()] = self
 
         def finish() -> None:
             wait_for(parts)
-            self._in_flight[is_captured].discard(call)
+            peers.in_flight[is_captured].pop(call, None)
 
         return finish
 
@@ -177,7 +175,7 @@ class FixedBuffers:
     def _begin(self, op: Operation) -> bool:
         """Raises if the call cannot be made now. Returns whether a graph captures it."""
         if not self.peers.backend.capturing():
-            if len(self._in_flight[False]) == _IN_FLIGHT:
+            if [*self.peers.in_flight[False].values()].count(self) == _IN_FLIGHT:
                 who = self.peers.name()
                 raise ValueError(
                     f"{who} has {_IN_FLIGHT} low-latency calls in flight; complete one"
@@ -205,7 +203,7 @@ class FixedBuffers:
 
 
 class _Checked(Part):
-    """Has each replay of a graph raise for the bad input of earlier ones."""
+    """The part of a graph that makes a replay raise if an earlier one had bad input."""
 
     def __init__(self, fixed: FixedBuffers) -> None:
         self._fixed = fixed

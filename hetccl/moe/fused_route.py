@@ -229,7 +229,7 @@ class FusedRoute(Route):
             blocks = min(most, max(1, half.blocks))
             return HalfKernel(launch, blocks, THREADS, packed(structure, fields))
 
-        if fixed.can_halve(op, row_format, send_only):
+        if fixed.suits_halves(op, row_format, send_only):
             own = row_format.empty(fixed.block, peers.device)
             given = own, fixed.meeting, *send.fields.values(), *receive.fields.values()
             held = [each for each in given if isinstance(each, Tensor)]

@@ -263,11 +263,12 @@ class Group:
         Every rank must call it, and it waits for the device.
         """
         every = torch.zeros(self._placement.count, dtype=torch.int64, device="cpu")
-        every[list(self.local_experts)] = self._load.cpu()
+        # A dispatch in flight may add to the load at any time, so a reset only subtracts.
+        every[list(self.local_experts)] = (seen := self._load.clone()).cpu()
         self.check()
         wait_for(self._peers.everyone.collective(SUM, [], [every], True))
         if reset:
-            self._load.zero_()
+            self._load.sub_(seen)
         return every
 
     def stats(self) -> dict[str, object]:
@@ -277,7 +278,7 @@ class Group:
     def check(self) -> None:
         """Waits for the device, and raises any error that has been found in an earlier call."""
         if self._fixed:
-            self._load.cpu()
+            self._fixed.extremes.cpu()
             self._fixed.check()
         self._peers.check()
 

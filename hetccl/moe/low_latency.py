@@ -81,7 +81,7 @@ class LatencyRoute(PackingRoute):
         # Writes to index -1 land in the extra last entry, which is dropped.
         outgoing = places.new_full((size * fixed.block + 1,), -1)
         outgoing[places] = torch.arange(len(ids), device=ids.device)[:, None]
-        self._returns = places.topk(ids.shape[1]).values if size > ids.shape[1] else places
+        self._returns = places.topk(ids.shape[1]).values.flip(1) if size > ids.shape[1] else places
         self._outgoing, self._sent = outgoing[:-1], wanted.sum(0)
         self._is_bad = None if ids.is_cpu else ((ids < -1) | (ids >= self.placement.count)).any(1)
 

@@ -17,6 +17,7 @@ from ..common.torch_internals import is_observed
 from ..device.contract import DeviceBackend
 from ..errors import HetcclError, MismatchError
 from ..executor.pending import Pending
+from . import fp8
 from .kernels import FusedRows, rows_for
 
 # The most memory that the slots of each of the two communicators may take.
@@ -44,10 +45,14 @@ class Peers:
             self.home = self._groups.make(self.domain.ranks, _SLOT_BYTES)
         self.backend = everyone.backend
         self.rows = rows_for(self.backend)
+        # Made now, since a capture could not copy them to the device.
+        fp8.tables(self.rows.fp8_dtype, self.device)
         self.fused = self.rows.index if isinstance(self.rows, FusedRows) else None
         self.close = self._groups.close
         # How many dispatches and combines have been made. The count is the same on every rank.
         self.exchanges = 0
+        # The low-latency calls in flight, each with its buffers: eager calls, and a capture's.
+        self.in_flight: tuple[dict[object, object], dict[object, object]] = {}, {}
 
     @contextmanager
     def active(self) -> Iterator[None]:

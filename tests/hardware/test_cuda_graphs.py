@@ -104,6 +104,10 @@ def moe_in_halves(rank):
     halves.deferred_calls(rank)
     halves.padding_left_undefined(rank)
     halves.deep_ep_layer_is_replayed(rank)
+    halves.the_caller_edits_the_counts(rank)
+    halves.load_is_reset_beside_a_dispatch(rank)
+    halves.first_calls_in_a_capture(rank)
+    halves.a_buffers_bad_arguments_and_repeated_hook(rank)
     halves.an_expert_overflows(rank)
     halves.a_launch_behind_torchs_back(rank)
 

@@ -39,6 +39,11 @@ def test_ranks_with_no_tokens_or_no_experts():
     run(halves.every_kind_of_batch, job("cuda:0 cuda:0 cpu", transport="tcp"))
 
 
+def test_a_gpu_and_a_cpu_add_a_tokens_rows_in_the_same_order():
+    first, *others = run(halves.sums_of_the_same_tokens, job("cuda:0 cuda:0 cpu"))
+    assert others == [first] * 2
+
+
 def test_a_caller_may_change_its_inputs_after_send_only():
     run(halves.inputs_change_after_send_only, job())
 
@@ -51,6 +56,10 @@ def test_a_caller_may_change_its_inputs_after_send_only():
         halves.padding_left_undefined,
         halves.deep_ep_layer_is_replayed,
         halves.an_expert_overflows,
+        halves.the_caller_edits_the_counts,
+        halves.load_is_reset_beside_a_dispatch,
+        halves.first_calls_in_a_capture,
+        halves.a_buffers_bad_arguments_and_repeated_hook,
         halves.a_launch_behind_torchs_back,
         graphed_models.moe_layer_is_replayed,
     ],

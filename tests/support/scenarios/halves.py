@@ -133,6 +133,84 @@ def padding_left_undefined(rank):
             close(out, tokens * (weights * (ids >= 0)).sum(1, keepdim=True), 1e-5)
 
 
+def the_caller_edits_the_counts(rank):
+    """The backward pass of a combine lays its rows out again, and must not go by those."""
+    with made(mode="low_latency", alignment=4) as group:
+        found = []
+        for edit in (
+            lambda counts: None,
+            lambda counts: counts.clamp_(max=2),
+            lambda counts: counts.add_(3),
+        ):
+            rows, counts, handle = group.dispatch(*placed(group, rank))
+            edit(counts), edit(handle.offsets)
+            group.combine(rows.requires_grad_(), handle).square().sum().backward()
+            found.append(rows.grad.cpu())
+        assert found[0].any() and all(each.equal(found[0]) for each in found)
+
+
+@torch.no_grad()
+def load_is_reset_beside_a_dispatch(rank):
+    with made(mode="low_latency") as group:
+        sent = group.dispatch(*placed(group, rank), send_only=True)
+        before = group.load(reset=True)
+        sent.complete()
+        chosen = torch.cat([batch(each)[1] for each in range(dist.get_world_size())])
+        assert (before + group.load()).equal(chosen[chosen >= 0].bincount(minlength=EXPERTS))
+
+
+@torch.no_grad()
+def sums_of_the_same_tokens(rank):
+    """Each rank's experts scale their rows differently, so the order of a sum shows in its bits."""
+    sums = []
+    for topk in (2, 3):
+        with made(mode="low_latency", topk=topk) as group:
+            tokens, ids, weights = placed(group, 0)
+            rows, _, handle = group.dispatch(tokens, ids[:, :topk], weights[:, :topk])
+            sums.append(group.combine(rows * 3.0**rank, handle).cpu().tolist())
+    return sums
+
+
+@torch.no_grad()
+def first_calls_in_a_capture(rank):
+    with made(mode="low_latency", fp8=True) as group:
+        given, out = placed(group, rank), torch.empty_like(placed(group, rank)[0])
+
+        def body():
+            rows, _, handle = group.dispatch(*given)
+            out.copy_(group.combine(rows, handle))
+
+        graphs.Repeated(body, warms_up=False)()
+        tokens, ids, weights = batch(rank)
+        close(out, tokens * (weights * (ids >= 0)).sum(1, keepdim=True), 0.1)
+    buffer = deep_ep.Buffer(dist.group.WORLD)
+    buffer.low_latency_dispatch(*given[:2], MOST, EXPERTS)
+    if graphs.cuda():
+        longer = buffer.low_latency_dispatch, *given[:2], MOST + 1, EXPERTS
+        graphs.Repeated(lambda: raises_within(1, ValueError, "shape is new", *longer), False)
+    buffer.destroy()
+
+
+def a_buffers_bad_arguments_and_repeated_hook(rank):
+    buffer = deep_ep.Buffer(dist.group.WORLD)
+    tokens, ids, weights = (each.to(buffer._peers.device) for each in batch(rank))
+    seen = ids.new_zeros(EXPERTS // dist.get_world_size(), dtype=torch.int32)
+    rows, counts, handle, _, hook = buffer.low_latency_dispatch(
+        tokens, ids, MOST, EXPERTS, seen, use_fp8=False, return_recv_hook=True
+    )
+    hook(), hook()
+    assert seen.cpu().equal(counts.cpu())
+    for bad in (weights[1:], weights[:, 1:], weights.to("meta")):
+        raises_within(
+            1, ValueError, "topk_weights", buffer.low_latency_combine, rows, ids, bad, handle
+        )
+    for bad in (ids[..., None], ids.to("meta")):
+        raises_within(
+            1, ValueError, "topk_idx", buffer.low_latency_dispatch, tokens, bad, MOST, EXPERTS
+        )
+    buffer.destroy()
+
+
 def deep_ep_layer_is_replayed(rank, turns=3):
     """With hooks and `zero_copy`, as vLLM decodes."""
     buffer = deep_ep.Buffer(dist.group.WORLD)
