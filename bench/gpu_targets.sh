@@ -31,9 +31,9 @@ HETCCL_TRANSPORT=shm ranks 2 transfers.py --device cuda:0,cpu --mib 256 --short 
 HETCCL_TRANSPORT=tcp ranks 2 transfers.py --device cuda:0 --mib 256 --short 16384
 ranks 2 graphs.py --device cuda:0,cpu
 ranks 2 graphs.py --device cuda:0
-for count in 2 8 16; do
-    ranks $count graphs.py --alone --moe
-done
+ranks 2 graphs.py --alone
+ranks 8 graphs.py --alone --moe
+ranks 16 graphs.py --alone --moe
 ranks 2 llama_step.py
 for mode in high_throughput low_latency; do
     timeout 120 python -m hetccl bench moe --devices cuda,cuda --mode $mode --fp8
