@@ -241,8 +241,13 @@ balance/stopwatch.py:
 # These are not synchronisations, but show that the kernel's source is what runs.
 backends/stage.cu:
   - remove: __fadd_rn
+    before: (total[k]
     instead: __fmul_rn
     fails: test_the_sums_source_rounds_as_the_host_does[none]
+  - remove: __fadd_rn
+    before: (a[k]
+    instead: __fmul_rn
+    fails: test_the_sums_source_rounds_as_the_host_does[bf16]
   - remove: + (bits >> 16 & 1)
     instead: ''
     fails: test_the_sums_source_rounds_as_the_host_does[none]

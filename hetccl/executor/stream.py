@@ -234,8 +234,7 @@ class StreamExecutor(Executor):
     @property
     def may_defer(self) -> bool:
         """Whether a call that is launched now might be left to the submit thread."""
-        is_held = unissued or _core.streams_must_not_wait(self.backend.isolates_streams)
-        return bool(is_held or connecting) or not self._streams_can_wait
+        return self._is_held() or bool(connecting) or not self._streams_can_wait
 
     def begin_replay(self, first: int, last: int) -> Stream:
         """Orders a replay of the calls `first` to `last` after the earlier ones, on its stream."""
@@ -311,9 +310,12 @@ class StreamExecutor(Executor):
         self._resources.close()
         return True
 
+    def _is_held(self) -> bool:
+        """Whether a wait on a stream could hold up work that the host has yet to enqueue."""
+        return bool(unissued) or _core.streams_must_not_wait(self.backend.isolates_streams)
+
     def _needs_submit_thread(self, script: Script, counts: Counts | None) -> bool:
-        is_held = unissued or _core.streams_must_not_wait(self.backend.isolates_streams)
-        links = script.binding.links.values()
+        links, is_held = script.binding.links.values(), self._is_held()
         # A call with no links waits for no counter, so it is deferred only behind deferred calls.
         if (is_held and (links or calls_ahead())) or (links and is_still_connecting()):
             return True

@@ -38,10 +38,10 @@ _SPARED = 32
 
 
 class _Half(NamedTuple):
-    """A kernel's name, the thread blocks that it could keep busy, and its structure's fields."""
+    """A kernel's name, the largest grid that it could keep busy, and its structure's fields."""
 
     name: str
-    blocks: int
+    grid: int
     fields: dict[str, Value]
 
 
@@ -108,11 +108,11 @@ class FusedRoute(Route):
         }  # fmt: skip
         layout = self._layout(wanted, receive)
         rows = self._output(wanted, layout, row_format, receive) if layout else None
-        blocks = max(self._blocks_for(len(self.ids), _pieces(source)), self.ids.numel() // THREADS)
+        grid = max(_grid_for(len(self.ids), _pieces(source)), self.ids.numel() // THREADS)
         arrival = self._exchange(
             op, row_format, tokens.dtype if layout else self._dtype, send_only,
             _Half("send_tokens", self.tokens, send),
-            _Half("receive_tokens", blocks, receive),
+            _Half("receive_tokens", grid, receive),
         )  # fmt: skip
         self.unsent_ids = None
 
@@ -139,7 +139,7 @@ class FusedRoute(Route):
         }  # fmt: skip
         arrival = self._exchange(
             op, RowFormat(out.shape[1], out.dtype), out.dtype, send_only,
-            _Half("send_sums", self._blocks_for(self.capacity, pieces), send),
+            _Half("send_sums", _grid_for(self.capacity, pieces), send),
             _Half("receive_sums", -(-self.tokens * pieces // THREADS), receive),
         )  # fmt: skip
 
@@ -226,8 +226,8 @@ class FusedRoute(Route):
         def kernel(half: _Half, memory: Tensor, meeting: Tensor) -> HalfKernel:
             fields = shape | half.fields | {"memory": memory, "meeting": meeting}
             launch, structure = _launch_of(module, half.name)
-            blocks = min(most, max(1, half.blocks))
-            return HalfKernel(launch, blocks, THREADS, packed(structure, fields))
+            grid = min(most, max(1, half.grid))
+            return HalfKernel(launch, grid, THREADS, packed(structure, fields))
 
         if fixed.suits_halves(op, row_format, send_only):
             own = row_format.empty(fixed.block, peers.device)
@@ -256,10 +256,10 @@ class FusedRoute(Route):
     def _indices(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int64, device=self.peers.device)
 
-    @staticmethod
-    def _blocks_for(rows: int, pieces: int) -> int:
-        """A block for each run. The kernels deal runs out to the blocks in turn."""
-        return rows * -(-pieces // RUN)
+
+def _grid_for(rows: int, pieces: int) -> int:
+    """A thread block for each run of pieces, since the kernels deal the runs out in turn."""
+    return rows * -(-pieces // RUN)
 
 
 @cache
