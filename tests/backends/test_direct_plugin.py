@@ -58,6 +58,7 @@ def test_every_collective_goes_over_ipc_without_staging(on_acme, pace):
         assert stats["host_staged_bytes"] == 0
 
 
+@pytest.mark.slow
 @at_both_paces
 def test_every_collective_goes_over_rdma_to_another_vendor_without_staging(on_acme, tmp_path, pace):
     ranks = on_acme("aab", "acme:0 acme:1 cuda:2", require_direct="1", transport="rdma")

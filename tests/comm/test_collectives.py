@@ -20,7 +20,7 @@ MARKS = {
     ("1+1", "shm", "builtin"): (),
     ("1+1", "tcp", "builtin"): (),
     ("2+2", "tcp", "gloo"): pytest.mark.slow,
-    ("3+1", "shm", "gloo"): (),
+    ("3+1", "shm", "gloo"): pytest.mark.slow,
     ("2+1+2", "shm", "builtin"): (),
     ("interleaved", "tcp", "builtin"): pytest.mark.slow,
 }

@@ -33,7 +33,8 @@ def on_two_hosts(launch, hosts, master):
     return scenarios.every_collective(launch.rank, counts=(1, 40_003))
 
 
-@pytest.mark.parametrize("version", ["IPv4", pytest.param("IPv6", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["IPv4", "IPv6"])
 def test_ranks_find_their_libraries_and_links_with_no_setting(version):
     addresses = {"IPv4": f"{FIRST}/24 192.0.2.2/24", "IPv6": "2001:db8::1/64 2001:db8::2/64"}
     with two_hosts() as hosts:
