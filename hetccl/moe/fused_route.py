@@ -220,7 +220,7 @@ class FusedRoute(Route):
             "ranks": peers.size, "rank": peers.rank, "head": fixed.head, "block": fixed.block,
             "row_bytes": row_format.nbytes, "slot_bytes": fixed.slot, "width": self._topk,
         }  # fmt: skip
-        most = self._rows.compiler.multiprocessors
+        most = backend.multiprocessors
         most = self._rows.multiprocessors or most - most // _SPARED
 
         def kernel(half: _Half, memory: Tensor, meeting: Tensor) -> HalfKernel:

@@ -136,9 +136,9 @@ class Group:
         row_formats = [row_format_for(hidden, dtype, each, 2 * topk) for each in (False, fp8)]
         held = by_rank(experts, member_of(group).size())
         self.mode, self._hidden, self._topk, self._dtype = mode, hidden, topk, dtype
-        self._is_flat, self._fp8 = layout == "flat", fp8
+        self._fp8 = fp8
         self._arrangement = layouts.Arrangement(
-            "flat" if self._is_flat else "expert_major",
+            "flat" if layout == "flat" else "expert_major",
             alignment,
             Holes.ZERO if zero_padding else Holes.SKIP,
         )
@@ -245,7 +245,7 @@ class Group:
         """
         route, layout, weights = self._own(handle)._route, handle._layout, handle._weights
         self._check("expert_out", expert_out, (len(layout.picks), self._hidden), [self._dtype])
-        applied = None if self._is_flat else weights
+        applied = None if self._arrangement.kind == "flat" else weights
         is_idle = not (route.tokens and len(expert_out) and self.local_experts)
         op = Operation.differentiable("combine", expert_out, None, is_idle)
         total = exchange.send_back(op, route, layout, expert_out, applied, send_only=send_only)

@@ -78,7 +78,7 @@ class FusedRows(Rows):
 
     def __init__(self, compiler: Compiler, device: torch.device, fp8_dtype: torch.dtype) -> None:
         super().__init__(fp8_dtype)
-        self.compiler, self._device = compiler, device
+        self._compiler, self._device = compiler, device
 
     def copy(self, source: Tensor, out: Tensor) -> None:
         if not (module := self._module_for(torch.float32, source, out)):
@@ -133,9 +133,9 @@ class FusedRows(Rows):
         """Returns a set of kernels for tokens of `dtype`, or None if they do not compile."""
         key = self._device, kernels, dtype
         if key not in _modules:
-            options = options_for(dtype, self.fp8_dtype, self.compiler.lanes)
+            options = options_for(dtype, self.fp8_dtype, self._compiler.lanes)
             try:
-                _modules[key] = self.compiler.load(source_of(kernels), options)
+                _modules[key] = self._compiler.load(source_of(kernels), options)
             except HetcclError as error:
                 _modules[key] = None
                 slower = "hetccl.moe uses torch's slower kernels, as its own cannot be built"
@@ -155,7 +155,7 @@ class FusedRows(Rows):
 
     def _start(self, module: Module, name: str, blocks: int, arguments: list[int]) -> None:
         if blocks:
-            most = self.multiprocessors or self.compiler.multiprocessors
+            most = self.multiprocessors or self._compiler.multiprocessors
             module(name)(min(most, blocks), THREADS, arguments)
 
 

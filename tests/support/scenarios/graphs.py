@@ -5,7 +5,7 @@ import os
 import signal
 import time
 import weakref
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 
@@ -411,24 +411,31 @@ def until_it_raises(replay):
         synchronize()
 
 
-def a_peer_stops_in_mid_replay(rank, kind, how):
-    tensor = poison(1001)
-    replay = Repeated(lambda: _exchange(tensor, kind))
+@contextmanager
+def rank_1_stops(rank, how):
+    """Rank 1 soon sends itself the signal `how`. If that freezes it, it is killed afterwards."""
     pids = [None, None]
     dist.all_gather_object(pids, os.getpid())
-    replay()
     synchronize()
     meet()
     if rank:
         time.sleep(0.3)
         os.kill(os.getpid(), how)
     try:
-        dist.group.WORLD.set_timeout(timedelta(seconds=2))
-        error, seconds = (PeerError, 2.3) if how == signal.SIGKILL else (CallTimeoutError, 9)
-        raises_within(seconds, error, "rank 1", until_it_raises, replay)
+        yield
     finally:
         if how == signal.SIGSTOP:
             os.kill(pids[1], signal.SIGKILL)
+
+
+def a_peer_stops_in_mid_replay(rank, kind, how):
+    tensor = poison(1001)
+    replay = Repeated(lambda: _exchange(tensor, kind))
+    replay()
+    with rank_1_stops(rank, how):
+        dist.group.WORLD.set_timeout(timedelta(seconds=2))
+        error, seconds = (PeerError, 2.3) if how == signal.SIGKILL else (CallTimeoutError, 9)
+        raises_within(seconds, error, "rank 1", until_it_raises, replay)
     same(poison(3) + 1, torch.full((3,), 112.0))
     dist.destroy_process_group()
     return "raised"

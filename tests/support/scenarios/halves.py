@@ -1,8 +1,6 @@
 """Scenarios for MoE's low-latency kernels, which write into the links' slots and read from them."""
 
-import os
 import signal
-import time
 from contextlib import contextmanager
 from datetime import timedelta
 from unittest import mock
@@ -272,20 +270,11 @@ def _replayed_layer(group, rank):
 
 
 def a_peer_stops_in_mid_replay(rank, how):
-    group, pids = made(mode="low_latency", timeout=timedelta(seconds=8)), [None, None]
-    dist.all_gather_object(pids, os.getpid())
+    group = made(mode="low_latency", timeout=timedelta(seconds=8))
     replay = _replayed_layer(group, rank)
-    synchronize()
-    meet()
-    if rank:
-        time.sleep(0.3)
-        os.kill(os.getpid(), how)
-    try:
+    with graphs.rank_1_stops(rank, how):
         error, seconds = (PeerError, 4) if how == signal.SIGKILL else (CallTimeoutError, 16)
         raises_within(seconds, error, "rank 1", graphs.until_it_raises, replay)
-    finally:
-        if how == signal.SIGSTOP:
-            os.kill(pids[1], signal.SIGKILL)
     assert torch.ones(3, device=group.device).sum().item() == 3
     dist.destroy_process_group()
     return "raised"
