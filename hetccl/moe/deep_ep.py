@@ -296,6 +296,7 @@ class Buffer:
         self._begin(None)
         route, layout, rows = handle.route, handle.layout[0], x.flatten(0, 1)
         self._check(rows, len(layout.picks))
+        topk_weights = self._from_host(topk_weights)
         self._check(topk_weights, route.tokens, "topk_weights")
         if topk_weights.shape[1] != route.ids.shape[1]:
             raise ValueError(
@@ -348,8 +349,13 @@ class Buffer:
             raise ValueError(
                 f"on {self._peers.name()}, topk_idx is {topk_idx.dtype}; make it torch.int64"
             )
+        topk_idx = self._from_host(topk_idx)
         self._check(topk_idx, len(topk_idx), "topk_idx")
         return topk_idx.long()
+
+    def _from_host(self, routing: Tensor) -> Tensor:
+        """Ids or weights on the rank's device, if the router left them on the CPU."""
+        return routing.to(self._peers.device) if routing.is_cpu else routing
 
     def _check(self, rows: Tensor, count: int, name: str = "x") -> None:
         if rows.dim() != 2 or len(rows) != count or rows.device != self._peers.device:

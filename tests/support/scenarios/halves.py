@@ -198,14 +198,20 @@ def a_buffers_bad_arguments_and_repeated_hook(rank):
     )
     hook(), hook()
     assert seen.cpu().equal(counts.cpu())
-    for bad in (weights[1:], weights[:, 1:], weights.to("meta")):
+    for bad in (weights[1:], weights[:, 1:], torch.empty(weights.shape, device="meta")):
         raises_within(
             1, ValueError, "topk_weights", buffer.low_latency_combine, rows, ids, bad, handle
         )
-    for bad in (ids[..., None], ids.to("meta")):
+    for bad in (ids[..., None], torch.empty(ids.shape, dtype=ids.dtype, device="meta")):
         raises_within(
             1, ValueError, "topk_idx", buffer.low_latency_dispatch, tokens, bad, MOST, EXPERTS
         )
+    total = buffer.low_latency_combine(rows, ids, weights, handle)[0]
+    rows, _, handle, *_ = buffer.low_latency_dispatch(
+        tokens, ids.cpu(), MOST, EXPERTS, use_fp8=False
+    )
+    routed_on_host = buffer.low_latency_combine(rows, ids.cpu(), weights.cpu(), handle)[0]
+    assert total.cpu().any() and routed_on_host.cpu().equal(total.cpu())
     buffer.destroy()
 
 
