@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from ..common.repairs import Repairs
 from .auth import Challenge, Dropped, key_of, prove
 from .connection import Connection, Message, own
 from .peer_info import Contact
@@ -45,6 +46,8 @@ class Listener:
         self.second_address = second_address
         self.second_port = self._listen_on(second_address) if second_address else 0
         self._secret = b""
+        # The repairs of the job's connections that belong to no link.
+        self.repairs = Repairs()
         # The handlers, by the name that a hello gives. Each call of a handler gets its own thread.
         self.handlers: dict[str, Handler] = {}
         # Called when the process has no file descriptor left for a caller, so that the job can fail

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from .. import _core
 from ..bootstrap.connection import Connection
 from ..bootstrap.peer_info import PeerInfo
+from ..common.repairs import Repairs
 from ..device.contract import Backend, DeviceBackend
 from ..device.memory import HostMemory, Place
 from ..planner.topology import RING_SLOTS, Lane
@@ -45,6 +46,8 @@ class Meeting:
     is_bulk: bool
     # Whatever the link holds. It is released when the link closes, or if it cannot be made.
     resources: ExitStack = field(default_factory=ExitStack)
+    # Where a transport records each network fault that the link has survived.
+    repairs: Repairs = field(default_factory=Repairs)
 
     @property
     def ring_bytes(self) -> int:
@@ -97,7 +100,7 @@ class Link:
         `inline` means that the mover has no thread: the rank does the mover's work while it waits.
         """
         self.peer, self.slot_bytes, self.tx, self.rx = meeting.peer, meeting.slot_bytes, tx, rx
-        self.direct = tx.base is not None
+        self.direct, self.repairs = tx.base is not None, meeting.repairs
         # The transport's name and its own remarks, for the stats and the log.
         self.transport = self.details = ""
         # Whether the mover takes messages that name registered memory. Both ends have the same.
