@@ -1,4 +1,4 @@
-"""Exchanges values through torch's store, which hetccl uses only while it makes a job or a group.
+"""Exchanges values through a store: torch's when a job starts, and a rank's for each group.
 
 A rank that fails during an exchange leaves a *refusal* in the store: its error, as JSON. The other
 ranks raise that error, and do not wait for their timeout.
@@ -17,6 +17,7 @@ from torch.distributed import DistNetworkError, PrefixStore, Store, TCPStore
 
 from ..common.failure import Failure
 from ..errors import CallTimeoutError, HetcclError, PeerError
+from .peer_store import PeerStore
 
 _MOST_NAMED = 32
 _POLLS_PER_SECOND = 4000
@@ -40,8 +41,10 @@ def without_prefixes(store: Store) -> Store:
 
 
 def store_host(store: Store) -> str | None:
-    """The server's host, if the store is a TCPStore."""
+    """The server's host, if the store has a server."""
     root = without_prefixes(store)
+    if isinstance(root, PeerStore):
+        return root.server.address
     return root.host if isinstance(root, TCPStore) else None
 
 
@@ -84,14 +87,21 @@ def losing_the_store(store: Store, rank: int, check: Callable[[], None]) -> Iter
     try:
         yield
     except DistNetworkError as error:
+        root = without_prefixes(store)
+        if isinstance(root, PeerStore) and not root.is_lost:
+            # The server has abandoned the store, and has said why.
+            raise PeerError(f"hetccl rank {rank}: {error}") from None
         # The store's host has probably failed, and the cause may be about to arrive.
         deadline = time.monotonic() + _EXPLANATION_SECONDS
         while time.monotonic() < deadline:
             check()
             time.sleep(0.02)
+        if isinstance(root, PeerStore):
+            cause = f"hetccl rank {rank} lost {root.server} while they made a group: {error}"
+            raise Failure.of(PeerError, cause, [root.server.rank]).raised() from None
         raise PeerError(
             f"hetccl rank {rank} lost the store on {store_host(store)}. Its host, which is rank 0 "
-            "unless a launcher holds it, has died or exited; it must outlive the making of groups"
+            "unless a launcher holds it, has died or exited; it must outlive the job's start-up"
         ) from error
 
 
@@ -135,7 +145,9 @@ class Rendezvous:
                         raise refused(first) from error
                 raise
             # The first rank may host the store, so it must not go on until all ranks have read.
-            self._store.set(f"read/{self._rank}", "")
+            # It may end before it has answered this request, which the next call will notice.
+            with suppress(DistNetworkError):
+                self._store.set(f"read/{self._rank}", "")
             if self._rank == self._ranks[0]:
                 self._wait([f"read/{rank}" for rank in self._ranks], unless=None)
             return values

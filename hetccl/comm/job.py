@@ -14,14 +14,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from .. import _core
 from ..bootstrap.connection import Connection, Message
+from ..bootstrap.door import contact_of
 from ..bootstrap.generation import generation
+from ..bootstrap.peer_info import Contact
+from ..bootstrap.peer_store import PeerStore
 from ..bootstrap.rendezvous import name_of, without_prefixes
 from ..common import exiting
 from ..common.log import log
@@ -39,6 +42,22 @@ from .startup import Startup
 
 # The jobs that are open in this process.
 _jobs: list[Job] = []
+
+
+class Place(NamedTuple):
+    """A process's rank in its launch, and the launch's size. They choose its device and domain."""
+
+    rank: int
+    size: int
+
+
+def _worlds_place() -> Place | None:
+    """A process has one place in the cluster, whatever its rank is in a later job."""
+    world = dist.group.WORLD
+    if world is None:
+        return None
+    job = getattr(world, "job", None)
+    return job.place if isinstance(job, Job) else Place(world.rank(), world.size())
 
 
 def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
@@ -102,12 +121,15 @@ class Job:
         timeout: float,
         device_id: torch.device | None,
         one_launch: bool,
+        place: Place | None = None,
     ) -> None:
         """Meets the other `ranks` on the store.
 
         `one_launch` says that the ranks share a default group, and so must have one topology file.
+        `place` is given by a process that has had another rank before, and keeps its device.
         """
         warn_if_untested()
+        self.place = place or _worlds_place() or Place(rank, len(ranks))
         self._rank, self._pid = rank, os.getpid()
         self._groups: dict[str, Communicator] = {}
         self._undestroyed: dict[str, Communicator] = {}
@@ -118,18 +140,19 @@ class Job:
         self._has_dumped = False
         with ExitStack() as resources:
             with generation(store, ranks, rank, timeout) as this:
-                start = Startup(this, ranks, rank, timeout, resources)
+                start = Startup(this, ranks, rank, timeout, resources, self.place)
                 met = start.meet(self, device_id, one_launch)
                 self._peer_infos = {info.rank: info for info in met}
             self._resources = resources.pop_all()
         self._name, self._dump_folder = this.name, start.settings.dump_folder
+        self.door = start.door
         self._has_classes = start.settings.traffic_classes
         self._services = Services(
             start.backend, start.listener, start.control, self._dump_on_failure
         )
         # torch keeps only the C++ half of a store that is written in Python. So hold the innermost
         # store, to keep its Python half alive.
-        self._stores = [this.store, without_prefixes(store)]
+        self._stores = [without_prefixes(store)]
         start.listener.handlers.update(dict.fromkeys(("link", "lease", "registered"), self._answer))
         start.listener.on_error = self._fail_to_listen
         budget.limit = Bytes(start.settings.device_memory, start.settings.host_memory)
@@ -165,13 +188,14 @@ class Job:
         peer_infos = [self._peer_infos[rank] for rank in ranks]
         group = Communicator(name, peer_infos, ranks.index(self._rank), timeout, self._services)
         self._groups[name] = group
+        store = PeerStore(self.door, peer_infos[0], name, timeout, group.health.check)
         try:
             for notice in self._services.control.tree.notices():
                 group.monitor.on_notice(notice)
             is_bulk = is_bulk and self._has_classes
             # A lease stays with its budget, and its links in their traffic class.
             siblings = {} if own or is_bulk else self._siblings[tuple(ranks)]
-            group.assemble(self._stores[0], pg_options, own or budget, is_bulk, siblings)
+            group.assemble(store, pg_options, own or budget, is_bulk, siblings)
         except BaseException as error:
             if isinstance(error, HetcclError) and error.ranks:
                 # Peers that got further must blame the ranks at fault, and not this rank.
@@ -179,6 +203,8 @@ class Job:
             group.health.fail_on(error, "making the group")
             self._forget(group)
             raise
+        finally:
+            store.hang_up()
         self._undestroyed[name] = group
         return group
 
@@ -205,6 +231,14 @@ class Job:
         if group.name in self._undestroyed:
             ending = partial(self.destroy_group, group)
             threading.Thread(target=ending, name="hetccl-end", daemon=False).start()
+
+    def contacts(self) -> list[Contact]:
+        """Where each of the job's ranks listens."""
+        return [contact_of(info) for info in self._peer_infos.values()]
+
+    def keep_door_open(self) -> ExitStack:
+        """Lets the door outlive the job. Closing the result closes the door and the tree."""
+        return self._resources.pop_all()
 
     def disown(self) -> None:
         self._undestroyed.clear()
@@ -269,6 +303,7 @@ class Job:
 
     def _forget(self, group: Communicator) -> None:
         """Drops a group, and closes the job if no group is left."""
+        self.door.stores.retire(group.name)
         with self._lock:
             self._groups.pop(group.name, None)
             if self._groups or self not in _jobs:

@@ -11,13 +11,14 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
 from .. import _core
 from ..bootstrap.peer_info import PeerInfo
-from ..bootstrap.rendezvous import name_of, store_host
+from ..bootstrap.peer_store import PeerStore
+from ..bootstrap.rendezvous import name_of, without_prefixes
 from ..common.constants import SLICE_SECONDS
 from ..common.log import warn_once
 from ..common.torch_internals import set_timeout_of, timeout_of
@@ -73,7 +74,7 @@ def honoured(pg_options: Any, backend: Backend, domain: Domain, me: PeerInfo) ->
 def _require_descriptors(count: int) -> None:
     """Raises unless `count` more files can be opened.
 
-    Without enough descriptors, torch's store would keep retrying and Gloo's error would mislead.
+    Without enough descriptors, Gloo's error would mislead.
     """
     with ExitStack() as files:
         for _ in range(count):
@@ -91,14 +92,18 @@ class Libraries:
         self,
         backend: Backend,
         name: str,
-        store: Any,
+        store: dist.Store,
         peer_infos: Sequence[PeerInfo],
         rank: int,
         health: Health,
         pg_options: Any,
         stamp_link: Callable[[int], Link],
     ) -> None:
-        self.backend, self._store, self._peer_infos = backend, store, peer_infos
+        self.backend, self._peer_infos = backend, peer_infos
+        self._groups_store = cast(PeerStore, without_prefixes(store))
+        # The store in which each communicator's members meet. The first of them serves it, since
+        # another domain's rank may have finished and exited by then.
+        self._stores: dict[tuple[int, ...], PeerStore] = {}
         self._name, self.rank, self._health = name, rank, health
         self._on_device = isinstance(backend, DeviceBackend)
         self._communicators: dict[tuple[int, ...], Any] = {}
@@ -196,8 +201,10 @@ class Libraries:
             self._start_closing(self._abort_all)
 
     def close(self) -> None:
-        # The store may be a server, whose port the next world needs.
-        self._store = None
+        if self._exposed:
+            # The user may have connected it.
+            for store in list(self._stores.values()):
+                store.hang_up()
         if self._health.failed and not self._on_device:
             return self._let_go()
         self._start_closing(self._abort_all if self._health.failed else self._shut_down_all)
@@ -252,7 +259,12 @@ class Libraries:
         while thread.is_alive():
             thread.join(SLICE_SECONDS)
             self._check(deadline, members)
-        ended.result()
+        try:
+            ended.result()
+        except dist.DistNetworkError as error:
+            first = self._peer_infos[members[0]]
+            cause = f"{self._health.me} lost {first} while they joined {self.backend.library.name}"
+            raise self._health.fail_unless_explained(f"{cause}: {error}", [first.rank]) from None
 
     def _run(
         self, members: tuple[int, ...], calls: Callable[[Any], Iterator[Any]], ended: Future[None]
@@ -273,13 +285,15 @@ class Libraries:
             ended.set_exception(error)
         finally:
             self._is_connecting = False
+            if members in self._stores:
+                self._stores[members].hang_up()
 
     def _make(self, members: tuple[int, ...]) -> Any:
         with self._making:
             if members not in self._communicators:
                 _require_descriptors(len(members) + _LIBRARYS_DESCRIPTORS)
-                # A blocking wait holds a TCPStore's one connection, which other groups need.
-                own = self._store.clone() if store_host(self._store) else self._store
+                own = self._groups_store.served_by(self._peer_infos[members[0]])
+                self._stores[members] = own
                 joining = Joining(
                     store=dist.PrefixStore(f"library/{name_of(members)}", own),
                     rank=members.index(self.rank),
