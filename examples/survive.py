@@ -2,8 +2,8 @@
 
     python examples/survive.py
 
-The parent process hosts the store, so that any rank may die. The example does not use torchrun,
-which ends all workers when one fails.
+The example does not use torchrun, which ends all workers when one fails. elastic_llama.py also
+replaces the rank.
 """
 
 from __future__ import annotations
@@ -16,22 +16,17 @@ import sys
 import torch
 import torch.distributed as dist
 
+from hetccl import elastic
 from hetccl.errors import PeerError
 
 WORKERS, STEPS, VICTIM, FATAL_STEP = 4, 10, 0, 4
 
 
-def join(port: int, workers: list[int], me: int) -> None:
-    """Makes a world of the listed workers. A worker's rank is its position in the list."""
-    store = dist.TCPStore("127.0.0.1", port)
-    dist.init_process_group("hetccl", store=store, rank=workers.index(me), world_size=len(workers))
-
-
 def work(port: int, me: int) -> None:
     """Trains as worker `me`, and forms a smaller world whenever a peer dies."""
     os.environ.update(HETCCL_DOMAIN="ab"[me % 2], HETCCL_DEVICE="cpu")
-    workers = list(range(WORKERS))
-    join(port, workers, me)
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("hetccl", store=store, rank=me, world_size=WORKERS)
     # The state is the step and one weight. Each worker pulls the weight towards its own number.
     state = torch.zeros(2)
     while state[0] < STEPS:
@@ -43,11 +38,10 @@ def work(port: int, me: int) -> None:
             state += torch.stack([torch.tensor(1.0), -gradient])
         except PeerError as error:
             print(f"worker {me} caught: {error}", flush=True)
-            dist.destroy_process_group()
-            workers = [worker for rank, worker in enumerate(workers) if rank not in error.ranks]
-            join(port, workers, me)
+            elastic.shrink()
             # Some workers may have finished the step in which others failed, so agree on the state.
             dist.broadcast(state, 0)
+    workers = elastic.members()
     print(f"worker {me} ended step {state[0]:.0f} among {workers}, at {state[1]:.1f}", flush=True)
     dist.destroy_process_group()
 

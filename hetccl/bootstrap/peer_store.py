@@ -1,7 +1,7 @@
 """A torch store that one of the ranks serves, over hetccl's own connections.
 
-Once a job has met, its groups and their libraries use such stores instead of torch's. Each is served
-by the first of the ranks that use it, so it depends on no other process, interface or connection.
+Once a job has met, its groups and their libraries use such stores instead of torch's. Each is
+served by the first of the ranks that use it, so it depends on no other process or connection.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class PeerStore(Store):
     ) -> None:
         """`seconds` limits each request. `check_health` is called during waits, and may raise."""
         super().__init__()
-        self._door, self.server, self._name = door, server, name
+        self._door, self.server, self.name = door, server, name
         self._seconds, self._check_health = min(seconds, ENDLESS_SECONDS), check_health
         self._lock = threading.RLock()
         self._connection: Connection | None = None
@@ -62,7 +62,7 @@ class PeerStore(Store):
 
     def served_by(self, server: Contact) -> PeerStore:
         """The store of the same name at another door. Only `check_health` ends its waits."""
-        return PeerStore(self._door, server, self._name, ENDLESS_SECONDS, self._check_health)
+        return PeerStore(self._door, server, self.name, ENDLESS_SECONDS, self._check_health)
 
     def hang_up(self) -> None:
         """Frees the connection and the server's thread. A later request connects again."""
@@ -126,7 +126,7 @@ class PeerStore(Store):
 
     def _ask(self, *request: Any) -> Any:
         if self._door.is_own(self.server):
-            reply = self._door.stores.apply(self._name, list(request))
+            reply = self._door.stores.apply(self.name, list(request))
         else:
             with self._lock:
                 reply = self._ask_the_server(request)
@@ -142,7 +142,7 @@ class PeerStore(Store):
         self._asked_at = time.monotonic()
         try:
             if not self._connection:
-                hello = {"to": "store", "table": self._name}
+                hello = {"to": "store", "table": self.name}
                 dialed = self._door.dial(self.server, self._seconds, self._check_if_slow, **hello)
                 self._connection = self._held.enter_context(dialed)
             send_value(self._connection, request)

@@ -9,16 +9,18 @@ from __future__ import annotations
 import weakref
 from datetime import timedelta
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from ..comm.communicator import Communicator
 from ..comm.job import Job
 from ..common.settings import text
 from ..common.torch_internals import default_store
 from .arguments import check_rank
 from .process_group import Group
+from .reconfigurable import ReconfigurableGroup
 
 _GLOOS_TIMEOUT = timedelta(minutes=30)
 
@@ -46,10 +48,21 @@ class ProcessGroupHetccl(Group):
         weakref.finalize(self, job.destroy_later, self.communicator).atexit = False
 
 
+class Started(NamedTuple):
+    """A world that has already started. Given as `pg_options`, it becomes torch's default group."""
+
+    job: Job
+    communicator: Communicator
+
+
 def create_group(
     request: Any, pg_options: Any, device_id: torch.device | None, is_world: bool
 ) -> Group:
     """Makes the group for an `init_process_group` or `new_group` whose backend is "hetccl"."""
+    if isinstance(pg_options, Started):
+        return Group(*pg_options, request.store)
+    if getattr(request, "enable_reconfigure", False):
+        return ReconfigurableGroup(request, pg_options, device_id)
     # torch wraps the user's store in two PrefixStores: the group's name, and then a device type.
     # The device type differs between vendors, so hetccl's keys must leave it out.
     named = request.store.underlying_store
@@ -67,7 +80,9 @@ def create_group(
         store = given if is_world else named
         device_id = device_id or _worlds_device()
         job = Job(store, ranks, rank, timeout, device_id, one_launch=is_world or is_subgroup)
-    return Group(job, job.make_group(ranks, timeout, pg_options), request.store)
+    group = Group(job, job.make_group(ranks, timeout, pg_options), request.store)
+    group.pg_options = pg_options
+    return group
 
 
 def _worlds_device() -> torch.device | None:

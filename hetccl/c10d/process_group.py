@@ -50,15 +50,24 @@ class Group(dist.ProcessGroup):
 
     def __init__(self, job: Job, communicator: Communicator, store: dist.Store) -> None:
         super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg]
-        self.job, self.communicator = job, communicator
+        self._begin(store)
+        self._adopt(job, communicator)
+
+    def _begin(self, store: dist.Store) -> None:
+        """Sets up what does not depend on the group's members."""
         self._store: dist.Store | None = store
-        self._rank, self._size = communicator.rank, communicator.size
+        # What the group was made with, for a later group that takes its place.
+        self.pg_options: Any = None
         self._name = ""
         # For each thread that is in a coalescing block, the Works of the block's calls so far.
         self._blocks: dict[int, list[Work]] = {}
         self.dependents: list[Dependent] = []
         # Keeps alive the Works of DDP's Join, which holds only their C++ objects.
         self._kept: deque[Work | None] = deque(maxlen=64)
+
+    def _adopt(self, job: Job, communicator: Communicator) -> None:
+        self.job, self.communicator = job, communicator
+        self._rank, self._size = communicator.rank, communicator.size
         for device_type in ("cpu", communicator.device.type):
             install_kernels(device_type)
 
@@ -235,6 +244,10 @@ class Group(dist.ProcessGroup):
 
     def abort(self) -> None:
         self._end(self._abort)
+
+    @property
+    def supports_reconfigure(self) -> bool:
+        return False
 
     def getBackendName(self) -> str:
         return NAME

@@ -59,6 +59,11 @@ def is_on_record(group: dist.ProcessGroup) -> bool:
     return group in distributed_c10d._world.pg_map
 
 
+def record_world_size(world: dist.ProcessGroup, size: int) -> None:
+    """Updates torch's table of the world's ranks, which `reconfigure` leaves as it was."""
+    distributed_c10d._world.pg_group_ranks[world] = {rank: rank for rank in range(size)}
+
+
 def wait_tensor(tensor: torch.Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(tensor)
 

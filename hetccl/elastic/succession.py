@@ -1,0 +1,191 @@
+"""Replaces torch's default group by the next world, and keeps what lasts from world to world."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..bootstrap.door import Door
+from ..bootstrap.peer_store import PeerStore
+from ..c10d.creation import Started
+from ..c10d.process_group import Group
+from ..comm.job import Job, Place
+from ..common.constants import NAME
+from ..common.log import log
+from .agreement import Agreement, Terms, store_name
+from .invitation import Invitation, MeetingPlace
+from .roster import Member, Roster
+
+# How often a start with the same members may fail. A newcomer gives up sooner, since it is the
+# likeliest cause, and the others can then go on without it.
+_TRIES, _NEWCOMERS_TRIES = 3, 2
+_REPOST_SECONDS = 5.0
+
+
+class Succession:
+    """This process's part in a series of worlds. It is a dependent of the present one.
+
+    The process keeps one door through all of them. So members that are in different worlds, after a
+    start that failed for only some, still find each other, and one that was left out is told so.
+    """
+
+    def __init__(
+        self,
+        door: Door,
+        roster: Roster,
+        close_door: Callable[[], None],
+        device_id: torch.device | None = None,
+    ) -> None:
+        self.agreement, self._close_door = Agreement(door, roster), close_door
+        self._pid = os.getpid()
+        # What the next world takes over from the last.
+        self._device = device_id
+        self._bound_device = device_id if device_id and device_id.index is not None else None
+        self._pg_options: Any = None
+        self._place: Place | None = None
+        self._store: PeerStore | None = None
+        # Where this world's invitation lies, and when to try again if it could not be put there.
+        self._posted_at: MeetingPlace | None = None
+        self._next_post = 0.0
+
+    @classmethod
+    def of(cls, world: Group) -> Succession:
+        """The world's succession. If it has none, it is the first world, whose door is kept."""
+        for dependent in world.dependents:
+            if isinstance(dependent, Succession):
+                return dependent
+        job = world.job
+        members = tuple(Member(door.rank, door) for door in job.contacts())
+        roster = Roster(0, members, len(members), world.communicator.health.timeout)
+        succession = cls(job.door, roster, job.keep_door_open().close)
+        world.dependents.append(succession)
+        return succession
+
+    def fail(self, what_happened: str) -> None:
+        """Does nothing, since the world itself tells the peers."""
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self.agreement.close()
+            self._drop_store()
+            self._close_door()
+
+    def invite(self, place: MeetingPlace) -> None:
+        """Posts the invitation, once for each world. A meeting place that fails stops no call."""
+        if place == self._posted_at or time.monotonic() < self._next_post:
+            return
+        door = self.agreement.door
+        try:
+            Invitation(door.me, door.secret).post(place)
+            self._posted_at = place
+        except (OSError, ValueError, dist.DistError) as error:
+            self._next_post = time.monotonic() + _REPOST_SECONDS
+            log.warning(
+                "hetccl: no process can join until rank 0, on %s, can write to the meeting place: "
+                "%s", door.me.host, error,
+            )  # fmt: skip
+
+    def replace(self, world: Group, terms: Terms) -> None:
+        """Destroys the world and its groups, and starts the next. On an error, no world is left."""
+        self._device, self._bound_device = world.communicator.device, world.bound_device_id
+        self._pg_options, self._place = world.pg_options, world.job.place
+        world.dependents.remove(self)
+        try:
+            _spread_failure(world)
+            dist.destroy_process_group()
+            self.agreement.agree(terms)
+            self.start(terms)
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, terms: Terms) -> None:
+        """Starts the world of the roster that was just agreed, agreeing again until one starts."""
+        agreement, failures = self.agreement, Counter[tuple[str, ...]]()
+        is_newcomer = not agreement.formed.members
+        while True:
+            old, roster = agreement.formed, agreement.roster
+            try:
+                with agreement.starting():
+                    started = self._start_job(roster, terms.seconds)
+                break
+            except (ValueError, dist.DistError) as error:
+                failures[keys := tuple(roster.keys)] += 1
+                # A bad setting is a newcomer's, if there is one.
+                is_own = isinstance(error, ValueError) and (is_newcomer or {*keys} <= {*old.keys})
+                if is_own or failures[keys] == (_NEWCOMERS_TRIES if is_newcomer else _TRIES):
+                    raise
+                log.warning("hetccl: %s will try again, since: %s", agreement.me, error)
+                suspects = roster.blamed_for_timeouts([error])
+            agreement.agree(replace(terms, suspects=suspects, max_size=0))
+        started.communicator.health.set_timeout(terms.world_timeout)
+        self._make_default(started, is_newcomer)
+        _log_change(old, roster, agreement.me)
+
+    def _start_job(self, roster: Roster, seconds: float) -> Started:
+        me, ranks = self.agreement.me, range(len(roster.members))
+        self._drop_store()
+        leader = replace(roster.members[0].door, rank=0)
+        self._store = PeerStore(self.agreement.door, leader, store_name(roster), seconds)
+        place = self._place or Place(me.number, max(roster.first_size, me.number + 1))
+        rank = roster.members.index(me)
+        job = Job(self._store, ranks, rank, seconds, self._device, True, place)
+        self._store.hang_up()
+        return Started(job, job.make_group(ranks, seconds, self._pg_options))
+
+    def _make_default(self, started: Started, is_newcomer: bool) -> None:
+        # torch wraps the hook at every call, to put the rank before each line of a traceback.
+        hook, group = sys.excepthook, started.communicator
+        dist.init_process_group(
+            NAME,
+            timeout=timedelta(seconds=group.health.timeout),
+            world_size=group.size,
+            rank=group.rank,
+            store=self._store,
+            pg_options=started,
+            device_id=self._bound_device,
+        )
+        if not is_newcomer:
+            sys.excepthook = hook
+        world = dist.group.WORLD
+        assert isinstance(world, Group)
+        world.pg_options, self._posted_at = self._pg_options, None
+        world.dependents.append(self)
+
+    def _drop_store(self) -> None:
+        if self._store:
+            self._store.hang_up()
+            self.agreement.door.stores.retire(self._store.name)
+
+
+def _spread_failure(world: Group) -> None:
+    """Gives the world's failure to its other groups, in which a peer may still be waiting."""
+    health = world.communicator.health
+    if not health.failed:
+        return
+    health.error()
+    assert health.failure
+    for group in world.job.assembled_groups():
+        group.health.accept(health.failure, is_news=True)
+        # Reading the error keeps it out of the log.
+        group.health.error()
+
+
+def _log_change(old: Roster, new: Roster, me: Member) -> None:
+    lost = [str(member) for member in old.members if member not in new.members]
+    won = [str(member) for member in new.members if old.members and member not in old.members]
+    rank = new.members.index(me)
+    # One warning is enough for the whole world.
+    (log.info if rank else log.warning)(
+        "hetccl: %s is rank %d of a new world of %d. Gone: %s. New: %s.",
+        me, rank, len(new.members), ", ".join(lost) or "none", ", ".join(won) or "none",
+    )  # fmt: skip
