@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 
 from .episodes import FEATURES, plan
-from .growth import BOUNDS
+from .growth import BOUNDS, BUSY_BOUNDS
 
 PROBLEMS = ("wrong result", "hang", "wrong error", "unexpected error", "logged error", "growth")
 
@@ -23,6 +23,9 @@ def parse():
     add("--seed", type=int, default=0, help="decides the layouts, the calls and the faults")
     add("--calls", type=int, default=100_000, help="at least this many, over all jobs")
     add("--faults", type=int, default=200, help="this many, over all jobs")
+    add(
+        "--rejoins", type=int, default=0, help="further kills, each with a shrink and a replacement"
+    )
     add("--jobs", type=int, default=1, help="independent jobs that run at once")
     add("--devices", default="cpu", help="a cycle for each job's processes, such as cuda:0,cpu")
     add("--libraries", default="builtin,builtin,gloo", help="each CPU domain draws one of these")
@@ -33,8 +36,10 @@ def parse():
     features = tuple(filter(None, options.features.split(",")))
     if unknown := [name for name in features if name not in FEATURES]:
         parser.error(f"--features has {unknown[0]!r}, which is not one of {', '.join(FEATURES)}")
-    if options.calls < 1 or options.jobs < 1 or options.faults < 0:
-        parser.error("--calls and --jobs must be positive, and --faults cannot be negative")
+    if options.calls < 1 or options.jobs < 1 or min(options.faults, options.rejoins) < 0:
+        parser.error(
+            "--calls and --jobs must be positive; --faults and --rejoins cannot be negative"
+        )
     options.plans = [
         plan(
             options.seed,
@@ -44,6 +49,7 @@ def parse():
             devices=options.devices.split(","),
             libraries=options.libraries.split(","),
             features=features,
+            rejoins=(options.rejoins + job) // options.jobs,
         )
         for job in range(options.jobs)
     ]
@@ -61,6 +67,15 @@ def start_fork_server():
     multiprocessing.forkserver.ensure_running()
 
 
+def print_growth(when, levels, bounds):
+    """Prints each resource's levels in the process where it grew most."""
+    for name, bound in bounds.items() if levels else ():
+        before, after = max((each[name] for each in levels), key=lambda pair: pair[1] - pair[0])
+        print(
+            f"{name}{when}: {before:.0f} after warm-up, {after:.0f} at the end (may grow {bound})"
+        )
+
+
 def summarise(tallies, seed, seconds):
     faults = sum((tally.faults for tally in tallies), Counter())
     problems = sum((tally.problems for tally in tallies), Counter())
@@ -74,10 +89,9 @@ def summarise(tallies, seed, seconds):
         print(line)
     if seen := sum((tally.seen for tally in tallies), Counter()):
         print(", ".join(f"{name}: {count}" for name, count in sorted(seen.items())))
-    for name, bound in BOUNDS.items():
-        if levels := [each[name] for tally in tallies for each in tally.levels]:
-            before, after = max(levels, key=lambda level: level[1] - level[0])
-            print(f"{name}: {before:.0f} after warm-up, {after:.0f} at the end (may grow {bound})")
+    print_growth("", [each for tally in tallies for each in tally.levels], BOUNDS)
+    over_rejoins = [each for tally in tallies for each in tally.rejoin_levels]
+    print_growth(" over the rejoins", over_rejoins, BUSY_BOUNDS)
     print(", ".join(f"{kind}: {problems[kind]}" for kind in PROBLEMS))
     return problems.total()
 

@@ -1,6 +1,7 @@
 """Turns a seed into episodes.
 
-An episode is one job, from its start to a kill, freeze or clean end.
+An episode is one job, from its start to a kill, freeze or clean end. In the episode of
+rejoins, the world instead shrinks and grows again after each kill.
 """
 
 import random
@@ -20,6 +21,7 @@ FEATURES = {
     "strided": "tensors are not contiguous",
     "separate": "groups stand on another store, with their ranks in another order",
 }
+_CALLS_BETWEEN_REJOINS = 60
 _KINDS = ("kill", "freeze", "pause", "kill")
 
 
@@ -30,7 +32,9 @@ class Fault:
     after_calls: int
     # A further wait, so that the signal falls anywhere in a call.
     jitter: float
-    pause_seconds: float
+    pause_seconds: float = 0.0
+    # For a rejoin: a rank that is killed while the others shrink the world.
+    second_victim: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class Episode:
     faults: list[Fault]
     calls: int
     features: tuple[str, ...] = ()
+    # Whether every fault is a rejoin. `calls` are then made after the last.
+    is_elastic: bool = False
+    # Whether the process that gets this episode is a replacement, which joins the running world.
+    is_under_way: bool = False
 
     def __str__(self):
         ranks = (
@@ -50,10 +58,12 @@ class Episode:
             for rank, own in enumerate(self.settings)
         )
         faults = (f"  {f.kind} rank {f.victim} after {f.after_calls} calls" for f in self.faults)
+        if self.is_elastic:
+            faults = [f"  {len(self.faults)} rejoins"]
         return "\n".join([self.name, *ranks, *faults])
 
 
-def plan(seed, job, calls, faults, devices, libraries, features):
+def plan(seed, job, calls, faults, devices, libraries, features, rejoins=0):
     dice = random.Random(f"{seed}/{job}")
     kinds = [_KINDS[index % len(_KINDS)] for index in range(faults)]
     stories = [[kind] for kind in kinds if kind != "pause"]
@@ -77,7 +87,9 @@ def plan(seed, job, calls, faults, devices, libraries, features):
         )
         for number, story in enumerate(stories)
     ]
-    last = _calm(dice, f"{name} {len(stories) + 1}", devices)
+    last = _calm(dice, f"{name} {len(stories) + 1 + bool(rejoins)}", devices)
+    if rejoins:
+        middle.append(_rejoins(dice, f"{name} {len(stories) + 1}", rejoins, devices, libraries))
     return [replace(episode, features=features) for episode in (first, *middle, last)]
 
 
@@ -112,6 +124,21 @@ def _episode(dice, name, story, stretches, devices, libraries):
     ]
     settings = _layout(dice, [devices[place % len(devices)] for place in places], libraries)
     return Episode(name, places, settings, faults, sum(stretches))
+
+
+def _rejoins(dice, name, count, devices, libraries):
+    """One world of five ranks, in which `count` kills are each followed by a replacement."""
+    places = list(range(VETERANS + 3))
+    dice.shuffle(places)
+    mortals = [rank for rank, place in enumerate(places) if place >= VETERANS]
+    faults = []
+    for _ in range(count):
+        victim, second = dice.sample(mortals, 2)
+        calls, jitter = dice.randint(1, _CALLS_BETWEEN_REJOINS), dice.uniform(0, 0.02)
+        second = second if dice.random() < 0.3 else None
+        faults.append(Fault("rejoin", victim, calls, jitter, second_victim=second))
+    settings = _layout(dice, [devices[place % len(devices)] for place in places], libraries)
+    return Episode(name, places, settings, faults, calls=40, is_elastic=True)
 
 
 def _layout(dice, devices, libraries):

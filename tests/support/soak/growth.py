@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 BOUNDS = {"MiB resident": 16, "descriptors": 2, "threads": 2}
+# For samples that are taken while a job runs, and so vary with the groups and links in use.
+BUSY_BOUNDS = {"MiB resident": 16, "descriptors": 8, "threads": 4}
 _SETTLING_SECONDS = 3
 
 
@@ -41,10 +43,16 @@ class Growth:
                 return levels
             time.sleep(0.1)
 
+    def plateau(self):
+        """The least of each resource in the second quarter of the samples, and in the last."""
+        quarter = math.ceil(len(self._samples) / 4)
+        parts = self._samples[len(self._samples) // 4 :][:quarter], self._samples[-quarter:]
+        return {name: tuple(min(each[name] for each in part) for part in parts) for name in BOUNDS}
 
-def excesses(levels):
+
+def excesses(levels, bounds=BOUNDS):
     return [
-        f"from {before:.0f} to {after:.0f} {name}, which is more than {BOUNDS[name]}"
+        f"from {before:.0f} to {after:.0f} {name}, which is more than {bounds[name]}"
         for name, (before, after) in levels.items()
-        if after - before > BOUNDS[name]
+        if after - before > bounds[name]
     ]

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from hetccl.errors import HetcclError
 
 from . import calls
+from .rejoins import Lives
 from .rounds import Rounds
 from .teams import Teams
 
@@ -66,6 +67,12 @@ class _Log(logging.StreamHandler):
         return errors
 
 
+def _tidy_memory():
+    """Frees what the allocators merely keep, which is not growth."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def live(pipe, progress, ports):
     # malloc_trim cannot shrink the heaps that glibc gives to threads, which would look like growth.
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
@@ -92,9 +99,7 @@ def live(pipe, progress, ports):
             except Exception:
                 pipe.send(("unexpected error", traceback.format_exc()))
             else:
-                # What the allocators merely keep is not growth.
-                gc.collect()
-                ctypes.CDLL(None).malloc_trim(0)
+                _tidy_memory()
                 pipe.send(("destroyed", (log.take_errors(), seen)))
 
 
@@ -108,14 +113,17 @@ class Rank:
         for name in [name for name in os.environ if name.startswith("HETCCL_")]:
             del os.environ[name]
         os.environ.update(settings)
-        dist.init_process_group(
-            "hetccl",
-            store=store,
-            rank=self._rank,
-            world_size=len(episode.settings),
-            timeout=timedelta(seconds=PATIENT_SECONDS),
-        )
+        if not episode.is_under_way:
+            dist.init_process_group(
+                "hetccl",
+                store=store,
+                rank=self._rank,
+                world_size=len(episode.settings),
+                timeout=timedelta(seconds=PATIENT_SECONDS),
+            )
         dice, device = random.Random(episode.name), torch.device(settings["HETCCL_DEVICE"])
+        if episode.is_elastic:
+            return self._outlive_kills(Lives(episode, other_store, device, PATIENT_SECONDS))
         teams = Teams(dice, other_store, PATIENT_SECONDS)
         if "separate" in episode.features and dice.random() < 0.5:
             teams.all.append(teams.make(is_separate=True))
@@ -130,6 +138,17 @@ class Rank:
                 self._pipe.recv()
         teams.destroy()
         return rounds.seen
+
+    def _outlive_kills(self, lives):
+        def on_whole(members):
+            _tidy_memory()
+            self._pipe.send(("joined", (dist.get_rank(), members)))
+
+        if self._episode.is_under_way:
+            lives.join()
+        lives.play(self._progress, on_whole, lambda e: self._pipe.send(("raised", Raised.now(e))))
+        dist.destroy_process_group()
+        return lives.seen
 
     def _call_until_the_end(self, teams, rounds):
         faults, progress = self._episode.faults, self._progress

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 
 import torch.distributed as dist
@@ -19,12 +19,12 @@ from hetccl.errors import CallTimeoutError, PeerError
 
 from . import rank as life
 from .episodes import CREW, VETERANS
-from .growth import Growth, excesses
+from .growth import BUSY_BOUNDS, Growth, excesses
 from .rounds import MOST_CALLS
 
 HANG_SECONDS = 20
 FREEZE_TIMEOUT = 1.0
-_ERRORS = {"kill": PeerError, "freeze": CallTimeoutError}
+_ERRORS = {"kill": PeerError, "rejoin": PeerError, "freeze": CallTimeoutError}
 _context = multiprocessing.get_context("forkserver")
 _printing = threading.RLock()
 
@@ -38,6 +38,7 @@ class Tally:
     # By kind of fault, the seconds until each survivor's error.
     delays: dict = field(default_factory=lambda: defaultdict(list))
     levels: list = field(default_factory=list)
+    rejoin_levels: list = field(default_factory=list)
 
 
 class Broken(Exception):
@@ -102,18 +103,26 @@ class Supervisor:
         self._listening = dict(self._ranks)
         self._heard = defaultdict(dict)
         self._struck_at = None
+        self._faults_left = list(episode.faults)
+        # The veterans' holdings in each whole world of an episode of rejoins.
+        self._growths = [Growth(member.process.pid) for member in self._crew[:VETERANS]]
         for rank, member in self._ranks.items():
             member.progress.value = 0
             member.pipe.send((episode, rank))
         self._await("joined", self._ranks)
         for fault in episode.faults:
             self._await_calls(self._calls() + fault.after_calls)
+            self._faults_left.pop(0)
             getattr(self, f"_{fault.kind}")(fault, self._ranks[fault.victim])
             self.tally.faults[fault.kind] += 1
         if not episode.faults:
             self._await_calls(episode.calls)
         self._await("destroyed", self._listening)
         self.tally.calls += self._calls()
+        for place, growth in enumerate(self._growths if episode.is_elastic else ()):
+            self.tally.rejoin_levels.append(growth.plateau())
+            for excess in excesses(self.tally.rejoin_levels[-1], BUSY_BOUNDS):
+                self._problem("growth", f"process {place} went {excess}")
         logs, counts = zip(*self._heard["destroyed"].values(), strict=True)
         # The most on any one rank, since all count the same rounds.
         self.tally.seen += functools.reduce(operator.or_, counts)
@@ -137,6 +146,32 @@ class Supervisor:
         victim.end()
         self._crew[self._episode.places[fault.victim]] = Member(self._stores)
 
+    def _rejoin(self, fault, victim):
+        """Kills a rank, and perhaps a second during the shrink, and then replaces them."""
+        # A rank here is a rank of the first world. Errors name the rank in the present one.
+        present_rank = self._heard["joined"][fault.victim][0]
+        self.tally.calls += self._calls()
+        self._heard.clear()
+        self._strike(fault, victim, signal.SIGKILL)
+        del self._listening[fault.victim]
+        self._judge_survivors(fault, present_rank)
+        if fault.second_victim is not None:
+            time.sleep(2 * fault.jitter)
+            self._listening.pop(fault.second_victim).signal(signal.SIGKILL)
+            self.tally.faults["second kill"] += 1
+        rest = replace(self._episode, faults=self._faults_left, is_under_way=True)
+        for rank in set(self._ranks) - set(self._listening):
+            self._ranks[rank].end()
+            member = self._crew[rest.places[rank]] = Member(self._stores)
+            self._ranks[rank] = self._listening[rank] = member
+            member.pipe.send((rest, rank))
+        self._await("joined", self._ranks)
+        ranks, rosters = zip(*self._heard["joined"].values(), strict=True)
+        if sorted(ranks) != sorted(self._ranks) or any(each != rosters[0] for each in rosters):
+            raise Broken("wrong result", f"ranks {ranks} see the members {rosters}")
+        for growth in self._growths:
+            growth.sample()
+
     def _freeze(self, fault, victim):
         # Only now, so that a busy machine has little time in which to trip it.
         for member in self._ranks.values():
@@ -156,14 +191,14 @@ class Supervisor:
         self._struck_at = time.monotonic()
         victim.signal(number)
 
-    def _judge_survivors(self, fault):
+    def _judge_survivors(self, fault, present_rank=None):
         survivors = [rank for rank in self._ranks if rank != fault.victim]
         self._await("raised", survivors)
         wrong = []
         for rank in survivors:
             raised = self._heard["raised"][rank]
             self.tally.delays[fault.kind].append(raised.at - self._struck_at)
-            victim = raised.number_of(fault.victim)
+            victim = raised.number_of(fault.victim if present_rank is None else present_rank)
             named, blamed = re.search(rf"\brank {victim} on ", raised.words), victim in raised.ranks
             if not (named and blamed and issubclass(raised.kind, _ERRORS[fault.kind])):
                 among = f" among {raised.renumbered}" if raised.renumbered else ""

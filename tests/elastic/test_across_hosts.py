@@ -1,0 +1,106 @@
+"""Shrinking and growing between hosts, which are network namespaces."""
+
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+from network import command
+from support.harness import layout, run
+from support.namespaces import two_hosts
+from support.scenarios import Suite
+from support.scenarios.faults import raised_by
+from support.scenarios.regrouping import (
+    check_world,
+    die,
+    grow_to,
+    keep_reducing,
+    results_without,
+)
+
+from hetccl import elastic
+from hetccl.errors import CallTimeoutError, HetcclError, PeerError
+
+STORE = "192.0.2.1"
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as made:
+        made.wire("wire0", f"{STORE}/24", "192.0.2.2/24")
+        yield made
+
+
+def meet(folder, name, launch, count):
+    """A barrier that needs no network."""
+    store = dist.FileStore(str(folder / name))
+    store.set(str(launch.rank), "")
+    store.wait([str(rank) for rank in range(count)])
+
+
+def replaced_on_another_host(launch, hosts, folder):
+    if launch.rank == 4:
+        hosts.enter(launch.rank)
+        elastic.join(folder / "join.json")
+    else:
+        launch.size = 4
+        hosts.init(launch, STORE)
+        meet(folder, "ready", launch, 4)
+        if launch.rank == 0:
+            die()
+        raised_by(PeerError, "rank 0 on .* died", keep_reducing)
+        elastic.shrink()
+        check_world([1, 2, 3], launch.rank)
+        grow_to(4, folder / "join.json")
+    check_world([1, 2, 3, 0], launch.rank % 4)
+
+
+@pytest.mark.slow
+def test_the_stores_host_is_replaced_over_tcp(hosts, tmp_path):
+    results_without({0}, replaced_on_another_host, layout("aabab"), hosts, tmp_path)
+
+
+def cut_in_two(launch, hosts, folder):
+    """Ranks 0 and 2 are on one side, and rank 1 on the other."""
+    hosts.init(launch, STORE)
+    dist.barrier()
+    meet(folder, "ready", launch, 3)
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    if launch.rank == 1:
+        command("ip link set wire0 down")
+    meet(folder, "cut", launch, 3)
+    raised_by(CallTimeoutError, "waited", keep_reducing, within=20)
+    patience = timedelta(seconds=4)
+    if launch.rank == 1:
+        raised_by(HetcclError, "pass min_size", elastic.shrink, timeout=patience, within=30)
+    else:
+        elastic.shrink(timeout=patience)
+        dist.group.WORLD.set_timeout(timedelta(seconds=60))
+        check_world([0, 2], launch.rank)
+    meet(folder, "shrunk", launch, 3)
+    if launch.rank == 1:
+        command("ip link set wire0 up")
+        elastic.join(folder / "join.json")
+    grow_to(3, folder / "join.json")
+    check_world([0, 2, 1], launch.rank)
+
+
+@pytest.mark.exhaustive
+def test_only_the_larger_side_of_a_cut_goes_on_and_the_other_joins_later(hosts, tmp_path):
+    run(cut_in_two, layout("aba"), hosts, tmp_path, init=False)
+
+
+def without_the_stores_interface(launch, hosts, folder):
+    hosts.init(launch, STORE)
+    meet(folder, "ready", launch, 3)
+    if launch.rank == 1:
+        command("ip link delete wire0")
+    meet(folder, "cut", launch, 3)
+    Suite(dist.new_group()).everything(301)
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_groups_are_made_after_the_stores_interface_is_lost(hosts, tmp_path):
+    hosts.wire("data0", "198.51.100.1/24", "198.51.100.2/24")
+    ranks = layout("aab", socket_ifname="data0")
+    run(without_the_stores_interface, ranks, hosts, tmp_path, init=False, timeout=20)
