@@ -6,6 +6,7 @@ served by the first of the ranks that use it, so it depends on no other process 
 
 from __future__ import annotations
 
+import errno
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -155,7 +156,7 @@ class PeerStore(Store):
                 self._lost = f"the store's server on {self.server.host} is lost: {error}"
             if isinstance(error, TimeoutError):
                 raise self._timed_out() from None
-            if isinstance(error, ConnectionError):
+            if isinstance(error, OSError) and error.errno != errno.EMFILE:
                 raise DistNetworkError(self._lost) from None
             raise
 
@@ -166,7 +167,7 @@ class PeerStore(Store):
     def _timed_out(self) -> Exception:
         first = self.server
         cause = (
-            f"hetccl rank {self._door.me.rank}: ranks [{first.rank}] did not join the group within "
-            f"{self._seconds:g} s ({first}); it is frozen, or cannot be reached"
+            f"hetccl: ranks [{first.rank}] did not join the group within {self._seconds:g} s "
+            f"({first}); it is frozen, or cannot be reached from {self._door.me.host}"
         )
         return Failure.of(CallTimeoutError, cause, [first.rank]).raised()

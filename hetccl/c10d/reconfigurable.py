@@ -13,7 +13,7 @@ import secrets
 import socket
 from collections.abc import Callable, Collection
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -96,7 +96,9 @@ class ReconfigurableGroup(Group):
         rank = [self._door.is_own(each.door) for each in handles].index(True)
         # A door dials with its own secret, so another process's store needs a door with its secret.
         with closing(Door.open(first.door.address, first.secret)) as guest:
-            store = PeerStore(guest if rank else self._door, first.door, name, seconds)
+            store = PeerStore(
+                guest if rank else self._door, replace(first.door, rank=0), name, seconds
+            )
             try:
                 job = Job(store, ranks, rank, seconds, self._device, False, self._place)
             finally:

@@ -137,7 +137,7 @@ class Job:
         # For each list of members, the leases of its groups, by the group's name.
         self._siblings: defaultdict[tuple[int, ...], dict[str, Leases]] = defaultdict(dict)
         self._lock = threading.RLock()
-        self._has_dumped = False
+        self._has_dumped = self._is_door_held = False
         with ExitStack() as resources:
             with generation(store, ranks, rank, timeout) as this:
                 start = Startup(this, ranks, rank, timeout, resources, self.place)
@@ -236,9 +236,15 @@ class Job:
         """Where each of the job's ranks listens."""
         return [contact_of(info) for info in self._peer_infos.values()]
 
-    def keep_door_open(self) -> ExitStack:
-        """Lets the door outlive the job. Closing the result closes the door and the tree."""
-        return self._resources.pop_all()
+    def hold_door(self) -> None:
+        """Keeps the door and the control tree open after the last group, until `release_door`."""
+        self._is_door_held = True
+
+    def release_door(self) -> None:
+        with self._lock:
+            self._is_door_held, has_ended = False, self not in _jobs
+        if has_ended:
+            self._resources.close()
 
     def disown(self) -> None:
         self._undestroyed.clear()
@@ -309,7 +315,9 @@ class Job:
             if self._groups or self not in _jobs:
                 return
             _jobs.remove(self)
-        self._resources.close()
+            is_door_held = self._is_door_held
+        if not is_door_held:
+            self._resources.close()
         self._stores.clear()
         free_stranded()
         if not _jobs:

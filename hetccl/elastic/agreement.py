@@ -129,17 +129,21 @@ class Agreement:
     @contextmanager
     def starting(self) -> Iterator[None]:
         """Wraps the start of the roster's world, so that the leader hears how it ends."""
-        roster, outcome = self.roster, "was interrupted"
+        roster, outcome, state = self.roster, "was interrupted", _State.STARTING
         try:
             yield
-            outcome, self.formed = "", roster
+            outcome, state, self.formed = "", _State.ABSENT, roster
             self._gone.clear()
+        except ValueError:
+            # The start-up itself tells every member of a bad setting, and so must not be cut short.
+            outcome = ""
+            raise
         except Exception as error:
             outcome = f"could not start: {error}"
             raise
         finally:
             # After a failure this process is about to be ready again, and should be waited for.
-            self._report(outcome, _State.STARTING if outcome else _State.ABSENT)
+            self._report(outcome, state)
             if outcome and roster.keys[0] == self._key:
                 self._abandon(roster, f"{self.me} {outcome}")
 

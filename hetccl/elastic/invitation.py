@@ -44,7 +44,12 @@ class Invitation(NamedTuple):
 
     def post(self, place: MeetingPlace) -> None:
         """Replaces the invitation. Only its owner can read a file, and never half of it."""
-        fields = {"format": _FORMAT, "door": asdict(self.door), "secret": self.secret}
+        fields = {
+            "format": _FORMAT,
+            "hetccl": VERSION,
+            "door": asdict(self.door),
+            "secret": self.secret,
+        }
         if isinstance(place, Store):
             return place.set(_KEY, json.dumps(fields))
         _fields_at(place)  # Never overwrite some other file.
@@ -60,12 +65,17 @@ class Invitation(NamedTuple):
         """The invitation, or None if there is none yet."""
         if not (fields := _fields_at(place)):
             return None
-        if (version := fields["door"]["version"]) != VERSION:
+        if (version := fields.get("hetccl")) != VERSION:
             raise ValueError(
-                f"the world on {fields['door']['host']} runs hetccl {version}, but this process "
-                f"runs hetccl {VERSION}; install one version on all hosts"
+                f"the invitation is from hetccl {version}, but this process runs hetccl {VERSION}; "
+                "install one version on all hosts"
             )
-        return cls(Contact(**fields["door"]), fields["secret"])
+        try:
+            return cls(Contact(**fields["door"]), fields["secret"])
+        except (KeyError, TypeError):
+            raise ValueError(
+                f"the invitation in {place} has been changed; name another meeting place"
+            ) from None
 
 
 def _fields_at(place: MeetingPlace) -> dict[str, Any] | None:

@@ -19,6 +19,7 @@ from ..bootstrap.peer_store import PeerStore
 from ..c10d.creation import Started
 from ..c10d.process_group import Group
 from ..comm.job import Job, Place
+from ..common import exiting
 from ..common.constants import NAME
 from ..common.log import log
 from .agreement import Agreement, Terms, store_name
@@ -49,13 +50,14 @@ class Succession:
         self._pid = os.getpid()
         # What the next world takes over from the last.
         self._device = device_id
-        self._bound_device = device_id if device_id and device_id.index is not None else None
         self._pg_options: Any = None
         self._place: Place | None = None
         self._store: PeerStore | None = None
         # Where this world's invitation lies, and when to try again if it could not be put there.
         self._posted_at: MeetingPlace | None = None
         self._next_post = 0.0
+        # A control tree that ends without a goodbye would report this process's exit as a death.
+        exiting.at_the_end.append(self.close)
 
     @classmethod
     def of(cls, world: Group) -> Succession:
@@ -66,7 +68,8 @@ class Succession:
         job = world.job
         members = tuple(Member(door.rank, door) for door in job.contacts())
         roster = Roster(0, members, len(members), world.communicator.health.timeout)
-        succession = cls(job.door, roster, job.keep_door_open().close)
+        succession = cls(job.door, roster, job.release_door)
+        job.hold_door()
         world.dependents.append(succession)
         return succession
 
@@ -74,6 +77,7 @@ class Succession:
         """Does nothing, since the world itself tells the peers."""
 
     def close(self) -> None:
+        exiting.cancel(self.close)
         if os.getpid() == self._pid:
             self.agreement.close()
             self._drop_store()
@@ -96,7 +100,7 @@ class Succession:
 
     def replace(self, world: Group, terms: Terms) -> None:
         """Destroys the world and its groups, and starts the next. On an error, no world is left."""
-        self._device, self._bound_device = world.communicator.device, world.bound_device_id
+        self._device = world.communicator.device
         self._pg_options, self._place = world.pg_options, world.job.place
         world.dependents.remove(self)
         try:
@@ -152,7 +156,6 @@ class Succession:
             rank=group.rank,
             store=self._store,
             pg_options=started,
-            device_id=self._bound_device,
         )
         if not is_newcomer:
             sys.excepthook = hook

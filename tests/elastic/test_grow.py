@@ -20,7 +20,7 @@ from support.scenarios.regrouping import (
 
 from hetccl import elastic
 from hetccl.comm.job import Job
-from hetccl.errors import CallTimeoutError
+from hetccl.errors import CallTimeoutError, PeerError
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -133,6 +133,18 @@ def dies_while_growing(launch, place, victim):
 )
 def test_a_death_during_growth_costs_only_that_process(tmp_path, victim):
     results_without({victim}, dies_while_growing, layout("aabb"), tmp_path / "join.json", victim)
+
+
+def ends_early(rank, place, destroys):
+    assert not elastic.grow(place)
+    if rank == 0:
+        return dist.destroy_process_group() if destroys else None
+    return raised_by(PeerError, "rank 0 on .* left the group after 1 coll", dist.barrier).ranks
+
+
+@pytest.mark.parametrize("destroys", [True, pytest.param(False, marks=exhaustive)])
+def test_a_rank_that_has_invited_others_still_leaves_in_good_order(tmp_path, destroys):
+    assert run(ends_early, layout("ab"), tmp_path / "join.json", destroys) == [None, (0,)]
 
 
 def posts_over_a_users_file(rank, file):
