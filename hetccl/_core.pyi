@@ -5,7 +5,6 @@ the terms: channel.h has links and movers, guard.h has guards, and relay.h has r
 """
 
 from collections.abc import Callable, Hashable
-from socket import socket
 from typing import Any, NewType
 
 Link = NewType("Link", object)
@@ -106,15 +105,18 @@ def link_closed(link: Link, /) -> bool:
 def link_flushed(link: Link, /) -> bool:
     """Whether the link's mover, if it has one, has nothing left to send for this rank."""
 
-def pump_start(
-    link: Link, sockets: list[socket], is_inline: bool = False, is_bulk: bool = False, /
-) -> Pump:
-    """Starts moving a link's messages over TCP.
+def pump_start(link: Link, stripes: int, is_inline: bool = False, is_bulk: bool = False, /) -> Pump:
+    """Starts moving a link's messages over TCP. The sockets come from `pump_resume`.
 
-    With `is_inline`, the thread that waits moves the messages. With `is_bulk` they
-    give way to other links' messages.
+    With `is_inline`, the thread that waits moves the messages. With `is_bulk` they give way to
+    those of other links.
     """
 
+def pump_suspend(pump: Pump, index: int, /) -> int:
+    """This and the next two are a `Carrier`'s methods for one of the sockets; see csrc/pump.h."""
+
+def pump_resume(pump: Pump, index: int, fd: int, peer_received: int, /) -> None: ...
+def pump_end(pump: Pump, index: int, /) -> None: ...
 def pump_stop(pump: Pump, /) -> None: ...
 def relay_new(page: int, side: bool, keeps_awake: bool, owners: object, /) -> Relay:
     """Makes the RDMA proxy's view of the link whose counters are at `page`.

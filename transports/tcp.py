@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
 
 from hetccl import _core
 from hetccl.bootstrap.address import interfaces
+from hetccl.bootstrap.paths import paths_between
 from hetccl.bootstrap.peer_info import PeerInfo
 from hetccl.common.settings import number
 from hetccl.device.contract import Backend
@@ -43,30 +46,67 @@ class TcpTransport(Transport):
         return None
 
     def best_slot_bytes(self, one: PeerInfo, other: PeerInfo) -> int:
-        return _BYTES_A_SOCKET * min(one.sockets, other.sockets)
+        return _BYTES_A_SOCKET * _most_stripes(one, other)
 
     def connect(self, meeting: Meeting) -> Link:
         # The pump makes no stripe under 256 KiB, so small slots cannot use many sockets.
-        count = min(meeting.me.sockets, meeting.peer.sockets, max(1, meeting.slot_bytes >> 18))
-        sockets = [
-            meeting.resources.enter_context(each).socket for each in meeting.more_connections(count)
-        ]
-        memory = meeting.private_memory(PAGE + 2 * meeting.ring_bytes)
-        tx = Place(memory.address + PAGE)
-        # Without a spare core, pump threads would only take turns with the calling thread.
-        inline = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
-        link = Link(meeting, memory, tx, tx.plus(meeting.ring_bytes), mover=True, inline=inline)
-        for sock in sockets:
-            sock.setblocking(False)
-            if meeting.is_bulk:
-                self._mark_as_bulk(sock)
-        pump = _core.pump_start(link.core, sockets, inline, meeting.is_bulk)
-        meeting.resources.callback(_core.pump_stop, pump)
+        count = min(_most_stripes(meeting.me, meeting.peer), max(1, meeting.slot_bytes >> 18))
+        # Each stripe has a second connection, for its acknowledgements.
+        connections = meeting.more_connections(2 * count)
+        with ExitStack() as on_error:
+            for connection in connections:
+                on_error.enter_context(connection)
+            memory = meeting.private_memory(PAGE + 2 * meeting.ring_bytes)
+            tx = Place(memory.address + PAGE)
+            # Without a spare core, pump threads would only take turns with the calling thread.
+            inline = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
+            rx = tx.plus(meeting.ring_bytes)
+            link = Link(meeting, memory, tx, rx, mover=True, inline=inline)
+            pump = _core.pump_start(link.core, count, inline, meeting.is_bulk)
+            closing = on_error.pop_all()
+        dscp = self._bulk_dscp if meeting.is_bulk else None
+
+        @meeting.resources.callback
+        def stop() -> None:
+            # The mender must leave the pump alone before that stops, and the pump the sockets.
+            for connection in connections:
+                connection.line.end()
+            _core.pump_stop(pump)
+            closing.close()
+
+        for index, connection in enumerate(connections):
+            connection.hand_over(_PumpSocket(pump, index, dscp if index < count else None))
+        link.has_delivered = lambda: all(each.line.has_delivered() for each in connections)
+        if len(rails := connections[0].line.paths) > 1:
+            link.details = f"rails {' and '.join(map(str, rails))}"
         return link
 
-    def _mark_as_bulk(self, sock: socket.socket) -> None:
-        if sock.family == socket.AF_INET6:
-            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, self._bulk_dscp << 2)
-        else:
-            sock.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, self._bulk_dscp << 2)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, _BULK_PRIORITY)
+
+def _most_stripes(one: PeerInfo, other: PeerInfo) -> int:
+    """As many as the ranks have threads for, rounded up so that every rail gets as many."""
+    rails = len(paths_between(one, other))
+    each = -(-min(one.sockets, other.sockets) // rails)
+    return min(each, max(1, _core.MAX_SOCKETS // rails)) * min(rails, _core.MAX_SOCKETS)
+
+
+class _PumpSocket(NamedTuple):
+    """One of a pump's sockets, as the carrier of a connection. Bulk traffic has a `dscp`."""
+
+    pump: _core.Pump
+    number: int
+    dscp: int | None
+
+    def suspend(self) -> int:
+        return _core.pump_suspend(self.pump, self.number)
+
+    def resume(self, sock: socket.socket, peer_received: int) -> None:
+        if self.dscp is not None:
+            if sock.family == socket.AF_INET6:
+                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, self.dscp << 2)
+            else:
+                sock.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, self.dscp << 2)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, _BULK_PRIORITY)
+        _core.pump_resume(self.pump, self.number, sock.fileno(), peer_received)
+
+    def end(self) -> None:
+        _core.pump_end(self.pump, self.number)

@@ -7,13 +7,16 @@ import os
 import secrets
 import socket
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 
 from ..common import nccl_settings, settings
 
-_SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
+_SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8913, 0x8915, 0x891B
+# A link has at most this many sockets.
+_MOST_INTERFACES = 16
 _IFF_RUNNING = 0x40
 _PROBE_SECONDS = 0.5
 
@@ -46,7 +49,7 @@ def process_identity() -> str:
     return _process_names.setdefault(os.getpid(), secrets.token_hex(8))
 
 
-def has_gone(address: str, port: int, network: str) -> bool:
+def refuses(address: str, port: int, network: str) -> bool:
     """Whether a rank's listener now refuses connections. Any doubt gives False."""
     # Another namespace's loopback address cannot be tested from here.
     if ip_address(address).is_loopback and network != network_identity():
@@ -62,11 +65,11 @@ def interfaces() -> list[str]:
     return [name for _, name in socket.if_nameindex()]
 
 
-def interface_among(listed: str, usual: str = "") -> str:
-    """The best of the interfaces that a list selects. The list is written as for NCCL.
+def interfaces_among(listed: str, usual: str = "") -> list[str]:
+    """The interfaces that a list selects, the best first. The list is written as for NCCL.
 
-    Loopback comes last. Before the others come those that the list names in full, and then the one
-    whose address is `usual`. Raises ValueError if none is running and has an address.
+    The best are those that the list names in full, and then the one whose address is `usual`.
+    Loopback counts only if there is no other. Raises ValueError if none is running with an address.
     """
     names = interfaces()
     try:
@@ -86,7 +89,8 @@ def interface_among(listed: str, usual: str = "") -> str:
             ranked.append(((ip_address(own).is_loopback, name not in in_full, own != usual), name))
     if not ranked:
         raise ValueError(f"{listed!r} selects no running interface that has an address")
-    return min(ranked, key=lambda entry: entry[0])[1]
+    ranked.sort(key=lambda entry: entry[0])
+    return [ranked[0][1], *(name for (is_loopback, _, _), name in ranked[1:] if not is_loopback)]
 
 
 def _is_running(name: str) -> bool:
@@ -95,24 +99,37 @@ def _is_running(name: str) -> bool:
     return bool(struct.unpack_from("H", reply, 16)[0] & _IFF_RUNNING)
 
 
-def chosen_interface(usual: str = "") -> str:
-    """The interface that HETCCL_SOCKET_IFNAME selects, or "" if that is unset."""
+def chosen_interfaces(usual: str = "") -> list[str]:
+    """The interfaces that HETCCL_SOCKET_IFNAME selects, or none if that is unset."""
     if (given := settings.text("SOCKET_IFNAME")) in interfaces():
-        return given
-    return settings.parsed("SOCKET_IFNAME", lambda listed: interface_among(listed, usual), "")
+        return [given]
+    return settings.parsed("SOCKET_IFNAME", lambda listed: interfaces_among(listed, usual), [])
 
 
 def address_of_interface(name: str) -> str:
+    return _address_and_prefix(name)[0]
+
+
+def addresses_of(names: Sequence[str]) -> list[tuple[str, int]]:
+    """The interfaces' addresses and prefix lengths, as far as they have the first's IP version."""
+    found = list(dict(map(_address_and_prefix, names)).items())
+    return [each for each in found if (":" in each[0]) == (":" in found[0][0])][:_MOST_INTERFACES]
+
+
+def _address_and_prefix(name: str) -> tuple[str, int]:
     """An interface's IPv4 address, or else its first IPv6 address that is not link-local."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
-        request = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-        return socket.inet_ntoa(request[20:24])
+        own, mask = (
+            fcntl.ioctl(probe, request, struct.pack("40s", name.encode()))[20:24]
+            for request in (_SIOCGIFADDR, _SIOCGIFNETMASK)
+        )
+        return socket.inet_ntoa(own), int.from_bytes(mask, "big").bit_count()
     with suppress(FileNotFoundError):
         for line in Path("/proc/net/if_inet6").read_text().splitlines():
-            digits, *_, interface = line.split()
+            digits, _, prefix, *_, interface = line.split()
             address = IPv6Address(int(digits, 16))
             if interface == name and not address.is_link_local:
-                return str(address)
+                return str(address), int(prefix, 16)
     raise ValueError(f"{name!r} has no address; name another interface in HETCCL_SOCKET_IFNAME")
 
 

@@ -34,7 +34,8 @@ def prove(connection: Connection, key: bytes) -> None:
     mine = secrets.token_bytes(_NONCE_BYTES)
     try:
         nonces = mine + connection.read(_NONCE_BYTES)
-        connection.socket.sendall(mine + _proof(key, nonces, by_dialer=True), socket.MSG_NOSIGNAL)
+        proof = _proof(key, nonces, by_dialer=True)
+        connection.plain_socket.sendall(mine + proof, socket.MSG_NOSIGNAL)
         answer = connection.read(_PROOF_BYTES)
     except ConnectionError:
         raise Dropped("it hung up, as it does on a rank that has another secret") from None

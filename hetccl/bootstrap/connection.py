@@ -11,14 +11,16 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 Message = dict[str, Any]
+PlainSocket = socket.socket
 
 MAX_MESSAGE_BYTES = 1 << 20
 _LENGTH = struct.Struct("!I")
-_SLICE_SECONDS = 0.1
+SLICE_SECONDS = 0.1
 
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -82,52 +84,102 @@ def _checked_length(header: bytes | bytearray) -> int:
     return length
 
 
+class Carrier(Protocol):
+    """What moves the bytes of a connection that heals, on whichever socket that has.
+
+    A carrier never closes the socket. It takes an error there only as a reason to wait for one of
+    these calls. The first two may raise ConnectionError, which ends the connection.
+    """
+
+    def suspend(self) -> int:
+        """Stops using the socket, and returns how many bytes this end has received in all."""
+
+    def resume(self, sock: socket.socket, peer_received: int) -> None:
+        """Goes on with a non-blocking socket, and sends from byte `peer_received` on.
+
+        The first call gives the first socket.
+        """
+
+    def end(self) -> None:
+        """The peer has closed the connection, or gone. The last socket can still be read."""
+
+
+class Bytes(Protocol):
+    """The methods of a socket that a connection needs. `recv` times out after SLICE_SECONDS."""
+
+    def sendall(self, data: bytes, /) -> None: ...
+
+    def recv(self, count: int, /) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
 class Connection:
     """A socket that carries JSON messages and, if it is a Unix socket, file descriptors.
+
+    Over TCP, ranks get a `HealingConnection` instead of a plain socket.
 
     A read gives up after `timeout` seconds. While it waits it keeps calling `check`, which the
     owner can set to a function that raises when the group has failed.
     """
 
-    def __init__(self, sock: socket.socket, timeout: float) -> None:
-        self.socket = own(sock)
-        self.timeout = timeout
+    def __init__(self, sock: Bytes, timeout: float) -> None:
+        self.socket, self.timeout = sock, timeout
         self.check: Callable[[], None] = lambda: None
-        if sock.family != socket.AF_UNIX:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # Keep-alives stop a firewall from forgetting an idle connection. Their limits are
-            # generous, so that only the group's timeout gives up on a silent peer.
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
-                sock.setsockopt(socket.IPPROTO_TCP, option, 120)
-        sock.settimeout(_SLICE_SECONDS)
+        # Set by a listener's handler that goes on using the connection after it has returned.
+        self.is_kept = False
+        if isinstance(sock, socket.socket):
+            _prepare(own(sock))
 
     def __enter__(self) -> Connection:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.socket.close()
+
+    def hang_up(self) -> None:
+        """Ends the connection, and any other thread's read of it. `close` must still follow."""
+        with suppress(OSError):
+            self.plain_socket.shutdown(socket.SHUT_RDWR)
+
+    @property
+    def plain_socket(self) -> PlainSocket:
+        assert isinstance(self.socket, socket.socket)
+        return self.socket
 
     def peer_pid(self) -> int:
         """The ID of the process at a Unix socket's other end, or 0 if this one cannot see it."""
-        credentials = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4)
+        credentials = self.plain_socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4)
         return int.from_bytes(credentials, sys.byteorder)
 
-    def twin(self) -> socket.socket:
-        """A duplicate of the socket, which stays open after this object has been closed."""
-        return own(self.socket.dup())
+    def twin(self) -> PlainSocket:
+        """A duplicate of a Unix socket, which stays open after this object has been closed."""
+        return own(self.plain_socket.dup())
 
     def send(self, **message: Any) -> None:
         self.socket.sendall(encode(message))
+
+    def write(self, data: bytes, gives_up: Callable[[], object]) -> None:
+        """Writes raw bytes, for as long as that takes or until `gives_up()`."""
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self.plain_socket.send(rest) :]
+            except TimeoutError:
+                if gives_up():
+                    return
 
     def receive(self) -> Message:
         return _parse(self.read(_checked_length(self.read(_LENGTH.size))))
 
     def send_descriptor(self, fd: int) -> None:
-        socket.send_fds(self.socket, [b"\0"], [fd])
+        socket.send_fds(self.plain_socket, [b"\0"], [fd])
 
     def receive_descriptor(self) -> int:
-        data, fds, _, _ = self._patiently(lambda: socket.recv_fds(self.socket, 1, 1))
+        data, fds, _, _ = self._patiently(lambda: socket.recv_fds(self.plain_socket, 1, 1))
         if not fds:
             # The kernel drops a descriptor if the process has too many open files.
             if data:
@@ -156,3 +208,13 @@ class Connection:
                 self.check()
                 if time.monotonic() > deadline:
                     raise
+
+
+def _prepare(sock: socket.socket) -> None:
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Keep-alives stop a firewall from forgetting an idle connection.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
+            sock.setsockopt(socket.IPPROTO_TCP, option, 120)
+    sock.settimeout(SLICE_SECONDS)

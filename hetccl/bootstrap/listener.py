@@ -8,18 +8,22 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from ..common.repairs import Repairs
+from ..common.constants import VERSION
+from .address import network_identity
 from .auth import Challenge, Dropped, key_of, prove
 from .connection import Connection, Message, own
-from .peer_info import Contact
+from .line_socket import HealingConnection, LineSocket
+from .mender import Mender
+from .paths import Path, connect
+from .peer_info import Contact, Interface
 
 Handler = Callable[[Connection, Message], None]
 
-_CONNECT_SECONDS = _HELLO_SECONDS = 30.0
+_HELLO_SECONDS = 30.0
 _DIALS = 4
 # A caller that has not yet proved the secret costs a file descriptor but no thread. When this many
 # are waiting, the oldest is dropped once it has had _CROWDED_SECONDS.
@@ -37,17 +41,35 @@ class Listener:
     A caller's first message, the "hello", names the handler that it wants in its "to" field.
     """
 
-    def __init__(self, address: str, second_address: str = "") -> None:
-        """With a `second_address`, it also listens there, on `second_port`."""
+    def __init__(
+        self,
+        address: str,
+        second_address: str = "",
+        rank: int = -1,
+        chosen: Sequence[tuple[str, int]] = (),
+    ) -> None:
+        """With a `second_address`, it also listens there, on `second_port`.
+
+        `chosen` has the addresses and prefix lengths of the interfaces that the user chose, if any.
+        """
         self.address, self.local_name = address, f"hetccl-{secrets.token_hex(12)}"
         # The listening sockets, each with its address and port. The Unix socket has neither.
         self._servers = {_server(f"\0{self.local_name}", socket.AF_UNIX): ("", 0)}
         self.port = self._listen_on(address)
         self.second_address = second_address
         self.second_port = self._listen_on(second_address) if second_address else 0
+        interfaces = tuple(
+            Interface(each, self.port if each == address else self._listen_on(each), prefix)
+            for each, prefix in chosen
+        )
+        self.contact = Contact(
+            rank, VERSION, socket.gethostname(), network_identity(), address, self.port,
+            self.local_name, interfaces=interfaces,
+        )  # fmt: skip
         self._secret = b""
+        self.mender = Mender(self.contact, self._authenticate, self._answer_line)
         # The repairs of the job's connections that belong to no link.
-        self.repairs = Repairs()
+        self.repairs = self.mender.repairs
         # The handlers, by the name that a hello gives. Each call of a handler gets its own thread.
         self.handlers: dict[str, Handler] = {}
         # Called when the process has no file descriptor left for a caller, so that the job can fail
@@ -61,6 +83,7 @@ class Listener:
     def open(self, secret: bytes) -> None:
         """Starts accepting callers that know `secret`."""
         self._secret = secret
+        self.mender.start()
         self._thread.start()
 
     def dial(
@@ -73,15 +96,40 @@ class Listener:
     ) -> Connection:
         """Opens an authenticated connection to `peer`, and sends `hello`.
 
-        `local` chooses the peer's Unix socket over TCP. The dial is tried several times, since a
+        `local` chooses the peer's Unix socket over TCP. That dial is tried several times, since a
         crowded listener may drop a genuine caller.
         """
+        if not local and peer.local_name != self.local_name:
+            return self.dial_tcp(peer, None, timeout, check, **hello)
         for _ in range(_DIALS - 1):
             with suppress(Dropped):
-                return self._dial(peer, local, timeout, check, hello)
-        return self._dial(peer, local, timeout, check, hello)
+                return self._dial_locally(peer, timeout, check, hello)
+        return self._dial_locally(peer, timeout, check, hello)
+
+    def dial_tcp(
+        self,
+        peer: Contact,
+        rail: int | None,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+        **hello: Any,
+    ) -> HealingConnection:
+        """Like `dial`. It tries until the timeout, and asks the peer to dial if it cannot.
+
+        With a `rail`, the connection uses that one of the ranks' rails whenever it works.
+        """
+        connection = HealingConnection(self.mender.open(peer, rail, timeout, check, hello), timeout)
+        connection.check = check
+        return connection
+
+    def try_address(self, peer: Contact, seconds: float) -> None:
+        """Raises OSError unless one dial reaches `peer` at its `address`."""
+        sock, path = connect([Path("", peer.address, peer.port)], seconds, lambda: None)
+        with Connection(sock, seconds) as connection:
+            self._authenticate(connection, peer, path)
 
     def close(self) -> None:
+        self.mender.say_goodbye()
         self._closed = True
         for server in self._servers:
             with suppress(OSError):
@@ -90,6 +138,7 @@ class Listener:
             self._thread.join()
         for sock in (*self._servers, *(each.socket for each in self._unproven.values())):
             sock.close()
+        self.mender.close()
 
     def _listen_on(self, address: str) -> int:
         server = _server((address, 0), socket.AF_INET6 if ":" in address else socket.AF_INET)
@@ -97,21 +146,18 @@ class Listener:
         self._servers[server] = address, port
         return port
 
-    def _dial(
-        self, peer: Contact, local: bool, timeout: float, check: Callable[[], None], hello: Message
+    def _authenticate(self, connection: Connection, peer: Contact, path: Path) -> None:
+        prove(connection, key_of(self._secret, path.address, path.port, peer.local_name))
+
+    def _dial_locally(
+        self, peer: Contact, timeout: float, check: Callable[[], None], hello: Message
     ) -> Connection:
         with ExitStack() as on_error:
-            if local:
-                sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
-                sock.connect(f"\0{peer.local_name}")
-            else:
-                limit = min(timeout, _CONNECT_SECONDS)
-                sock = socket.create_connection((peer.address, peer.port), limit)
-                on_error.enter_context(sock)
+            sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
+            sock.connect(f"\0{peer.local_name}")
             connection = Connection(sock, timeout)
             connection.check = check
-            place = ("", 0) if local else (peer.address, peer.port)
-            prove(connection, key_of(self._secret, *place, peer.local_name))
+            self._authenticate(connection, peer, Path("", "", 0))
             connection.send(**hello)
             on_error.pop_all()
         return connection
@@ -162,12 +208,20 @@ class Listener:
         except OSError:
             self._unproven.pop(fd).socket.close()
 
-    def _answer(self, connection: Connection) -> None:
-        with connection:
-            try:
-                hello = connection.receive()
-                if handler := self.handlers.get(hello["to"]):
-                    handler(connection, hello)
-            except OSError as error:
-                if error.errno == errno.EMFILE:
-                    self.on_error(error)
+    def _answer_line(self, sock: LineSocket, hello: Message) -> None:
+        given = HealingConnection(sock, _HELLO_SECONDS), hello
+        threading.Thread(target=self._answer, args=given, daemon=True).start()
+
+    def _answer(self, connection: Connection, hello: Message | None = None) -> None:
+        try:
+            hello = hello or connection.receive()
+            if hello["to"] == "line":
+                self.mender.answer(connection, hello)
+            elif handler := self.handlers.get(hello["to"]):
+                handler(connection, hello)
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                self.on_error(error)
+        finally:
+            if not connection.is_kept:
+                connection.close()

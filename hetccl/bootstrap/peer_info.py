@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from ipaddress import ip_network
 from typing import Any, NamedTuple
 
 from ..planner.topology import FabricKind
@@ -39,6 +40,18 @@ class Stated(NamedTuple):
     states_rails: bool = False
 
 
+class Interface(NamedTuple):
+    """An address and port on which a rank listens, and the length of the address's subnet mask."""
+
+    address: str
+    port: int
+    prefix: int = 0
+
+    @property
+    def subnet(self) -> str:
+        return str(ip_network((self.address, self.prefix), strict=False))
+
+
 @dataclass(frozen=True)
 class Contact:
     """Where a rank listens. Ranks exchange this first, so that they can connect to each other."""
@@ -50,6 +63,16 @@ class Contact:
     address: str
     port: int
     local_name: str  # the name of the rank's Unix socket
+    # All that the rank uses for TCP, if it was told which. `address` is then the first one's.
+    interfaces: tuple[Interface, ...] = field(default=(), kw_only=True)
+
+    @staticmethod
+    def read(given: dict[str, Any]) -> Contact:
+        return Contact(**_with_interfaces(given))
+
+    def as_json(self) -> dict[str, Any]:
+        """The contact's own fields, without those of a subclass."""
+        return {each.name: getattr(self, each.name) for each in fields(Contact)}
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.host}"
@@ -98,10 +121,15 @@ class PeerInfo(Contact):
     process: str = ""
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> PeerInfo:
-        stated = Stated(*fields["stated"])
-        stated = stated._replace(nics=tuple(Nic(*nic) for nic in stated.nics))
-        return cls(**{**fields, "stated": stated._replace(shape=tuple(stated.shape))})
+    def from_json(cls, given: dict[str, Any]) -> PeerInfo:
+        stated = Stated(*given["stated"])
+        nics = tuple(Nic(*nic) for nic in stated.nics)
+        stated = stated._replace(nics=nics, shape=tuple(stated.shape))
+        return cls(**{**_with_interfaces(given), "stated": stated})
+
+
+def _with_interfaces(given: dict[str, Any]) -> dict[str, Any]:
+    return {**given, "interfaces": tuple(Interface(*each) for each in given["interfaces"])}
 
 
 def require_same(

@@ -6,12 +6,10 @@ It then opens its device, and exchanges peer info with all ranks through the sto
 
 from __future__ import annotations
 
-import json
 import os
 import platform
 import resource
 import socket
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -26,20 +24,17 @@ from ..bootstrap.generation import Generation
 from ..bootstrap.listener import Listener
 from ..bootstrap.peer_info import Contact, PeerInfo
 from ..bootstrap.rendezvous import Rendezvous, store_host
-from ..common.constants import VERSION
 from ..common.failure import Failure
 from ..common.log import show_info
 from ..common.settings import Settings
 from ..device.contract import DeviceBackend
 from ..discovery import hidden_devices, site_interface
-from ..discovery.domains import check_addresses, reconcile, require_one_topology_file
+from ..discovery.domains import reconcile, require_one_topology_file
 from ..discovery.locality import Locality
 from ..errors import PeerError
 from ..fault.control_plane import ControlPlane, Groups
-from ..fault.tree import neighbours_of
 from ..link import selection
-
-_PROBE_SECONDS = 0.5
+from .first_contact import FirstContact
 
 
 class Startup:
@@ -59,11 +54,7 @@ class Startup:
         self._generation, self._ranks, self._rank, self._timeout = generation, ranks, rank, timeout
         self._resources = resources
         self._rendezvous = Rendezvous(generation.store, ranks, rank, timeout, self._check)
-        index = ranks.index(rank)
-        self._neighbours = [ranks[at] for at in neighbours_of(index, len(ranks))]
-        self._parent = self._neighbours[0] if index else None
-        self._next_probe = time.monotonic() + _PROBE_SECONDS
-        self._joined = False
+        self._first_contact: FirstContact | None = None
         # The address that NCCL_SOCKET_IFNAME selects, if no setting of hetccl's overrides that.
         self._named = ""
 
@@ -81,6 +72,8 @@ class Startup:
             # The rendezvous refers back to this object. That cycle would keep the store alive, and
             # its port in use.
             del self._rendezvous
+            if self._first_contact:
+                self._first_contact.close()
         mine = peer_infos[self._ranks.index(self._rank)]
         if mine.local_name != self.listener.local_name:
             raise ValueError(
@@ -93,6 +86,7 @@ class Startup:
         peer_infos = site_interface.settle(peer_infos, mine, self._named, self.listener, exchange)
         peer_infos = hidden_devices.try_mapping(peer_infos, mine, self.backend, exchange)
         peer_infos = reconcile(peer_infos)
+        self.listener.mender.me = peer_infos[self._ranks.index(self._rank)]
         self.control.meet(peer_infos)
         return peer_infos
 
@@ -119,84 +113,37 @@ class Startup:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.listener = listener = self._listener(usual)
         self._resources.callback(listener.close)
-        me = Contact(
-            rank=self._rank,
-            version=VERSION,
-            host=socket.gethostname(),
-            network=address.network_identity(),
-            address=listener.address,
-            port=listener.port,
-            local_name=listener.local_name,
-        )
-        self.control = ControlPlane(me, listener, groups)
+        self.control = ControlPlane(listener.contact, listener, groups)
         self._resources.callback(self.control.close)
-        self._joined = True
         listener.open((settings.secret + self._generation.secret).encode())
-        self._generation.store.set(f"contact/{self._rank}", json.dumps(asdict(me)))
-        if self._parent is not None:
-            self._attach(me, self._rendezvous.read(f"contact/{self._parent}"))
-        return me
+        first = FirstContact(self._generation.store, self._ranks, listener, self.control.tree)
+        self._first_contact = first
+        if first.parent is not None:
+            first.attach(self._rendezvous.read(f"contact/{first.parent}"), self._timeout)
+        return listener.contact
 
     def _listener(self, usual: str) -> Listener:
         """Opens the listener. `usual` is the local address that reaches the store."""
-        if self._locality.interface:
-            return Listener(address.address_of_interface(self._locality.interface))
+        if chosen := address.addresses_of(self._locality.interfaces):
+            return Listener(chosen[0][0], rank=self._rank, chosen=chosen)
         self._named = named = site_interface.named_address(usual)
         if not named or named == usual or ip_address(named).is_loopback:
-            return Listener(usual)
+            return Listener(usual, rank=self._rank)
         # The store's own host may know itself by a loopback address, which is no fall-back.
-        return Listener(named) if ip_address(usual).is_loopback else Listener(usual, named)
-
-    def _attach(self, me: Contact, found: dict[str, Any]) -> None:
-        # Different versions could make plans that do not fit together. Every version must keep the
-        # three fields read here, so that it can report the difference.
-        if found["version"] != me.version:
-            raise ValueError(
-                f"rank {found['rank']} on {found['host']} runs hetccl {found['version']}, but {me} "
-                f"runs hetccl {me.version}; install one version on all ranks"
-            )
-        parent = Contact(**found)
-        check_addresses([parent, me])
-        try:
-            self.control.tree.attach(parent, self._timeout)
-        except OSError as error:
-            # Some interfaces, such as docker0, have the same address on every host.
-            dialed_itself = parent.address == me.address and parent.network != me.network
-            if isinstance(error, ConnectionRefusedError) and not dialed_itself:
-                cause = (
-                    f"{parent} died at start-up, or a firewall keeps {me} from {parent.address} "
-                    f"port {parent.port}"
-                )
-                raise Failure.of(PeerError, cause, [parent.rank]).raised() from None
-            cause = (
-                f"{me} cannot reach {parent} at {parent.address} port {parent.port}: {error}; "
-                "check HETCCL_SOCKET_IFNAME and HETCCL_SECRET on both, and the firewall"
-            )
-            raise Failure.of(PeerError, cause, [parent.rank, me.rank]).raised() from None
+        if ip_address(usual).is_loopback:
+            return Listener(named, rank=self._rank)
+        return Listener(usual, named, self._rank)
 
     def _check(self) -> None:
         """Raises if a rank has died. The rendezvous calls this while it waits."""
-        if not self._joined:
+        if not self._first_contact:
             return
-        self._probe_children()
         for notice in self.control.tree.notices():
             if notice["type"] == "died":
                 cause = (
                     f"rank {notice['rank']} on {notice['host']} died; its own output may say why"
                 )
                 raise Failure.of(PeerError, cause, [notice["rank"]]).raised()
-
-    def _probe_children(self) -> None:
-        """Looks for children that died before they could connect, as no connection shows that."""
-        store, tree = self._generation.store, self.control.tree
-        if time.monotonic() < self._next_probe:
-            return
-        for rank in set(self._neighbours) - tree.ever_joined - {self._parent}:
-            if store.check([f"contact/{rank}"]):
-                child = json.loads(store.get(f"contact/{rank}"))
-                if address.has_gone(child["address"], child["port"], child["network"]):
-                    tree.announce({"type": "died", "rank": rank, "host": child["host"]})
-        self._next_probe = time.monotonic() + _PROBE_SECONDS
 
     def _peer_info(self, me: Contact, device_id: torch.device | None) -> PeerInfo:
         settings = self.settings
@@ -211,7 +158,7 @@ class Startup:
         self.backend = backend
         device = backend if isinstance(backend, DeviceBackend) else None
         return PeerInfo(
-            **asdict(me),
+            **me.as_json(),
             machine=address.machine_identity(),
             process=address.process_identity(),
             cores=len(os.sched_getaffinity(0)),

@@ -44,6 +44,13 @@ void pacer_remove(Outlet *outlet) {
     pthread_mutex_unlock(&lock);
 }
 
+void pacer_move(Outlet *outlet, int socket) {
+    pthread_mutex_lock(&lock);
+    outlet->socket = socket;
+    outlet->delivered = outlet->written;
+    pthread_mutex_unlock(&lock);
+}
+
 void pacer_forget_all(void) {
     pthread_mutex_init(&lock, NULL);
     outlets = NULL;

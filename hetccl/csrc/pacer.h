@@ -23,6 +23,8 @@ typedef struct Outlet {
 
 void pacer_add(Outlet *outlet);
 void pacer_remove(Outlet *outlet);
+/* Gives an outlet a new socket, which holds nothing yet. */
+void pacer_move(Outlet *outlet, int socket);
 void pacer_forget_all(void);
 
 /* How many of `wanted` bytes a bulk outlet may write now. */

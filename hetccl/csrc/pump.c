@@ -3,43 +3,12 @@
 #include <errno.h>
 #include <poll.h>
 #include <sched.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
-#include "pacer.h"
-
-enum { MIN_STRIPE_BYTES = 256 << 10 };
-
-/* The header that precedes each stripe on the wire. */
-typedef struct {
-    Descriptor descriptor;
-    uint32_t number, unused;
-} Frame;
-
-/* What a flow did on its turn, or else what it is waiting for. */
-typedef enum {
-    MOVED,
-    BLOCKED, /* until the socket is ready */
-    POLLING, /* until a counter moves, which wakes no thread */
-    PACED,   /* until the pacer allows more */
-    IDLE,    /* until the doorbell rings */
-} State;
-
-/* A flow is one socket of one link, in one direction. */
-typedef struct Flow {
-    struct Flow *next;
-    Pump *pump;
-    int socket, stripe;
-    /* bytes of the current frame and stripe that have been sent or received */
-    Frame frame;
-    size_t moved; /* bytes of the frame and its stripe */
-    uint32_t cursor;
-    bool sending, admitted, blocked, ended;
-} Flow;
+#include "flow.h"
 
 /* A pump thread. It serves one direction of the k-th socket of every link in the process. */
 typedef struct {
@@ -52,198 +21,21 @@ typedef struct {
     bool started, stopping, sends;
 } Mover;
 
-enum { SEND, RECEIVE };
-
-/* The state of one link's sockets. */
-struct Pump {
-    Pump *next;
-    Link *link;
-    int sockets;
-    pthread_mutex_t lock;
-    int stripes_done[2][RING_SLOTS];
-    uint32_t stripes_admitted[RING_SLOTS]; /* for each slot, a bit for each stripe */
-    atomic_int open_receivers;
-    Flow flows[2][MAX_SOCKETS];
-    Outlet outlets[MAX_SOCKETS];
-};
-
 /* Held while a pump starts or stops. The pump threads never take this lock. */
 static pthread_mutex_t movers_lock = PTHREAD_MUTEX_INITIALIZER;
 static Mover movers[2][MAX_SOCKETS];
 static Pump *pumps;
 
-static int stripes_of(const Pump *pump, const Descriptor *descriptor) {
-    uint32_t stripes = descriptor->length / MIN_STRIPE_BYTES;
-    return stripes < 1 ? 1 : stripes < (uint32_t)pump->sockets ? (int)stripes : pump->sockets;
+void pump_wake_sender(int stripe) { eventfd_write(movers[SEND][stripe].doorbell, 1); }
+
+static void watch(SocketUse *socket, short events, struct pollfd *watched, nfds_t *count) {
+    socket->watched = *count;
+    watched[(*count)++] = (struct pollfd){socket->fd, events, 0};
 }
 
-/* The part of the message that remains of this flow's stripe, once `done` bytes have moved. */
-static struct iovec stripe_rest(const Flow *flow, const char *message, size_t done) {
-    size_t length = flow->frame.descriptor.length;
-    size_t stripes = (size_t)stripes_of(flow->pump, &flow->frame.descriptor);
-    size_t stripe = (size_t)flow->stripe;
-    size_t start = length * stripe / stripes + done, end = length * (stripe + 1) / stripes;
-    return (struct iovec){(char *)message + start, end - start};
-}
-
-/* Counts a finished stripe, and advances the counter past each message whose stripes are all
- * done. */
-static void finish_stripe(Flow *flow, int direction, Ring *ring, Counter *counter) {
-    Pump *pump = flow->pump;
-    int *done = pump->stripes_done[direction];
-    pthread_mutex_lock(&pump->lock);
-    done[flow->frame.number % RING_SLOTS]++;
-    for (uint32_t next = counter->value; done[next % RING_SLOTS]; next++) {
-        if (done[next % RING_SLOTS] < stripes_of(pump, ring_descriptor(ring, next))) break;
-        done[next % RING_SLOTS] = 0;
-        if (direction == RECEIVE) pump->stripes_admitted[next % RING_SLOTS] = 0;
-        counter_set(counter, next + 1);
-    }
-    pthread_mutex_unlock(&pump->lock);
-    flow->moved = 0;
-}
-
-/* Finds the next filled message that has a stripe for this flow. */
-static bool next_message(Flow *flow) {
-    Pump *pump = flow->pump;
-    Ring *ring = pump->link->tx;
-    /* The lock stops `drained` from advancing, so the rank cannot reuse these descriptors. */
-    pthread_mutex_lock(&pump->lock);
-    uint32_t drained = ring->drained.value, filled = ring->filled.value;
-    if (flow->cursor - drained > RING_SLOTS) flow->cursor = drained;
-    while (!flow->sending && !reached(flow->cursor, filled)) {
-        flow->frame = (Frame){*ring_descriptor(ring, flow->cursor), flow->cursor, 0};
-        flow->sending = flow->stripe < stripes_of(pump, &flow->frame.descriptor);
-        flow->cursor++;
-    }
-    pthread_mutex_unlock(&pump->lock);
-    if (flow->sending && !flow->stripe)
-        for (int stripe = 1; stripe < stripes_of(pump, &flow->frame.descriptor); stripe++)
-            eventfd_write(movers[SEND][stripe].doorbell, 1);
-    return flow->sending;
-}
-
-static State end_flow(Flow *flow, int direction) {
-    flow->ended = true;
-    if (direction == RECEIVE && !--flow->pump->open_receivers) {
-        /* The peer may read the last stripe and close before the sending thread has counted that
-         * stripe. Let the count catch up, or the rank would think the message was lost. */
-        pump_settle(flow->pump);
-        link_page_close(flow->pump->link->page, flow->pump->link->rx);
-    }
-    return IDLE;
-}
-
-static State after_io(Flow *flow, int direction, ssize_t result) {
-    if (result > 0) {
-        flow->moved += (size_t)result;
-        return MOVED;
-    }
-    return result < 0 && (errno == EAGAIN || errno == EINTR) ? BLOCKED : end_flow(flow, direction);
-}
-
-static State send_some(Flow *flow) {
-    Link *link = flow->pump->link;
-    if (!flow->sending && !next_message(flow))
-        return !flow->stripe && flow->cursor != link->sent ? POLLING : IDLE;
-    size_t framed = flow->moved < sizeof(Frame) ? flow->moved : sizeof(Frame);
-    const char *body = link->lent[flow->frame.number % RING_SLOTS];
-    if (!body) body = link_slot(link, link->tx_slots, flow->frame.number);
-    struct iovec parts[2] = {
-        {(char *)&flow->frame + framed, sizeof(Frame) - framed},
-        stripe_rest(flow, body, flow->moved - framed),
-    };
-    size_t left = parts[0].iov_len + parts[1].iov_len;
-    Outlet *outlet = &flow->pump->outlets[flow->stripe];
-    if (outlet->is_bulk && parts[1].iov_len) {
-        parts[1].iov_len = pacer_allowance(outlet, parts[1].iov_len);
-        if (!parts[1].iov_len) return PACED;
-    }
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
-    ssize_t result = sendmsg(flow->socket, &message, MSG_NOSIGNAL);
-    if (result > 0) pacer_count(outlet, (size_t)result);
-    State state = after_io(flow, SEND, result);
-    if (state == MOVED && (size_t)result == left) {
-        flow->sending = false;
-        finish_stripe(flow, SEND, link->tx, &link->tx->drained);
-    }
-    return state;
-}
-
-/* Checks a frame from the peer. Every message has a first stripe, so the first socket must see
- * every message number in turn. */
-static bool frame_is_plausible(Flow *flow) {
-    const Frame *frame = &flow->frame;
-    Link *link = flow->pump->link;
-    return frame->descriptor.length <= link->slot_bytes &&
-           flow->stripe < stripes_of(flow->pump, &frame->descriptor) &&
-           reached(frame->number, link->rx->filled.value) &&
-           (flow->stripe || frame->number == flow->cursor++);
-}
-
-/* Accepts a stripe unless it is repeated, late, or disagrees with the descriptor of the message's
- * other stripes. Such a stripe would leave a hole in the message, or overwrite a slot that is being
- * read. */
-static bool admit_stripe(Flow *flow) {
-    Pump *pump = flow->pump;
-    const Frame *frame = &flow->frame;
-    Ring *ring = pump->link->rx;
-    Descriptor *descriptor = ring_descriptor(ring, frame->number);
-    uint32_t *admitted = &pump->stripes_admitted[frame->number % RING_SLOTS];
-    uint32_t own = UINT32_C(1) << flow->stripe;
-    pthread_mutex_lock(&pump->lock);
-    if (frame->number - ring->filled.value < RING_SLOTS && !(*admitted & own)) {
-        if (!*admitted) *descriptor = frame->descriptor;
-        flow->admitted = !memcmp(descriptor, &frame->descriptor, sizeof *descriptor);
-        *admitted |= own;
-    }
-    pthread_mutex_unlock(&pump->lock);
-    return flow->admitted;
-}
-
-static State refuse(Link *link) {
-    link_page_fail(link->page);
-    return MOVED;
-}
-
-static State receive_some(Flow *flow) {
-    Link *link = flow->pump->link;
-    const Frame *frame = &flow->frame;
-    if (flow->moved < sizeof(Frame)) {
-        char *rest = (char *)frame + flow->moved;
-        State state =
-            after_io(flow, RECEIVE, recv(flow->socket, rest, sizeof(Frame) - flow->moved, 0));
-        if (flow->moved < sizeof(Frame)) return state;
-        if (!frame_is_plausible(flow)) return refuse(link);
-    }
-    if (!flow->admitted) {
-        if (!reached(link->rx->drained.value, frame->number + 1 - RING_SLOTS)) return POLLING;
-        if (!admit_stripe(flow)) return refuse(link);
-    }
-    const char *slot = link_slot(link, link->rx_slots, frame->number);
-    struct iovec rest = stripe_rest(flow, slot, flow->moved - sizeof(Frame));
-    if (rest.iov_len) {
-        ssize_t result = recv(flow->socket, rest.iov_base, rest.iov_len, 0);
-        State state = after_io(flow, RECEIVE, result);
-        if (state != MOVED || (size_t)result < rest.iov_len) return state;
-    }
-    flow->admitted = false;
-    finish_stripe(flow, RECEIVE, link->rx, &link->rx->filled);
-    return MOVED;
-}
-
-static State advance(Flow *flow, bool sends) {
-    Pump *pump = flow->pump;
-    if (flow->ended) return IDLE;
-    if (pump->link->page->failed) {
-        /* Forward nothing more, and let the peer see at once that nothing more will come. */
-        for (int k = 0; k < pump->sockets; k++) shutdown(pump->flows[SEND][k].socket, SHUT_RDWR);
-        return end_flow(flow, sends ? SEND : RECEIVE);
-    }
-    if (flow->blocked) return BLOCKED;
-    State state = sends ? send_some(flow) : receive_some(flow);
-    flow->blocked = state == BLOCKED;
-    return state;
+static void take_result(SocketUse *socket, const struct pollfd *watched) {
+    if (socket->watched && watched[socket->watched].revents) socket->is_blocked = false;
+    socket->watched = 0;
 }
 
 /* The body of a pump thread: gives each flow a turn, and sleeps when none can move. */
@@ -253,19 +45,21 @@ static void *move(void *argument) {
     prctl(PR_SET_TIMERSLACK, 1000);
     pthread_mutex_lock(&mover->lock);
     while (!mover->stopping) {
-        struct pollfd watched[mover->flow_count + 1];
+        struct pollfd watched[2 * mover->flow_count + 1];
         nfds_t count = 0;
         bool moved = false, polling = false, awake = false, paced = false;
         watched[count++] = (struct pollfd){mover->doorbell, POLLIN, 0};
         for (Flow *flow = mover->flows; flow; flow = flow->next) {
-            State state = advance(flow, mover->sends);
+            State state = flow_advance(flow, mover->sends ? SEND : RECEIVE);
             moved |= state == MOVED;
             polling |= state == POLLING;
             awake |= state == POLLING && flow->pump->link->spins && flow->pump->link->streamed;
             paced |= state == PACED;
             if (state == BLOCKED)
-                watched[count++] =
-                    (struct pollfd){flow->socket, mover->sends ? POLLOUT : POLLIN, 0};
+                watch(&flow->data, mover->sends ? POLLOUT : POLLIN, watched, &count);
+            /* An inline link's rank polls this socket too, and would miss what this thread read. */
+            if (flow_awaits_ack(flow) && !flow->pump->link->is_inline)
+                watch(&flow->acks, POLLIN, watched, &count);
         }
         pthread_mutex_unlock(&mover->lock);
 
@@ -283,12 +77,9 @@ static void *move(void *argument) {
         while (mover->lock_wanted) sched_yield();
 
         pthread_mutex_lock(&mover->lock);
-        /* Match the poll's results to the flows. Flows keep their order, but some may have been
-         * added or removed meanwhile. A flow with no result simply tries again. */
-        nfds_t index = 1;
         for (Flow *flow = mover->flows; flow; flow = flow->next) {
-            bool found = flow->blocked && index < count && watched[index].fd == flow->socket;
-            flow->blocked = found && !watched[index++].revents;
+            take_result(&flow->data, watched);
+            take_result(&flow->acks, watched);
         }
     }
     pthread_mutex_unlock(&mover->lock);
@@ -352,27 +143,8 @@ static void enrol(Pump *pump, bool joining) {
     }
 }
 
-static Pump *new_pump(Link *link, const int *sockets, int count) {
-    Pump *pump = calloc(1, sizeof *pump);
-    if (!pump) return NULL;
-    pump->link = link;
-    pump->sockets = pump->open_receivers = count;
-    pthread_mutex_init(&pump->lock, NULL);
-    for (int k = 0; k < count; k++) {
-        pump->outlets[k] = (Outlet){.socket = sockets[k], .is_bulk = link->is_bulk};
-        pump->flows[SEND][k] = pump->flows[RECEIVE][k] =
-            (Flow){.pump = pump, .socket = sockets[k], .stripe = k, .cursor = COUNTER_START};
-    }
-    return pump;
-}
-
-static void free_pump(Pump *pump) {
-    pthread_mutex_destroy(&pump->lock);
-    free(pump);
-}
-
-Pump *pump_start(Link *link, const int *sockets, int count) {
-    Pump *pump = new_pump(link, sockets, count);
+Pump *pump_start(Link *link, int count) {
+    Pump *pump = flows_new(link, count);
     if (!pump) return NULL;
     int error = 0;
     pthread_mutex_lock(&movers_lock);
@@ -380,7 +152,7 @@ Pump *pump_start(Link *link, const int *sockets, int count) {
         if (k % 2 < directions_of(pump)) error = start_mover(&movers[k % 2][k / 2], k % 2 == SEND);
     if (error) {
         stop_unused_movers();
-        free_pump(pump);
+        flows_free(pump);
     } else {
         pump->next = pumps;
         pumps = link->pump = pump;
@@ -392,20 +164,104 @@ Pump *pump_start(Link *link, const int *sockets, int count) {
     return error ? NULL : pump;
 }
 
+int pump_socket_count(const Pump *pump) { return 2 * pump->sockets; }
+
+/* Keeps every thread away from the two flows of the k-th stripe. */
+static void pause_flows(Pump *pump, int k) {
+    if (pump->link->is_inline)
+        pthread_mutex_lock(&pump->receiving);
+    else
+        pause_mover(&movers[RECEIVE][k]);
+    pause_mover(&movers[SEND][k]);
+}
+
+static void wake_flows(Pump *pump, int k) {
+    if (pump->link->is_inline) pthread_mutex_unlock(&pump->receiving);
+    for (int direction = SEND; direction < directions_of(pump); direction++) {
+        pthread_mutex_unlock(&movers[direction][k].lock);
+        eventfd_write(movers[direction][k].doorbell, 1);
+    }
+}
+
+/* How one direction uses the socket with that index. */
+static SocketUse *socket_of(Pump *pump, int direction, int index) {
+    Flow *flow = &pump->flows[direction][index % pump->sockets];
+    return index < pump->sockets ? &flow->data : &flow->acks;
+}
+
+bool pump_suspend(Pump *pump, int index, uint64_t *received) {
+    int k = index % pump->sockets;
+    Flow *receiver = &pump->flows[RECEIVE][k];
+    pause_flows(pump, k);
+    if (index >= pump->sockets) flow_read_acks(&pump->flows[SEND][k]);
+    socket_of(pump, SEND, index)->is_usable = socket_of(pump, RECEIVE, index)->is_usable = false;
+    if (index < pump->sockets) receiver->hung_up_at = 0;
+    *received = index < pump->sockets ? receiver->position : 0;
+    bool goes_on = !receiver->ended && !pump->link->page->failed;
+    wake_flows(pump, k);
+    return goes_on;
+}
+
+bool pump_resume(Pump *pump, int index, int fd, uint64_t peer_received) {
+    int k = index % pump->sockets;
+    Flow *sender = &pump->flows[SEND][k];
+    pause_flows(pump, k);
+    bool can = index >= pump->sockets || flow_rewind(sender, peer_received);
+    pthread_mutex_lock(&pump->lock);
+    *socket_of(pump, SEND, index) = *socket_of(pump, RECEIVE, index) =
+        (SocketUse){.fd = fd, .is_usable = can};
+    pthread_mutex_unlock(&pump->lock);
+    if (index < pump->sockets) {
+        pacer_move(&pump->outlets[k], fd);
+    } else {
+        /* Acknowledgements are not sent again, since the latest stands for all. */
+        sender->kept.report_bytes = 0;
+        sender->acks.is_blocked = true;
+        if (pump->flows[RECEIVE][k].position) flow_acknowledge(&pump->flows[RECEIVE][k]);
+    }
+    if (!can) link_page_fail(pump->link->page);
+    wake_flows(pump, k);
+    return can;
+}
+
+void pump_end(Pump *pump, int index) {
+    if (index >= pump->sockets) return;
+    Flow *receiver = &pump->flows[RECEIVE][index];
+    pause_flows(pump, index);
+    pump->flows[SEND][index].data.is_usable = false;
+    receiver->data = (SocketUse){.fd = receiver->data.fd, .is_usable = true};
+    receiver->is_last_socket = true;
+    wake_flows(pump, index);
+}
+
+bool pump_has_written_all(Pump *pump) {
+    bool has = true;
+    for (int k = 0; k < pump->sockets; k++) {
+        pause_flows(pump, k);
+        flow_read_acks(&pump->flows[SEND][k]);
+        has &= flow_has_written_all(&pump->flows[SEND][k]);
+        wake_flows(pump, k);
+    }
+    return has;
+}
+
+void pump_read_last_acks(Pump *pump) {
+    for (int k = 0; k < pump->sockets; k++) {
+        pause_mover(&movers[SEND][k]);
+        flow_read_acks(&pump->flows[SEND][k]);
+        pthread_mutex_unlock(&movers[SEND][k].lock);
+    }
+}
+
 /* Sends all that the first socket will take. The caller must hold the sending thread's lock. */
 static State send_all(Pump *pump, bool *moved) {
     Flow *flow = &pump->flows[SEND][0];
+    uint32_t drained = pump->link->tx->drained.value;
     State state;
-    flow->blocked = false;
-    while ((state = advance(flow, true)) == MOVED) *moved = true;
-    return state;
-}
-
-static State push(Pump *pump, bool *moved) {
-    Mover *mover = &movers[SEND][0];
-    pause_mover(mover);
-    State state = send_all(pump, moved);
-    pthread_mutex_unlock(&mover->lock);
+    flow->data.is_blocked = flow->acks.is_blocked = false;
+    while ((state = flow_advance(flow, SEND)) == MOVED) *moved = true;
+    *moved |= pump->link->tx->drained.value != drained;
+    flow->acks.is_blocked = true;
     return state;
 }
 
@@ -413,9 +269,9 @@ bool pump_push(Pump *pump) {
     /* Do not wait for the lock: the thread may be sending another link's long message. */
     Mover *mover = &movers[SEND][0];
     if (!pump->sockets || pthread_mutex_trylock(&mover->lock)) return false;
-    State state = send_all(pump, &(bool){false});
+    bool is_done = send_all(pump, &(bool){false}) == IDLE && !pump->flows[SEND][0].kept.held_count;
     pthread_mutex_unlock(&mover->lock);
-    return state == IDLE;
+    return is_done;
 }
 
 void pump_hand_over(Link *link, Descriptor descriptor) {
@@ -425,24 +281,39 @@ void pump_hand_over(Link *link, Descriptor descriptor) {
     if (!pushed && !link->is_inline) link_ring_doorbell(link);
 }
 
+/* An inline link's turn to send. Adds what it waits for to `watched`. */
+static void send_inline(Pump *pump, bool *moved, struct pollfd *watched, nfds_t *count) {
+    Flow *flow = &pump->flows[SEND][0];
+    pause_mover(&movers[SEND][0]);
+    if (send_all(pump, moved) == BLOCKED)
+        watched[(*count)++] = (struct pollfd){flow->data.fd, POLLOUT, 0};
+    if (flow_awaits_ack(flow)) watched[(*count)++] = (struct pollfd){flow->acks.fd, POLLIN, 0};
+    pthread_mutex_unlock(&movers[SEND][0].lock);
+}
+
+/* The same for receiving. It receives only once, so that the caller reads each message while that
+ * is in the cache. */
+static void receive_inline(Pump *pump, bool *moved, struct pollfd *watched, nfds_t *count) {
+    Flow *flow = &pump->flows[RECEIVE][0];
+    pthread_mutex_lock(&pump->receiving);
+    flow->data.is_blocked = false;
+    State state = flow_advance(flow, RECEIVE);
+    *moved |= state == MOVED;
+    if (state == BLOCKED) watched[(*count)++] = (struct pollfd){flow->data.fd, POLLIN, 0};
+    pthread_mutex_unlock(&pump->receiving);
+}
+
 void pump_progress(Link *links, Counter *counter, uint32_t target, int64_t ns) {
     nfds_t count = 0;
     for (Link *link = links; link; link = link->next) count += link->is_inline;
-    struct pollfd watched[count + 1];
+    struct pollfd watched[3 * count + 1];
     bool moved = false;
     count = 0;
     for (Link *link = links; link; link = link->next) {
         Pump *pump = link->pump;
         if (!link->is_inline || !pump || !pump->sockets) continue;
-        bool unsent = link->tx->drained.value != link->sent;
-        int events = unsent && push(pump, &moved) == BLOCKED ? POLLOUT : 0;
-        /* Receive only once, so that the caller reads each message while it is in the cache. */
-        Flow *flow = &pump->flows[RECEIVE][0];
-        flow->blocked = false;
-        State state = advance(flow, false);
-        moved |= state == MOVED;
-        if (state == BLOCKED) events |= POLLIN;
-        if (events) watched[count++] = (struct pollfd){flow->socket, (short)events, 0};
+        if (link->tx->drained.value != link->sent) send_inline(pump, &moved, watched, &count);
+        receive_inline(pump, &moved, watched, &count);
     }
     /* The sending thread may have finished a send since the caller read the counter. */
     if (moved || !ns || reached(counter->value, target)) return;
@@ -466,7 +337,7 @@ void pump_stop(Pump *pump) {
     enrol(pump, false);
     stop_unused_movers();
     pthread_mutex_unlock(&movers_lock);
-    free_pump(pump);
+    flows_free(pump);
 }
 
 void pump_before_fork(void) { pthread_mutex_lock(&movers_lock); }

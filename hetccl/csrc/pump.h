@@ -4,7 +4,7 @@
  * The process's k-th sending thread and k-th receiving thread serve socket k of every link, so more
  * links need no more threads. A thread ends with the last pump that uses it.
  *
- * An inline link has one socket and no receiving thread: the rank moves its messages
+ * An inline link has one stripe and no receiving thread: the rank moves its messages
  * while it waits. The sending thread only finishes the sends that a call leaves behind. */
 #pragma once
 #include "channel.h"
@@ -16,10 +16,27 @@ enum { LEND_BYTES = 64 << 10 };
 
 typedef struct Pump Pump;
 
-/* Starts moving a link's messages. The sockets must be non-blocking, and the caller still owns
- * them. Returns NULL and sets errno on failure. */
-Pump *pump_start(Link *link, const int *sockets, int count);
+/* Starts a pump for a link with `count` stripes. It has twice as many sockets: one for each stripe,
+ * and then one for each stripe's acknowledgements (flow.h). It gets them from `pump_resume`.
+ * Returns NULL and sets errno on failure. */
+Pump *pump_start(Link *link, int count);
 void pump_stop(Pump *pump);
+int pump_socket_count(const Pump *pump);
+
+/* A socket that breaks only makes the pump wait, until its owner calls these three. */
+
+/* Stops using a socket, and gives the number of bytes that the peer need not send again. Returns
+ * false if the link has failed or ended. */
+bool pump_suspend(Pump *pump, int index, uint64_t *received);
+/* Goes on with a non-blocking socket, which the caller still owns, from the byte that the peer's
+ * `pump_suspend` gave. If this end cannot have sent just those, fails the link and returns false.
+ */
+bool pump_resume(Pump *pump, int index, int fd, uint64_t peer_received);
+/* Says that the peer has gone. The link closes once what the sockets hold has been read. */
+void pump_end(Pump *pump, int index);
+
+/* Whether the sockets have taken all of the link's messages. */
+bool pump_has_written_all(Pump *pump);
 
 /* Sends, on the calling thread, as much as the first socket will take. Returns true if nothing is
  * left for the sending thread. */

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..bootstrap.address import chosen_interface, interfaces
+from ..bootstrap.address import chosen_interfaces, interfaces
 from ..bootstrap.peer_info import Stated
 from ..common.log import warn_once
 from ..common.settings import Settings
@@ -32,7 +32,7 @@ class Locality:
         """`usual_address` is the local address that reaches the store."""
         self._settings, self._rank = settings, rank
         self.domain, self.stated = settings.domain, Stated()
-        self.interface = chosen_interface(usual_address)
+        self.interfaces = chosen_interfaces(usual_address)
         self._finder: Finder | None = None
         self._placement: Placement | None = None
         if settings.topology:
@@ -55,10 +55,10 @@ class Locality:
                 raise finder.file.error((early.domain, "vendor"), cause)
         vendor, backend = registry.open_backend(device, self._rank, device_id)
         if finder:
-            listens_on = self.interface
+            listens_on = self.interfaces
             if (found := finder.late(early, vendor)) is not early:
                 self._take(found)
-            if self.interface != listens_on:
+            if self.interfaces != listens_on:
                 cause = "an interface is chosen before the device, so state the hosts or the ranks"
                 raise finder.file.error((found.domain, "nics"), cause)
         return vendor, backend
@@ -73,8 +73,9 @@ class Locality:
             cause = f"{socket.gethostname()} has no NIC {missing[0]}; it has {', '.join(known)}"
             raise self._finder.file.error((self.domain, "nics"), cause)
         for_tcp = [name for name in named if name in interfaces()]
-        self.interface = self.interface or next(iter(for_tcp), "")
-        if len(for_tcp) > 1:
-            warn_once(f"rank {self._rank} has {', '.join(for_tcp)}, but TCP uses {self.interface}")
-            used = (n for n in self.stated.nics if n.name not in {*for_tcp} - {self.interface})
+        self.interfaces = self.interfaces or for_tcp
+        if len(for_tcp) > 1 and (unused := set(for_tcp) - set(self.interfaces)):
+            has, uses = ", ".join(for_tcp), ", ".join(self.interfaces)
+            warn_once(f"rank {self._rank} has {has}, but TCP uses {uses}")
+            used = (nic for nic in self.stated.nics if nic.name not in unused)
             self.stated = self.stated._replace(nics=tuple(used))

@@ -28,7 +28,7 @@ def named_address(usual: str) -> str:
     """The address that NCCL_SOCKET_IFNAME selects, or "". `usual` is the one towards the store."""
 
     def parse(listed: str) -> str:
-        return address.address_of_interface(address.interface_among(listed, usual))
+        return address.address_of_interface(address.interfaces_among(listed, usual)[0])
 
     return nccl_settings.default("SOCKET_IFNAME", parse, "")
 
@@ -73,10 +73,10 @@ def _first_problem(me: PeerInfo, targets: Sequence[PeerInfo], listener: Listener
     def problem_with(target: PeerInfo) -> str:
         try:
             # Two networks can use one address, so only the job's secret shows who answered.
-            with listener.dial(target, False, _DIAL_SECONDS, to=None):
-                return ""
+            listener.try_address(target, _DIAL_SECONDS)
         except OSError as error:
             return f"{me} cannot reach {target} at {target.address} ({error})"
+        return ""
 
     with ThreadPoolExecutor(_DIALS_AT_ONCE) as threads:
         problem = next(filter(None, threads.map(problem_with, targets)), "")

@@ -1,30 +1,32 @@
 """The control tree: one tree of connections over all of a job's processes. It needs no store.
 
 Two kinds of message travel on it. A *notice*, such as a group's failure, floods the whole tree. A
-*report* climbs towards the root. A rank that leaves says goodbye with an "exited" notice, so a
-connection that ends without one means that the rank at its other end has died. Either way, that
-rank's children find a new parent.
+*report* climbs towards the root. The connections heal, so one ends only when a rank has gone. A
+rank that leaves says goodbye with an "exited" notice, and one that went without that has died.
+Either way, that rank's children find a new parent.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import select
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from ..bootstrap.address import has_gone
 from ..bootstrap.connection import MAX_MESSAGE_BYTES, Connection, Message, encode, own, take_message
+from ..bootstrap.line_socket import HealingConnection, LineSocket
 from ..bootstrap.listener import Listener
 from ..bootstrap.peer_info import Contact
 from ..common.log import log
+from . import goodbyes
 
 FAN_OUT = 4
 HOUSEKEEPING_SECONDS = 0.2
@@ -32,7 +34,9 @@ _REMEMBERED_NOTICES = 1 << 15
 _REMEMBERED_GROUPS = 1024
 _GOODBYE_SECONDS = 1.0
 _HEAL_SECONDS = 10.0
-_PROBE_DELAY_SECONDS = 0.2
+_PROBE_DELAY_SECONDS, _PROBE_SECONDS = 0.2, 3.0
+# Other ranks' goodbyes are passed to a neighbour at most this often, and packed together.
+_GOODBYES_EVERY_SECONDS = 0.02
 
 
 class TreeObserver(Protocol):
@@ -51,38 +55,35 @@ class _Neighbour:
 
     rank: int
     host: str
-    socket: socket.socket
+    socket: LineSocket
     inbox: bytearray = field(default_factory=bytearray)
-    outbox: bytearray = field(default_factory=bytearray)
+    # The goodbyes that are yet to be passed on, and when that is next allowed.
+    goodbyes: list[Message] = field(default_factory=list)
+    goodbyes_due: float = 0.0
     # By group: the number and signature of the last call that the neighbour reported making.
     progress: dict[str, tuple[int, str]] = field(default_factory=dict)
     # Whether any message has arrived. If the connection ends before that, the neighbour may have
     # been leaving just as we connected, so it is not reported dead.
     greeted: bool = False
 
-    def flush(self) -> None:
+    def send(self, message: Message) -> None:
         # A failed send is not taken for a death: only reading shows whether a goodbye came first.
-        try:
-            del self.outbox[: self.socket.send(self.outbox, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.outbox.clear()
+        with suppress(ConnectionError):
+            self.socket.sendall(encode(message))
 
-    def hang_up(self, deadline: float) -> None:
-        self.socket.settimeout(max(0.0, deadline - time.monotonic()))
-        self.socket.sendall(self.outbox, socket.MSG_NOSIGNAL)
-        self.socket.shutdown(socket.SHUT_WR)
+    def pass_on(self, notice: Message, may_wait: bool) -> None:
+        """Sends a notice after all earlier ones. With `may_wait`, it only queues a goodbye."""
+        if may_wait and goodbyes.is_goodbye(notice):
+            return self.goodbyes.append(notice)
+        self.send_goodbyes()
+        self.send({"notice": notice})
 
-    def await_hang_up(self, deadline: float) -> None:
-        """Reads until the neighbour closes its end.
-
-        Closing with unread input would reset the connection, and our goodbye could be lost.
-        """
-        while (left := deadline - time.monotonic()) > 0:
-            self.socket.settimeout(left)
-            if not self.socket.recv(1 << 16):
-                return
+    def send_goodbyes(self) -> None:
+        if self.goodbyes:
+            waiting, self.goodbyes = self.goodbyes, []
+            self.goodbyes_due = time.monotonic() + _GOODBYES_EVERY_SECONDS
+            for message in goodbyes.pack(waiting):
+                self.send(message)
 
 
 def neighbours_of(index: int, size: int) -> list[int]:
@@ -91,23 +92,32 @@ def neighbours_of(index: int, size: int) -> list[int]:
     return [*[(index - 1) // FAN_OUT] * bool(index), *children]
 
 
+def _ancestors_of(index: int) -> Iterator[int]:
+    while index:
+        index = (index - 1) // FAN_OUT
+        yield index
+
+
 class Tree:
     """This process's node of the control tree, with the thread that serves its connections."""
 
     def __init__(self, me: Contact, listener: Listener, observer: TreeObserver) -> None:
         self._me, self._listener, self._observer = me, listener, observer
         self._everyone: Sequence[Contact] = ()
+        self._index_of: dict[int, int] = {}
         self._lock = threading.RLock()
         self._neighbours: list[_Neighbour] = []
         self._parent: _Neighbour | None = None
         self.ever_joined: set[int] = set()
         # Recent notices, by their JSON. They stop repeats, and bring new neighbours up to date.
         self._notices: dict[str, Message] = {}
-        self._gone: set[int] = set()
+        self._gone = listener.mender.gone
+        self._probed: set[int] = set()
         self._closing = False
         self._healer: threading.Thread | None = None
         # A byte written to the second socket wakes the tree's thread from its poll.
         self._wake_reader, self._wake_writer = map(own, socket.socketpair())
+        self._wake_writer.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="hetccl-control", daemon=True)
 
     def start(self) -> None:
@@ -121,19 +131,24 @@ class Tree:
     def attach(self, parent: Contact, timeout: float) -> None:
         """Connects to `parent`, and becomes its child."""
         hello: Message = {"to": "tree", "rank": self._me.rank, "host": self._me.host}
-        with self._listener.dial(parent, False, timeout, **hello) as connection:
-            self._add(connection, parent.rank, parent.host, is_parent=True)
+        connection = self._listener.dial_tcp(parent, None, timeout, **hello)
+        self._add(connection, parent.rank, parent.host, is_parent=True)
 
     def meet(self, everyone: Sequence[Contact]) -> None:
         """Takes every rank's address. The tree needs them in order to heal around a lost rank."""
+        self._index_of = {contact.rank: index for index, contact in enumerate(everyone)}
         self._everyone = everyone
+
+    def ask_to_call_back(self, peer: Contact, request: Message) -> None:
+        """Sends a request to the mender of a rank that this one cannot dial. It may be lost."""
+        self._route({"call": request, "to": peer.rank}, None)
 
     def tell_neighbours(self, group: str, last_call: tuple[int, str]) -> None:
         """Tells the neighbours this rank's last call, so that they can report it if it freezes."""
         with self._lock:
             for neighbour in self._neighbours:
-                if not neighbour.outbox:
-                    self._send(neighbour, {"progress": [group, *last_call]})
+                if not neighbour.socket.backlog:
+                    neighbour.send({"progress": [group, *last_call]})
 
     def heard_of(self, group: str) -> list[tuple[int, int, str]]:
         """The (rank, call number, signature) of each neighbour that has reported on the group."""
@@ -157,14 +172,14 @@ class Tree:
                 self._gone.add(notice["rank"])
             for neighbour in self._neighbours:
                 if neighbour is not origin:
-                    self._send(neighbour, {"notice": notice})
+                    neighbour.pass_on(notice, may_wait=origin is not None)
         self._observer.on_notice(notice)
 
     def report(self, report: Message) -> None:
         """Sends a report to the parent. The report is dropped if the parent has stopped reading."""
         with self._lock:
-            if self._parent and len(self._parent.outbox) < MAX_MESSAGE_BYTES:
-                self._send(self._parent, {"report": report})
+            if self._parent and self._parent.socket.backlog < MAX_MESSAGE_BYTES:
+                self._parent.send({"report": report})
 
     def close(self) -> None:
         """Says goodbye, and closes every connection."""
@@ -174,48 +189,55 @@ class Tree:
             self._healer.join(_GOODBYE_SECONDS)
         with self._lock:
             self._closing = True
-            self._wake_writer.send(b"\0")
+        self._wake()
         if self._thread.is_alive():
             self._thread.join()
-        deadline = time.monotonic() + _GOODBYE_SECONDS
-        for step in (_Neighbour.hang_up, _Neighbour.await_hang_up):
-            for neighbour in self._neighbours:
-                with suppress(OSError):
-                    step(neighbour, deadline)
         for neighbour in self._neighbours:
+            neighbour.send_goodbyes()
             neighbour.socket.close()
         self._neighbours.clear()
         self._parent = None
         self._wake_reader.close()
         self._wake_writer.close()
 
-    def _send(self, neighbour: _Neighbour, message: Message) -> None:
-        neighbour.outbox += encode(message)
-        neighbour.flush()
+    def _wake(self) -> None:
+        with suppress(OSError):
+            self._wake_writer.send(b"\0")
 
     def _adopt(self, connection: Connection, hello: Message) -> None:
+        assert isinstance(connection, HealingConnection)
+        connection.is_kept = True
         self._add(connection, hello["rank"], hello["host"], is_parent=False)
 
-    def _add(self, connection: Connection, rank: int, host: str, is_parent: bool) -> None:
+    def _add(self, connection: HealingConnection, rank: int, host: str, is_parent: bool) -> None:
         with self._lock:
             if self._closing:
-                return
-            neighbour = _Neighbour(rank, host, connection.twin())
-            neighbour.socket.setblocking(False)
+                return connection.close()
+            neighbour = _Neighbour(rank, host, connection.socket)
             self._neighbours.append(neighbour)
             self.ever_joined.add(rank)
             if is_parent:
                 self._parent = neighbour
-            # Replay the known notices. This rank may leave before all are sent, so the ones that
-            # matter least, other ranks' goodbyes, go last.
-            for notice in sorted(self._notices.values(), key=self._is_anothers_goodbye):
-                neighbour.outbox += encode({"notice": notice})
+            neighbour.socket.listen(self._wake)
+            for notice in self._notices.values():
+                neighbour.pass_on(notice, may_wait=True)
+            neighbour.send_goodbyes()
             # The empty message is the greeting.
-            self._send(neighbour, {})
-            self._wake_writer.send(b"\0")
+            neighbour.send({})
+        self._wake()
 
-    def _is_anothers_goodbye(self, notice: Message) -> bool:
-        return notice["type"] in ("left", "exited") and notice["rank"] != self._me.rank
+    def _route(self, message: Message, origin: _Neighbour | None) -> None:
+        """Passes a message one step towards the rank that it is for."""
+        if message["to"] == self._me.rank:
+            return self._listener.mender.call_back(message["call"])
+        if (index := self._index_of.get(message["to"])) is None:
+            return
+        above = {self._everyone[at].rank for at in (index, *_ancestors_of(index))}
+        with self._lock:
+            children = (each for each in self._neighbours if each is not self._parent)
+            onward = next((each for each in children if each.rank in above), self._parent)
+            if onward and onward is not origin and not onward.socket.backlog:
+                onward.send(message)
 
     def _heal(self) -> None:
         """Finds a new parent: the nearest ancestor that is left, or else any earlier rank.
@@ -229,12 +251,8 @@ class Tree:
             if self._closing:
                 return
             time.sleep(0.05)
-        own_index = [contact.rank for contact in self._everyone].index(self._me.rank)
-        ancestors, index = [], own_index
-        while index:
-            index = (index - 1) // FAN_OUT
-            ancestors.append(index)
-        candidates = deque(dict.fromkeys([*ancestors, *range(own_index)]))
+        own_index = self._index_of[self._me.rank]
+        candidates = deque(dict.fromkeys([*_ancestors_of(own_index), *range(own_index)]))
         while candidates and not self._closing:
             index = candidates.popleft()
             with suppress(OSError):
@@ -245,63 +263,70 @@ class Tree:
                     candidates.append(index)  # The rank may only be busy.
 
     def _probe_neighbours_of(self, dead: int) -> None:
-        """Probes a dead rank's other neighbours, and theirs in turn if they are dead too.
+        """Probes a dead rank's other neighbours, each on a thread of its own.
 
         A rank that died together with all its neighbours has nobody else to report its death.
         """
-        time.sleep(_PROBE_DELAY_SECONDS)
-        everyone = self._everyone
-        found = [index for index, contact in enumerate(everyone) if contact.rank == dead]
-        for index in found:
-            for near in neighbours_of(index, len(everyone)):
-                other = everyone[near]
-                if self._closing or near in found:
-                    continue
-                if has_gone(other.address, other.port, other.network):
-                    found.append(near)
-                    if other.rank not in self._gone:
-                        self.announce({"type": "died", "rank": other.rank, "host": other.host})
+        if dead not in self._index_of:
+            return
+        self._probed.add(dead)
+        for near in neighbours_of(self._index_of[dead], len(self._everyone)):
+            other = self._everyone[near]
+            if other.rank not in self._probed and not self._closing:
+                threading.Thread(target=self._probe, args=(other,), daemon=True).start()
+
+    def _probe(self, other: Contact) -> None:
+        try:
+            self._listener.dial(other, False, _PROBE_SECONDS, to=None).close()
+        except ConnectionRefusedError:
+            if other.rank not in self._gone and not self._closing:
+                self.announce({"type": "died", "rank": other.rank, "host": other.host})
+            self._probe_neighbours_of(other.rank)
+        except OSError:
+            pass
 
     def _run(self) -> None:
         next_housekeeping = 0.0
+        poller = select.poll()
+        poller.register(self._wake_reader, select.POLLIN)
         while not self._closing:
-            poller = select.poll()
-            poller.register(self._wake_reader, select.POLLIN)
-            with self._lock:
-                neighbours = {n.socket.fileno(): n for n in self._neighbours}
-                for fd, neighbour in neighbours.items():
-                    poller.register(fd, select.POLLIN | (select.POLLOUT if neighbour.outbox else 0))
-            for fd, _ in poller.poll(max(0.0, next_housekeeping - time.monotonic()) * 1000):
-                if fd in neighbours:
-                    _despite_errors(partial(self._serve, neighbours[fd]))
-                else:
-                    self._wake_reader.recv(4096)
+            due = min(next_housekeeping, self._send_due_goodbyes())
+            if poller.poll(max(0.0, due - time.monotonic()) * 1000):
+                self._wake_reader.recv(4096)
+                for neighbour in self._neighbours.copy():
+                    _despite_errors(partial(self._serve, neighbour))
             if time.monotonic() >= next_housekeeping:
                 _despite_errors(self._observer.keep_house)
                 next_housekeeping = time.monotonic() + HOUSEKEEPING_SECONDS
 
-    def _serve(self, neighbour: _Neighbour) -> None:
+    def _send_due_goodbyes(self) -> float:
+        """Returns the time at which more are due."""
         with self._lock:
-            neighbour.flush()
-        try:
-            data = neighbour.socket.recv(1 << 16)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
-            return self._lose(neighbour)
-        neighbour.inbox += data
+            for neighbour in self._neighbours:
+                if neighbour.goodbyes_due <= time.monotonic():
+                    neighbour.send_goodbyes()
+            return min((n.goodbyes_due for n in self._neighbours if n.goodbyes), default=math.inf)
+
+    def _serve(self, neighbour: _Neighbour) -> None:
+        is_last = neighbour.socket.is_exhausted
+        neighbour.inbox += neighbour.socket.take()
         try:
             while (message := take_message(neighbour.inbox)) is not None:
                 neighbour.greeted = True
                 _despite_errors(partial(self._handle, message, neighbour))
         except ConnectionError:
+            is_last = True
+        if is_last:
             self._lose(neighbour)
 
     def _handle(self, message: Message, sender: _Neighbour) -> None:
         if "notice" in message:
             self.announce(message["notice"], sender)
+        elif "goodbyes" in message:
+            for notice in goodbyes.unpack(message):
+                self.announce(notice, sender)
+        elif "call" in message:
+            self._route(message, sender)
         elif "report" in message:
             self._observer.on_report(message["report"])
         elif "progress" in message:
@@ -325,7 +350,9 @@ class Tree:
         if neighbour.greeted and neighbour.rank not in self._gone:
             self.announce({"type": "died", "rank": neighbour.rank, "host": neighbour.host})
             probe = partial(self._probe_neighbours_of, neighbour.rank)
-            threading.Thread(target=probe, name="hetccl-inquest", daemon=True).start()
+            inquest = threading.Timer(_PROBE_DELAY_SECONDS, probe)
+            inquest.name, inquest.daemon = "hetccl-inquest", True
+            inquest.start()
 
 
 def _despite_errors(work: Callable[[], None]) -> None:

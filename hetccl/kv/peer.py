@@ -11,10 +11,8 @@ from __future__ import annotations
 
 import itertools
 import math
-import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -59,7 +57,8 @@ class Peer:
     def send_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
         """Queues a message about request `number`. The `attached` bytes follow the JSON."""
         message = encode({"type": kind, "number": number, "attached": len(attached), **fields})
-        self._sender.submit(partial(self._write, message + attached), self._lose_on)
+        write = partial(self._connection.write, message + attached, lambda: self.lost)
+        self._sender.submit(write, self._lose_on)
 
     def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
         """Announces and sends a layer's KV. Calls `then` when the send has ended."""
@@ -87,12 +86,11 @@ class Peer:
         self._lose(self.health.local_error(HetcclError, "the KV connector was closed"), True)
         self._sender.close(self.health.timeout)
         self._group.leave()
-        with suppress(OSError):
-            self._connection.socket.shutdown(socket.SHUT_RDWR)
+        self._connection.hang_up()
         self._receiver.close(self.health.timeout)
         for waiter in self._waiters:
             waiter.close(2 * self.health.timeout)
-        self._connection.socket.close()
+        self._connection.close()
 
     def _transfer(self, tensor: Tensor, sends: bool, tag: int, then: Then) -> None:
         def ended(error: Exception | None) -> None:
@@ -104,15 +102,6 @@ class Peer:
         except Exception as error:
             return ended(error)
         self._waiters[sends].submit(pending[0].finish if pending else lambda: None, ended)
-
-    def _write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            try:
-                rest = rest[self._connection.socket.send(rest) :]
-            except TimeoutError:
-                if self.lost:
-                    return
 
     def _receive_messages(self) -> None:
         self._connection.timeout = math.inf

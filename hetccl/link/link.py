@@ -6,16 +6,18 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 from .. import _core
 from ..bootstrap.connection import Connection
+from ..bootstrap.line_socket import HealingConnection
 from ..bootstrap.peer_info import PeerInfo
 from ..common.repairs import Repairs
 from ..device.contract import Backend, DeviceBackend
 from ..device.memory import HostMemory, Place
 from ..planner.topology import RING_SLOTS, Lane
 
-MoreConnections = Callable[[int], list[Connection]]
+MoreConnections = Callable[[int], list[HealingConnection]]
 # The lanes on which only the ranks' hosts talk, even if the ranks have devices.
 HOST_LANES = Lane.PRELUDE, Lane.CONTROL
 
@@ -36,7 +38,8 @@ class Meeting:
     peer: PeerInfo
     lane: Lane
     slot_bytes: int
-    # Opens that many more authenticated connections. Both ends get them in the same order.
+    # Opens that many more connections, over TCP and on the ranks' rails in turn. Both ends get them
+    # in the same order.
     more_connections: MoreConnections
     # Fails the group with the given cause. A transport calls this when a working link breaks.
     fail: Callable[[str], None]
@@ -111,6 +114,8 @@ class Link:
         # The peer's process ID as this process sees it, or 0.
         self.peer_pid = 0 if mover else meeting.connection.peer_pid()
         self._resources = meeting.resources
+        # Whether the network has delivered what the mover gave it, which a reset could yet lose.
+        self.has_delivered: Callable[[], bool] = lambda: True
         # Added to a counter's host address, this gives the address that a device's stream must use.
         self.device_shift = 0
         is_for_hosts = meeting.lane in HOST_LANES
@@ -141,6 +146,14 @@ class Link:
             lifeline,
             memory,
         )
+
+    def is_flushed(self) -> bool:
+        """Whether the peer can get all that was sent, though this end closes."""
+        if _core.link_closed(self.core):
+            return True
+        # A new socket can give the mover bytes to send again, so the mover is asked last too.
+        flushed = partial(_core.link_flushed, self.core)
+        return flushed() and self.has_delivered() and flushed()
 
     def close(self) -> None:
         """Releases this end.

@@ -19,9 +19,11 @@ from typing import TypeVar
 
 from .. import _core
 from ..bootstrap.connection import Connection, Message
+from ..bootstrap.line_socket import HealingConnection
 from ..bootstrap.listener import Listener
 from ..bootstrap.peer_info import PeerInfo
 from ..common.log import log, warn_once
+from ..common.repairs import Repairs
 from ..device.contract import Backend, DeviceBackend
 from ..errors import HetcclError, PeerError
 from ..fault.health import Health
@@ -188,9 +190,9 @@ class Links:
         `hello` is the peer's first message.
         """
         if hello["lane"] is None:
-            kept = Connection(connection.twin(), self._health.timeout)
-            kept.check = self._health.check
-            return self._connections.put(kept)
+            connection.timeout, connection.check = self._health.timeout, self._health.check
+            connection.is_kept = True
+            return self._connections.put(connection)
         peer, lane, name = hello["rank"], Lane(hello["lane"]), hello["set"]
         connection.timeout, connection.check = self._health.timeout, self._health.check
         if name == lane.value:
@@ -207,12 +209,14 @@ class Links:
                 return connection.send(slot_bytes=None)
             links.claimed.add(peer)
         token = secrets.token_hex(8)
-        further: queue.Queue[tuple[int, Connection]] = queue.Queue()
+        further: queue.Queue[tuple[int, HealingConnection]] = queue.Queue()
 
         def take(extra: Connection, greeting: Message) -> None:
-            further.put((greeting["index"], Connection(extra.twin(), connection.timeout)))
+            assert isinstance(extra, HealingConnection)
+            extra.timeout, extra.check, extra.is_kept = connection.timeout, connection.check, True
+            further.put((greeting["index"], extra))
 
-        def more_connections(count: int) -> list[Connection]:
+        def more_connections(count: int) -> list[HealingConnection]:
             # The dialer sends this message once it has opened all the connections.
             connection.receive()
             arrived = dict(further.get(timeout=connection.timeout) for _ in range(count))
@@ -233,12 +237,14 @@ class Links:
             self._health.fail_on(error, f"connecting to {self._peer_infos[peer]}")
         finally:
             del self._listener.handlers[token]
+            while not further.empty():
+                further.get()[1].close()
 
     def flush(self) -> None:
         """Waits, within the timeout, until the links' movers have passed on all that was sent."""
         deadline = time.monotonic() + self._health.timeout
         for link in self._all():
-            while not _core.link_flushed(link.core) and time.monotonic() < deadline:
+            while not (link.is_flushed() or self._health.failed) and time.monotonic() < deadline:
                 time.sleep(0.001)
 
     def close(self) -> None:
@@ -279,21 +285,30 @@ class Links:
         peer_info, local = self._peer_infos[peer], self._choice(peer, links.lane).transport.local
         slot_bytes = self._slot_bytes(peer, links)
 
-        def dial(**hello: object) -> Connection:
-            return self._listener.dial(peer_info, local, timeout, self._health.check, **hello)
+        listener, check = self._listener, self._health.check
 
-        def more_connections(count: int) -> list[Connection]:
-            connections = [dial(to=reply["token"], index=index) for index in range(count)]
-            connection.send()
+        def more_connections(count: int) -> list[HealingConnection]:
+            # Links begin on different rails, so that those with one stripe use every rail too.
+            first, token = self._rank + peer, reply["token"]
+            with ExitStack() as on_error:
+                connections = []
+                for index in range(count):
+                    hello: Message = {"to": token, "index": index}
+                    opened = listener.dial_tcp(peer_info, first + index, timeout, check, **hello)
+                    connections.append(on_error.enter_context(opened))
+                connection.send()
+                on_error.pop_all()
             return connections
 
-        hello = {
+        hello: Message = {
+            "to": "link",
             "group": self._name,
             "rank": self._rank,
             "lane": links.lane.value,
             "set": links.name,
+            "slot_bytes": slot_bytes,
         }
-        with dial(to="link", slot_bytes=slot_bytes, **hello) as connection:
+        with listener.dial(peer_info, local, timeout, check, **hello) as connection:
             reply = connection.receive()
             if reply["slot_bytes"] is not None:
                 meeting = self._meeting(
@@ -340,10 +355,17 @@ class Links:
             message = f"{me} lost its link to {peer_info}: {cause}"
             links.health.fail(PeerError, message, [peer_info.rank])
 
+        def counted(count: int) -> list[HealingConnection]:
+            connections = more(count)
+            for each in connections:
+                each.line.repairs = repairs
+            return connections
+
         is_the_only_kind = self._has_one_kind and lane not in (Lane.P2P, Lane.CONTROL)
+        repairs = Repairs()
         return Meeting(
-            connection, dialed, self._backend, me, peer_info, lane, slot_bytes, more, fail,
-            is_the_only_kind, self._is_bulk,
+            connection, dialed, self._backend, me, peer_info, lane, slot_bytes, counted, fail,
+            is_the_only_kind, self._is_bulk, repairs=repairs,
         )  # fmt: skip
 
     def _make(self, meeting: Meeting, peer: int, links: LinkSet) -> None:

@@ -29,7 +29,9 @@ static void open_end(End *ends, int rank, size_t slot_bytes, bool is_inline) {
         .received = COUNTER_START,
         .is_inline = is_inline,
     };
-    if (!shared) CHECK(end->pump = pump_start(&end->link, end->sockets, end->socket_count));
+    if (!shared) CHECK(end->pump = pump_start(&end->link, end->socket_count / 2));
+    for (int k = 0; k < end->socket_count; k++)
+        CHECK(pump_resume(end->pump, k, end->sockets[k], 0));
     end->guard.timeout_ns = PATIENCE_NS;
     CHECK(!guard_open(&end->guard));
     guard_add(&end->guard, &end->link);
@@ -38,7 +40,7 @@ static void open_end(End *ends, int rank, size_t slot_bytes, bool is_inline) {
 
 static End *open_both(int sockets, size_t slot_bytes, int inline_ends) {
     End *ends = allocate(2 * sizeof *ends);
-    for (int k = 0; k < sockets; k++) {
+    for (int k = 0; k < 2 * sockets; k++) {
         int both[2];
         CHECK(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, both));
         for (int rank = 0; rank < 2; rank++)

@@ -10,7 +10,7 @@ typedef struct {
     Link link;
     int rank;
     Pump *pump;
-    int sockets[MAX_SOCKETS], socket_count;
+    int sockets[2 * MAX_SOCKETS], socket_count;
 } End;
 
 /* Returns the two ends. With no sockets they share memory and trade slots; else each has a pump. */

@@ -50,13 +50,15 @@ def shared_links():
 
 def pumped_links(held, sockets):
     """The links, and their pumps."""
-    ends = list(zip(*(socket.socketpair() for _ in range(sockets)), strict=True))
+    ends = list(zip(*(socket.socketpair() for _ in range(2 * sockets)), strict=True))
     for connection in ends[0] + ends[1]:
         held.enter_context(connection).setblocking(False)
     links = [new_link(new_page(), side) for side in (False, True)]
-    pumps = [_core.pump_start(link, list(end)) for link, end in zip(links, ends, strict=True)]
-    for pump in pumps:
+    pumps = [_core.pump_start(link, sockets) for link in links]
+    for pump, end in zip(pumps, ends, strict=True):
         held.callback(_core.pump_stop, pump)
+        for index, connection in enumerate(end):
+            _core.pump_resume(pump, index, connection.fileno(), 0)
     return links, pumps
 
 
@@ -329,9 +331,9 @@ def test_wrong_arguments_raise_and_keep_no_reference():
     references = sys.getrefcount(link), sys.getrefcount(guard)
     for error, function, *arguments in [
         (ValueError, _core.link_room, guard),
-        (ValueError, _core.pump_start, link, []),
-        (ValueError, _core.pump_start, link, [0] * (_core.MAX_SOCKETS + 1)),
-        (TypeError, _core.pump_start, link, [None]),
+        (ValueError, _core.pump_start, link, 0),
+        (ValueError, _core.pump_start, link, _core.MAX_SOCKETS + 1),
+        (ValueError, _core.pump_end, link, 0),
         (ValueError, _core.pump_stop, link),
         (ValueError, program, (link, guard), 0),
         (ValueError, _core.program_new, b"", b"", (), 0, 0, 0, "float32", "bxor", 4, 0, 2),

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "pair.h"
@@ -41,6 +42,56 @@ static bool movers_are(int each_way) {
     return count_threads("hetccl-send") == each_way && count_threads("hetccl-receive") == each_way;
 }
 
+static void *send_and_expect_all(void *argument) {
+    End *end = argument;
+    for (int tag = 0; tag < 4 * MESSAGES; tag++) {
+        CHECK(!end_send(end, length_of(tag), 2 * tag + end->rank));
+        if (tag) CHECK(!end_expect(end, length_of(tag - 1), 2 * (tag - 1) + !end->rank));
+    }
+    return NULL;
+}
+
+/* Replaces a socket at both ends, which loses all that it held. */
+static void replace_socket(End *ends, int index) {
+    uint64_t received[2];
+    int fresh[2];
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fresh));
+    for (int rank = 0; rank < 2; rank++)
+        CHECK(pump_suspend(ends[rank].pump, index, &received[rank]));
+    for (int rank = 0; rank < 2; rank++) {
+        CHECK(pump_resume(ends[rank].pump, index, fresh[rank], received[!rank]));
+        close(ends[rank].sockets[index]);
+        ends[rank].sockets[index] = fresh[rank];
+    }
+}
+
+TEST(every_byte_arrives_once_though_sockets_are_replaced_at_any_moment) {
+    uint64_t seed = 1;
+    for (int stripes = 1; stripes <= 4; stripes += 3) {
+        End *ends = pair_open(stripes, 4 * STRIPE);
+        pthread_t ranks[] = {spawn(send_and_expect_all, &ends[0]),
+                             spawn(send_and_expect_all, &ends[1])};
+        int replaced = 0;
+        for (; ends[0].link.received != COUNTER_START + 4 * MESSAGES - 1; replaced++) {
+            replace_socket(ends, (int)(next_random(&seed) % (2 * (uint64_t)stripes)));
+            usleep((useconds_t)(next_random(&seed) % 300));
+        }
+        for (int rank = 0; rank < 2; rank++) join(ranks[rank]);
+        CHECK(replaced > 4);
+        pair_close(ends);
+    }
+}
+
+TEST(a_peer_cannot_ask_for_bytes_that_were_never_sent) {
+    End *ends = pair_open(1, 64);
+    exchange(ends, 64, 0);
+    uint64_t received;
+    CHECK(pump_suspend(ends[0].pump, 0, &received));
+    CHECK(!pump_resume(ends[0].pump, 0, ends[0].sockets[0], received + 1));
+    CHECK(ends[0].link.page->failed && !pump_suspend(ends[0].pump, 0, &received));
+    pair_close(ends);
+}
+
 TEST(each_mover_ends_with_the_last_pump_that_uses_it) {
     int before = count_descriptors();
     End *narrow = pair_open(1, 64), *wide = pair_open(MAX_SOCKETS, 64);
@@ -48,7 +99,7 @@ TEST(each_mover_ends_with_the_last_pump_that_uses_it) {
     end_leave(&wide[0]);
     CHECK(movers_are(MAX_SOCKETS) && wide[0].link.doorbell == -1);
     pair_close(wide);
-    CHECK(count_descriptors() == before + 2 + 2);
+    CHECK(count_descriptors() == before + 4 + 2);
     EVENTUALLY(movers_are(1));
     exchange(narrow, 64, 0);
     pair_close(narrow);
@@ -118,7 +169,7 @@ TEST(a_pump_that_runs_out_of_descriptors_leaves_no_mover) {
     int before = count_descriptors(), lowest_free = dup(STDERR_FILENO);
     close(lowest_free);
     CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)lowest_free + 5, usual.rlim_max}));
-    Pump *pump = pump_start(&ends[0].link, ends[0].sockets, MAX_SOCKETS);
+    Pump *pump = pump_start(&ends[0].link, MAX_SOCKETS);
     int error = errno;
     CHECK(!setrlimit(RLIMIT_NOFILE, &usual));
     CHECK(!pump && error == EMFILE && count_descriptors() == before);

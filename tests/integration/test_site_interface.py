@@ -39,7 +39,7 @@ def choices(launch, hosts, lists):
 
     def choose(listed):
         try:
-            return address.interface_among(listed, usual="203.0.113.1")
+            return address.interfaces_among(listed, usual="203.0.113.1")[0]
         except ValueError as error:
             return str(error)
 

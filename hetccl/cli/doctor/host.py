@@ -146,8 +146,7 @@ def _settings() -> Iterator[Remark]:
     complaints = list(settings.unknown(selection.transport_settings()))
     try:
         chosen = settings.Settings.from_environment(selection.transport_settings())
-        if interface := address.chosen_interface():
-            address.address_of_interface(interface)
+        address.addresses_of(address.chosen_interfaces())
         if chosen.topology:
             yield Remark(
                 f"the topology has {', '.join(Description(Path(chosen.topology)).domains)}"

@@ -102,24 +102,21 @@ FUNCTION(link_closed) {
 FUNCTION(link_flushed) {
     Link *link;
     PARSE("O&", as_link, &link);
-    bool moving = link->doorbell >= 0 && !link->rx->closed && !link->page->failed;
-    return PyBool_FromLong(!moving || link->tx->drained.value == link->sent);
+    if (link->doorbell < 0 || link->rx->closed || link->page->failed) Py_RETURN_TRUE;
+    bool is_flushed = link->tx->drained.value == link->sent;
+    if (link->pump) WITHOUT_GIL(is_flushed = pump_has_written_all(link->pump));
+    return PyBool_FromLong(is_flushed);
 }
 
 FUNCTION(pump_start) {
     Link *link;
-    PyObject *list;
-    int sockets[MAX_SOCKETS];
-    int is_inline = 0, is_bulk = 0;
-    PARSE("O&O!|pp", as_link, &link, &PyList_Type, &list, &is_inline, &is_bulk);
-    Py_ssize_t count = PyList_Size(list);
+    int count, is_inline = 0, is_bulk = 0;
+    PARSE("O&i|pp", as_link, &link, &count, &is_inline, &is_bulk);
     if (count < 1 || count > (is_inline ? 1 : MAX_SOCKETS))
-        return PyErr_Format(PyExc_ValueError, "a link cannot have %zd sockets", count);
-    for (Py_ssize_t k = 0; k < count; k++)
-        if ((sockets[k] = PyObject_AsFileDescriptor(PyList_GetItem(list, k))) < 0) return NULL;
+        return PyErr_Format(PyExc_ValueError, "a link cannot have %d stripes", count);
     link->is_inline = is_inline;
     link->is_bulk = is_bulk;
-    Pump *pump = pump_start(link, sockets, (int)count);
+    Pump *pump = pump_start(link, count);
     if (!pump) return PyErr_SetFromErrno(PyExc_OSError);
     /* The pump threads use the link until pump_stop, so keep the arguments alive until then. */
     PyObject *capsule = PyCapsule_New(pump, "Pump", NULL);
@@ -127,6 +124,51 @@ FUNCTION(pump_start) {
     Py_INCREF(args);
     PyCapsule_SetContext(capsule, args);
     return capsule;
+}
+
+/* The pump in a capsule, if it has a socket with that index. Otherwise raises. */
+static Pump *pump_with(PyObject *capsule, int index) {
+    Pump *pump = PyCapsule_GetPointer(capsule, "Pump");
+    if (!pump || (index >= 0 && index < pump_socket_count(pump))) return pump;
+    PyErr_Format(PyExc_ValueError, "the pump has no socket %d", index);
+    return NULL;
+}
+
+FUNCTION(pump_suspend) {
+    PyObject *capsule;
+    int index;
+    uint64_t received;
+    bool goes_on;
+    PARSE("Oi", &capsule, &index);
+    Pump *pump = pump_with(capsule, index);
+    if (!pump) return NULL;
+    WITHOUT_GIL(goes_on = pump_suspend(pump, index, &received));
+    if (!goes_on) return PyErr_Format(PyExc_ConnectionError, "the link has ended");
+    return PyLong_FromUnsignedLongLong(received);
+}
+
+FUNCTION(pump_resume) {
+    PyObject *capsule;
+    int index, fd;
+    unsigned long long received;
+    PARSE("OiiK", &capsule, &index, &fd, &received);
+    Pump *pump = pump_with(capsule, index);
+    if (!pump) return NULL;
+    bool goes_on;
+    WITHOUT_GIL(goes_on = pump_resume(pump, index, fd, received));
+    if (goes_on) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ConnectionError, "the peer cannot have received %llu bytes",
+                        received);
+}
+
+FUNCTION(pump_end) {
+    PyObject *capsule;
+    int index;
+    PARSE("Oi", &capsule, &index);
+    Pump *pump = pump_with(capsule, index);
+    if (!pump) return NULL;
+    WITHOUT_GIL(pump_end(pump, index));
+    Py_RETURN_NONE;
 }
 
 FUNCTION(pump_stop) {
@@ -141,8 +183,8 @@ FUNCTION(pump_stop) {
 }
 
 PyMethodDef link_functions[] = {
-    METHOD(page_init),     METHOD(link_new),     METHOD(link_counts), METHOD(link_set_doorbell),
-    METHOD(link_room),     METHOD(link_publish), METHOD(link_peek),   METHOD(link_release),
-    METHOD(link_closed),   METHOD(link_flushed), METHOD(pump_start),  METHOD(pump_stop),
-    {NULL, NULL, 0, NULL},
+    METHOD(page_init),    METHOD(link_new),     METHOD(link_counts), METHOD(link_set_doorbell),
+    METHOD(link_room),    METHOD(link_publish), METHOD(link_peek),   METHOD(link_release),
+    METHOD(link_closed),  METHOD(link_flushed), METHOD(pump_start),  METHOD(pump_stop),
+    METHOD(pump_suspend), METHOD(pump_resume),  METHOD(pump_end),    {NULL, NULL, 0, NULL},
 };

@@ -10,11 +10,14 @@
 
 #include "../../csrc/check.h"
 
-/* The pump itself, with its sockets replaced. */
+/* The pump's flows, with its sockets replaced. */
 static ssize_t scripted_recv(int socket, void *buffer, size_t wanted, int flags);
 #define recv scripted_recv
 #define shutdown(socket, how) ((void)0)
-#include "pump.c"
+#include "flow.c"
+
+void pump_wake_sender(int stripe) {}
+void pump_read_last_acks(Pump *pump) {}
 
 enum { QUEUE_FRAMES = 16 };
 
@@ -119,8 +122,8 @@ static void queue_frame(Socket *socket, bool raw) {
 static void read_socket(int socket, size_t ready) {
     Flow *flow = &play.link.pump->flows[RECEIVE][socket];
     play.sockets[socket].ready = ready;
-    flow->blocked = false;
-    for (int turns = 0; advance(flow, false) == MOVED; turns++) {
+    flow->data.is_blocked = false;
+    for (int turns = 0; flow_advance(flow, RECEIVE) == MOVED; turns++) {
         CHECK(turns < 2 * QUEUE_FRAMES + 4);
         check_deliveries();
     }
@@ -176,12 +179,16 @@ Outcome play_frames(const uint8_t *script, size_t size) {
                        .slot_bytes = FUZZ_SLOT,
                        .received = COUNTER_START};
     int sockets = 1 + next_byte() % FUZZ_SOCKETS;
-    CHECK(play.link.pump = new_pump(&play.link, (int[]){0, 1, 2, 3}, sockets));
+    CHECK(play.link.pump = flows_new(&play.link, sockets));
+    for (int k = 0; k < sockets; k++) {
+        Flow *flow = &play.link.pump->flows[RECEIVE][k];
+        flow->data.fd = k, flow->data.is_usable = true;
+    }
     while (play.script < play.script_end) {
         uint8_t byte = next_byte();
         act(byte % (1 << ACTION_BITS), (byte >> ACTION_BITS) % sockets, sockets);
     }
-    free_pump(play.link.pump);
+    flows_free(play.link.pump);
     return (Outcome){play.checked - COUNTER_START, (int)play.page.failed};
 }
 
