@@ -5,48 +5,33 @@ Every job has a door. A process that is yet to join a job opens one of its own.
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 from ..common import settings
-from ..common.constants import VERSION
 from . import address
 from .connection import Connection
 from .listener import Listener
 from .peer_info import Contact
 from .store_server import StoreServer
 
-# The rank of a process that is in no job.
-_NO_RANK = -1
-
-
-def contact_of(peer: Contact) -> Contact:
-    """The part of a peer info that is needed to dial the rank."""
-    return Contact(**{field.name: getattr(peer, field.name) for field in fields(Contact)})
-
 
 class Door:
     """An open listener, with its contact and the server of this process's stores."""
 
-    def __init__(self, listener: Listener, me: Contact, secret: str) -> None:
+    def __init__(self, listener: Listener, secret: str) -> None:
         """`secret` is the shared part of the listener's secret, without HETCCL_SECRET."""
-        self.listener, self.me, self.secret = listener, contact_of(me), secret
+        self.listener, self.me, self.secret = listener, listener.contact, secret
         self.stores = StoreServer()
         listener.handlers["store"] = self.stores.serve
 
     @classmethod
     def open(cls, towards: str, secret: str) -> Door:
-        """Listens on the interface of HETCCL_SOCKET_IFNAME, or else on the one towards a host."""
+        """Listens on the interfaces of HETCCL_SOCKET_IFNAME, or else on the one towards a host."""
         usual = address.address_towards(towards)
-        interface = address.chosen_interface(usual)
-        listener = Listener(address.address_of_interface(interface) if interface else usual)
-        me = Contact(
-            _NO_RANK, VERSION, socket.gethostname(), address.network_identity(), listener.address,
-            listener.port, listener.local_name,
-        )  # fmt: skip
-        door = cls(listener, me, secret)
+        chosen = address.addresses_of(address.chosen_interfaces(usual))
+        listener = Listener(chosen[0][0] if chosen else usual, chosen=chosen)
+        door = cls(listener, secret)
         listener.open((settings.text("SECRET") + secret).encode())
         return door
 
@@ -56,6 +41,10 @@ class Door:
 
     def is_own(self, peer: Contact) -> bool:
         return peer.local_name == self.me.local_name
+
+    def knows_gone(self, peer: Contact) -> bool:
+        """Whether the control tree of the door's job has reported the peer's death or exit."""
+        return peer.rank in self.listener.mender.gone
 
     def dial(
         self, peer: Contact, timeout: float, check: Callable[[], None] = lambda: None, **hello: Any

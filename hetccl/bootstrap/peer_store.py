@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -45,10 +46,15 @@ class PeerStore(Store):
         name: str,
         seconds: float,
         check_health: Callable[[], None] = lambda: None,
+        server_rank: int | None = None,
     ) -> None:
-        """`seconds` limits each request. `check_health` is called during waits, and may raise."""
+        """`seconds` limits each request. `check_health` is called during waits, and may raise.
+
+        Errors call the server `server_rank`, if its door has a rank from another job, or none.
+        """
         super().__init__()
-        self._door, self.server, self.name = door, server, name
+        self._door, self._dialed, self.name = door, server, name
+        self.server = server if server_rank is None else replace(server, rank=server_rank)
         self._seconds, self._check_health = min(seconds, ENDLESS_SECONDS), check_health
         self._lock = threading.RLock()
         self._connection: Connection | None = None
@@ -144,7 +150,7 @@ class PeerStore(Store):
         try:
             if not self._connection:
                 hello = {"to": "store", "table": self.name}
-                dialed = self._door.dial(self.server, self._seconds, self._check_if_slow, **hello)
+                dialed = self._door.dial(self._dialed, self._seconds, self._check_if_slow, **hello)
                 self._connection = self._held.enter_context(dialed)
             send_value(self._connection, request)
             reply: Message = receive_value(self._connection)

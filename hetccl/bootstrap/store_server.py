@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..common.constants import SLICE_SECONDS
-from .connection import MAX_MESSAGE_BYTES, Connection, Message
+from .connection import MAX_MESSAGE_BYTES, Connection, Message, encode
 
 # JSON's escapes can double a piece's length.
 _PIECE = MAX_MESSAGE_BYTES // 4
@@ -22,9 +23,17 @@ ENDLESS_SECONDS = 1e6
 
 def send_value(connection: Connection, value: Any) -> None:
     """Sends a JSON value of any length, such as the peer infos of a thousand ranks."""
-    text = json.dumps(value)
+    text, deadline = json.dumps(value), time.monotonic() + connection.timeout
+
+    def check() -> None:
+        connection.check()
+        if time.monotonic() > deadline:
+            raise TimeoutError("timed out")
+
     for start in range(0, len(text), _PIECE):
-        connection.send(piece=text[start : start + _PIECE], is_last=start + _PIECE >= len(text))
+        piece = {"piece": text[start : start + _PIECE], "is_last": start + _PIECE >= len(text)}
+        # Unlike `send`, this waits for a reader that is slow.
+        connection.write(encode(piece), check)
 
 
 def receive_value(connection: Connection) -> Any:

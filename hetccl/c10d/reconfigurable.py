@@ -13,7 +13,6 @@ import secrets
 import socket
 from collections.abc import Callable, Collection
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +39,7 @@ class _Handle(NamedTuple):
     def read(cls, text: str) -> _Handle:
         with suppress(ValueError, TypeError, KeyError):
             fields = json.loads(text)
-            return cls(Contact(**fields["door"]), str(fields["secret"]))
+            return cls(Contact.read(fields["door"]), str(fields["secret"]))
         # The text is not quoted, since it may hold a secret.
         raise ValueError(
             f"a handle given to reconfigure is not one of hetccl {VERSION}'s; pass each process's "
@@ -81,7 +80,7 @@ class ReconfigurableGroup(Group):
         return True
 
     def get_reconfigure_handle(self) -> str:
-        return json.dumps({"door": asdict(self._door.me), "secret": self._door.secret})
+        return json.dumps({"door": self._door.me.as_json(), "secret": self._door.secret})
 
     def reconfigure(self, opts: Any) -> Work:
         """Ends the group's present communicator, and makes one among `opts.handles`.
@@ -96,9 +95,8 @@ class ReconfigurableGroup(Group):
         rank = [self._door.is_own(each.door) for each in handles].index(True)
         # A door dials with its own secret, so another process's store needs a door with its secret.
         with closing(Door.open(first.door.address, first.secret)) as guest:
-            store = PeerStore(
-                guest if rank else self._door, replace(first.door, rank=0), name, seconds
-            )
+            door = guest if rank else self._door
+            store = PeerStore(door, first.door, name, seconds, server_rank=0)
             try:
                 job = Job(store, ranks, rank, seconds, self._device, False, self._place)
             finally:

@@ -21,7 +21,6 @@ import torch.distributed as dist
 
 from .. import _core
 from ..bootstrap.connection import Connection, Message
-from ..bootstrap.door import contact_of
 from ..bootstrap.generation import generation
 from ..bootstrap.peer_info import Contact
 from ..bootstrap.peer_store import PeerStore
@@ -234,7 +233,11 @@ class Job:
 
     def contacts(self) -> list[Contact]:
         """Where each of the job's ranks listens."""
-        return [contact_of(info) for info in self._peer_infos.values()]
+        return [Contact.read(info.as_json()) for info in self._peer_infos.values()]
+
+    def dead_ranks(self) -> set[int]:
+        notices = self._services.control.tree.notices()
+        return {notice["rank"] for notice in notices if notice["type"] == "died"}
 
     def hold_door(self) -> None:
         """Keeps the door and the control tree open after the last group, until `release_door`."""

@@ -13,15 +13,15 @@ from __future__ import annotations
 import enum
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from ..bootstrap import address
 from ..bootstrap.connection import Connection, Message
 from ..bootstrap.door import Door
 from ..bootstrap.peer_info import Contact
+from ..bootstrap.redial import REFUSAL_SECONDS
 from ..bootstrap.rendezvous import pause
 from ..bootstrap.store_server import ENDLESS_SECONDS, receive_value, send_value
 from ..common.constants import SLICE_SECONDS
@@ -29,7 +29,8 @@ from ..common.failure import Failure
 from ..errors import CallTimeoutError, HetcclError
 from .roster import Member, Roster
 
-_ANSWER_SECONDS = 1.0
+# Long enough for a dial to find that a process on another host has gone.
+_ANSWER_SECONDS = REFUSAL_SECONDS + 0.5
 _ASKED_AT_ONCE = 64
 _MOST_NAMED = 8
 # Starting a world is at most this many exchanges, each of which may take the whole timeout.
@@ -105,15 +106,20 @@ class Agreement:
             }
             return [door for door, _ in self._newcomers.values()]
 
-    def knock(self, host: Contact, seconds: float) -> bool:
+    def knock(self, host: Contact, seconds: float, check: Callable[[], None]) -> bool:
         """Asks `host` for admission, and returns whether an offer has come within `seconds`."""
         with self._lock:
             if self.roster.members:
                 return True
             self._state = _State.READY
-        with self.door.dial(host, _ANSWER_SECONDS, to="knock", door=asdict(self.door.me)) as line:
-            line.receive()
+        hello = {"to": "knock", "door": self.door.me.as_json()}
+        with self.door.dial(host, _ANSWER_SECONDS, check, **hello) as connection:
+            connection.receive()
         return self._await_offer(seconds)
+
+    def note_deaths(self, ranks: Collection[int]) -> None:
+        """Takes the ranks that the last world found dead, which saves dialing them."""
+        self._gone.update(key for rank, key in enumerate(self.formed.keys) if rank in ranks)
 
     def agree(self, terms: Terms) -> None:
         """Returns once `roster` is a new one, which this process should now try to start.
@@ -167,12 +173,13 @@ class Agreement:
         while self._is_ready:
             roster = self.roster
             earlier = roster.members[: roster.keys.index(self._key)]
-            first = next((each for each in earlier if each.key not in passed), None)
-            if not first:
+            # A lost host takes many members with it, so ask more at once after each that is passed.
+            asked = [each for each in earlier if each.key not in passed][: len(passed) + 1]
+            if not asked:
                 return False
-            if _is_given_up(first, self._ask(first.door), terms, deadline):
-                passed.add(first.key)
-            else:
+            states = zip(asked, self._ask_all([each.door for each in asked]), strict=True)
+            passed |= {m.key for m, state in states if _is_given_up(m, state, terms, deadline)}
+            if asked[0].key not in passed:
                 self._await_offer(SLICE_SECONDS + pause(time.monotonic() - start, len(earlier)))
         return True
 
@@ -180,20 +187,19 @@ class Agreement:
         """Makes and offers the next roster. Returns False if it is too early, or too late."""
         roster, present, start = self.roster, {self._key}, time.monotonic()
         awaited = list(roster.members[roster.keys.index(self._key) + 1 :])
-        with ThreadPoolExecutor(_ASKED_AT_ONCE, "hetccl-ask") as threads:
-            while awaited and self._is_ready and self.roster is roster:
-                states = list(threads.map(self._ask, [each.door for each in awaited]))
-                asked, awaited = awaited, []
-                for member, state in zip(asked, states, strict=True):
-                    if state is _State.READY:
-                        present.add(member.key)
-                    elif not _is_given_up(member, state, terms, deadline):
-                        awaited.append(member)
-                if awaited:
-                    self._await_offer(pause(time.monotonic() - start, len(roster.members)))
-            waiting = self.newcomers() if terms.max_size > len(present) else []
-            answers = zip(waiting, threads.map(self._ask, waiting), strict=True)
-            admitted = [door for door, state in answers if state is _State.READY]
+        while awaited and self._is_ready and self.roster is roster:
+            states = self._ask_all([each.door for each in awaited])
+            asked, awaited = awaited, []
+            for member, state in zip(asked, states, strict=True):
+                if state is _State.READY:
+                    present.add(member.key)
+                elif not _is_given_up(member, state, terms, deadline):
+                    awaited.append(member)
+            if awaited:
+                self._await_offer(pause(time.monotonic() - start, len(roster.members)))
+        waiting = self.newcomers() if terms.max_size > len(present) else []
+        answers = zip(waiting, self._ask_all(waiting), strict=True)
+        admitted = [door for door, state in answers if state is _State.READY]
         del admitted[int(min(len(admitted), terms.max_size - len(present))) :]
         with self._lock:
             if not self._is_ready or self.roster is not roster:
@@ -239,19 +245,25 @@ class Agreement:
         )
         return Failure.of(CallTimeoutError, cause, missing).raised()
 
+    def _ask_all(self, doors: Sequence[Contact]) -> list[_State]:
+        with ThreadPoolExecutor(_ASKED_AT_ONCE, "hetccl-ask") as threads:
+            return list(threads.map(self._ask, doors))
+
     def _ask(self, door: Contact) -> _State:
         """Asks a process whether it is ready. Takes its roster, if that is newer."""
+        if self.door.knows_gone(door):
+            self._gone.add(door.local_name)
         if door.local_name in self._gone:
             return _State.GONE
         hello = {"to": "member", "key": self._key, "epoch": self.roster.epoch}
         try:
-            with self.door.dial(door, _ANSWER_SECONDS, _require_alive(door), **hello) as line:
-                reply = receive_value(line)
-        except OSError:
-            if not address.has_gone(door.address, door.port, door.network):
-                return _State.ABSENT
+            with self.door.dial(door, _ANSWER_SECONDS, **hello) as connection:
+                reply = receive_value(connection)
+        except ConnectionRefusedError:
             self._gone.add(door.local_name)
             return _State.GONE
+        except OSError:
+            return _State.ABSENT
         with self._lock:
             # An offer that came meanwhile makes the answer out of date.
             if self._is_ready and reply["is_left_out"]:
@@ -275,13 +287,11 @@ class Agreement:
 
     def _offer(self, member: Member, roster: Roster, offer: Message, seconds: float) -> None:
         """Offers a roster to one member, and abandons the start if that member fails."""
-        door, limit = member.door, min(_ROUNDS_OF_A_START * seconds, ENDLESS_SECONDS)
+        limit = min(_ROUNDS_OF_A_START * seconds, ENDLESS_SECONDS)
         try:
-            with self.door.dial(door, limit, _require_alive(door), to="offer") as line:
-                send_value(line, offer)
-                # From here on, the connection itself shows the member's death.
-                line.check = lambda: None
-                outcome = receive_value(line)
+            with self.door.dial(member.door, limit, to="offer") as connection:
+                send_value(connection, offer)
+                outcome = receive_value(connection)
         except OSError as error:
             outcome = f"was lost as the world started: {error}"
         if outcome:
@@ -309,7 +319,7 @@ class Agreement:
             self.door.stores.abandon(store_name(roster), reason)
 
     def _note_newcomer(self, connection: Connection, hello: Message) -> None:
-        door = Contact(**hello["door"])
+        door = Contact.read(hello["door"])
         with self._lock:
             self._newcomers[door.local_name] = door, time.monotonic()
         connection.send()
@@ -328,13 +338,3 @@ def _is_given_up(member: Member, state: _State, terms: Terms, deadline: float) -
         # Its offer is on the way, or else its start will run into the timeout.
         return time.monotonic() > deadline + terms.seconds + _ANSWER_SECONDS
     return state is _State.GONE
-
-
-def _require_alive(door: Contact) -> Callable[[], None]:
-    """A check for a dial or a wait, which ends it as soon as the process has gone."""
-
-    def check() -> None:
-        if address.has_gone(door.address, door.port, door.network):
-            raise ConnectionRefusedError(f"nothing listens on {door.host} at port {door.port}")
-
-    return check

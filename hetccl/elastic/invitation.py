@@ -10,7 +10,6 @@ import json
 import os
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +46,7 @@ class Invitation(NamedTuple):
         fields = {
             "format": _FORMAT,
             "hetccl": VERSION,
-            "door": asdict(self.door),
+            "door": self.door.as_json(),
             "secret": self.secret,
         }
         if isinstance(place, Store):
@@ -71,7 +70,7 @@ class Invitation(NamedTuple):
                 "install one version on all hosts"
             )
         try:
-            return cls(Contact(**fields["door"]), fields["secret"])
+            return cls(Contact.read(fields["door"]), fields["secret"])
         except (KeyError, TypeError):
             raise ValueError(
                 f"the invitation in {place} has been changed; name another meeting place"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import torch
 
@@ -43,6 +44,12 @@ def join(place: MeetingPlace, seconds: float, device_id: torch.device | None) ->
     )
 
 
+def _require(invitation: Invitation, place: MeetingPlace) -> None:
+    """Ends a dial to a rank 0 that has died, as soon as its successor has posted an invitation."""
+    if Invitation.read(place) != invitation:
+        raise ConnectionAbortedError("the invitation has changed")
+
+
 def _knock(succession: Succession, place: MeetingPlace, deadline: float) -> str:
     """Knocks until an offer comes, and then returns "". Otherwise returns what is in the way."""
     agreement, problem = succession.agreement, "another job has taken over the meeting place"
@@ -52,7 +59,7 @@ def _knock(succession: Succession, place: MeetingPlace, deadline: float) -> str:
             break
         host = invitation.door
         try:
-            if agreement.knock(host, _KNOCK_EVERY_SECONDS):
+            if agreement.knock(host, _KNOCK_EVERY_SECONDS, partial(_require, invitation, place)):
                 return ""
             problem = (
                 f"rank 0, on {host.host}, knows of it, but the world has reached its max_size or "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import asdict
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -68,12 +67,12 @@ class Roster(NamedTuple):
         return {key for rank, key in enumerate(self.keys) if rank in late}
 
     def to_json(self) -> dict[str, Any]:
-        members = [(member.number, asdict(member.door)) for member in self.members]
+        members = [(member.number, member.door.as_json()) for member in self.members]
         return {**self._asdict(), "members": members}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Roster:
-        members = tuple(Member(number, Contact(**door)) for number, door in fields["members"])
+        members = tuple(Member(number, Contact.read(door)) for number, door in fields["members"])
         return cls(**{**fields, "members": members})
 
 

@@ -104,6 +104,7 @@ class Succession:
         self._pg_options, self._place = world.pg_options, world.job.place
         world.dependents.remove(self)
         try:
+            self.agreement.note_deaths(world.job.dead_ranks())
             _spread_failure(world)
             dist.destroy_process_group()
             self.agreement.agree(terms)
@@ -138,8 +139,8 @@ class Succession:
     def _start_job(self, roster: Roster, seconds: float) -> Started:
         me, ranks = self.agreement.me, range(len(roster.members))
         self._drop_store()
-        leader = replace(roster.members[0].door, rank=0)
-        self._store = PeerStore(self.agreement.door, leader, store_name(roster), seconds)
+        door, leader = self.agreement.door, roster.members[0].door
+        self._store = PeerStore(door, leader, store_name(roster), seconds, server_rank=0)
         place = self._place or Place(me.number, max(roster.first_size, me.number + 1))
         rank = roster.members.index(me)
         job = Job(self._store, ranks, rank, seconds, self._device, True, place)
