@@ -26,6 +26,8 @@ from .store_server import ENDLESS_SECONDS, receive_value, send_value
 
 # A request gets this long even after the group has failed, since it may bring a better cause.
 _ANSWER_SECONDS = 0.4
+# The longest that one request waits at the server. It holds the connection meanwhile.
+_WAIT_SECONDS = 0.25
 
 
 def _text(value: str | bytes) -> str:
@@ -115,12 +117,15 @@ class PeerStore(Store):
         return True
 
     def clone(self) -> PeerStore:
-        """Returns this store, in which one thread's wait does not hold up other threads."""
+        """Returns this store, in which one thread's wait holds up other threads only briefly."""
         return self
 
     def _await(self, verb: str, keys: Sequence[str], seconds: float) -> Any:
         deadline = time.monotonic() + seconds
-        while (result := self._ask(verb, keys)) in (None, False):
+        while True:
+            left = min(deadline - time.monotonic(), _WAIT_SECONDS)
+            if (result := self._ask(verb, keys, left)) not in (None, False):
+                return result
             self._check_health()
             if time.monotonic() > deadline:
                 raise DistStoreError(
@@ -129,7 +134,6 @@ class PeerStore(Store):
                 )
             # Python's locks are not fair, so let another thread's request in.
             time.sleep(0.001)
-        return result
 
     def _ask(self, *request: Any) -> Any:
         if self._door.is_own(self.server):

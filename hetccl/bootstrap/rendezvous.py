@@ -11,10 +11,12 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistNetworkError, PrefixStore, Store, TCPStore
+from torch.distributed import DistNetworkError, DistStoreError, PrefixStore, Store, TCPStore
 
+from ..common.constants import SLICE_SECONDS
 from ..common.failure import Failure
 from ..errors import CallTimeoutError, HetcclError, PeerError
 from .peer_store import PeerStore
@@ -186,7 +188,14 @@ class Rendezvous:
             waited = time.monotonic() - start
             if waited > self._timeout:
                 raise self._timed_out()
-            time.sleep(pause(waited, len(self._ranks)))
+            self._pause(keys, pause(waited, len(self._ranks)))
+
+    def _pause(self, keys: list[str], seconds: float) -> None:
+        """Sleeps between two polls. A rank's store can end the sleep as soon as it has `keys`."""
+        if not isinstance(without_prefixes(self._store), PeerStore):
+            return time.sleep(seconds)
+        with suppress(DistStoreError):
+            self._store.wait(keys, timedelta(seconds=max(seconds, SLICE_SECONDS)))
 
     def _timed_out(self) -> HetcclError:
         def without(*keys: str) -> list[int]:

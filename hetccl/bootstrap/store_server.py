@@ -9,7 +9,6 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..common.constants import SLICE_SECONDS
 from .connection import MAX_MESSAGE_BYTES, Connection, Message, encode
 
 # JSON's escapes can double a piece's length.
@@ -17,6 +16,7 @@ _PIECE = MAX_MESSAGE_BYTES // 4
 # A member that comes late to a group that has failed must still find the reason.
 _RETIRED_TABLES = 16
 _LINGER_SECONDS = 0.5
+_WRITES = "set", "append", "add", "compare_set"
 # In effect, no timeout. A socket does not accept an infinite one.
 ENDLESS_SECONDS = 1e6
 
@@ -50,6 +50,8 @@ class _Table:
     values: dict[str, str] = field(default_factory=dict)
     # Why the store's users should give up, or "".
     abandoned: str = ""
+    # An event for each missing key that a client is waiting for. A write wakes only those clients.
+    awaited: dict[str, threading.Event] = field(default_factory=dict)
 
     def apply(self, request: list[Any]) -> Any:
         values = self.values
@@ -69,9 +71,9 @@ class _Table:
                 return values.pop(key, None) is not None
             case ["count"]:
                 return len(values)
-            case ["check" | "wait", keys]:
+            case ["check" | "wait", keys, *_]:
                 return self.has(keys)
-            case ["get", keys]:
+            case ["get", keys, _]:
                 return [values[key] for key in keys] if self.has(keys) else None
         return None
 
@@ -90,19 +92,20 @@ class StoreServer:
         self._is_closed = False
 
     def apply(self, name: str, request: list[Any]) -> Message:
-        """Carries out a request. A "get" or "wait" waits for its keys, but only for a moment."""
+        """Carries out a request. A "get" or "wait" says for how long to wait for its keys."""
         with self._changed:
             table = self._tables.setdefault(name, _Table())
-            if request[0] in ("get", "wait"):
-                self._changed.wait_for(lambda: table.has(request[1]), SLICE_SECONDS)
+        if request[0] in ("get", "wait"):
+            self._await(table, *request[1:])
+        with self._changed:
             if table.abandoned:
                 return {"abandoned": table.abandoned}
             try:
                 result = table.apply(request)
             except ValueError as error:
                 return {"invalid": str(error)}
-            if request[0] not in ("get", "wait", "check"):
-                self._changed.notify_all()
+            if request[0] in _WRITES and (written := table.awaited.pop(request[1], None)):
+                written.set()
             return {"result": result}
 
     def abandon(self, name: str, reason: str) -> None:
@@ -110,6 +113,8 @@ class StoreServer:
         with self._changed:
             table = self._tables.setdefault(name, _Table())
             table.abandoned = table.abandoned or reason
+            while table.awaited:
+                table.awaited.popitem()[1].set()
 
     def retire(self, name: str) -> None:
         """Lets a table be freed, once several later ones have been retired too."""
@@ -138,6 +143,16 @@ class StoreServer:
         with self._changed:
             self._changed.wait_for(lambda: not self._clients, _LINGER_SECONDS)
             self._is_closed = True
+
+    def _await(self, table: _Table, keys: list[str], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for key in keys:
+            with self._changed:
+                if key in table.values or table.abandoned:
+                    continue
+                written = table.awaited.setdefault(key, threading.Event())
+            if not written.wait(deadline - time.monotonic()):
+                return
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:

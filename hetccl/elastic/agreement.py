@@ -112,7 +112,7 @@ class Agreement:
             if self.roster.members:
                 return True
             self._state = _State.READY
-        hello = {"to": "knock", "door": self.door.me.as_json()}
+        hello: Message = {"to": "knock", "door": self.door.me.as_json()}
         with self.door.dial(host, _ANSWER_SECONDS, check, **hello) as connection:
             connection.receive()
         return self._await_offer(seconds)
@@ -255,7 +255,7 @@ class Agreement:
             self._gone.add(door.local_name)
         if door.local_name in self._gone:
             return _State.GONE
-        hello = {"to": "member", "key": self._key, "epoch": self.roster.epoch}
+        hello: Message = {"to": "member", "key": self._key, "epoch": self.roster.epoch}
         try:
             with self.door.dial(door, _ANSWER_SECONDS, **hello) as connection:
                 reply = receive_value(connection)

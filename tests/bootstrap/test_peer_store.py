@@ -34,7 +34,7 @@ def answers_of(store):
     store.set("bytes", every_byte)
     store.set("long", b'"\\' * MAX_MESSAGE_BYTES)
     store.set("empty", "")
-    store.append("bytes", b"\0end")
+    store.clone().append("bytes", b"\0end")
     store.wait(["bytes", "empty"])
     return [
         *store.multi_get(["long", "empty"]), store.get("bytes"),
@@ -78,7 +78,9 @@ def without_torchs_store(launch):
     "ranks",
     [
         layout("aaab", library="gloo"),
-        pytest.param(on_doubles(layout("abbc"), "cpu cuda:0 cuda:1 cpu"), marks=pytest.mark.slow),
+        pytest.param(
+            on_doubles(layout("abbc"), "cpu cuda:0 cuda:1 cpu"), marks=pytest.mark.exhaustive
+        ),
     ],
     ids=["gloo", "nccl's double"],
 )

@@ -68,7 +68,7 @@ def with_a_spare(launch):
     return me
 
 
-@slow
+@exhaustive
 def test_a_spare_waits_at_a_store_until_there_is_room():
     assert sorted(run(with_a_spare, layout("abab"), init=False)) == [0, 1, 2, 3]
 
@@ -96,7 +96,7 @@ def unwelcome(launch, place, kind, words):
         pytest.param({"HETCCL_DEVICE": "abacus"}, ValueError, "abacus", marks=exhaustive),
         pytest.param({"HETCCL_THREADS": "many"}, ValueError, "many", marks=exhaustive),
         pytest.param(
-            {"HETCCL_SECRET": "other"}, CallTimeoutError, "same HETCCL_SECRET", marks=slow
+            {"HETCCL_SECRET": "other"}, CallTimeoutError, "same HETCCL_SECRET", marks=exhaustive
         ),
     ],
 )
@@ -128,9 +128,8 @@ def dies_while_growing(launch, place, victim):
     check_world(numbers, numbers[alive.index(launch.rank)])
 
 
-@pytest.mark.parametrize(
-    "victim", [pytest.param(0, marks=slow), *(pytest.param(v, marks=exhaustive) for v in (1, 3))]
-)
+@exhaustive
+@pytest.mark.parametrize("victim", [0, 1, 3])
 def test_a_death_during_growth_costs_only_that_process(tmp_path, victim):
     results_without({victim}, dies_while_growing, layout("aabb"), tmp_path / "join.json", victim)
 

@@ -31,7 +31,7 @@ from hetccl.elastic.agreement import Agreement
 from hetccl.elastic.roster import Member, Roster
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 def shrink_until_it_works():
@@ -84,7 +84,7 @@ def offers_come_late(launch):
     barrier(launch, "done", range(4))
 
 
-@slow
+@exhaustive
 def test_members_wait_for_an_offer_that_is_on_its_way():
     run(offers_come_late, layout("aabb"), init=False)
 
@@ -105,13 +105,11 @@ def second_death(launch, victim, when):
     ("victim", "when"),
     [
         pytest.param(1, "after offering to one member", marks=slow),
-        pytest.param(3, "once it has agreed", marks=slow),
         *(
-            pytest.param(victim, when, marks=pytest.mark.exhaustive)
+            pytest.param(victim, when, marks=exhaustive)
             for when in SECOND_DEATHS
             for victim in (1, 3)
             if when != "after offering to one member"
-            and (victim, when) != (3, "once it has agreed")
         ),
     ],
 )
@@ -141,7 +139,7 @@ def old_groups(launch):
     dist.barrier()
 
 
-@slow
+@exhaustive
 def test_old_groups_end_and_new_ones_can_be_made():
     results_without({0}, old_groups, layout("aaab", library="gloo"))
 
@@ -169,9 +167,7 @@ def freezes(launch, victim):
     barrier(launch, "done", range(3))
 
 
-@pytest.mark.parametrize(
-    "victim", [pytest.param(0, marks=slow), pytest.param(2, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=slow), pytest.param(2, marks=exhaustive)])
 def test_a_frozen_rank_is_left_out_and_told_so_when_it_wakes(victim):
     run(freezes, layout("aab"), victim, init=False)
 
@@ -196,30 +192,32 @@ def alone(launch, min_size):
     "min_size",
     [
         pytest.param(None, marks=slow),
-        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (1, 2)),
+        *(pytest.param(n, marks=exhaustive) for n in (1, 2)),
     ],
 )
 def test_a_minority_goes_on_only_if_min_size_allows_it(min_size):
     run(alone, layout("aab"), min_size, init=False)
 
 
-def leaves_while_another_is_late(rank):
+def leaves_while_another_is_late(rank, seconds):
     if rank == 1:
         return dist.destroy_process_group()
     if rank == 0:
-        # Longer than a question takes to go unanswered.
-        freeze_for(1.5)
+        freeze_for(seconds)
     elastic.shrink()
     check_world([0, 2, 3], rank)
     return hetccl.stats()["domain"]
 
 
-@slow
-def test_a_late_rank_is_waited_for_and_each_keeps_its_place_in_the_topology_file(tmp_path):
+# In the longer time, a question goes unanswered.
+@pytest.mark.parametrize(
+    "seconds", [pytest.param(0.1, marks=slow), pytest.param(3, marks=exhaustive)]
+)
+def test_a_late_rank_is_waited_for_and_each_keeps_its_place_in_the_topology_file(tmp_path, seconds):
     file = tmp_path / "cluster.yaml"
     file.write_text("version: 1\ndomains: {east: {ranks: [0, 1]}, west: {ranks: [2, 3]}}")
     ranks = each_with([{"HETCCL_DEVICE": "cpu"}] * 4, {"HETCCL_TOPOLOGY": str(file)})
-    assert run(leaves_while_another_is_late, ranks) == ["east", None, "west", "west"]
+    assert run(leaves_while_another_is_late, ranks, seconds) == ["east", None, "west", "west"]
 
 
 def test_two_sides_of_a_cut_never_both_have_a_quorum():

@@ -16,10 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 from hetccl.errors import HetcclError, PeerError
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("torchft"), reason="needs torchft"),
-]
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchft"), reason="needs torchft")
 
 SHARDS, ROWS, FATAL_STEP, TIMEOUT = 2, 4, 3, timedelta(seconds=30)
 
@@ -105,6 +102,7 @@ def replica_rank(launch, lighthouse):
     return made_by, errors, weights
 
 
+@pytest.mark.slow
 def test_hsdp_loses_a_replica_and_heals_a_new_one():
     from torchft.coordination import LighthouseServer
 
