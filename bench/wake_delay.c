@@ -43,7 +43,7 @@ static int64_t delay(bool by_pump, bool has_a_core, int64_t compute_ns) {
     pthread_t proxy;
     Pump *pump = NULL;
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets)) abort();
-    if (by_pump ? !(pump = pump_start(&link, 1)) || !pump_resume(pump, 0, sockets[0], 0)
+    if (by_pump ? !(pump = pump_start(&link, 1, 1)) || !pump_resume(pump, 0, sockets[0], 0)
                 : pthread_create(&proxy, NULL, wait_as_the_proxy, &relay))
         abort();
     nanosleep(&(struct timespec){0, compute_ns}, NULL);

@@ -105,7 +105,14 @@ def link_closed(link: Link, /) -> bool:
 def link_flushed(link: Link, /) -> bool:
     """Whether the link's mover, if it has one, has nothing left to send for this rank."""
 
-def pump_start(link: Link, stripes: int, is_inline: bool = False, is_bulk: bool = False, /) -> Pump:
+def pump_start(
+    link: Link,
+    stripes: int,
+    least_stripe_bytes: int,
+    is_inline: bool = False,
+    is_bulk: bool = False,
+    /,
+) -> Pump:
     """Starts moving a link's messages over TCP. The sockets come from `pump_resume`.
 
     With `is_inline`, the thread that waits moves the messages. With `is_bulk` they give way to

@@ -18,6 +18,8 @@ from hetccl.link.contract import Transport
 from hetccl.link.link import Link, Meeting
 
 _BYTES_A_SOCKET = 1 << 20
+# On one rail, more stripes only bring more cores to the work. On several they bring more bandwidth.
+_LEAST_STRIPE_BYTES, _LEAST_STRIPE_BYTES_ON_RAILS = 256 << 10, 32 << 10
 # The marks for bulk traffic: DSCP CS1, the usual low priority in a network, and TC_PRIO_BULK, which
 # is the same for this host's own queues.
 _BULK_DSCP, _BULK_PRIORITY = 8, 2
@@ -49,8 +51,9 @@ class TcpTransport(Transport):
         return _BYTES_A_SOCKET * _most_stripes(one, other)
 
     def connect(self, meeting: Meeting) -> Link:
-        # The pump makes no stripe under 256 KiB, so small slots cannot use many sockets.
-        count = min(_most_stripes(meeting.me, meeting.peer), max(1, meeting.slot_bytes >> 18))
+        rails = paths_between(meeting.me, meeting.peer)
+        least = _LEAST_STRIPE_BYTES if len(rails) == 1 else _LEAST_STRIPE_BYTES_ON_RAILS
+        count = min(_most_stripes(meeting.me, meeting.peer), max(1, meeting.slot_bytes // least))
         # Each stripe has a second connection, for its acknowledgements.
         connections = meeting.more_connections(2 * count)
         with ExitStack() as on_error:
@@ -62,7 +65,7 @@ class TcpTransport(Transport):
             inline = meeting.is_the_only_kind and count == 1 and meeting.me.cores < 2
             rx = tx.plus(meeting.ring_bytes)
             link = Link(meeting, memory, tx, rx, mover=True, inline=inline)
-            pump = _core.pump_start(link.core, count, inline, meeting.is_bulk)
+            pump = _core.pump_start(link.core, count, least, inline, meeting.is_bulk)
             closing = on_error.pop_all()
         dscp = self._bulk_dscp if meeting.is_bulk else None
 
@@ -77,7 +80,7 @@ class TcpTransport(Transport):
         for index, connection in enumerate(connections):
             connection.hand_over(_PumpSocket(pump, index, dscp if index < count else None))
         link.has_delivered = lambda: all(each.line.has_delivered() for each in connections)
-        if len(rails := connections[0].line.paths) > 1:
+        if len(rails) > 1:
             link.details = f"rails {' and '.join(map(str, rails))}"
         return link
 

@@ -51,6 +51,8 @@ class Mender:
         self._by_fd: dict[int, Line] = {}
         # By peer: the lines that its thread is mending.
         self._mending: dict[str, list[Line]] = {}
+        # By peer: when it last mended a line.
+        self._answered_at: dict[str, float] = {}
         self._is_closed = False
         self._epoll = select.epoll()
         self._wake_reader, self._wake_writer = map(own, socket.socketpair())
@@ -114,6 +116,8 @@ class Mender:
                 received = line.suspend(offer["proposal"])
             except ConnectionError:
                 return connection.send(unknown=[offer["token"], *unknown])
+            if line.broken_at is not None:
+                self._answered_at[line.peer.local_name] = time.monotonic()
             # If the reply is lost, the new socket is broken too, and is replaced in its turn.
             with suppress(OSError):
                 connection.send(received=received, unknown=unknown)
@@ -196,10 +200,9 @@ class Mender:
         """Dials for a peer's lines, one after another, until none wants that."""
         redial, next_request = Redial(self, peer), time.monotonic() + _CALL_BACK_SECONDS
         while lines := self._still_to_mend(peer):
-            line = lines[0]
-            if line.broken_at is not None and (line.peer_hung_up or not line.is_opener):
-                time.sleep(max(0.0, line.broken_at + _DEFERENCE_SECONDS - time.monotonic()))
-            if not line.wants_dial:
+            line = next((each for each in lines if each.is_opener), lines[0])
+            if (seconds := self._deference(line)) > 0:
+                time.sleep(seconds)
                 continue
             closed = [each for each in lines[1:] if each.peer_hung_up]
             if redial.attempt(line, partial(self._check_wanted, line), closed):
@@ -219,6 +222,14 @@ class Mender:
             elif not line.has_ended:
                 # The peer's own dial has mended the line, so the failures say nothing of the peer.
                 redial = Redial(self, peer)
+
+    def _deference(self, line: Line) -> float:
+        """How much longer to leave a line to the peer, who may be working through many."""
+        if (since := line.broken_at) is None or (line.is_opener and not line.peer_hung_up):
+            return 0.0
+        if not line.is_opener:
+            since = max(since, self._answered_at.get(line.peer.local_name, since))
+        return since + _DEFERENCE_SECONDS - time.monotonic()
 
     def _still_to_mend(self, peer: Contact) -> list[Line]:
         with self._lock:

@@ -7,15 +7,15 @@
 #include <string.h>
 #include <sys/socket.h>
 
-enum { MIN_STRIPE_BYTES = 256 << 10, MOST_COPIES_BYTES = 512 << 10 };
-/* A stripe of up to this size is copied, and does not hold its slot. */
+enum { MOST_COPIES_BYTES = 512 << 10 };
+/* On the first socket, a stripe of up to this size is copied, and does not hold its slot. */
 enum { SHORT_STRIPE_BYTES = 128 << 10 };
 /* The rank's Python decides whether a peer that closed its socket has gone. If it has said nothing
  * after this long, a thread may be holding the GIL while it waits for this very link. */
 #define HANG_UP_NS (1500 * MILLISECOND)
 
 static int stripes_of(const Pump *pump, const Descriptor *descriptor) {
-    uint32_t stripes = descriptor->length / MIN_STRIPE_BYTES;
+    uint32_t stripes = descriptor->length / pump->least_stripe_bytes;
     return stripes < 1 ? 1 : stripes < (uint32_t)pump->sockets ? (int)stripes : pump->sockets;
 }
 
@@ -28,6 +28,10 @@ static size_t stripe_start(const Pump *pump, const Frame *frame, int stripe) {
 static size_t stripe_bytes(const Flow *flow, const Frame *frame) {
     return stripe_start(flow->pump, frame, flow->stripe + 1) -
            stripe_start(flow->pump, frame, flow->stripe);
+}
+
+static bool is_short(const Flow *flow, const Frame *frame) {
+    return !flow->stripe && stripe_bytes(flow, frame) <= SHORT_STRIPE_BYTES;
 }
 
 /* The part of the message that remains of this flow's stripe, once `done` bytes have moved. */
@@ -113,7 +117,7 @@ static void copies_at(const Flow *flow, uint64_t position, size_t bytes, struct 
 /* Copies the first held stripe, which ends at `end`, unless it is long or there is no room. */
 static bool copy_first_stripe(Flow *flow, uint64_t end) {
     Kept *kept = &flow->kept;
-    if (stripe_bytes(flow, kept->held) > SHORT_STRIPE_BYTES ||
+    if (!is_short(flow, kept->held) ||
         end - kept->acknowledged > copies_bytes(flow->pump->link))
         return false;
     struct iovec sources[2], targets[2];
@@ -318,7 +322,7 @@ static State receive_some(Flow *flow) {
     }
     flow->admitted = false, flow->moved = 0;
     finish_stripe(flow->pump, RECEIVE, frame->number);
-    if (bytes > SHORT_STRIPE_BYTES || flow->position - flow->reported >= copies_bytes(link) / 2)
+    if (!is_short(flow, frame) || flow->position - flow->reported >= copies_bytes(link) / 2)
         flow_acknowledge(flow);
     return MOVED;
 }
@@ -335,12 +339,12 @@ State flow_advance(Flow *flow, int direction) {
     return direction == SEND ? IDLE : end_receiving(flow);
 }
 
-Pump *flows_new(Link *link, int sockets) {
-    /* Only the first socket carries short stripes. */
+Pump *flows_new(Link *link, int sockets, uint32_t least_stripe_bytes) {
     Pump *pump = calloc(1, sizeof *pump);
     char *copies = pump ? malloc(copies_bytes(link)) : NULL;
     if (!copies) return free(pump), NULL;
     pump->link = link;
+    pump->least_stripe_bytes = least_stripe_bytes;
     pump->sockets = pump->open_receivers = sockets;
     pthread_mutex_init(&pump->lock, NULL);
     pthread_mutex_init(&pump->receiving, NULL);

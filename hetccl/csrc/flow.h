@@ -72,6 +72,7 @@ struct Pump {
     Pump *next;
     Link *link;
     int sockets;
+    uint32_t least_stripe_bytes;
     pthread_mutex_t lock;
     /* An inline link's stand-in for the lock of a receiving thread. */
     pthread_mutex_t receiving;
@@ -83,7 +84,7 @@ struct Pump {
 };
 
 /* Makes a pump whose flows have no sockets and no threads yet. Returns NULL without memory. */
-Pump *flows_new(Link *link, int sockets);
+Pump *flows_new(Link *link, int sockets, uint32_t least_stripe_bytes);
 void flows_free(Pump *pump);
 
 /* Gives a flow one turn. The functions from here on need the lock of the flow's thread. */

@@ -143,8 +143,8 @@ static void enrol(Pump *pump, bool joining) {
     }
 }
 
-Pump *pump_start(Link *link, int count) {
-    Pump *pump = flows_new(link, count);
+Pump *pump_start(Link *link, int count, uint32_t least_stripe_bytes) {
+    Pump *pump = flows_new(link, count, least_stripe_bytes);
     if (!pump) return NULL;
     int error = 0;
     pthread_mutex_lock(&movers_lock);

@@ -19,7 +19,7 @@ typedef struct Pump Pump;
 /* Starts a pump for a link with `count` stripes. It has twice as many sockets: one for each stripe,
  * and then one for each stripe's acknowledgements (flow.h). It gets them from `pump_resume`.
  * Returns NULL and sets errno on failure. */
-Pump *pump_start(Link *link, int count);
+Pump *pump_start(Link *link, int count, uint32_t least_stripe_bytes);
 void pump_stop(Pump *pump);
 int pump_socket_count(const Pump *pump);
 

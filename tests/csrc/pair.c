@@ -29,7 +29,7 @@ static void open_end(End *ends, int rank, size_t slot_bytes, bool is_inline) {
         .received = COUNTER_START,
         .is_inline = is_inline,
     };
-    if (!shared) CHECK(end->pump = pump_start(&end->link, end->socket_count / 2));
+    if (!shared) CHECK(end->pump = pump_start(&end->link, end->socket_count / 2, 256 << 10));
     for (int k = 0; k < end->socket_count; k++)
         CHECK(pump_resume(end->pump, k, end->sockets[k], 0));
     end->guard.timeout_ns = PATIENCE_NS;

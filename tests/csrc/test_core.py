@@ -54,7 +54,7 @@ def pumped_links(held, sockets):
     for connection in ends[0] + ends[1]:
         held.enter_context(connection).setblocking(False)
     links = [new_link(new_page(), side) for side in (False, True)]
-    pumps = [_core.pump_start(link, sockets) for link in links]
+    pumps = [_core.pump_start(link, sockets, SLOT // 4) for link in links]
     for pump, end in zip(pumps, ends, strict=True):
         held.callback(_core.pump_stop, pump)
         for index, connection in enumerate(end):
@@ -331,8 +331,8 @@ def test_wrong_arguments_raise_and_keep_no_reference():
     references = sys.getrefcount(link), sys.getrefcount(guard)
     for error, function, *arguments in [
         (ValueError, _core.link_room, guard),
-        (ValueError, _core.pump_start, link, 0),
-        (ValueError, _core.pump_start, link, _core.MAX_SOCKETS + 1),
+        (ValueError, _core.pump_start, link, 0, 1),
+        (ValueError, _core.pump_start, link, _core.MAX_SOCKETS + 1, 1),
         (ValueError, _core.pump_end, link, 0),
         (ValueError, _core.pump_stop, link),
         (ValueError, program, (link, guard), 0),

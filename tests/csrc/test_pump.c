@@ -169,7 +169,7 @@ TEST(a_pump_that_runs_out_of_descriptors_leaves_no_mover) {
     int before = count_descriptors(), lowest_free = dup(STDERR_FILENO);
     close(lowest_free);
     CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)lowest_free + 5, usual.rlim_max}));
-    Pump *pump = pump_start(&ends[0].link, MAX_SOCKETS);
+    Pump *pump = pump_start(&ends[0].link, MAX_SOCKETS, STRIPE);
     int error = errno;
     CHECK(!setrlimit(RLIMIT_NOFILE, &usual));
     CHECK(!pump && error == EMFILE && count_descriptors() == before);

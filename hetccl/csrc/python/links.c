@@ -110,13 +110,13 @@ FUNCTION(link_flushed) {
 
 FUNCTION(pump_start) {
     Link *link;
-    int count, is_inline = 0, is_bulk = 0;
-    PARSE("O&i|pp", as_link, &link, &count, &is_inline, &is_bulk);
-    if (count < 1 || count > (is_inline ? 1 : MAX_SOCKETS))
+    int count, least_stripe_bytes, is_inline = 0, is_bulk = 0;
+    PARSE("O&ii|pp", as_link, &link, &count, &least_stripe_bytes, &is_inline, &is_bulk);
+    if (least_stripe_bytes < 1 || count < 1 || count > (is_inline ? 1 : MAX_SOCKETS))
         return PyErr_Format(PyExc_ValueError, "a link cannot have %d stripes", count);
     link->is_inline = is_inline;
     link->is_bulk = is_bulk;
-    Pump *pump = pump_start(link, count);
+    Pump *pump = pump_start(link, count, (uint32_t)least_stripe_bytes);
     if (!pump) return PyErr_SetFromErrno(PyExc_OSError);
     /* The pump threads use the link until pump_stop, so keep the arguments alive until then. */
     PyObject *capsule = PyCapsule_New(pump, "Pump", NULL);

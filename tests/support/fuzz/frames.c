@@ -179,7 +179,7 @@ Outcome play_frames(const uint8_t *script, size_t size) {
                        .slot_bytes = FUZZ_SLOT,
                        .received = COUNTER_START};
     int sockets = 1 + next_byte() % FUZZ_SOCKETS;
-    CHECK(play.link.pump = flows_new(&play.link, sockets));
+    CHECK(play.link.pump = flows_new(&play.link, sockets, FUZZ_STRIPE));
     for (int k = 0; k < sockets; k++) {
         Flow *flow = &play.link.pump->flows[RECEIVE][k];
         flow->data.fd = k, flow->data.is_usable = true;

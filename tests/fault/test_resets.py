@@ -1,0 +1,117 @@
+"""Connections that are reset, on loopback."""
+
+import hashlib
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch.distributed as dist
+from support.harness import each_with, layout, on_doubles, run
+from support.scenarios import Suite, meet, poison, resets
+from support.scenarios.faults import raised_by, survivors_of
+
+from hetccl.bootstrap.auth import Dropped
+from hetccl.bootstrap.connection import Connection
+from hetccl.bootstrap.listener import Listener
+from hetccl.bootstrap.paths import connect
+from hetccl.errors import PeerError
+
+TCP = {"transport": "tcp", "library": "builtin"}
+JOBS = {
+    "inline": layout("ab", **TCP),
+    "stripes": layout("abc", sockets="3", **TCP),
+    "devices": each_with(
+        on_doubles(layout("ab", **TCP), "cuda:0 rocm:0"), {"HETCCL_HOST_MEMORY": "16M"}
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", JOBS)
+def test_no_call_fails_though_connections_are_reset_again_and_again(name):
+    results = run(resets.calls_among_resets, JOBS[name], 12, (3, 20_003, 300_001), 0.2)
+    assert len({tuple(digests) for digests, _ in results}) == 1
+
+
+def killed_among_resets(rank):
+    Suite().all_reduce(300_001)
+    meet()
+    resets.break_connections(resets.own_lines())
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return raised_by(PeerError, "rank 1 on .* died", dist.all_reduce, poison(300_001)).ranks
+
+
+def test_a_death_just_after_a_reset_names_only_the_dead_rank():
+    assert survivors_of(1, killed_among_resets, layout("abc", **TCP)) == [(1,), None, (1,)]
+
+
+@pytest.fixture
+def pair():
+    listeners = [Listener("127.0.0.1", rank=rank) for rank in range(2)]
+    for listener in listeners:
+        listener.open(b"secret")
+    yield listeners
+    for listener in listeners:
+        listener.close()
+
+
+def test_each_hello_and_message_arrives_once_and_in_order(pair):
+    hellos = []
+
+    def echo(connection, hello):
+        hellos.append(hello["number"])
+        while size := connection.receive()["size"]:
+            connection.send(digest=hashlib.sha256(connection.read(size)).hexdigest())
+
+    def lines():
+        return [line for listener in pair for line in list(listener.mender._lines.values())]
+
+    pair[1].handlers["echo"], chance, number = echo, random.Random(1), 0
+    with resets.breaking_connections(1, 0.01, lines):
+        while pair[0].repairs.counts["reconnects"] < 30:
+            with pair[0].dial(pair[1].contact, False, 20, to="echo", number=number) as connection:
+                sent = [chance.randbytes(chance.choice([1, 999, 500_000])) for _ in range(4)]
+                for data in sent:
+                    connection.send(size=len(data))
+                    connection.write(data, lambda: False)
+                digests = [connection.receive()["digest"] for _ in sent]
+                assert digests == [hashlib.sha256(data).hexdigest() for data in sent]
+                connection.send(size=0)
+                raised_by(ConnectionError, "closed", connection.receive)
+            number += 1
+    assert hellos == list(range(number))
+    deadline = time.monotonic() + 5
+    while lines() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not lines()
+
+
+def test_a_connection_is_resumed_only_with_the_secret_and_a_new_proposal(pair):
+    heard, done = [], threading.Event()
+    pair[1].handlers["once"] = lambda connection, _: (
+        heard.append(connection.receive()),
+        done.set(),
+    )
+    stranger = Listener("127.0.0.1")
+    stranger.open(b"another secret")
+    with pair[0].dial(pair[1].contact, False, 20, to="once") as connection:
+        line = connection.line
+        offer = {"to": "line", "token": line.token, "received": 0, "path": 0, "others": []}
+
+        def propose(dialer, proposal):
+            sock, path = connect(line.paths, 5, lambda: None)
+            with Connection(sock, 5) as raw:
+                dialer.mender.authenticate(raw, line.peer, path)
+                raw.send(**offer, proposal=proposal, opening=None)
+                return raw.receive()
+
+        raised_by(Dropped, "secret", propose, stranger, line.proposal + 2)
+        stranger.close()
+        assert "received" not in propose(pair[0], line.proposal)
+        connection.send(word="still here")
+        assert done.wait(5) and heard == [{"word": "still here"}]
+    assert not any(count for each in pair for count in each.repairs.counts.values())
