@@ -188,14 +188,18 @@ class Rendezvous:
             waited = time.monotonic() - start
             if waited > self._timeout:
                 raise self._timed_out()
-            self._pause(keys, pause(waited, len(self._ranks)))
+            if self._come_within(keys, pause(waited, len(self._ranks))):
+                return
 
-    def _pause(self, keys: list[str], seconds: float) -> None:
-        """Sleeps between two polls. A rank's store can end the sleep as soon as it has `keys`."""
+    def _come_within(self, keys: list[str], seconds: float) -> bool:
+        """Sleeps between two polls. Only a rank's store can end the sleep, and say that it did."""
         if not isinstance(without_prefixes(self._store), PeerStore):
-            return time.sleep(seconds)
+            time.sleep(seconds)
+            return False
         with suppress(DistStoreError):
             self._store.wait(keys, timedelta(seconds=max(seconds, SLICE_SECONDS)))
+            return True
+        return False
 
     def _timed_out(self) -> HetcclError:
         def without(*keys: str) -> list[int]:

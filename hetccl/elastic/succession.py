@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -103,8 +104,12 @@ class Succession:
         self._device = world.communicator.device
         self._pg_options, self._place = world.pg_options, world.job.place
         world.dependents.remove(self)
+        # The old control tree must last until every member has come, since a member that waits in
+        # a group without the dead rank hears of the failure only through the tree.
+        job = world.job
+        job.hold_door()
         try:
-            self.agreement.note_deaths(world.job.dead_ranks())
+            self.agreement.note_deaths(job.dead_ranks())
             _spread_failure(world)
             dist.destroy_process_group()
             self.agreement.agree(terms)
@@ -112,6 +117,10 @@ class Succession:
         except BaseException:
             self.close()
             raise
+        finally:
+            if job.door is not self.agreement.door:
+                # On a thread, since a goodbye to a frozen rank takes seconds.
+                threading.Thread(target=job.release_door, name="hetccl-end", daemon=False).start()
 
     def start(self, terms: Terms) -> None:
         """Starts the world of the roster that was just agreed, agreeing again until one starts."""

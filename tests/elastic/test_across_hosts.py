@@ -16,8 +16,10 @@ from support.scenarios.regrouping import (
     keep_reducing,
     results_without,
 )
+from support.scenarios.resets import breaking_connections
 
 from hetccl import elastic
+from hetccl.bootstrap.mender import Mender
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
 
 STORE = "192.0.2.1"
@@ -57,6 +59,23 @@ def replaced_on_another_host(launch, hosts, folder):
 @pytest.mark.slow
 def test_the_stores_host_is_replaced_over_tcp(hosts, tmp_path):
     results_without({0}, replaced_on_another_host, layout("aabab"), hosts, tmp_path)
+
+
+def replaced_among_resets(launch, hosts, folder):
+    menders, start = [], Mender.start
+    Mender.start = lambda mender: (menders.append(mender), start(mender))
+
+    def every_line():
+        return [line for mender in menders for line in list(mender._lines.values())]
+
+    with breaking_connections(launch.rank, 0.1, every_line) as broken:
+        replaced_on_another_host(launch, hosts, folder)
+    return sum(broken)
+
+
+@pytest.mark.exhaustive
+def test_a_rank_is_replaced_while_connections_are_reset(hosts, tmp_path):
+    assert sum(results_without({0}, replaced_among_resets, layout("aabab"), hosts, tmp_path)) > 20
 
 
 def cut_in_two(launch, hosts, folder):

@@ -119,6 +119,8 @@ def test_survivors_agree_though_a_second_rank_dies_during_the_call(victim, when)
 
 def old_groups(launch):
     init_on_rank_0s_store(launch, 4)
+    # The first world's control tree lasts anyway, so the death comes in the second.
+    elastic.shrink()
     world, apart = dist.group.WORLD, dist.new_group([1, 2])
     barrier(launch, "ready", range(4))
     if launch.rank == 0:
