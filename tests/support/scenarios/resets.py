@@ -79,7 +79,6 @@ def calls_among_resets(rank, faults, counts=(3, 20_003, 300_001), every=0.1):
             dist.all_gather_object(done, sum(map(bool, broken)))
             least = min(done)
     synchronize()
-    time.sleep(0.1)
     dist.barrier()
     links = dist.group.WORLD.communicator.links.existing().values()
     assert sum(link.repairs.counts["reconnects"] for link in links)
