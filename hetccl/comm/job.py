@@ -26,6 +26,7 @@ from ..bootstrap.peer_info import Contact
 from ..bootstrap.peer_store import PeerStore
 from ..bootstrap.rendezvous import name_of, without_prefixes
 from ..common import exiting
+from ..common.failure import Failure
 from ..common.log import log
 from ..common.settings import dump_folder, parse_path
 from ..common.torch_internals import warn_if_untested
@@ -38,6 +39,8 @@ from ..link.budget import Budget, Bytes, budget
 from .communicator import Communicator, Services
 from .leases import Leases
 from .startup import Startup
+
+_ALL_FAILED = "all failed"
 
 # The jobs that are open in this process.
 _jobs: list[Job] = []
@@ -57,6 +60,13 @@ def _worlds_place() -> Place | None:
         return None
     job = getattr(world, "job", None)
     return job.place if isinstance(job, Job) else Place(world.rank(), world.size())
+
+
+def _tell(group: Communicator, notice: Message) -> None:
+    if notice["type"] == _ALL_FAILED:
+        group.health.accept(Failure.read(notice), is_news=False)
+    else:
+        group.monitor.on_notice(notice)
 
 
 def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
@@ -190,7 +200,7 @@ class Job:
         store = PeerStore(self.door, peer_infos[0], name, timeout, group.health.check)
         try:
             for notice in self._services.control.tree.notices():
-                group.monitor.on_notice(notice)
+                _tell(group, notice)
             is_bulk = is_bulk and self._has_classes
             # A lease stays with its budget, and its links in their traffic class.
             siblings = {} if own or is_bulk else self._siblings[tuple(ranks)]
@@ -235,6 +245,10 @@ class Job:
         """Where each of the job's ranks listens."""
         return [Contact.read(info.as_json()) for info in self._peer_infos.values()]
 
+    def fail_every_group(self, failure: Failure) -> None:
+        """Fails all of the job's groups on all ranks, including groups that are yet to be made."""
+        self._services.control.announce({"type": _ALL_FAILED, **failure._asdict()})
+
     def dead_ranks(self) -> set[int]:
         notices = self._services.control.tree.notices()
         return {notice["rank"] for notice in notices if notice["type"] == "died"}
@@ -262,7 +276,7 @@ class Job:
     def on_notice(self, notice: Message) -> None:
         if "group" not in notice:
             for group in list(self._groups.values()):
-                group.monitor.on_notice(notice)
+                _tell(group, notice)
         elif named := self._groups.get(notice["group"]):
             named.monitor.on_notice(notice)
 

@@ -132,7 +132,7 @@ class Succession:
                 with agreement.starting():
                     started = self._start_job(roster, terms.seconds)
                 break
-            except (ValueError, dist.DistError) as error:
+            except (ValueError, RuntimeError) as error:
                 failures[keys := tuple(roster.keys)] += 1
                 # A bad setting is a newcomer's, if there is one.
                 is_own = isinstance(error, ValueError) and (is_newcomer or {*keys} <= {*old.keys})
@@ -181,16 +181,20 @@ class Succession:
 
 
 def _spread_failure(world: Group) -> None:
-    """Gives the world's failure to its other groups, in which a peer may still be waiting."""
-    health = world.communicator.health
-    if not health.failed:
+    """Gives the failure to every group of the job, since a peer may be waiting in any of them."""
+    healths = [group.health for group in world.job.assembled_groups()]
+    # A subgroup's failure may be an old one, unless the caller is handling an error now.
+    causes = [world.communicator.health, *(healths if exiting.error_in_hand() else ())]
+    if not (cause := next((health for health in causes if health.failed), None)):
         return
-    health.error()
-    assert health.failure
-    for group in world.job.assembled_groups():
-        group.health.accept(health.failure, is_news=True)
-        # Reading the error keeps it out of the log.
-        group.health.error()
+    # This waits until the cause is known.
+    cause.error()
+    assert cause.failure
+    world.job.fail_every_group(cause.failure)
+    for health in healths:
+        # The same notice may have come before, from a peer. Reading an error keeps it unlogged.
+        health.accept(cause.failure, is_news=False)
+        health.error()
 
 
 def _log_change(old: Roster, new: Roster, me: Member) -> None:

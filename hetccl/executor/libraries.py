@@ -24,7 +24,7 @@ from ..common.log import warn_once
 from ..common.torch_internals import set_timeout_of, timeout_of
 from ..device.contract import Backend, DeviceBackend, Joining
 from ..device.native_call import LibraryCalls
-from ..fault.health import Deadline, Health
+from ..fault.health import EXPLANATION_SECONDS, Deadline, Health
 from ..link.link import Link
 from ..planner.topology import Domain
 from . import warm_up
@@ -265,6 +265,13 @@ class Libraries:
             first = self._peer_infos[members[0]]
             cause = f"{self._health.me} lost {first} while they joined {self.backend.library.name}"
             raise self._health.fail_unless_explained(f"{cause}: {error}", [first.rank]) from None
+        except RuntimeError:
+            # A library that cannot reach a dead rank may raise before the news of the death comes.
+            explained_by = time.monotonic() + EXPLANATION_SECONDS
+            while time.monotonic() < explained_by:
+                self._health.check()
+                time.sleep(0.01)
+            raise
 
     def _run(
         self, members: tuple[int, ...], calls: Callable[[Any], Iterator[Any]], ended: Future[None]

@@ -122,13 +122,12 @@ def old_groups(launch):
     # The first world's control tree lasts anyway, so the death comes in the second.
     elastic.shrink()
     world, apart = dist.group.WORLD, dist.new_group([1, 2])
+    # Ranks 2 and 3 wait, without the dead rank, for a rank that goes to `shrink`.
+    waits = {1: dist.barrier, 2: lambda: dist.barrier(apart), 3: lambda: dist.new_group([1, 3])}
     barrier(launch, "ready", range(4))
     if launch.rank == 0:
         die()
-    # Rank 2 waits in a group that the dead rank was not in, for a rank that goes to `shrink`.
-    error = raised_by(
-        PeerError, "rank 0 .* died", dist.barrier, apart if launch.rank == 2 else None
-    )
+    error = raised_by(PeerError, "rank 0 .* died", waits[launch.rank])
     assert error.ranks == (0,)
     elastic.shrink()
     assert dist.group.WORLD is not world
@@ -141,7 +140,7 @@ def old_groups(launch):
     dist.barrier()
 
 
-@exhaustive
+@slow
 def test_old_groups_end_and_new_ones_can_be_made():
     results_without({0}, old_groups, layout("aaab", library="gloo"))
 
