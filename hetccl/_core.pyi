@@ -124,6 +124,9 @@ def pump_suspend(pump: Pump, index: int, /) -> int:
 
 def pump_resume(pump: Pump, index: int, fd: int, peer_received: int, /) -> None: ...
 def pump_end(pump: Pump, index: int, /) -> None: ...
+def pump_note_mender() -> None:
+    """Tells the pumps that the mender can run, so that they leave closed sockets to it."""
+
 def pump_stop(pump: Pump, /) -> None: ...
 def relay_new(page: int, side: bool, keeps_awake: bool, owners: object, /) -> Relay:
     """Makes the RDMA proxy's view of the link whose counters are at `page`.

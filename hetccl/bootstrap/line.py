@@ -68,6 +68,8 @@ class Line:
         self.has_dialed = self.wants_home = False
         # Whether the line will get no more sockets.
         self.has_ended = False
+        # Whether this end has said goodbye, and stays only until the peer has heard it.
+        self.lingers = False
         self._carrier: Carrier | None = None
         self._is_suspended, self._carrier_has_socket = True, False
         # A carrier without threads of its own sets this, to be called when the socket is ready.

@@ -85,6 +85,7 @@ class LineSocket:
                 return self.line.close()
             self._carry()
             self._say_goodbye()
+            self.line.lingers = True
             self._exhaust()
 
     def suspend(self) -> int:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from .. import _core
 from ..common.log import log
 from ..common.repairs import Repairs
 from .connection import Connection, Message, own
@@ -159,7 +160,7 @@ class Mender:
     def say_goodbye(self) -> None:
         """Waits a moment for closed lines to end. The rank must still be listening."""
         start = time.monotonic()
-        while lingering := [line for line in list(self._lines.values()) if line.serve]:
+        while lingering := [line for line in list(self._lines.values()) if line.lingers]:
             is_delivered = all(not each.wants_dial and each.has_delivered() for each in lingering)
             if time.monotonic() - start > (_GOODBYE_SECONDS if is_delivered else _DELIVERY_SECONDS):
                 return
@@ -225,7 +226,8 @@ class Mender:
 
     def _deference(self, line: Line) -> float:
         """How much longer to leave a line to the peer, who may be working through many."""
-        if (since := line.broken_at) is None or (line.is_opener and not line.peer_hung_up):
+        since = line.broken_at
+        if since is None or not line.path or (line.is_opener and not line.peer_hung_up):
             return 0.0
         if not line.is_opener:
             since = max(since, self._answered_at.get(line.peer.local_name, since))
@@ -252,6 +254,7 @@ class Mender:
                         line.on_ready()
                 if time.monotonic() >= next_watch:
                     next_watch = time.monotonic() + WATCH_SECONDS
+                    _core.pump_note_mender()
                     lines = [line for line in list(self._lines.values()) if len(line.paths) > 1]
                     for line in rails.inspect(lines):
                         self.mend(line)

@@ -25,7 +25,7 @@ from ..fault.tree import Tree, neighbours_of
 
 _WATCH_SECONDS = 0.2
 # A dial that takes this long is warned about. If the host still has no route, it is given up.
-_PATIENT_SECONDS = 5.0
+_PATIENT_SECONDS = 3.5
 _CURE = "check HETCCL_SOCKET_IFNAME and HETCCL_SECRET on both, and the firewall"
 
 

@@ -10,9 +10,13 @@
 enum { MOST_COPIES_BYTES = 512 << 10 };
 /* On the first socket, a stripe of up to this size is copied, and does not hold its slot. */
 enum { SHORT_STRIPE_BYTES = 128 << 10 };
-/* The rank's Python decides whether a peer that closed its socket has gone. If it has said nothing
- * after this long, a thread may be holding the GIL while it waits for this very link. */
+/* The mender decides whether a peer that closed its socket has gone. If it has not run for this
+ * long, a thread may be holding the GIL while it waits for this very link, so the link ends. */
 #define HANG_UP_NS (1500 * MILLISECOND)
+
+static _Atomic int64_t mender_ran_at;
+
+void pump_note_mender(void) { mender_ran_at = now_ns(); }
 
 static int stripes_of(const Pump *pump, const Descriptor *descriptor) {
     uint32_t stripes = descriptor->length / pump->least_stripe_bytes;
@@ -117,8 +121,7 @@ static void copies_at(const Flow *flow, uint64_t position, size_t bytes, struct 
 /* Copies the first held stripe, which ends at `end`, unless it is long or there is no room. */
 static bool copy_first_stripe(Flow *flow, uint64_t end) {
     Kept *kept = &flow->kept;
-    if (!is_short(flow, kept->held) ||
-        end - kept->acknowledged > copies_bytes(flow->pump->link))
+    if (!is_short(flow, kept->held) || end - kept->acknowledged > copies_bytes(flow->pump->link))
         return false;
     struct iovec sources[2], targets[2];
     held_rest(flow, kept->held, 0, sources);
@@ -276,8 +279,9 @@ static State end_receiving(Flow *flow) {
 
 /* The turn of a receiving flow whose socket has nothing more to give. */
 static State await_socket(Flow *flow) {
-    if (flow->is_last_socket || (flow->hung_up_at && now_ns() - flow->hung_up_at > HANG_UP_NS))
-        return end_receiving(flow);
+    int64_t long_ago = now_ns() - HANG_UP_NS;
+    bool is_unheeded = flow->hung_up_at && flow->hung_up_at < long_ago && mender_ran_at < long_ago;
+    if (flow->is_last_socket || is_unheeded) return end_receiving(flow);
     return flow->hung_up_at ? POLLING : IDLE;
 }
 

@@ -35,6 +35,9 @@ bool pump_resume(Pump *pump, int index, int fd, uint64_t peer_received);
 /* Says that the peer has gone. The link closes once what the sockets hold has been read. */
 void pump_end(Pump *pump, int index);
 
+/* Says that the thread which makes those calls, the mender, is able to run. */
+void pump_note_mender(void);
+
 /* Whether the sockets have taken all of the link's messages. */
 bool pump_has_written_all(Pump *pump);
 

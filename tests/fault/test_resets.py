@@ -1,9 +1,11 @@
 """Connections that are reset, on loopback."""
 
+import ctypes
 import hashlib
 import os
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -22,17 +24,25 @@ from hetccl.errors import PeerError
 TCP = {"transport": "tcp", "library": "builtin"}
 JOBS = {
     "inline": layout("ab", **TCP),
-    "stripes": layout("abc", sockets="3", **TCP),
+    "stripes": layout("ab", sockets="3", **TCP),
     "devices": each_with(
         on_doubles(layout("ab", **TCP), "cuda:0 rocm:0"), {"HETCCL_HOST_MEMORY": "16M"}
     ),
 }
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("domains", ["abc", "aabbc"])
+def test_hundreds_of_resets(domains):
+    ranks = layout(domains, sockets="2", **TCP)
+    results = run(resets.calls_among_resets, ranks, 60, limit=600)
+    assert len({tuple(digests) for digests, _ in results}) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_no_call_fails_though_connections_are_reset_again_and_again(name):
-    results = run(resets.calls_among_resets, JOBS[name], 12, (3, 20_003, 300_001), 0.2)
+    results = run(resets.calls_among_resets, JOBS[name], 8, (3, 300_001))
     assert len({tuple(digests) for digests, _ in results}) == 1
 
 
@@ -47,6 +57,28 @@ def killed_among_resets(rank):
 
 def test_a_death_just_after_a_reset_names_only_the_dead_rank():
     assert survivors_of(1, killed_among_resets, layout("abc", **TCP)) == [(1,), None, (1,)]
+
+
+def killed_while_the_survivor_holds_the_gil(rank):
+    tensor = poison(300_001)
+    dist.all_reduce(tensor)
+    meet()
+    if rank == 1:
+        time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGKILL)
+    health = dist.group.WORLD.communicator.health
+    dist.all_reduce(tensor, async_op=True)
+    sys.setswitchinterval(100)
+    ctypes.PyDLL(None).sleep(3)
+    has_failed = health.failed
+    sys.setswitchinterval(0.005)
+    return has_failed
+
+
+@pytest.mark.slow
+def test_a_link_notices_a_death_without_the_gil():
+    ranks = layout("ab", sockets="2", **TCP)
+    assert survivors_of(1, killed_while_the_survivor_holds_the_gil, ranks) == [True, None]
 
 
 @pytest.fixture

@@ -171,6 +171,11 @@ FUNCTION(pump_end) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(pump_note_mender) {
+    pump_note_mender();
+    Py_RETURN_NONE;
+}
+
 FUNCTION(pump_stop) {
     PyObject *capsule;
     PARSE("O", &capsule);
@@ -183,8 +188,9 @@ FUNCTION(pump_stop) {
 }
 
 PyMethodDef link_functions[] = {
-    METHOD(page_init),    METHOD(link_new),     METHOD(link_counts), METHOD(link_set_doorbell),
-    METHOD(link_room),    METHOD(link_publish), METHOD(link_peek),   METHOD(link_release),
-    METHOD(link_closed),  METHOD(link_flushed), METHOD(pump_start),  METHOD(pump_stop),
-    METHOD(pump_suspend), METHOD(pump_resume),  METHOD(pump_end),    {NULL, NULL, 0, NULL},
+    METHOD(page_init),     METHOD(link_new),     METHOD(link_counts), METHOD(link_set_doorbell),
+    METHOD(link_room),     METHOD(link_publish), METHOD(link_peek),   METHOD(link_release),
+    METHOD(link_closed),   METHOD(link_flushed), METHOD(pump_start),  METHOD(pump_stop),
+    METHOD(pump_suspend),  METHOD(pump_resume),  METHOD(pump_end),    METHOD(pump_note_mender),
+    {NULL, NULL, 0, NULL},
 };

@@ -149,6 +149,8 @@ def a_batch_only_orders_streams(rank):
 
 def an_open_receive_defers_no_collective(rank):
     """Rank 1 makes its call only once rank 0 is back from both the call and its wait."""
+    # A collective is deferred while a first receive is still connecting.
+    Suite().ring(7)
     Suite(async_op=True).all_reduce(20_000)
     tensor, output = values(rank, 20_000, torch.int32).float().to(device()), poison(7)
     if rank == 1:
