@@ -31,13 +31,16 @@ from ..executor.host import HostExecutor
 from ..executor.libraries import Libraries, honoured
 from ..executor.pending import Pending
 from ..executor.stream import StreamExecutor
+from ..fault import dumps
 from ..fault.control_plane import ControlPlane
 from ..fault.monitor import Monitor
 from ..link.budget import Budget, Sizes
+from ..link.ledger import Amounts, CountedLinks, readings, sum_of
 from ..link.links import Links
 from ..link.stats import Tally
 from ..p2p.mailbox import Mailbox
 from ..planner.topology import Lane
+from . import totals
 from .launcher import Collective, Launcher
 from .leases import Leases
 from .registered import RegisteredMemory
@@ -97,6 +100,8 @@ class Communicator:
         self._quiet_after: int | None = 0
         self._is_exposed = False
         self._closed_at = 0.0
+        # The members of the group's entry in a dump that never change.
+        self._heading: dict[str, Any] = {"name": name, "ranks": [info.rank for info in peer_infos]}
 
     def assemble(
         self,
@@ -143,7 +148,7 @@ class Communicator:
         # sure to be alive.
         if any(d.library and not peer_infos[d.ranks[0]].device for d in self.topology.domains):
             meeting(dist.PrefixStore("joined", store)).exchange(self._join_host_library)
-        self.links = Links(
+        self.links = CountedLinks(
             self.name, peer_infos, rank, bool(self._domain.library), negotiations[0].choices,
             self.backend, services.listener, health, is_bulk,
         )  # fmt: skip
@@ -158,6 +163,12 @@ class Communicator:
             self.name, peer_infos, rank, self.topology.workers, negotiations[0].why_no_workers,
             self.backend, services.listener, health,
         )  # fmt: skip
+        library = self._domain.library
+        self._heading.update(
+            on_device=self.on_device, domain=self._domain.name, library=library and library.name
+        )
+        _core.guard_describe(health.guard, health.me.local_name, dumps.members_of(self._heading))
+        totals.include(self, services.listener.repairs)
         self.assembled.set()
 
     def _first_collective(self, request: Request, /, *arguments: Any) -> tuple[Pending, ...]:
@@ -284,15 +295,27 @@ class Communicator:
                 time.sleep(_POLL_SECONDS)
             self.registered.deregister(pool)
 
+    def amounts(self) -> Amounts:
+        launcher = self._launcher
+        of_collectives = _core.launch_state_read(launcher.state)[2] if launcher else Tally()
+        transfers, of_transfers = self._mailbox.totals() if self._mailbox else (0, Tally())
+        tally = Tally(*map(add, of_transfers, of_collectives))
+        return {"calls": self.calls + transfers, **tally._asdict()}
+
     def stats(self) -> dict[str, Any]:
         def world(ranks: Sequence[int]) -> list[int]:
             return [self.peer_infos[rank].rank for rank in ranks]
 
-        launcher = self._launcher
-        of_collectives = _core.launch_state_read(launcher.state)[2] if launcher else Tally()
-        of_transfers = self._mailbox.tally() if self._mailbox else Tally()
+        with readings.lock:
+            process, ledger = totals.of_the_process(), self.links.ledger
+            by_peer, by_link = ledger.by_peer(), ledger.by_link()
         return {
-            **Tally(*map(add, of_transfers, of_collectives))._asdict(),
+            **sum_of(by_peer.values()),
+            **self.amounts(),
+            "by_peer": by_peer,
+            "by_link": by_link,
+            "control_repairs": self._services.listener.repairs.counts.copy(),
+            "process": process,
             "links": dict(sorted(self.links.transports.copy().items())),
             "device": str(self.device),
             "domain": self.health.me.domain,
@@ -310,13 +333,16 @@ class Communicator:
 
     def state(self) -> dict[str, Any]:
         """The group's entry in a dump."""
-        failure, recent = self.health.failure, self.monitor.recorder.recent()
+        failure, guard, mailbox = self.health.failure, self.health.guard, self._mailbox
+        waiting_in = self._unfinished()
         return {
-            "name": self.name,
-            "ranks": [info.rank for info in self.peer_infos],
-            "calls": [{"number": number, "call": signature} for number, signature in recent],
-            "waiting_in": self._unfinished() or None,
-            "transfers": self._mailbox.for_dump() if self._mailbox else [],
+            **self._heading,
+            "calls": dumps.calls_with_times(guard, self.monitor.recorder.recent()),
+            "waiting_in": waiting_in or None,
+            "stream_is_behind": _core.guard_is_behind(guard, waiting_in),
+            "transfers": mailbox.for_dump() if mailbox else [],
+            "past_transfers": mailbox.past_transfers() if mailbox else [],
+            "links": self.links.rates() if self.assembled.is_set() else [],
             "failure": failure._asdict() if failure else None,
         }
 
@@ -380,6 +406,12 @@ class Communicator:
 
     def close(self) -> None:
         """Finishes the calls that were made, unless the group fails, and frees its resources."""
+        try:
+            self._close()
+        finally:
+            totals.retire(self)
+
+    def _close(self) -> None:
         self.leave()
         if launcher := self._launcher:
             # Waits for a thread that is still in a call.

@@ -13,7 +13,39 @@ void link_page_init(LinkPage *page) {
     }
 }
 
+void link_start_meter(Link *link) {
+    const size_t shortest = 32 << 10, longest = 1 << 20, quarter = link->slot_bytes / 4;
+    link->tx->meter.least_bytes =
+        (uint32_t)(quarter < shortest ? shortest : quarter < longest ? quarter : longest);
+    link->tx->drained.is_metered = true;
+}
+
+void link_update_intake(Link *link) {
+    Intake *intake = &link->intake;
+    uint64_t bytes = link->counts.bytes[1], ns = link->counts.waited_ns;
+    double news = (double)(bytes - intake->counted_bytes), kept = RUN_BYTES / (RUN_BYTES + news);
+    intake->bytes = intake->bytes * kept + news;
+    intake->ns = intake->ns * kept + (double)(ns - intake->counted_ns);
+    intake->counted_bytes = bytes;
+    intake->counted_ns = ns;
+    intake->rate = (float)(intake->bytes * 1e9 / (intake->ns + 1));
+}
+
+/* Tells the ring's meter of the messages that have left, before the rank can reuse their slots. */
+static void meter_drained(Ring *ring, uint32_t drained) {
+    uint32_t first = ring->drained.value, least = ring->meter.least_bytes;
+    if (drained - first > RING_SLOTS) return;
+    for (uint32_t number = first; number != drained; number++) {
+        uint32_t bytes = ring_descriptor(ring, number)->length & (IS_LENT - 1);
+        bool is_queued = !reached(number + 1, ring->filled.value) &&
+                         (ring_descriptor(ring, number + 1)->length & (IS_LENT - 1)) >= least;
+        if (bytes >= least) meter_note(&ring->meter, bytes, is_queued, now_ns());
+    }
+}
+
 void counter_set(Counter *counter, uint32_t value) {
+    if (counter->is_metered)
+        meter_drained((Ring *)((char *)counter - offsetof(Ring, drained)), value);
     atomic_store_explicit(&counter->core, own_core(), memory_order_relaxed);
     counter->value = value;
     if (counter->sleeping) {

@@ -10,7 +10,7 @@
 #pragma once
 #include <stdalign.h>
 
-#include "system.h"
+#include "meter.h"
 
 enum { RING_SLOTS = 4 };
 
@@ -21,6 +21,7 @@ typedef struct {
     alignas(128) Word value;
     Word sleeping; /* set by a waiter that wants a futex wake */
     Word core;     /* where the last thread to set `value` ran, by own_core(); 0 if none has */
+    atomic_bool is_metered; /* it is the `drained` of a ring whose meter runs */
 } Counter;
 
 /* The header of the message in a slot. A device writes `length` and `stamp` with one 64-bit store.
@@ -62,6 +63,7 @@ typedef struct {
     } slots[RING_SLOTS];
     Word booked; /* tells a mover how far `filled` will advance without another doorbell */
     Word closed; /* the sender has gone; messages that it has sent can still be read */
+    Meter meter;
 } Ring;
 
 /* A link's shared state, in host memory that two ranks map, or a rank and its mover. */
@@ -70,6 +72,21 @@ typedef struct {
     alignas(128) Word failed;
 } LinkPage;
 _Static_assert(sizeof(LinkPage) <= 2048, "the RDMA proxy uses the rest of the page");
+
+/* What a link has carried, for the statistics. A device's calls count once they are enqueued. */
+typedef struct {
+    _Atomic uint64_t calls;
+    _Atomic uint64_t bytes[2]; /* sent, and received */
+    _Atomic uint64_t waited_ns;
+} LinkCounts;
+
+/* The bytes that a rank has lately received on a link, for each second that it waited there. Only
+ * the watchdog uses the fields other than `rate`. */
+typedef struct {
+    _Atomic float rate;
+    uint64_t counted_bytes, counted_ns;
+    double bytes, ns;
+} Intake;
 
 /* One rank's end of a link. It sends on the `tx` channel, and receives on the `rx` channel. */
 typedef struct Link {
@@ -100,9 +117,15 @@ typedef struct Link {
     struct Link *next;    /* the next link in the guard's list */
     int lifeline;         /* a socket that hangs up when the other end goes, or -1 */
     atomic_bool streamed; /* a device stream waits on its counters */
+    atomic_bool is_booked; /* a device's collectives use it; see queue_book */
+    LinkCounts counts;
+    Intake intake;
 } Link;
 
 void link_page_init(LinkPage *page);
+/* Has the link's mover time the messages that it sends; see meter.h. */
+void link_start_meter(Link *link);
+void link_update_intake(Link *link);
 /* Stores a counter's value, and wakes any thread that sleeps on the counter. */
 void counter_set(Counter *counter, uint32_t value);
 /* Sleeps while the counter's value is `seen`, for at most `ns`. */
@@ -142,6 +165,8 @@ static inline Descriptor *ring_descriptor(Ring *ring, uint32_t number) {
 static inline InPlace *ring_in_place(Ring *ring, uint32_t number) {
     return &ring->slots[number % RING_SLOTS].in_place;
 }
+
+static inline uint64_t link_peer_bit(const Link *link) { return UINT64_C(1) << (link->peer & 63); }
 
 static inline char *link_slot(const Link *link, char *slots, uint32_t number) {
     return slots + (number % RING_SLOTS) * link->slot_bytes;

@@ -2,7 +2,7 @@
 
 #include <poll.h>
 #include <stdlib.h>
-#include <time.h>
+#include <string.h>
 
 #include "pump.h"
 
@@ -10,11 +10,17 @@ enum { PAUSES = 64 };
 #define CHECK_NS (20 * MILLISECOND)
 /* How long a wait for a device yields its core before it sleeps. That covers most calls. */
 #define POLLED_SPIN_NS (20 * MILLISECOND)
+#define ROUND_NS (50 * MILLISECOND)
+/* The watchdog samples streams this often. Once none has moved for a while, it *dozes*: the
+ * interval is then a 256th of that while, until the next call is enqueued. */
+#define SAMPLE_NS MILLISECOND
+enum { QUIET_SAMPLES = 256 };
 #define FAR_AHEAD (UINT32_C(1) << 30)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Guard *guards;
 static bool watchdog_running;
+static Word is_dozing;
 Word enqueued_collectives;
 
 static void mark_failed(Link *link) {
@@ -88,6 +94,8 @@ void guard_poll(Guard *guard) {
 }
 
 void guard_add(Guard *guard, Link *link) {
+    /* Only a link with a mover has no lifeline. */
+    if (link->lifeline < 0) link_start_meter(link);
     pthread_mutex_lock(&lock);
     link->next = guard->links;
     guard->links = link;
@@ -121,13 +129,19 @@ static bool spin(Counter *counter, uint32_t target) {
 Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t target,
                       const Interrupt *interrupt) {
     if (link->is_inline ? !reached(counter->value, target) : !spin(counter, target)) {
-        int64_t start = now_ns(), next_check = CHECK_NS;
+        int64_t start = now_ns(), next_check = CHECK_NS, counted = 0;
+        bool has_spun = true;
         while (!guard->failure && !link->page->failed) {
             /* Read `closed` before the counter: a peer advances its counters before it closes. */
             bool closed = link->rx->closed;
             uint32_t seen = counter->value;
-            if (reached(seen, target)) break;
+            /* The last spin is too short to be worth reading the clock for. */
+            if (reached(seen, target) && has_spun) break;
             int64_t waited = now_ns() - start;
+            ADD(link->counts.waited_ns, waited - counted);
+            if (reached(seen, target)) break;
+            counted = waited;
+            has_spun = false;
             if (closed) {
                 guard_fail(guard, PEER_CLOSED, link->peer);
             } else if (waited > guard_timeout(guard)) {
@@ -138,8 +152,10 @@ Cause guard_wait_link(Guard *guard, Link *link, Counter *counter, uint32_t targe
             } else if (link->is_inline) {
                 bool spins = link->spins && waited < SPIN_NS;
                 pump_progress(guard->links, counter, target, spins ? 0 : CHECK_NS);
+                has_spun = spins;
             } else if (waited < BUSY_NS && link_may_spin(link, counter)) {
                 spin(counter, target);
+                has_spun = true;
             } else if (!(link->polled && link->spins && waited < POLLED_SPIN_NS && try_yield())) {
                 relax(counter, seen, link->polled, waited);
             }
@@ -210,17 +226,65 @@ static void watch_stream(Guard *guard, int64_t now) {
         link_release_stream(link, guard->releases);
 }
 
+/* Returns whether the guard's stream has moved. A released stream's progress means nothing. */
+static bool sample_locked(Guard *guard) {
+    if (!guard->finished || !guard->log || guard->failure) return false;
+    uint32_t finished = *guard->finished;
+    return call_log_sample(guard->log, finished, guard->enqueued, guard->links);
+}
+
+void guard_sample(Guard *guard) {
+    pthread_mutex_lock(&lock);
+    sample_locked(guard);
+    pthread_mutex_unlock(&lock);
+}
+
+void guard_enqueue(Guard *guard, uint32_t number) {
+    guard->enqueued = number;
+    enqueued_collectives++;
+    if (is_dozing && atomic_exchange(&is_dozing, false)) word_wake(&is_dozing);
+}
+
+bool guard_describe(Guard *guard, const char *job, const char *heading) {
+    pthread_mutex_lock(&lock);
+    if (!guard->heading) guard->heading = strdup(heading);
+    if (guard->heading && !guard->job) guard->job = strdup(job);
+    pthread_mutex_unlock(&lock);
+    return guard->job;
+}
+
+void guard_visit_all(void (*visit)(Guard *guard, void *context), void *context) {
+    pthread_mutex_lock(&lock);
+    for (Guard *guard = guards; guard; guard = guard->next) visit(guard, context);
+    pthread_mutex_unlock(&lock);
+}
+
+static void watch_guard(Guard *guard) {
+    for (Link *link = guard->links; link; link = link->next) {
+        watch_link(guard, link);
+        link_update_intake(link);
+    }
+    for (int i = 0; i < 2; i++)
+        if (guard->alarms[i] && *guard->alarms[i]) fail_locked(guard, UNANNOUNCED, -1);
+    if (guard->finished) watch_stream(guard, now_ns());
+}
+
 static void *watchdog(void *unused) {
+    int64_t next_round = 0, moved_at = now_ns() - QUIET_SAMPLES * ROUND_NS;
     pthread_mutex_lock(&lock);
     while (guards) {
+        int64_t now = now_ns();
+        /* This comes before the samples, so that a call enqueued after them ends the sleep. */
+        bool dozes = is_dozing = now - moved_at > QUIET_SAMPLES * SAMPLE_NS;
         for (Guard *guard = guards; guard; guard = guard->next) {
-            for (Link *link = guard->links; link; link = link->next) watch_link(guard, link);
-            for (int i = 0; i < 2; i++)
-                if (guard->alarms[i] && *guard->alarms[i]) fail_locked(guard, UNANNOUNCED, -1);
-            if (guard->finished) watch_stream(guard, now_ns());
+            if (sample_locked(guard)) moved_at = now;
+            if (now >= next_round) watch_guard(guard);
         }
+        if (now >= next_round) next_round = now + ROUND_NS;
         pthread_mutex_unlock(&lock);
-        nanosleep(&(struct timespec){0, 50 * MILLISECOND}, NULL);
+        int64_t ns = (now - moved_at) / QUIET_SAMPLES;
+        if (ns < SAMPLE_NS) ns = SAMPLE_NS;
+        word_sleep(&is_dozing, dozes, ns < next_round - now ? ns : next_round - now);
         pthread_mutex_lock(&lock);
     }
     watchdog_running = false;
@@ -266,6 +330,13 @@ void guard_close(Guard *guard) {
         }
     }
     guard->links = NULL;
+    guard->finished = NULL;
     while (guard->own_timeouts) drop_first_own_timeout(guard);
     pthread_mutex_unlock(&lock);
+}
+
+void guard_free(Guard *guard) {
+    free(guard->log);
+    free(guard->job);
+    free(guard->heading);
 }

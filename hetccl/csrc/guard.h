@@ -4,7 +4,7 @@
  * One native thread, the watchdog, watches all guards. It needs no GIL, so it can release a stuck
  * stream even while the caller is blocked in the GPU's driver with the GIL held. */
 #pragma once
-#include "channel.h"
+#include "call_log.h"
 
 /* A wait spins without yielding for BUSY_NS, and then yields its core until SPIN_NS. A system call
  * would evict the caller's working set from the cache, which costs more than a short wait does. */
@@ -46,6 +46,8 @@ typedef struct Guard {
     /* Words that a kernel sets if its replay was not announced: the executor's and the mailbox's.
      */
     Word *_Atomic alarms[2];
+    CallLog *_Atomic log; /* NULL until the group's first collective */
+    char *job, *heading;  /* what the dumper needs to know of the group, or NULL; see dumper.h */
 
     /* Only the watchdog uses these fields. */
     struct Guard *next;
@@ -65,6 +67,8 @@ extern Word enqueued_collectives;
 /* Puts the guard under the watchdog, which it starts if need be. Returns 0 or an errno. */
 int guard_open(Guard *guard);
 void guard_close(Guard *guard);
+/* Frees what a closed guard has kept for dumps. */
+void guard_free(Guard *guard);
 void guard_add(Guard *guard, Link *link);
 /* Takes a link out of the guard. No thread may be waiting on any of the guard's inline links. */
 void guard_remove(Guard *guard, Link *link);
@@ -75,6 +79,15 @@ void guard_fail(Guard *guard, Cause cause, int peer);
 /* Fails the guard if a peer has marked one of its links as failed. The watchdog would do the same,
  * but only on its next round. */
 void guard_poll(Guard *guard);
+
+/* Notes the last call that has been enqueued on the stream, which the watchdog then samples. */
+void guard_enqueue(Guard *guard, uint32_t number);
+/* Brings the call log of a device's group up to date. */
+void guard_sample(Guard *guard);
+/* Sets `job` and `heading`, once. Returns false if out of memory. */
+bool guard_describe(Guard *guard, const char *job, const char *heading);
+/* Calls `visit` with each open guard. No guard can close meanwhile. */
+void guard_visit_all(void (*visit)(Guard *guard, void *context), void *context);
 
 /* Sets the timeout of one call, which must not have started. Returns false if out of memory. */
 bool guard_time_call(Guard *guard, uint32_t number, int64_t ns);

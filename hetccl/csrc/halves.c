@@ -10,14 +10,15 @@ bool half_launch(Stream *stream, const HalfKernel *kernel, const Ports *ports) {
 
 /* Reserves numbers for a channel's messages, and returns the first as a Port has it. */
 static uint64_t number_messages(const Capture *capture, Link *link, size_t channel,
-                                uint32_t messages) {
+                                uint32_t messages, uint64_t bytes) {
     if (capture) {
-        uint32_t first = capture->channels[channel].messages;
+        uint32_t first = (uint32_t)capture->channels[channel].messages;
         capture->channels[channel].messages += messages;
-        return relative(first, capture->channels[channel].base, 0);
+        capture->channels[channel].bytes += bytes;
+        return relative(first, (uint32_t)capture->channels[channel].base, 0);
     }
-    return channel_receives(channel) ? queue_book((Booking){link, 0, messages}).received
-                                     : queue_book((Booking){link, messages, 0}).sent;
+    return channel_receives(channel) ? queue_book((Booking){link, 0, messages, 0, 0, bytes}).received
+                                     : queue_book((Booking){link, messages, 0, 1, bytes, 0}).sent;
 }
 
 static Counter *awaited_counter(const Link *link, bool receives) {
@@ -83,11 +84,20 @@ bool half_queue(Queue *queue, const Script *script, const Task *task, const Half
         .finished = receives ? queue->finished : 0,
         .call_number = relative(task->number, capture ? CALL_NUMBER : 0, 0),
     };
+    /* The peers' blocks all have one size, of which only the kernel knows the part in use. */
+    int64_t count = task->counts[0] > task->counts[1] ? task->counts[0] : task->counts[1];
+    uint64_t bytes = (uint64_t)count * program->arithmetic.itemsize;
+    Opening opening = {.link = program->links[0]};
     for (size_t index = 0; index < program->link_count; index++) {
         Link *link = program->links[index];
-        uint64_t number = number_messages(capture, link, 2 * index + receives, ports.messages);
+        uint64_t number =
+            number_messages(capture, link, 2 * index + receives, ports.messages, bytes);
         ports.of[index] = port_of(link, &script->uses[index], receives, number);
+        /* A caller that overlaps the call does other work, and does not wait. */
+        if (!overlaps) opening.senders |= link_peer_bit(link);
     }
+    opening.message = (uint32_t)ports.of[0].number;
+    if (!receives) queue_watch(queue, task, opening);
     return await_ports(queue, script, &ports, receives, overlaps) &&
            half_launch(&queue->stream, kernel, &ports);
 }

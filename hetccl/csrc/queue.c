@@ -43,6 +43,8 @@ typedef struct {
     size_t hand_over_count;
     TableWriter *writer;
     bool is_fused;
+    uint64_t senders; /* as in Opening */
+    bool has_opened;  /* whether any slot has been handed over */
 } Walk;
 
 static Link *link_of(const Walk *walk, size_t channel) {
@@ -179,8 +181,36 @@ static void hand_over(Walk *walk, const HandOver *slot, bool by_kernel) {
     if (!walk->queue->stream.failed) native_call(&walk->queue->stream, &signals->set, values);
 }
 
+void queue_watch(const Queue *queue, const Task *task, Opening opening) {
+    opening.by_host = queue->by_host;
+    if (queue->capture)
+        *queue->capture->opening = opening;
+    else
+        call_log_watch(queue->guard->log, task->number, opening);
+}
+
+void queue_watch_replay(Guard *guard, uint32_t number, const Opening *openings, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        Opening opening = openings[i];
+        if (!opening.link) continue;
+        opening.message += opening.receives ? opening.link->received : opening.link->sent;
+        call_log_watch(guard->log, number + (uint32_t)i, opening);
+    }
+}
+
+static void watch_first_hand_over(Walk *walk) {
+    const HandOver *first = walk->hand_overs;
+    Opening opening = {link_of(walk, first->channel), first->number,
+                       channel_receives(first->channel), false, false, walk->senders};
+    for (size_t channel = 1; channel < 2 * walk->script->program->link_count; channel += 2)
+        opening.needs_peer |= walk->cursors[channel].awaited != walk->cursors[channel].first;
+    queue_watch(walk->queue, walk->task, opening);
+    walk->has_opened = true;
+}
+
 static bool hand_over_slots(Walk *walk) {
     size_t count = walk->hand_over_count, writes = count;
+    if (count && !walk->has_opened) watch_first_hand_over(walk);
     /* A section's entries are not ordered, so it cannot set one counter twice. */
     bool repeats = false;
     for (size_t i = 0; i < count; i++) {
@@ -358,42 +388,58 @@ static bool queue_batch(Walk *walk, size_t first, size_t end, int64_t chunk) {
 Booking queue_book(Booking wanted) {
     Link *link = wanted.link;
     link->streamed = true;
-    Booking first = {link, atomic_fetch_add(&link->sent, wanted.sent),
-                     atomic_fetch_add(&link->received, wanted.received)};
+    STORE(link->is_booked, true);
+    ADD(link->counts.calls, wanted.calls);
+    ADD(link->counts.bytes[0], wanted.bytes_sent);
+    ADD(link->counts.bytes[1], wanted.bytes_received);
+    Booking first = {.link = link,
+                     .sent = atomic_fetch_add(&link->sent, wanted.sent),
+                     .received = atomic_fetch_add(&link->received, wanted.received)};
     if (wanted.sent) link_ring_doorbell(link);
     return first;
 }
 
-/* Sets the cursors to the numbers of the task's first messages. */
-static void number_messages(const Task *task, const Capture *capture, Cursor *cursors) {
+/* Sets the cursors to the numbers of the task's first messages. Returns its senders, as an Opening
+ * has them. */
+static uint64_t number_messages(const Task *task, const Capture *capture, Cursor *cursors) {
     const Program *program = task->program;
     uint32_t totals[2 * program->link_count + 1];
+    uint64_t bytes[2 * program->link_count + 1], senders = 0;
     memset(totals, 0, sizeof totals);
+    memset(bytes, 0, sizeof bytes);
     for (const Step *step = program->steps; step < program->steps + program->step_count; step++) {
         const Operand *operands = operands_of(task, step);
         for (int64_t i = 0; i < step->sources + step->targets; i++) {
-            if (!operands[i].last) continue;
+            if (operands[i].link < 0) continue;
             size_t channel = channel_of(step, operands, i);
-            totals[channel] += (uint32_t)(task->counts ? task->flows[channel].messages
-                                                       : step->end_chunk - step->first_chunk);
+            int64_t chunks = step->end_chunk - step->first_chunk;
+            int64_t count = task->counts ? task->counts[step->block] : step->count * chunks;
+            bytes[channel] +=
+                (uint64_t)part_bytes(&operands[i], count * (int64_t)program->arithmetic.itemsize);
+            if (operands[i].last)
+                totals[channel] += (uint32_t)(task->counts ? task->flows[channel].messages : chunks);
         }
     }
     Booking booked = {0};
     for (size_t channel = 0; channel < 2 * program->link_count; channel++) {
         uint32_t first, base = 0;
+        Link *link = program->links[channel / 2];
+        if (channel_receives(channel) && totals[channel]) senders |= link_peer_bit(link);
         if (capture) {
-            base = capture->channels[channel].base;
-            first = capture->channels[channel].messages;
+            base = (uint32_t)capture->channels[channel].base;
+            first = (uint32_t)capture->channels[channel].messages;
             capture->channels[channel].messages += totals[channel];
+            capture->channels[channel].bytes += bytes[channel];
         } else if (channel_receives(channel)) {
             first = booked.received;
         } else {
-            booked = queue_book(
-                (Booking){program->links[channel / 2], totals[channel], totals[channel + 1]});
+            booked = queue_book((Booking){link, totals[channel], totals[channel + 1], 1,
+                                          bytes[channel], bytes[channel + 1]});
             first = booked.sent;
         }
         cursors[channel] = (Cursor){first, first, first, first, base, false};
     }
+    return senders;
 }
 
 static bool is_short(const Task *task) {
@@ -446,10 +492,10 @@ bool queue_run(Queue *queue, const Script *script, Task *task) {
         writer.table.alarm = capture->alarm;
         writer.table.progress = FIRST_PROGRESS + capture->earlier_calls;
     }
-    number_messages(task, capture, cursors);
+    uint64_t senders = number_messages(task, capture, cursors);
     bool is_fused =
         capture || (script->suits_tables && script->may_spin && !queue->by_host && is_short(task));
-    Walk walk = {queue, script, task, cursors, hand_overs, 0, &writer, is_fused};
+    Walk walk = {queue, script, task, cursors, hand_overs, 0, &writer, is_fused, senders, false};
     for (int64_t tick = program->first_tick, last = end_tick(task); tick < last; tick++) {
         for (size_t first = 0, end; first < program->step_count; first = end) {
             const Step *step = &program->steps[first];

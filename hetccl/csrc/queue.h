@@ -43,11 +43,12 @@ typedef struct {
 typedef struct {
     uint64_t bases, alarm;  /* as in Table */
     uint32_t earlier_calls; /* the group's, that have tables */
-    /* For each of the call's channels: its base, and the number of the graph's earlier messages on
-     * it. queue_run adds the call's own. */
+    /* For each of the call's channels: its base, and the graph's earlier messages and bytes on it.
+     * queue_run adds the call's own. */
     struct {
-        uint32_t base, messages;
+        uint64_t base, messages, bytes;
     } *channels;
+    Opening *opening; /* for queue_run to fill in, with a message that counts from the base */
 } Capture;
 
 typedef struct {
@@ -72,6 +73,7 @@ bool queue_run(Queue *queue, const Script *script, Task *task);
 typedef struct {
     Link *link;
     uint32_t sent, received;
+    uint64_t calls, bytes_sent, bytes_received; /* for the statistics */
 } Booking;
 
 /* Reserves numbers for messages on a link, and returns the first in each direction.
@@ -79,6 +81,11 @@ typedef struct {
  * This is done before any step is enqueued. A long plan can fill the driver's queue, which then
  * drains only if pumps and proxies already expect the messages. */
 Booking queue_book(Booking wanted);
+
+/* Tells the watchdog how it can see that the stream has reached a call. */
+void queue_watch(const Queue *queue, const Task *task, Opening opening);
+/* The same for a replay's calls, before queue_bases. `number` is that of the first. */
+void queue_watch_replay(Guard *guard, uint32_t number, const Opening *openings, size_t count);
 
 /* Reserves numbers for a replay's messages, and has `writer` set the bases from which its tables
  * count. `number` is that of the last call before the replay. */

@@ -182,6 +182,7 @@ static Cause run_fold(Guard *guard, Task *task, const Step *step, int64_t chunk,
         Link *link = program->links[operands[i].link];
         uint32_t length = (uint32_t)(offsets[i] + part_bytes(&operands[i], bytes));
         uint32_t stamp = message_stamp(task, channel_of(step, operands, i));
+        ADD(link->counts.bytes[i < step->sources], length);
         if (i < step->sources)
             link_release(link);
         else
@@ -294,11 +295,14 @@ static bool advance(Runner *runner, Task *task, const Hooks *hooks, int64_t ns) 
         if (!ran) settle_proxies(program);
         if (ran && task->copies_back)
             ran = hooks->python(hooks->interrupt.context, task->number, program->step_count, 0);
+        CallTimes *times = ran ? call_log_find(runner->guard->log, task->number) : NULL;
+        if (times) STORE(times->ended, now_ns());
         if (ran) runner->succeeded = task->number;
     }
     /* This thread will not wait on the links again soon, so their pumps must send what is left. */
     for (size_t index = 0; index < program->link_count; index++) {
         Link *link = program->links[index];
+        if (outcome == COMPLETED) ADD(link->counts.calls, 1);
         if (link->is_inline && link->tx->drained.value != link->sent) link_ring_doorbell(link);
     }
     if (outcome == PAUSED) return false;

@@ -8,6 +8,11 @@
 
 typedef _Atomic uint32_t Word;
 
+/* A store that needs no ordering, and so costs no more than a plain one. */
+#define STORE(place, value) atomic_store_explicit(&(place), value, memory_order_relaxed)
+/* The same for an addition, to a count that only one thread at a time adds to. */
+#define ADD(place, amount) STORE(place, (place) + (uint64_t)(amount))
+
 #define MICROSECOND INT64_C(1000)
 #define MILLISECOND INT64_C(1000000)
 

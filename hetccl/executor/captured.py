@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from array import array
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,6 +78,16 @@ def await_eager_transfers(me: PeerInfo, receives_too: bool) -> None:
         time.sleep(_POLL_SECONDS)
 
 
+class _Booking(NamedTuple):
+    """A replay's messages, calls and bytes on one link, as a Booking of csrc/queue.h has them."""
+
+    sent: int = 0
+    received: int = 0
+    calls: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
 class CapturedCall(Pending):
     """An async call in a graph. To wait for it adds an edge to the graph, and never blocks."""
 
@@ -116,9 +127,11 @@ class Recording:
 
     def __init__(self, executor: StreamExecutor) -> None:
         self._executor, self.calls = executor, 0
-        # For each link: the messages that a replay sends on it, and receives.
-        self._messages: dict[Link, tuple[int, int]] = {}
-        self._bookings: list[tuple[_core.Link, int, int]] = []
+        # What a replay does on each link, and the same as the core takes it.
+        self._messages: dict[Link, _Booking] = {}
+        self._bookings: list[tuple[_core.Link, int, int, int, int, int]] = []
+        # For each call, its Opening; see csrc/call_log.h.
+        self._openings = b""
         # How many calls have tables, where the library makes the others alone; and the position of
         # the last call whose table shows it as finished.
         self._tabled = self._last_finished = 0
@@ -167,7 +180,10 @@ class Recording:
         stream = executor.begin_replay(first, last_number & MASK)
         if self._tabled:
             bases, before = executor.bases.data_ptr(), (first - 1) & MASK
-            _core.queue_bases(executor.launch_table, stream.handle, bases, before, self._bookings)
+            _core.queue_bases(
+                executor.launch_table, stream.handle, bases, before, self._bookings,
+                executor.health.guard, self._openings,
+            )  # fmt: skip
 
     def end_replay(self, is_launched: bool) -> None:
         self._executor.end_replay(is_finished=is_launched and self._last_finished == self.calls)
@@ -186,21 +202,30 @@ class Recording:
         if not script.has_folds:
             return capture_library_calls(executor, script, tensors, counts)
         for link in links:
-            self._messages.setdefault(link, (0, 0))
+            self._messages.setdefault(link, _Booking())
         positions = {link: position for position, link in enumerate(self._messages)}
-        channels = array("I")
+        channels = array("Q")
         for link in links:
             base = _core.FIRST_CHANNEL_BASE + _BASES_A_LINK * positions[link]
-            sent, received = self._messages[link]
-            channels.extend((base, sent, base + _BASES_A_LINK // 2, received))
-        capture = executor.bases.data_ptr(), executor.alarm, self._tabled, channels.buffer_info()[0]
+            booked = self._messages[link]
+            channels.extend((base, booked.sent, booked.bytes_sent))
+            channels.extend((base + _BASES_A_LINK // 2, booked.received, booked.bytes_received))
+        opening = array("B", bytes(_core.OPENING_BYTES))
+        to_fill = channels.buffer_info()[0], opening.buffer_info()[0]
+        capture = executor.bases.data_ptr(), executor.alarm, self._tabled, *to_fill
         self._tabled += 1
         self._last_finished = self.calls if is_last_step else self._last_finished
         finished = executor.finished_on_device if is_last_step else executor.unwatched
         addresses = [tensor.data_ptr() for tensor in tensors]
         task = script, tensors, addresses, counts, halves, self.calls
         executor.run_script(task, stream, False, False, finished, capture)
-        self._messages |= zip(links, zip(channels[1::4], channels[3::4], strict=True), strict=True)
+        for index, link in enumerate(links):
+            _, sent, bytes_sent, _, received, bytes_received = channels[6 * index : 6 * index + 6]
+            calls = self._messages[link].calls + 1
+            self._messages[link] = _Booking(sent, received, calls, bytes_sent, bytes_received)
+        # Calls that the library makes alone have empty openings.
+        earlier = self._openings.ljust((self.calls - 1) * _core.OPENING_BYTES, b"\0")
+        self._openings = earlier + opening.tobytes()
         self._bookings = [(link.core, *messages) for link, messages in self._messages.items()]
         return None
 

@@ -379,7 +379,7 @@ class StreamExecutor(Executor):
         by_host: bool,
         is_native: bool,
         finished: int,
-        capture: tuple[int, int, int, int] | None = None,
+        capture: tuple[int, ...] | None = None,
     ) -> bool:
         """Calls `_core.queue_run`. Unless the script `is_native`, `stream` must be current."""
         script, tensors, addresses, counts, halves, number = task

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from itertools import islice
 
+from .. import _core
 from ..planner.call import Counts
 
-RECENT_CALLS = 256
+# The core keeps the times of as many calls.
+RECENT_CALLS = _core.LOGGED_CALLS
 _RECENT_ALL_TO_ALLS = 1024
 
 
@@ -45,7 +48,8 @@ class FlightRecorder:
         """The numbers and signatures of the latest calls, the oldest first."""
         with self._lock:
             newer = self.unreported.copy()
-            signatures = [*self._reported, *newer[-most:]][-most:]
+            older = [*islice(reversed(self._reported), most)]
+            signatures = [*reversed(older), *newer[-most:]][-most:]
             last = self._reported_count + len(newer)
         return list(enumerate(signatures, last - len(signatures) + 1))
 

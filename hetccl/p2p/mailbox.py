@@ -249,10 +249,21 @@ class Mailbox:
         if any(transfer.state & _core.ENDED == _core.ENDED for transfer in transfers):
             self._completer.soon(self._reap)
 
-    def tally(self) -> Tally:
+    def totals(self) -> tuple[int, Tally]:
+        """How many transfers have succeeded, and the traffic so far."""
         if self.health.is_inherited:
-            return Tally()
-        return Tally(*_core.mailbox_totals(self.core)[:2])
+            return 0, Tally()
+        crossed, staged, _, succeeded = _core.mailbox_totals(self.core)
+        return succeeded, Tally(crossed, staged)
+
+    def past_transfers(self) -> list[dict[str, object]]:
+        """A dump's entries for the latest transfers that have succeeded."""
+        keys = "call", "peer", "tag", "bytes", "made", "waited", "ended"
+        entries = (
+            ("send" if sends else "recv", self._peer_infos[peer].rank, *rest)
+            for sends, peer, *rest in _core.mailbox_log(self.core)
+        )
+        return [dict(zip(keys, entry, strict=True)) for entry in entries]
 
     def for_dump(self) -> list[dict[str, object]]:
         """The transfers to list in a dump: those outstanding now, or when the group failed."""
@@ -262,6 +273,7 @@ class Mailbox:
                 "peer": None if transfer.peer is None else transfer.awaited_ranks()[0],
                 "tag": transfer.tag,
                 "bytes": transfer.nbytes,
+                **_core.transfer_times(self.core, transfer.core),
             }
             for transfer in self._transfers()
             if transfer.state != _core.ENDED and not transfer.error

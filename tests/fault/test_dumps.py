@@ -72,14 +72,17 @@ def test_the_doctor_names_the_culprit(how, culprit, words, tmp_path, capsys):
 
 
 def on_request(rank, folder):
-    for count in range(300):
-        dist.all_reduce(poison(count % 7))
+    start, tensor = time.monotonic() * 1e6, poison(7)
+    for count in range(2100):
+        dist.all_reduce(tensor[: count % 7])
     with pytest.raises(ValueError, match="set HETCCL_DUMP_DIR"):
         hetccl.dump()
     (path,) = hetccl.dump(folder)
     (group,) = json.loads(path.read_text())["groups"]
-    assert [call["number"] for call in group["calls"]] == list(range(45, 301))
-    assert group["calls"][-1]["call"] == "all_reduce(count=5, dtype=float32, op=sum)"
+    assert [call["number"] for call in group["calls"]] == list(range(53, 2101))
+    assert group["calls"][-1]["call"] == "all_reduce(count=6, dtype=float32, op=sum)"
+    times = [call[key] for call in group["calls"] for key in ("made", "ended")]
+    assert times == sorted(times) and start < times[0] < times[-1] < time.monotonic() * 1e6
 
 
 def test_a_healthy_jobs_dumps(tmp_path, capsys):
@@ -93,7 +96,9 @@ def test_dumps_of_format_1_open_beside_files_that_are_not_dumps(tmp_path, capsys
     whole = next(VERSION_1.iterdir()).read_text()
     others = {
         "Expecting|Unterminated": whole[:200],
-        "format version 2; use a newer": whole.replace('"version": 1', '"version": 2'),
+        "format version 3; use a newer": whole.replace('"version": 1', '"version": 3'),
+        "it has no 'clock'": whole.replace('"version": 1', '"version": 2'),
+        "nan in place of a number": whole.replace('"number": 1,', '"number": 1, "made": NaN,'),
         "it has no 'groups'": whole.replace('"groups"', '"x"'),
         "list indices": "[]",
     }

@@ -1,4 +1,4 @@
-"""`hetccl doctor`: examines this host, a job's links, or a failed job's dumps."""
+"""`hetccl doctor`: examines this host, a job's links, or a job's dumps."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import argparse
 from ... import launch
 from .. import flags
 
-SUMMARY = "check this host; under a launcher, every link; or read a failed job's dumps"
+SUMMARY = "check this host; under a launcher, every link; or read a job's dumps"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     add("--size", type=flags.size, default="16M", help="bytes in a link's test (16M)")
     add("--all-pairs", action="store_true", help="test every pair, however many the ranks")
+    add("--request", action="store_true", help="first ask the running ranks for new dumps")
+    add("--timeline", type=flags.path, metavar="FILE", help="write the dumps' calls for Perfetto")
 
 
 def run(given: argparse.Namespace) -> int:
@@ -25,6 +27,8 @@ def run(given: argparse.Namespace) -> int:
 
     Returns 1 if it finds a problem.
     """
+    if (given.request or given.timeline) and not given.DUMP_DIR:
+        raise ValueError("--request and --timeline need DUMP_DIR; name the job's HETCCL_DUMP_DIR")
     place = None if given.DUMP_DIR else launch.find()
     if place and place.size > 1:
         from .links import examine_links
@@ -35,9 +39,9 @@ def run(given: argparse.Namespace) -> int:
             "--write needs links to measure; start this under torchrun, mpirun or srun"
         )
     if given.DUMP_DIR:
-        from .postmortem import examine
+        from .report import examine
 
-        return examine(given.DUMP_DIR)
+        return examine(given.DUMP_DIR, given.request, given.timeline)
     from .host import examine_host
 
     return examine_host()

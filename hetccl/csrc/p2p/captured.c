@@ -16,6 +16,8 @@ void captured_describe(const Mailbox *box, int rank, CapturedTransfer *entry) {
 
 static void grant(Mailbox *box, Transfer *transfer, Pass *pass) {
     transfer->placement->granted = transfer->start.value;
+    /* Until now, `moved_at` was when the kernel was seen to be waiting for this grant. */
+    if (transfer->moved_at) transfer->waited_ns += pass->now - transfer->moved_at;
     transfer->moved_at = pass->now;
     transfer->is_placed = pass->moved = true;
     transfer_issue(box, transfer);

@@ -284,6 +284,27 @@ void mailbox_abandon(Mailbox *box, Transfer *transfer) {
     announce_ending(box);
 }
 
+/* Adds to a transfer's wait. A receive from any rank has no link to charge until it is matched. */
+static void count_wait(Mailbox *box, Transfer *transfer, int64_t ns) {
+    transfer->waited_ns += ns;
+    Peer *peer = transfer->peer == ANY_RANK ? NULL : box->peers[transfer->peer];
+    if (!peer || !peer->is_attached) return;
+    ADD(peer->route.data->counts.waited_ns, transfer->waited_ns - transfer->counted_ns);
+    transfer->counted_ns = transfer->waited_ns;
+}
+
+static void count_success(Mailbox *box, Transfer *transfer, Link *link, int64_t now) {
+    count_wait(box, transfer, 0);
+    if (link) {
+        ADD(link->counts.calls, 1);
+        ADD(link->counts.bytes[!transfer->sends], transfer->bytes);
+    }
+    int64_t made_at = transfer->made_at ? transfer->made_at : now;
+    box->log[box->succeeded++ % LOGGED_TRANSFERS] = (LoggedTransfer){
+        transfer->sends, transfer->peer,     transfer->tag, transfer->bytes, made_at,
+        now,             transfer->waited_ns};
+}
+
 static void finish_transfers(Mailbox *box, Pass *pass) {
     FOR_EACH (Transfer, transfer, &box->finishing, in_queue) {
         if (box->copier.made < transfer->last_operation) {
@@ -309,6 +330,8 @@ static void finish_transfers(Mailbox *box, Pass *pass) {
         /* A failed peer's released stream may have written the data, or the counter. */
         if (link && link->page->failed) guard_fail(box->guard, PEER_FAILED, link->peer);
         if (box->guard->failure && !transfer->has_failed) continue;
+        if (!transfer->has_failed && !transfer->is_heir)
+            count_success(box, transfer, link, pass->now);
         list_remove(&transfer->in_queue);
         list_remove(&transfer->in_mailbox);
         free(transfer->memory);
@@ -377,7 +400,10 @@ static void serve_peer(Mailbox *box, Peer *peer, Pass *pass) {
 }
 
 void mailbox_pass(Mailbox *box, Pass *pass) {
+    int64_t before = pass->now;
     pass->now = now_ns();
+    /* A caller's time between passes is waiting, unless the earlier pass moved something. */
+    if (pass->goal && before && !pass->moved) count_wait(box, pass->goal, pass->now - before);
     pass->moved = pass->polls = false;
     if (box->copier.failure.failed) mailbox_fail(box, (Fault){.kind = DEVICE_ERROR});
     if (box->copier.is_out_of_memory) mailbox_fail(box, (Fault){.kind = OUT_OF_MEMORY});

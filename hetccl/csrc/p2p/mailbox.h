@@ -18,6 +18,7 @@ enum {
     EAGER_BYTES = 64 << 10,
     /* What keeping an early message costs, beside its data. */
     MESSAGE_OVERHEAD = 256,
+    LOGGED_TRANSFERS = 512,
 };
 
 /* How long a channel may stand still before the sends behind it are spilled. */
@@ -71,6 +72,10 @@ typedef struct {
     uint32_t collectives; /* how many the process had enqueued when it was posted */
     /* When it was last known to be moving, apart from what the data link shows. */
     int64_t moved_at;
+    int64_t made_at;
+    /* How long a caller, or a graph's kernel, has waited for it; and the part of that time which
+     * has been added to its link's counts. */
+    int64_t waited_ns, counted_ns;
     char *memory; /* what to free when it ends */
     Demand demand;
     uint64_t last_operation; /* its last call, by the copier's count */
@@ -154,6 +159,15 @@ typedef struct {
     uint64_t crossed, staged, spilled;
 } Totals;
 
+/* A transfer that has succeeded, for dumps. */
+typedef struct {
+    bool sends;
+    int peer;
+    int64_t tag;
+    uint64_t bytes;
+    int64_t made_at, ended_at, waited_ns;
+} LoggedTransfer;
+
 typedef struct {
     Guard *guard;
     int rank, ranks;
@@ -185,6 +199,9 @@ typedef struct {
     int64_t left_at, posted_at;
     Counter wakeups;
     bool is_closed;
+
+    uint64_t succeeded; /* how many transfers have, of which `log` has the latest */
+    LoggedTransfer log[LOGGED_TRANSFERS];
 } Mailbox;
 
 /* One pass over all transfers, by one thread. */

@@ -128,7 +128,7 @@ void mailbox_start(Mailbox *box, Transfer *transfer) {
     mailbox_post(box, transfer);
     /* A post enqueues no copies, since one from pageable memory would block it. */
     work(box, &pass, false);
-    box->posted_at = pass.now;
+    box->posted_at = transfer->made_at = pass.now;
     hand_on(box);
 }
 

@@ -73,5 +73,9 @@ bool signal_raised(void *context);
  * holds a reference to `keep`. */
 PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
 
+/* Appends a new reference to a list, and releases it. Returns false if it is NULL, or on error. */
+bool append_new(PyObject *list, PyObject *item);
+
 extern PyMethodDef link_functions[], guard_functions[], queue_functions[], relay_functions[],
-    runner_functions[], sum_functions[], tensor_functions[], launch_functions[];
+    runner_functions[], sum_functions[], tensor_functions[], launch_functions[],
+    monitoring_functions[];

@@ -77,8 +77,7 @@ FUNCTION(guard_enqueued) {
     Guard *guard;
     unsigned number;
     PARSE("O&I", as_guard, &guard, &number);
-    guard->enqueued = number;
-    enqueued_collectives++;
+    guard_enqueue(guard, number);
     Py_RETURN_NONE;
 }
 
@@ -100,8 +99,6 @@ FUNCTION(guard_close) {
     Guard *guard;
     PARSE("O&", as_guard, &guard);
     guard_close(guard);
-    /* The object that owns this counter is among the references dropped below. */
-    guard->finished = NULL;
     PyObject *kept = PyCapsule_GetContext(PyTuple_GetItem(args, 0));
     if (PyList_SetSlice(kept, 0, PY_SSIZE_T_MAX, NULL)) return NULL;
     Py_RETURN_NONE;

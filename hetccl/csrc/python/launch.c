@@ -45,6 +45,12 @@ FUNCTION(launch_state_new) {
           &PyList_Type, &given.signatures, &PyList_Type, &given.all_to_alls, &PyDict_Type,
           &given.running);
     if (runner != Py_None && !as_runner(runner, &given.runner)) return NULL;
+    if (!given.guard->log) {
+        CallLog *log = calloc(1, sizeof *log);
+        if (!log) return PyErr_NoMemory();
+        log->is_on_device = !given.runner;
+        given.guard->log = log;
+    }
     PyObject *capsule = create("LaunchState", sizeof *state, args, &state);
     if (capsule) *state = given;
     return capsule;
@@ -66,6 +72,8 @@ FUNCTION(launch_begin_replay) {
     if (state->in_call) Py_RETURN_NONE;
     state->in_call = true;
     for (int i = 0; i < STATS; i++) state->stats[i] += stats[i];
+    int64_t now = now_ns();
+    for (long long i = 0; i < calls; i++) call_log_add(state->guard->log, now);
     return PyLong_FromLongLong(state->calls += calls);
 }
 
@@ -146,13 +154,12 @@ static bool find(LaunchState *state, Launch *call) {
 static bool record(LaunchState *state, Launch *call) {
     if (!(call->number = PyLong_FromLongLong(state->calls + 1))) return false;
     state->calls++;
+    call_log_add(state->guard->log, now_ns());
     if (PyList_Append(state->signatures, PACKED(SIGNATURE))) return false;
     if (call->counts == Py_None) {
         call->counts = PACKED(COUNTS);
-    } else {
-        PyObject *entry = PyTuple_Pack(2, call->number, call->counts);
-        bool appended = entry && !PyList_Append(state->all_to_alls, entry);
-        if (!succeeds(entry) || !appended) return false;
+    } else if (!append_new(state->all_to_alls, PyTuple_Pack(2, call->number, call->counts))) {
+        return false;
     }
     int64_t ns = 0;
     if (call->timeout != Py_None && !as_ns(call->timeout, &ns)) return false;

@@ -235,9 +235,46 @@ FUNCTION(mailbox_totals) {
     Mailbox *box;
     Totals totals = {0};
     PARSE("O&", as_mailbox, &box);
-    LOCKED (box) totals = box->totals;
-    return Py_BuildValue("KKK", (unsigned long long)totals.crossed,
-                         (unsigned long long)totals.staged, (unsigned long long)totals.spilled);
+    unsigned long long succeeded = 0;
+    LOCKED (box) totals = box->totals, succeeded = box->succeeded;
+    return Py_BuildValue("KKKK", (unsigned long long)totals.crossed,
+                         (unsigned long long)totals.staged, (unsigned long long)totals.spilled,
+                         succeeded);
+}
+
+FUNCTION(mailbox_log) {
+    Mailbox *box;
+    PARSE("O&", as_mailbox, &box);
+    LoggedTransfer *log = malloc(sizeof box->log);
+    if (!log) return PyErr_NoMemory();
+    uint64_t end = 0;
+    LOCKED (box) memcpy(log, box->log, sizeof box->log), end = box->succeeded;
+    PyObject *list = PyList_New(0);
+    for (uint64_t i = end < LOGGED_TRANSFERS ? 0 : end - LOGGED_TRANSFERS; list && i < end; i++) {
+        const LoggedTransfer *each = &log[i % LOGGED_TRANSFERS];
+        PyObject *entry = Py_BuildValue(
+            "NiLKLLL", PyBool_FromLong(each->sends), each->peer, (long long)each->tag,
+            (unsigned long long)each->bytes, (long long)(each->made_at / MICROSECOND),
+            (long long)(each->waited_ns / MICROSECOND), (long long)(each->ended_at / MICROSECOND));
+        if (!append_new(list, entry)) Py_CLEAR(list);
+    }
+    free(log);
+    return list;
+}
+
+FUNCTION(transfer_times) {
+    Mailbox *box;
+    Transfer *transfer;
+    int64_t made_at = 0, waited_ns = 0;
+    PARSE("O&O&", as_mailbox, &box, as_transfer, &transfer);
+    LOCKED (box) {
+        made_at = transfer->made_at;
+        waited_ns = transfer->waited_ns;
+        /* No caller waits for a transfer that a stream follows, or that a graph has reached. */
+        if (transfer->is_timed && transfer->moved_at) waited_ns += now_ns() - transfer->moved_at;
+    }
+    return Py_BuildValue("{sLsL}", "made", (long long)(made_at / MICROSECOND), "waited",
+                         (long long)(waited_ns / MICROSECOND));
 }
 
 FUNCTION(mailbox_fault) {
@@ -318,6 +355,7 @@ int mailboxes_init(PyObject *module) {
         METHOD_OF(transfer_peer),  METHOD(transfer_progress),
         METHOD(transfer_abandon),  METHOD_OF(streams_must_not_wait),
         METHOD(set_early_limit),   METHOD(can_read_process),
+        METHOD(mailbox_log),       METHOD(transfer_times),
         {NULL, NULL, 0, NULL},
     };
     return PyModule_AddFunctions(module, functions) || PyModule_AddIntMacro(module, ANY_RANK) ||

@@ -1,9 +1,11 @@
 /* The hetccl._core module itself, and the helpers that binding.h declares. */
 #include "binding.h"
 
+#include "../dumper.h"
 #include "../p2p/mailbox.h"
 #include "../pool.h"
 #include "../pump.h"
+#include "../sigterm.h"
 
 #define CONVERTER(name, type)                                   \
     int name(PyObject *capsule, type **out) {                   \
@@ -27,10 +29,19 @@ int as_ns(PyObject *number, int64_t *out) {
     return !PyErr_Occurred();
 }
 
+bool append_new(PyObject *list, PyObject *item) {
+    bool is_appended = item && !PyList_Append(list, item);
+    Py_XDECREF(item);
+    return is_appended;
+}
+
 static void destroy(PyObject *capsule) {
     const char *type = PyCapsule_GetName(capsule);
     void *object = PyCapsule_GetPointer(capsule, type);
-    if (!strcmp(type, "Guard")) guard_close(object);
+    if (!strcmp(type, "Guard")) {
+        guard_close(object);
+        guard_free(object);
+    }
     free(object);
     Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
 }
@@ -54,6 +65,8 @@ PyObject *create(const char *type, size_t size, PyObject *keep, void *out) {
 }
 
 static void in_forked_child(void) {
+    dumper_forget_all();
+    sigterm_forget_all();
     guard_forget_all();
     mailbox_forget_all();
     pool_forget_all();
@@ -74,6 +87,9 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (tensors_init() || launch_init() || PyModule_AddFunctions(module, tensor_functions) ||
         PyModule_AddFunctions(module, launch_functions) ||
         PyModule_AddFunctions(module, link_functions) ||
+        PyModule_AddFunctions(module, monitoring_functions) ||
+        PyModule_AddIntMacro(module, LOGGED_CALLS) ||
+        PyModule_AddIntConstant(module, "OPENING_BYTES", sizeof(Opening)) ||
         PyModule_AddFunctions(module, guard_functions) ||
         PyModule_AddFunctions(module, queue_functions) ||
         PyModule_AddFunctions(module, relay_functions) ||

@@ -70,8 +70,9 @@ PyObject *stream_outcome(const Stream *stream, bool succeeded) {
 }
 
 static int as_capture(PyObject *object, Capture *out) {
-    return object == Py_None || PyArg_ParseTuple(object, "KKIO&", &out->bases, &out->alarm,
-                                                 &out->earlier_calls, as_address, &out->channels);
+    return object == Py_None || PyArg_ParseTuple(object, "KKIO&O&", &out->bases, &out->alarm,
+                                                 &out->earlier_calls, as_address, &out->channels,
+                                                 as_address, &out->opening);
 }
 
 FUNCTION(queue_run) {
@@ -147,13 +148,19 @@ FUNCTION(queue_bases) {
     unsigned long long handle, bases;
     unsigned number;
     PyObject *listed;
-    PARSE("y#KKIO!", &launch, &(Py_ssize_t){0}, &handle, &bases, &number, &PyList_Type, &listed);
+    Guard *guard;
+    const Opening *openings;
+    Py_ssize_t bytes;
+    PARSE("y#KKIO!O&y#", &launch, &(Py_ssize_t){0}, &handle, &bases, &number, &PyList_Type, &listed,
+          as_guard, &guard, &openings, &bytes);
     Py_ssize_t count = PyList_Size(listed);
     Booking bookings[count + 1];
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (!PyArg_ParseTuple(PyList_GetItem(listed, i), "O&II", as_link, &bookings[i].link,
-                              &bookings[i].sent, &bookings[i].received))
+    for (Booking *each = bookings; each < bookings + count; each++)
+        if (!PyArg_ParseTuple(PyList_GetItem(listed, each - bookings), "O&IIKKK", as_link,
+                              &each->link, &each->sent, &each->received, &each->calls,
+                              &each->bytes_sent, &each->bytes_received))
             return NULL;
+    queue_watch_replay(guard, number + 1, openings, (size_t)bytes / sizeof *openings);
     Stream stream = {.handle = handle};
     TableWriter writer;
     table_init(&writer, &stream, launch, 0, 0);

@@ -1,0 +1,169 @@
+"""Finds the ranks that are habitually late, by comparing durations and never two ranks' clocks.
+
+An all-reduce ends on all ranks at about the same moment. So the rank that spent the least time in
+it came last, by the difference. That is the rank's own doing only if it had also spent longer than
+the others outside of hetccl, and not in waiting for some third rank or for a link.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from itertools import pairwise
+from statistics import median_high, median_low
+from typing import NamedTuple
+
+from ...fault.dumps import Dump, GroupState
+from .jobs import Job, Span, spans_of
+
+# Shorter delays are within the noise of a busy host, and of the sampling of a device's stream.
+_LEAST_SECONDS = 0.01
+# A rank is named only if its delays take this part of the time, and if the odds that chance has
+# singled any rank out so clearly are below the second.
+_LEAST_SHARE = 0.01
+_MOST_CHANCE = 0.01
+
+
+class Habit(NamedTuple):
+    """One rank's lateness in one group."""
+
+    rank: int
+    group: str
+    delays: list[float]
+    compared: int  # how many of the group's calls
+    share: float  # of the time since the first delay
+    with_its_domain: bool  # whether a library hides which of the domain's devices was late
+
+    def __str__(self) -> str:
+        return (
+            f"{median_high(self.delays) * 1e3:.0f} ms late for {len(self.delays)} of "
+            f"{self.compared} collectives"
+        )
+
+
+class _Arrival(NamedTuple):
+    """One rank's part in one call. A *lead* is a time before the call's end."""
+
+    # Ranks whose devices a library joins reach their links together, and so have one vote.
+    team: Hashable
+    lead: float
+    host_lead: float
+    is_exact: bool  # if not, the rank's stream may have come later than `lead` says
+    own_time: float  # since the group's previous meeting, outside of all of hetccl's calls
+
+
+class _Calendar:
+    """The times in which one rank was in any call of any group."""
+
+    def __init__(self, dump: Dump) -> None:
+        states = dump.groups.values()
+        spans = [span for state in states for _, span in spans_of(state)]
+        spans += [
+            Span(each.ended - each.waited, each.ended)
+            for state in states
+            for each in state.past_transfers
+            if each.ended and each.waited
+        ]
+        # Spans that do not overlap: where each starts, and the total time before and after it.
+        self._starts, self._totals, covered_to = [-math.inf], [0.0, 0.0], -math.inf
+        for start, end in sorted(spans):
+            if end > (start := max(start, covered_to)):
+                self._starts.append(start)
+                self._totals.append(self._totals[-1] + end - start)
+                covered_to = end
+
+    def free_time(self, start: float, end: float) -> float:
+        return max(0.0, end - start - self._busy_until(end) + self._busy_until(start))
+
+    def _busy_until(self, moment: float) -> float:
+        index = bisect_right(self._starts, moment) - 1
+        return min(self._totals[index] + moment - self._starts[index], self._totals[index + 1])
+
+
+def late_ranks(job: Job) -> list[Habit]:
+    """Each late rank's habit in the group where it costs the most, the worst first."""
+    calendars = {rank: _Calendar(dump) for rank, dump in job.dumps.items()}
+    habits = [habit for group in job.groups for habit in _habits(job, group, calendars)]
+    worst = {habit.rank: habit for habit in sorted(habits, key=lambda habit: habit.share)}
+    return sorted(worst.values(), key=lambda habit: (-round(habit.share, 2), habit.rank))
+
+
+def _habits(job: Job, group: str, calendars: dict[int, _Calendar]) -> Iterator[Habit]:
+    states, meetings = job.groups[group], job.meetings(group)
+    calls: dict[int, dict[int, _Arrival]] = defaultdict(dict)
+    for rank, state in states.items():
+        for number, arrival in _arrivals(rank, state, meetings, calendars[rank]):
+            calls[number][rank] = arrival
+    compared = sorted(number for number, arrivals in calls.items() if len(arrivals) > 1)
+    delays: dict[int, dict[int, float]] = {rank: {} for rank in states}
+    hidden: Counter[int] = Counter()
+    for number in compared:
+        for rank, delay, is_hidden in _late_in(calls[number]):
+            delays[rank][number] = delay
+            hidden[rank] += is_hidden
+    teams = {rank: _team(rank, state) for rank, state in states.items()}
+    for rank, own in delays.items():
+        if not own:
+            continue
+        others = [other for other in states if teams[other] != teams[rank]]
+        usual = median_low([len(delays[other]) for other in others or states.keys() - {rank}])
+        times = states[rank].times
+        last = max(each.ended or each.made for each in times.values())
+        seconds = last - (times[min(own)].ended or last) + own[min(own)]
+        share = min(1.0, sum(own.values()) / seconds)
+        if share >= _LEAST_SHARE and _stands_out(len(own), usual, len(states)):
+            is_hidden = 2 * hidden[rank] > len(own)
+            yield Habit(rank, group, list(own.values()), len(compared), share, is_hidden)
+
+
+def _team(rank: int, state: GroupState) -> Hashable:
+    return state.library_domain if state.on_device and state.library_domain else rank
+
+
+def _arrivals(
+    rank: int, state: GroupState, meetings: list[int], calendar: _Calendar
+) -> Iterator[tuple[int, _Arrival]]:
+    spans = dict(spans_of(state))
+    for before, number in pairwise(meetings):
+        if before in spans and number in spans:
+            (start, end), (made, reached, _) = spans[number], state.times[number]
+            # A stream that is still in the previous call has not come to this one.
+            lead = end - (start if state.on_device else made)
+            is_exact = not state.on_device or reached is not None
+            # Ranks that are only seen to make their calls each show their own host's time.
+            team = _team(rank, state) if is_exact else rank
+            own_time = calendar.free_time(spans[before].end, start)
+            yield number, _Arrival(team, lead, end - made, is_exact, own_time)
+
+
+def _late_in(arrivals: dict[int, _Arrival]) -> Iterator[tuple[int, float, bool]]:
+    """Yields the ranks that were late for one call, each with its delay, and with whether the
+    cause may lie with another rank of its team."""
+    exact = [each for each in arrivals.values() if each.is_exact]
+    is_sure = len({each.team for each in exact}) > 1
+    voters = {each.team: each for each in (exact if is_sure else arrivals.values())}.values()
+    usual_lead = median_high(each.lead for each in voters)
+    usual_own_time = median_low(each.own_time for each in voters)
+    late: dict[Hashable, dict[int, float]] = defaultdict(dict)
+    for rank, each in arrivals.items():
+        delay = usual_lead - each.lead
+        is_own_doing = each.own_time - usual_own_time >= delay / 2
+        # The others' hosts may only have run ahead, unless the call ended as this rank came.
+        if delay >= _LEAST_SECONDS and is_own_doing and (is_sure or each.lead < delay):
+            late[each.team][rank] = delay
+    for team in late.values():
+        hosts = [r for r, delay in team.items() if usual_lead - arrivals[r].host_lead >= delay / 2]
+        for rank in hosts or team:
+            yield rank, team[rank], len(team) > 1 and not hosts
+
+
+def _stands_out(count: int, usual: int, ranks: int) -> bool:
+    """Whether a rank that is late `count` times differs from one that is late the `usual` times.
+
+    The chance is Chernoff's bound for a fair coin that shares the two's delays out so unevenly.
+    """
+    total = count + usual
+    surprise = sum(part * math.log(2 * part / total) for part in (count, usual) if part)
+    return count >= 2 * usual and ranks * math.exp(-surprise) < _MOST_CHANCE
