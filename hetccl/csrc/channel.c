@@ -14,9 +14,10 @@ void link_page_init(LinkPage *page) {
 }
 
 void link_start_meter(Link *link) {
-    const size_t shortest = 32 << 10, longest = 1 << 20, quarter = link->slot_bytes / 4;
+    size_t least = link->slot_bytes / 4;
+    if (least < LEAST_METERED_BYTES) least = LEAST_METERED_BYTES;
     link->tx->meter.least_bytes =
-        (uint32_t)(quarter < shortest ? shortest : quarter < longest ? quarter : longest);
+        (uint32_t)(least < ALWAYS_METERED_BYTES ? least : ALWAYS_METERED_BYTES);
     link->tx->drained.is_metered = true;
 }
 
@@ -138,6 +139,9 @@ void link_trade(Link *link) {
 void link_fill(Link *link, Descriptor descriptor) {
     *ring_descriptor(link->tx, link->sent) = descriptor;
     link->traded = false;
+    if (descriptor.length >= LEAST_METERED_BYTES && link->tx->drained.is_metered &&
+        link->tx->drained.value == link->sent)
+        link->tx->meter.filled_at = now_ns();
     counter_set(&link->tx->filled, ++link->sent);
 }
 

@@ -12,6 +12,9 @@ enum {
     RUN_MESSAGES = 8,
     RUN_BYTES = 8 << 20,
     METER_PERIODS = 4,
+    /* Between these sizes, a message is long if it fills a quarter of its slot. */
+    LEAST_METERED_BYTES = 32 << 10,
+    ALWAYS_METERED_BYTES = 1 << 20,
 };
 #define METER_PERIOD_NS (250 * MILLISECOND)
 
@@ -21,6 +24,8 @@ typedef struct {
     /* The highest rate that the link has reached in each of METER_PERIODS periods in a row, and the
      * highest that it can have had in the latest such periods. Both are 0 until known. */
     _Atomic float best, latest;
+    /* When a CPU rank last filled a slot of the empty ring. A device leaves this 0. */
+    _Atomic int64_t filled_at;
     uint32_t messages, periods;
     bool is_queued; /* whether the next message was waiting when the last one left */
     int64_t bytes, run_start, last_left, queued_ns, period_start;
@@ -50,7 +55,8 @@ static inline void meter_note(Meter *meter, uint32_t bytes, bool is_queued, int6
     if (meter->run_start) {
         meter->messages++;
         meter->bytes += bytes;
-        if (meter->is_queued) meter->queued_ns += now - meter->last_left;
+        int64_t since = meter->is_queued ? meter->last_left : meter->filled_at;
+        if (since >= meter->last_left) meter->queued_ns += now - since;
     } else {
         meter->run_start = meter->period_start = now;
     }

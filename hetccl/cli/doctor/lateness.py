@@ -132,31 +132,34 @@ def _arrivals(
             # A stream that is still in the previous call has not come to this one.
             lead = end - (start if state.on_device else made)
             is_exact = not state.on_device or reached is not None
-            # Ranks that are only seen to make their calls each show their own host's time.
-            team = _team(rank, state) if is_exact else rank
             own_time = calendar.free_time(spans[before].end, start)
-            yield number, _Arrival(team, lead, end - made, is_exact, own_time)
+            yield number, _Arrival(_team(rank, state), lead, end - made, is_exact, own_time)
 
 
 def _late_in(arrivals: dict[int, _Arrival]) -> Iterator[tuple[int, float, bool]]:
     """Yields the ranks that were late for one call, each with its delay, and with whether the
     cause may lie with another rank of its team."""
-    exact = [each for each in arrivals.values() if each.is_exact]
-    is_sure = len({each.team for each in exact}) > 1
-    voters = {each.team: each for each in (exact if is_sure else arrivals.values())}.values()
+    exact = {each.team: each for each in arrivals.values() if each.is_exact}
+    is_sure = len(exact) > 1
+    voters = (exact if is_sure else arrivals).values()
     usual_lead = median_high(each.lead for each in voters)
     usual_own_time = median_low(each.own_time for each in voters)
-    late: dict[Hashable, dict[int, float]] = defaultdict(dict)
+    teams: dict[Hashable, dict[int, _Arrival]] = defaultdict(dict)
     for rank, each in arrivals.items():
-        delay = usual_lead - each.lead
-        is_own_doing = each.own_time - usual_own_time >= delay / 2
-        # The others' hosts may only have run ahead, unless the call ended as this rank came.
-        if delay >= _LEAST_SECONDS and is_own_doing and (is_sure or each.lead < delay):
-            late[each.team][rank] = delay
-    for team in late.values():
-        hosts = [r for r, delay in team.items() if usual_lead - arrivals[r].host_lead >= delay / 2]
-        for rank in hosts or team:
-            yield rank, team[rank], len(team) > 1 and not hosts
+        teams[each.team][rank] = each
+    for team in teams.values():
+        lead = min(each.lead for each in team.values())
+        delay = usual_lead - lead
+        # The others' hosts may only have run ahead, unless the call ended as this team came.
+        if delay < _LEAST_SECONDS or not (is_sure or lead < delay):
+            continue
+        hosts = {r: each for r, each in team.items() if usual_lead - each.host_lead >= delay / 2}
+        late = hosts or {r: each for r, each in team.items() if usual_lead - each.lead >= delay / 2}
+        guilty = [r for r, each in late.items() if each.own_time - usual_own_time >= delay / 2]
+        if hosts:
+            yield from ((rank, delay, False) for rank in guilty)
+        elif len(guilty) == len(late):
+            yield from ((rank, delay, len(team) > 1) for rank in team)
 
 
 def _stands_out(count: int, usual: int, ranks: int) -> bool:

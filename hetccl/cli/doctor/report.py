@@ -60,8 +60,8 @@ def _late_ranks(job: Job) -> list[str]:
 def _slow_links(job: Job) -> list[str]:
     links = slow_links(job)
     lines = [
-        f"Slow link: {job.name(sender)} sends to {job.name(receiver)} over {transport} at "
-        f"{spell_bandwidth(latest)}, and has reached {spell_bandwidth(best)}"
+        f"Slow link: {job.name(sender)} sends to {job.name(receiver)} over {transport} at no "
+        f"more than {spell_bandwidth(latest)}, and has reached {spell_bandwidth(best)}"
         for sender, receiver, transport, best, latest in links[:MOST_NAMED]
     ]
     return lines + [f"  and {len(links) - MOST_NAMED} more"] * (len(links) > MOST_NAMED)
