@@ -38,6 +38,9 @@ def simulate(folder, ranks, steps, work, links=lambda rank: ()):
         (8, 60, lambda rank, step: 30 * (rank == 0 and step == 9), []),
         (3, 60, lambda rank, step: 0.15 * (rank > 0), []),
         (2, 60, lambda rank, step: 0.15 * (step % 2 == rank), []),
+        # A busy host, on which one rank's delays happen to be a little longer.
+        (2, 200, lambda rank, step: (step % 8 == rank) * (0.09 + 0.06 * rank), []),
+        (2, 200, lambda rank, step: 0.15 * (step % 8 == 0) if rank else 0.02 * (step % 2), []),
         # A delay that costs next to nothing.
         (2, 60, lambda rank, step: 100 + 0.15 * rank, []),
     ],

@@ -20,9 +20,10 @@ from .jobs import Job, Span, spans_of
 
 # Shorter delays are within the noise of a busy host, and of the sampling of a device's stream.
 _LEAST_SECONDS = 0.01
-# A rank is named only if its delays take this part of the time, and if the odds that chance has
-# singled any rank out so clearly are below the second.
+# A rank is named only if its delays take this part of the time, if they add up to this many times
+# those of a typical rank, and if chance would single any rank out so clearly at most this often.
 _LEAST_SHARE = 0.01
+_LEAST_RATIO = 4
 _MOST_CHANCE = 0.01
 
 
@@ -104,17 +105,17 @@ def _habits(job: Job, group: str, calendars: dict[int, _Calendar]) -> Iterator[H
             delays[rank][number] = delay
             hidden[rank] += is_hidden
     teams = {rank: _team(rank, state) for rank, state in states.items()}
-    for rank, own in delays.items():
+    for rank, every_delay in delays.items():
+        own = {number: delay for number, delay in every_delay.items() if delay >= _LEAST_SECONDS}
         if not own:
             continue
-        others = [other for other in states if teams[other] != teams[rank]]
-        usual = median_low([len(delays[other]) for other in others or states.keys() - {rank}])
         times = states[rank].times
         last = max(each.ended or each.made for each in times.values())
         seconds = last - (times[min(own)].ended or last) + own[min(own)]
         share = min(1.0, sum(own.values()) / seconds)
-        if share >= _LEAST_SHARE and _stands_out(len(own), usual, len(states)):
-            is_hidden = 2 * hidden[rank] > len(own)
+        others = [r for r in states if teams[r] != teams[rank]] or states.keys() - {rank}
+        if share >= _LEAST_SHARE and _stands_out(every_delay, [delays[r] for r in others]):
+            is_hidden = 2 * hidden[rank] > len(every_delay)
             yield Habit(rank, group, list(own.values()), len(compared), share, is_hidden)
 
 
@@ -151,7 +152,7 @@ def _late_in(arrivals: dict[int, _Arrival]) -> Iterator[tuple[int, float, bool]]
         lead = min(each.lead for each in team.values())
         delay = usual_lead - lead
         # The others' hosts may only have run ahead, unless the call ended as this team came.
-        if delay < _LEAST_SECONDS or not (is_sure or lead < delay):
+        if delay < _LEAST_SECONDS / 10 or not (is_sure or lead < delay):
             continue
         hosts = {r: each for r, each in team.items() if usual_lead - each.host_lead >= delay / 2}
         late = hosts or {r: each for r, each in team.items() if usual_lead - each.lead >= delay / 2}
@@ -162,11 +163,14 @@ def _late_in(arrivals: dict[int, _Arrival]) -> Iterator[tuple[int, float, bool]]
             yield from ((rank, delay, len(team) > 1) for rank in team)
 
 
-def _stands_out(count: int, usual: int, ranks: int) -> bool:
-    """Whether a rank that is late `count` times differs from one that is late the `usual` times.
-
-    The chance is Chernoff's bound for a fair coin that shares the two's delays out so unevenly.
-    """
-    total = count + usual
-    surprise = sum(part * math.log(2 * part / total) for part in (count, usual) if part)
-    return count >= 2 * usual and ranks * math.exp(-surprise) < _MOST_CHANCE
+def _stands_out(own: dict[int, float], others: list[dict[int, float]]) -> bool:
+    """Whether a rank's delays, by call, are far longer and more frequent than a typical other's."""
+    if sum(own.values()) < _LEAST_RATIO * median_low(sum(each.values()) for each in others):
+        return False
+    long = [delay for delay in own.values() if delay >= _LEAST_SECONDS]
+    # Another rank's delays count against this one's even if they are somewhat shorter.
+    alike = median_low(long) / 2
+    counts = len(long), median_low(sum(d >= alike for d in each.values()) for each in others)
+    # Chernoff's bound on the chance that a fair coin shares two ranks' delays out so unevenly.
+    chance = math.exp(-sum(n * math.log(2 * n / sum(counts)) for n in counts if n))
+    return counts[0] > counts[1] and (len(others) + 1) * chance < _MOST_CHANCE
