@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 CALLS = "all-reduce", "async all-reduce", "all-to-all", "send and receive"
-TURNS, CALLS_A_TURN = 150, 200
+TURNS, CALLS_A_TURN = 400, 60
 
 
 def one_rank(rank: int, folder: str) -> None:
@@ -94,7 +94,7 @@ def main() -> None:
                 turns = [(without(call), with_it(call)) for _ in range(TURNS)]
                 # Other processes only ever slow a turn, so the quicker turns are the truer ones.
                 old, new = (
-                    statistics.quantiles(each, n=10)[0] for each in zip(*turns, strict=True)
+                    statistics.quantiles(each, n=20)[0] for each in zip(*turns, strict=True)
                 )
                 pairs[call].append((old, new))
     for call, times in pairs.items():

@@ -42,6 +42,7 @@ static void count_wait(Link *links, uint64_t senders, int64_t ns) {
 
 bool call_log_sample(CallLog *log, uint32_t finished, uint32_t enqueued, Link *links) {
     int64_t now = now_ns(), since = log->sampled_at;
+    if (!reached(finished, log->finished)) finished = log->finished;
     bool has_changed = finished != log->finished || enqueued != log->enqueued;
     if (finished - log->finished > LOGGED_CALLS) log->finished = finished - LOGGED_CALLS;
     while (log->finished != finished) {

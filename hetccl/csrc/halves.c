@@ -17,8 +17,9 @@ static uint64_t number_messages(const Capture *capture, Link *link, size_t chann
         capture->channels[channel].bytes += bytes;
         return relative(first, (uint32_t)capture->channels[channel].base, 0);
     }
-    return channel_receives(channel) ? queue_book((Booking){link, 0, messages, 0, 0, bytes}).received
-                                     : queue_book((Booking){link, messages, 0, 1, bytes, 0}).sent;
+    if (channel_receives(channel))
+        return queue_book((Booking){link, 0, messages, 0, 0, bytes}).received;
+    return queue_book((Booking){link, messages, 0, 1, bytes, 0}).sent;
 }
 
 static Counter *awaited_counter(const Link *link, bool receives) {

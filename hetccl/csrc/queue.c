@@ -416,8 +416,8 @@ static uint64_t number_messages(const Task *task, const Capture *capture, Cursor
             int64_t count = task->counts ? task->counts[step->block] : step->count * chunks;
             bytes[channel] +=
                 (uint64_t)part_bytes(&operands[i], count * (int64_t)program->arithmetic.itemsize);
-            if (operands[i].last)
-                totals[channel] += (uint32_t)(task->counts ? task->flows[channel].messages : chunks);
+            if (!operands[i].last) continue;
+            totals[channel] += (uint32_t)(task->counts ? task->flows[channel].messages : chunks);
         }
     }
     Booking booked = {0};

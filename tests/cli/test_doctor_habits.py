@@ -81,6 +81,33 @@ def test_a_link_is_slow_only_if_both_ends_say_so(latest, intake, is_slow, tmp_pa
     assert status == (line in report) == is_slow
 
 
+@pytest.mark.parametrize(
+    ("step", "waited", "stream_is_behind", "status"),
+    [(0.1, 0.5, False, 0), (0.1, 3, False, 1), (2, 3, False, 0), (0.1, 3, True, 0)],
+)
+def test_only_an_unusual_wait_is_a_stall(step, waited, stream_is_behind, status, tmp_path, capsys):
+    simulate(tmp_path, 2, 10, lambda rank, number: step * (number % 2 == rank))
+    dump = json.loads((path := tmp_path / "hetccl-j-rank0.json").read_text())
+    (group,) = dump["groups"]
+    group["calls"].append({"number": 11, "call": "barrier()", "made": dump["clock"]})
+    group |= {"waiting_in": 11, "stream_is_behind": stream_is_behind}
+    path.write_text(json.dumps(dump | {"clock": dump["clock"] + waited * 1e6}))
+    assert doctor(tmp_path, capsys)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("terminated", "words"), [({1}, "rank 1 got SIGTERM"), ({0, 1}, "No rank")]
+)
+def test_a_death_by_sigterm_is_blamed_unless_all_ranks_got_it(terminated, words, tmp_path, capsys):
+    simulate(tmp_path, 2, 3, lambda *_: 1)
+    for rank, path in enumerate(sorted(tmp_path.iterdir())):
+        dump = json.loads(path.read_text()) | {"terminated": rank in terminated}
+        if rank == 0:
+            dump["groups"][0]["failure"] = {"error": "PeerError", "cause": "died", "ranks": [1]}
+        path.write_text(json.dumps(dump))
+    assert words in doctor(tmp_path, capsys)[1]
+
+
 def test_the_timeline_aligns_clocks_that_drift_apart_over_hours(tmp_path, capsys):
     simulate(tmp_path, 3, 100, lambda rank, step: 100 + rank)
     doctor(tmp_path, capsys, "--timeline", tmp_path / "trace.json")

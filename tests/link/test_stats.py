@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from prometheus_client.parser import text_string_to_metric_families
-from support.doubles import nvrtc
+from support.doubles import fibers, nvrtc
 from support.harness import (
     SMALL_BUFFERS,
     each_with,
@@ -20,7 +20,7 @@ from support.harness import (
     running_late,
     store_of,
 )
-from support.scenarios import Suite, caches, experts, graphs, meet, poison, synchronize
+from support.scenarios import Suite, caches, experts, graphs, halves, meet, poison, synchronize
 
 import hetccl
 from hetccl.prometheus import Collector
@@ -92,6 +92,26 @@ def test_a_replay_counts_as_its_calls_do():
     ranks = running_late(each_with(on_doubles(layout("ab"), "cuda:0 cpu"), SMALL_BUFFERS))
     (calls, sent, received), of_cpu = run(replays_every_call, ranks)
     assert of_cpu == (calls, received, sent) and min(of_cpu) > 0
+
+
+def makes_halves(rank):
+    with experts.made(mode="low_latency") as group:
+        experts.matches_dense(group, "full")
+        before = group.stats()
+        with halves.making(group, in_slots=2):
+            halves.layer(group, rank, 1)
+        after = group.stats()
+    added = {key: after[key] - before[key] for key in (*AMOUNTS, "cross_domain_bytes_sent")}
+    assert after["by_peer"][1 - rank]["calls"] - before["by_peer"][1 - rank]["calls"] == 2
+    assert rank or added["bytes_sent"] == added["cross_domain_bytes_sent"] > 0
+    assert rank or added["bytes_received"] == added["bytes_sent"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not fibers.can_compile(), reason="needs g++ 12 or later")
+def test_moes_kernels_count_their_blocks_in_full():
+    ranks = on_doubles(layout("ab"), "cuda:0 cpu")
+    run(makes_halves, running_late(fibers.with_fused_kernels(ranks, "sm_90 sm_90")))
 
 
 def shares_leases(rank):

@@ -104,6 +104,7 @@ def _habits(job: Job, group: str, calendars: dict[int, _Calendar]) -> Iterator[H
         for rank, delay, is_hidden in _late_in(calls[number]):
             delays[rank][number] = delay
             hidden[rank] += is_hidden
+    totals = {rank: sum(own.values()) for rank, own in delays.items()}
     teams = {rank: _team(rank, state) for rank, state in states.items()}
     for rank, every_delay in delays.items():
         own = {number: delay for number, delay in every_delay.items() if delay >= _LEAST_SECONDS}
@@ -114,7 +115,10 @@ def _habits(job: Job, group: str, calendars: dict[int, _Calendar]) -> Iterator[H
         seconds = last - (times[min(own)].ended or last) + own[min(own)]
         share = min(1.0, sum(own.values()) / seconds)
         others = [r for r in states if teams[r] != teams[rank]] or states.keys() - {rank}
-        if share >= _LEAST_SHARE and _stands_out(every_delay, [delays[r] for r in others]):
+        usual = median_low(totals[r] for r in others)
+        if share < _LEAST_SHARE or totals[rank] < _LEAST_RATIO * usual:
+            continue
+        if _is_beyond_chance(list(own.values()), [delays[r] for r in others]):
             is_hidden = 2 * hidden[rank] > len(every_delay)
             yield Habit(rank, group, list(own.values()), len(compared), share, is_hidden)
 
@@ -163,14 +167,11 @@ def _late_in(arrivals: dict[int, _Arrival]) -> Iterator[tuple[int, float, bool]]
             yield from ((rank, delay, len(team) > 1) for rank in team)
 
 
-def _stands_out(own: dict[int, float], others: list[dict[int, float]]) -> bool:
-    """Whether a rank's delays, by call, are far longer and more frequent than a typical other's."""
-    if sum(own.values()) < _LEAST_RATIO * median_low(sum(each.values()) for each in others):
-        return False
-    long = [delay for delay in own.values() if delay >= _LEAST_SECONDS]
+def _is_beyond_chance(own: list[float], others: list[dict[int, float]]) -> bool:
+    """Whether a rank's delays are clearly more frequent than a typical other rank's."""
     # Another rank's delays count against this one's even if they are somewhat shorter.
-    alike = median_low(long) / 2
-    counts = len(long), median_low(sum(d >= alike for d in each.values()) for each in others)
+    alike = median_low(own) / 2
+    counts = len(own), median_low(sum(d >= alike for d in each.values()) for each in others)
     # Chernoff's bound on the chance that a fair coin shares two ranks' delays out so unevenly.
     chance = math.exp(-sum(n * math.log(2 * n / sum(counts)) for n in counts if n))
     return counts[0] > counts[1] and (len(others) + 1) * chance < _MOST_CHANCE

@@ -122,9 +122,12 @@ def _waits(
                 }
             call = job.signatures[group].get(number, "a collective")
             what = f"{call}, number {number} of {job.describe(group)}"
-            span = dict(spans_of(state, job.dumps[rank].clock)).get(number)
-            awaited = (absent if state.stream_is_behind else behind)[number]
-            yield rank, what, awaited, span.end - span.start if span else None
+            if state.stream_is_behind:
+                # The device may just be busy, so the time since the call was made is no wait.
+                yield rank, what, absent[number], 0.0
+            else:
+                span = dict(spans_of(state, job.dumps[rank].clock)).get(number)
+                yield rank, what, behind[number], span.end - span.start if span else None
         for each in state.transfers:
             peers = set(members) - {rank} if each.peer is None else {each.peer}
             yield rank, f"{each.call} with tag {each.tag}", frozenset(peers), each.waited
