@@ -57,7 +57,7 @@ def test_a_rank_that_is_150_ms_late_at_every_step_is_named_and_drawn(ranks, tmp_
     ("domains", "devices", "how", "named"),
     [
         ("ab", "cuda:0 cuda:1", "graph", [1]),
-        ("aab", "cuda:0 cuda:1 cuda:2", "host", [1]),
+        pytest.param("aab", "cuda:0 cuda:1 cuda:2", "host", [1], marks=exhaustive),
         pytest.param("ab", "cuda:0 cuda:1", "stream", [1], marks=exhaustive),
         pytest.param("ab", "cpu cuda:0", "stream", [1], marks=exhaustive),
         pytest.param("ab", "cuda:0 cpu", "host", [1], marks=exhaustive),
@@ -108,16 +108,17 @@ def test_ranks_that_only_wait_for_the_late_one_are_not_named(tmp_path, capsys):
     assert len(receives) == STEPS and median(e["args"]["ms_waited"] for e in receives) > 100
 
 
-def keeps_reducing(rank, seconds, pause=0.0):
-    """Makes all-reduces of 16 MiB until that much time has passed on every rank."""
+def keeps_reducing(rank, seconds, calls, pause=0.0):
+    """Makes all-reduces of 16 MiB for at least so long, and at least so many."""
     count, members = 4 << 20, range(dist.get_world_size())
     own, wanted = pattern(rank, count, 0), sum(pattern(each, count, 0) for each in members)
     tensor, goes_on, deadline = poison(count), torch.ones(1), time.monotonic() + seconds
     while goes_on.item():
+        calls -= 1
         time.sleep(pause)
         dist.all_reduce(tensor.copy_(own))
         same(tensor, wanted)
-        dist.all_reduce(goes_on.fill_(time.monotonic() < deadline))
+        dist.all_reduce(goes_on.fill_(calls > 0 or time.monotonic() < deadline))
 
 
 def meets_a_change(launch, hosts, folder, change):
@@ -128,11 +129,13 @@ def meets_a_change(launch, hosts, folder, change):
     dist.init_process_group(
         "hetccl", f"tcp://{address(0)}:29500", rank=rank, world_size=launch.size
     )
-    keeps_reducing(rank, 2.5)
+    keeps_reducing(rank, 2, 30)
     hetccl.dump(folder / "before")
     if (rank == 1 and "way" in change) or (rank == 0 and change == "both ways"):
         command(f"tc qdisc replace dev to{1 - rank} root tbf rate 200mbit burst 256kb latency 50ms")
-    keeps_reducing(rank, 4.5 if launch.size == 2 else 8, 0.25 * (change == "late" and rank == 1))
+    keeps_reducing(
+        rank, 2, 5 if "way" in change else STEPS, pause=0.25 * (change == "late" and rank == 1)
+    )
     hetccl.dump(folder / "after")
     dist.barrier()
 
@@ -161,6 +164,6 @@ def test_a_link_that_has_slowed_is_told_from_a_late_rank(change, ranks, tmp_path
     slow = re.findall(r"Slow link: rank (\d) .* rank (\d) .* than ([\d.]+) Mb/s", report)
     assert report.count("Slow link") == len(slow) == ("way" in change), report
     for sender, receiver, rate in slow:
-        assert {sender, receiver} == {"0", "1"} and 150 < float(rate) < 900, report
+        assert {sender, receiver} == {"0", "1"} and 150 < float(rate) < 300, report
     assert (f"Habitually late: rank 1 on {HOST}\n" in report) == (change == "late")
     assert ("Habitually" in report) == (change == "late"), report
