@@ -149,7 +149,9 @@ def hangs(rank, folder, how):
     [
         pytest.param("with GIL", "its Python could not run", marks=slow),
         pytest.param("receive", "rank 0 waited in recv with tag 0, for rank 1", marks=exhaustive),
-        pytest.param("stream", "its device had not reached it", marks=[slow, nvrtc.needs_compiler]),
+        pytest.param(
+            "stream", "its device had not reached it", marks=[exhaustive, nvrtc.needs_compiler]
+        ),
     ],
 )
 def test_a_hung_job_answers_a_request_and_then_sigterm(how, words, tmp_path, capsys):

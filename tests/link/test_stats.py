@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from prometheus_client.parser import text_string_to_metric_families
 from support.doubles import fibers, nvrtc
+from support.doubles.nics import with_nics
 from support.harness import (
     SMALL_BUFFERS,
     each_with,
@@ -94,6 +95,23 @@ def test_a_replay_counts_as_its_calls_do():
     assert of_cpu == (calls, received, sent) and min(of_cpu) > 0
 
 
+def sends_for_a_while(rank):
+    tensor = poison(4 << 20)
+    for _ in range(16):
+        dist.broadcast(tensor, 0)
+        time.sleep(0.1)
+    (rates,) = dist.group.WORLD.communicator.state()["links"]
+    return rates
+
+
+@pytest.mark.exhaustive
+def test_the_rdma_proxy_measures_its_links(tmp_path):
+    ranks = with_nics(layout("ab", transport="rdma"), tmp_path)
+    sender, receiver = run(sends_for_a_while, ranks)
+    assert sender["transport"] == "rdma" and 0 < sender["best_rate"] < 1e11
+    assert sender["latest_rate"] > 0 == receiver["best_rate"] < receiver["intake_rate"]
+
+
 def makes_halves(rank):
     with experts.made(mode="low_latency") as group:
         experts.matches_dense(group, "full")
@@ -129,6 +147,7 @@ def shares_leases(rank):
     assert stats["process"]["cross_domain_bytes_sent"] == sum(sent)
 
 
+@slow
 def test_links_that_move_between_groups_count_for_each_and_outlive_them():
     run(shares_leases, layout("ab", host_memory="4M"))
 
@@ -214,7 +233,7 @@ def awaits_a_message(rank):
     return hetccl.stats()["by_peer"][1 - rank]["waiting_seconds"]
 
 
-@slow
+@pytest.mark.exhaustive
 def test_a_receive_from_any_rank_waits_for_the_one_that_sends():
     receiver, sender = run(awaits_a_message, layout("ab"))
     assert receiver > 0.2 > sender
