@@ -97,7 +97,7 @@ def test_a_replay_counts_as_its_calls_do():
 
 def sends_for_a_while(rank):
     tensor = poison(4 << 20)
-    for _ in range(16):
+    for _ in range(40):
         dist.broadcast(tensor, 0)
         time.sleep(0.1)
     (rates,) = dist.group.WORLD.communicator.state()["links"]
