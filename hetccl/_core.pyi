@@ -40,6 +40,9 @@ MOST_CAPTURED_TRANSFERS: int
 PLACEMENT_BYTES: int
 MOST_TABLE_OPERANDS: int
 MAX_SOCKETS: int
+# See csrc/call_log.h.
+LOGGED_CALLS: int
+OPENING_BYTES: int
 TIMED_OUT: int
 PEER_CLOSED: int
 PEER_FAILED: int
@@ -124,6 +127,9 @@ def pump_suspend(pump: Pump, index: int, /) -> int:
 
 def pump_resume(pump: Pump, index: int, fd: int, peer_received: int, /) -> None: ...
 def pump_end(pump: Pump, index: int, /) -> None: ...
+def pump_note_mender() -> None:
+    """Tells the pumps that the mender can run, so that they leave closed sockets to it."""
+
 def pump_stop(pump: Pump, /) -> None: ...
 def relay_new(page: int, side: bool, keeps_awake: bool, owners: object, /) -> Relay:
     """Makes the RDMA proxy's view of the link whose counters are at `page`.
@@ -182,6 +188,31 @@ def guard_watch_alarm(guard: Guard, alarm: int, owner: object, /) -> None:
 
 def guard_enqueued(guard: Guard, number: int, /) -> None:
     """Tells the watchdog the number of the last call that was enqueued on the stream."""
+
+def guard_call_times(guard: Guard, first: int, last: int, /) -> list[tuple[int, int, int]]:
+    """In microseconds, when each call was made, was reached by the stream, and ended; or 0."""
+
+def guard_is_behind(guard: Guard, number: int, /) -> bool:
+    """Whether the group's stream has been seen not to have reached that call."""
+
+def guard_describe(guard: Guard, job: str, heading: str, /) -> None:
+    """Includes the group in the partial dumps of `job`, with those members of JSON."""
+
+def dumper_add(job: str, path: bytes, draft: bytes, request: bytes, heading: str, /) -> None:
+    """Has a job's dump written on SIGTERM and on request; see DumpFile in csrc/dumper.h."""
+
+def dumper_remove(job: str, /) -> None: ...
+def dumper_await(answered: int, /) -> int:
+    """Says that a request has been answered, waits for a later one, and returns its number."""
+
+def is_terminated() -> bool:
+    """Whether the process has had SIGTERM while a job had a dump folder."""
+
+def link_totals(link: Link, /) -> tuple[int, int, int, float]:
+    """The link's calls, its bytes sent and received, and the time that this rank waited on it."""
+
+def link_rates(link: Link, /) -> tuple[float, float, float]:
+    """The `best` and `latest` of the link's Meter, and the `rate` of its Intake."""
 
 def guard_fail(guard: Guard, /) -> None: ...
 def guard_failure(guard: Guard, /) -> tuple[int, int] | None:
@@ -263,7 +294,7 @@ def queue_run(
     addresses: list[int],
     counts: tuple[int, ...] | None = None,
     finished: int = 0,
-    capture: tuple[int, int, int, int] | None = None,
+    capture: tuple[int, ...] | None = None,
     /,
 ) -> bool:
     """Enqueues a call on a device's stream. Returns False if the guard has failed.
@@ -283,7 +314,7 @@ def half_queue(
     addresses: list[int],
     counts: tuple[int, ...],
     finished: int,
-    capture: tuple[int, int, int, int] | None,
+    capture: tuple[int, ...] | None,
     kernel: tuple[bytes, int, int, bytes],
     receives: bool,
     overlaps: bool,
@@ -295,9 +326,16 @@ def half_launch(stream: int, kernel: tuple[bytes, int, int, bytes], /) -> bool:
     """Launches a half's kernel with no ports."""
 
 def queue_bases(
-    launch: bytes, stream: int, bases: int, number: int, messages: list[tuple[Link, int, int]], /
+    launch: bytes,
+    stream: int,
+    bases: int,
+    number: int,
+    bookings: list[tuple[Link, int, int, int, int, int]],
+    guard: Guard,
+    openings: bytes,
+    /,
 ) -> bool:
-    """Has the stream set the bases for a replay, which sends and receives so many on each link."""
+    """Has the stream set the bases for a replay, and the watchdog watch the replay's calls."""
 
 def host_functions() -> tuple[int, int]:
     """The addresses of two C functions that act on host memory at once, for native calls.
@@ -412,8 +450,15 @@ def mailbox_attach(
 def mailbox_counts(mailbox: Mailbox, peer: int, /) -> tuple[int, int]:
     """How many sends have been posted to a peer, and how many messages it has offered."""
 
-def mailbox_totals(mailbox: Mailbox, /) -> tuple[int, int, int]:
-    """The bytes that have been sent to other domains, staged, and spilled."""
+def mailbox_totals(mailbox: Mailbox, /) -> tuple[int, int, int, int]:
+    """The bytes sent to other domains, staged and spilled; and the transfers that succeeded."""
+
+def mailbox_log(mailbox: Mailbox, /) -> list[tuple[bool, int, int, int, int, int, int]]:
+    """The latest transfers that succeeded: whether each sent, its peer, tag and bytes; and in
+    microseconds when it was made, how long it was waited for, and when it ended."""
+
+def transfer_times(mailbox: Mailbox, transfer: Transfer, /) -> dict[str, int]:
+    """The members "made" and "waited" of an outstanding transfer's entry in a dump."""
 
 def mailbox_fault(mailbox: Mailbox, /) -> tuple[int, int, int, int, int, str | None, int] | None:
     """The fields of the mailbox's Fault, and the name and status of a driver call that failed."""

@@ -33,7 +33,7 @@ from ..common.torch_internals import warn_if_untested
 from ..errors import HetcclError
 from ..executor.futures import debts
 from ..executor.libraries import free_stranded
-from ..fault import dumps
+from ..fault import dump_requests, dumps
 from ..fault.roll_call import Last
 from ..link.budget import Budget, Bytes, budget
 from .communicator import Communicator, Services
@@ -155,6 +155,11 @@ class Job:
             self._resources = resources.pop_all()
         self._name, self._dump_folder = this.name, start.settings.dump_folder
         self.door = start.door
+        # Apart from the resources, since a job that has ended has nothing to dump.
+        self._dump_service = ExitStack()
+        self._dump_service.enter_context(
+            dump_requests.served(self, self._name, self._peer_infos[rank], self._dump_folder)
+        )
         self._has_classes = start.settings.traffic_classes
         self._services = Services(
             start.backend, start.listener, start.control, self._dump_on_failure
@@ -333,6 +338,7 @@ class Job:
                 return
             _jobs.remove(self)
             is_door_held = self._is_door_held
+        self._dump_service.close()
         if not is_door_held:
             self._resources.close()
         self._stores.clear()

@@ -60,7 +60,10 @@ def sweep(options: Options) -> int:
         factor = bus_factor(case.collective, ranks)
         results.rows.append(Row(*described, factor, _measure(case, rivals, flags)))
         show(table.line(results, results.rows[-1]))
-    show(table.footer(results, flags.check, gather_json(hetccl.stats())))
+    stats = hetccl.stats()
+    # The figures of each link would make this gather large, and the footer has no use for them.
+    del stats["by_peer"], stats["by_link"], stats["process"]
+    show(table.footer(results, flags.check, gather_json(stats)))
     dist.destroy_process_group()
     if rank == 0 and flags.json:
         with writing(flags.json):
