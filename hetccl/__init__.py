@@ -52,7 +52,7 @@ def __getattr__(name: str) -> Any:
     """Imports on first use the names that need torch, and the `errors` module."""
     if name == "ProcessGroupHetccl":
         return import_module(f"{__name__}.c10d.creation").ProcessGroupHetccl
-    if name in ("balance", "errors", "kv", "moe"):
+    if name in ("balance", "elastic", "errors", "kv", "moe"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,8 +22,11 @@ import torch.distributed as dist
 from .. import _core
 from ..bootstrap.connection import Connection, Message
 from ..bootstrap.generation import generation
+from ..bootstrap.peer_info import Contact
+from ..bootstrap.peer_store import PeerStore
 from ..bootstrap.rendezvous import name_of, without_prefixes
 from ..common import exiting
+from ..common.failure import Failure
 from ..common.log import log
 from ..common.settings import dump_folder, parse_path
 from ..common.torch_internals import warn_if_untested
@@ -37,8 +40,33 @@ from .communicator import Communicator, Services
 from .leases import Leases
 from .startup import Startup
 
+_ALL_FAILED = "all failed"
+
 # The jobs that are open in this process.
 _jobs: list[Job] = []
+
+
+class Place(NamedTuple):
+    """A process's rank in its launch, and the launch's size. They choose its device and domain."""
+
+    rank: int
+    size: int
+
+
+def _worlds_place() -> Place | None:
+    """A process has one place in the cluster, whatever its rank is in a later job."""
+    world = dist.group.WORLD
+    if world is None:
+        return None
+    job = getattr(world, "job", None)
+    return job.place if isinstance(job, Job) else Place(world.rank(), world.size())
+
+
+def _tell(group: Communicator, notice: Message) -> None:
+    if notice["type"] == _ALL_FAILED:
+        group.health.accept(Failure.read(notice), is_news=False)
+    else:
+        group.monitor.on_notice(notice)
 
 
 def dump_all(given: str | os.PathLike[str] | None) -> list[Path]:
@@ -102,12 +130,15 @@ class Job:
         timeout: float,
         device_id: torch.device | None,
         one_launch: bool,
+        place: Place | None = None,
     ) -> None:
         """Meets the other `ranks` on the store.
 
         `one_launch` says that the ranks share a default group, and so must have one topology file.
+        `place` is given by a process that has had another rank before, and keeps its device.
         """
         warn_if_untested()
+        self.place = place or _worlds_place() or Place(rank, len(ranks))
         self._rank, self._pid = rank, os.getpid()
         self._groups: dict[str, Communicator] = {}
         self._undestroyed: dict[str, Communicator] = {}
@@ -115,15 +146,18 @@ class Job:
         # For each list of members, the leases of its groups, by the group's name.
         self._siblings: defaultdict[tuple[int, ...], dict[str, Leases]] = defaultdict(dict)
         self._lock = threading.RLock()
-        self._has_dumped = False
+        self._has_dumped = self._is_door_held = False
         with ExitStack() as resources:
             with generation(store, ranks, rank, timeout) as this:
-                start = Startup(this, ranks, rank, timeout, resources)
+                start = Startup(this, ranks, rank, timeout, resources, self.place)
                 met = start.meet(self, device_id, one_launch)
                 self._peer_infos = {info.rank: info for info in met}
             self._resources = resources.pop_all()
         self._name, self._dump_folder = this.name, start.settings.dump_folder
-        self._resources.enter_context(
+        self.door = start.door
+        # Apart from the resources, since a job that has ended has nothing to dump.
+        self._dump_service = ExitStack()
+        self._dump_service.enter_context(
             dump_requests.served(self, self._name, self._peer_infos[rank], self._dump_folder)
         )
         self._has_classes = start.settings.traffic_classes
@@ -132,7 +166,7 @@ class Job:
         )
         # torch keeps only the C++ half of a store that is written in Python. So hold the innermost
         # store, to keep its Python half alive.
-        self._stores = [this.store, without_prefixes(store)]
+        self._stores = [without_prefixes(store)]
         start.listener.handlers.update(dict.fromkeys(("link", "lease", "registered"), self._answer))
         start.listener.on_error = self._fail_to_listen
         budget.limit = Bytes(start.settings.device_memory, start.settings.host_memory)
@@ -168,13 +202,14 @@ class Job:
         peer_infos = [self._peer_infos[rank] for rank in ranks]
         group = Communicator(name, peer_infos, ranks.index(self._rank), timeout, self._services)
         self._groups[name] = group
+        store = PeerStore(self.door, peer_infos[0], name, timeout, group.health.check)
         try:
             for notice in self._services.control.tree.notices():
-                group.monitor.on_notice(notice)
+                _tell(group, notice)
             is_bulk = is_bulk and self._has_classes
             # A lease stays with its budget, and its links in their traffic class.
             siblings = {} if own or is_bulk else self._siblings[tuple(ranks)]
-            group.assemble(self._stores[0], pg_options, own or budget, is_bulk, siblings)
+            group.assemble(store, pg_options, own or budget, is_bulk, siblings)
         except BaseException as error:
             if isinstance(error, HetcclError) and error.ranks:
                 # Peers that got further must blame the ranks at fault, and not this rank.
@@ -182,6 +217,8 @@ class Job:
             group.health.fail_on(error, "making the group")
             self._forget(group)
             raise
+        finally:
+            store.hang_up()
         self._undestroyed[name] = group
         return group
 
@@ -209,6 +246,28 @@ class Job:
             ending = partial(self.destroy_group, group)
             threading.Thread(target=ending, name="hetccl-end", daemon=False).start()
 
+    def contacts(self) -> list[Contact]:
+        """Where each of the job's ranks listens."""
+        return [Contact.read(info.as_json()) for info in self._peer_infos.values()]
+
+    def fail_every_group(self, failure: Failure) -> None:
+        """Fails all of the job's groups on all ranks, including groups that are yet to be made."""
+        self._services.control.announce({"type": _ALL_FAILED, **failure._asdict()})
+
+    def dead_ranks(self) -> set[int]:
+        notices = self._services.control.tree.notices()
+        return {notice["rank"] for notice in notices if notice["type"] == "died"}
+
+    def hold_door(self) -> None:
+        """Keeps the door and the control tree open after the last group, until `release_door`."""
+        self._is_door_held = True
+
+    def release_door(self) -> None:
+        with self._lock:
+            self._is_door_held, has_ended = False, self not in _jobs
+        if has_ended:
+            self._resources.close()
+
     def disown(self) -> None:
         self._undestroyed.clear()
         for group in self._groups.values():
@@ -222,7 +281,7 @@ class Job:
     def on_notice(self, notice: Message) -> None:
         if "group" not in notice:
             for group in list(self._groups.values()):
-                group.monitor.on_notice(notice)
+                _tell(group, notice)
         elif named := self._groups.get(notice["group"]):
             named.monitor.on_notice(notice)
 
@@ -272,12 +331,16 @@ class Job:
 
     def _forget(self, group: Communicator) -> None:
         """Drops a group, and closes the job if no group is left."""
+        self.door.stores.retire(group.name)
         with self._lock:
             self._groups.pop(group.name, None)
             if self._groups or self not in _jobs:
                 return
             _jobs.remove(self)
-        self._resources.close()
+            is_door_held = self._is_door_held
+        self._dump_service.close()
+        if not is_door_held:
+            self._resources.close()
         self._stores.clear()
         free_stranded()
         if not _jobs:

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from ..bootstrap import address
+from ..bootstrap.door import Door
 from ..bootstrap.generation import Generation
 from ..bootstrap.listener import Listener
 from ..bootstrap.peer_info import Contact, PeerInfo
@@ -40,7 +41,7 @@ from .first_contact import FirstContact
 class Startup:
     """One process's start-up. Whatever it opens is added to `resources`, for the job to close.
 
-    After `meet`, it has the job's `settings`, `listener`, `control` and `backend`.
+    After `meet`, it has the job's `settings`, `listener`, `door`, `control` and `backend`.
     """
 
     def __init__(
@@ -50,9 +51,11 @@ class Startup:
         rank: int,
         timeout: float,
         resources: ExitStack,
+        place: tuple[int, int],
     ) -> None:
+        """`place` is the process's rank in its launch, and the launch's size."""
         self._generation, self._ranks, self._rank, self._timeout = generation, ranks, rank, timeout
-        self._resources = resources
+        self._resources, self._place = resources, place
         self._rendezvous = Rendezvous(generation.store, ranks, rank, timeout, self._check)
         self._first_contact: FirstContact | None = None
         # The address that NCCL_SOCKET_IFNAME selects, if no setting of hetccl's overrides that.
@@ -99,12 +102,9 @@ class Startup:
     def _join_tree(self, groups: Groups) -> Contact:
         """Starts listening, publishes this rank's contact, and connects to its parent."""
         self.settings = settings = Settings.from_environment(selection.transport_settings())
-        # A process has one place in the cluster, whatever its rank is in a later group.
-        world = dist.group.WORLD
-        place = (world.rank(), world.size()) if world else (self._rank, len(self._ranks))
         target = store_host(self._generation.store) or os.environ.get("MASTER_ADDR")
         usual = address.address_towards(target or socket.gethostname())
-        self._locality = Locality(settings, *place, usual)
+        self._locality = Locality(settings, *self._place, usual)
         if settings.debug:
             show_info()
         # Raise the limit on open files, as NCCL does. Links to a thousand peers would exceed the
@@ -113,6 +113,8 @@ class Startup:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.listener = listener = self._listener(usual)
         self._resources.callback(listener.close)
+        self.door = Door(listener, self._generation.secret)
+        self._resources.callback(self.door.stores.close)
         self.control = ControlPlane(listener.contact, listener, groups)
         self._resources.callback(self.control.close)
         listener.open((settings.secret + self._generation.secret).encode())

@@ -26,6 +26,7 @@ PUBLIC_NAMES = {
         "BalancedBatchSampler Speed domain_mesh find_drift measure resync Border DoesNotFitError "
         "LayerSplit MeshStage PartCost RankCost measure_layers split_layers"
     ),
+    "hetccl.elastic": "grow join members shrink",
     "hetccl.errors": "CallTimeoutError HetcclError MismatchError PeerError",
     "hetccl.kv": "CacheMiss Connector Handover Layout NoRoomError Request Store",
     "hetccl.kv.scheduler": (
