@@ -22,6 +22,8 @@ from .peer_info import Contact
 
 # A peer that refuses for this long has gone. If it closed its socket, a shorter time is enough.
 REFUSAL_SECONDS, _REFUSAL_AFTER_HANG_UP_SECONDS = 1.2, 0.1
+# This is the least time between two silent attempts, each of which takes a while too.
+_SILENCE_AFTER_HANG_UP_SECONDS = 0.6
 # A new connection is begun this often, so that TCP's own growing pauses delay no recovery.
 _FIRST_CONNECT_SECONDS, _CONNECT_SECONDS = 0.3, 1.1
 # An answer needs the peer's GIL, so the time allowed for one doubles from the first to the last.
@@ -42,6 +44,21 @@ class Dialer(Protocol):
     def authenticate(self, connection: Connection, peer: Contact, path: Path) -> None: ...
 
 
+class _Streak:
+    """Consecutive attempts that have failed in one way."""
+
+    def __init__(self) -> None:
+        self._first_end, self._last_start = math.inf, -math.inf
+
+    def note(self, goes_on: bool, start: float) -> None:
+        self._first_end = min(self._first_end, time.monotonic()) if goes_on else math.inf
+        self._last_start = start
+
+    def seconds_after(self, moment: float) -> float:
+        """How long the streak has surely lasted. One slow attempt on a busy host proves nothing."""
+        return self._last_start - max(self._first_end, moment)
+
+
 class Redial:
     """One run of attempts to reach a peer, for one or several lines."""
 
@@ -52,8 +69,8 @@ class Redial:
     def _forget_failures(self) -> None:
         self.error: OSError = TimeoutError("timed out")
         self._failures, self._answer_seconds = 0, _FIRST_ANSWER_SECONDS
-        # Since when every attempt has been refused, and since when none has found a listener.
-        self._refused_since = self._unheard_since = math.inf
+        # The port refused; it refused, or its listener hung up; nothing took the connection.
+        self._refused, self._rejected, self._unheard = _Streak(), _Streak(), _Streak()
 
     @property
     def pause(self) -> float:
@@ -66,7 +83,7 @@ class Redial:
         It also ends those of `others` that the peer has closed. `check` is called during waits.
         """
         start, paths, is_heard = time.monotonic(), self._in_order(line), False
-        seconds = _CONNECT_SECONDS if self._failures > 2 else _FIRST_CONNECT_SECONDS
+        seconds = _CONNECT_SECONDS if self._failures > 3 else _FIRST_CONNECT_SECONDS
         try:
             sock, path = connect(paths, seconds, check)
             is_heard = True
@@ -94,16 +111,19 @@ class Redial:
 
     def has_gone(self, line: Line) -> bool:
         """Whether the failures since the line broke show that the peer has gone."""
-        now, broken_at = time.monotonic(), line.broken_at or -math.inf
-        refused_for = now - max(self._refused_since, broken_at)
-        if self._failures and self._peer.rank in self._dialer.gone:
+        peer, broken_at = self._peer, line.broken_at or -math.inf
+        if self._failures and peer.rank in self._dialer.gone:
             return True
-        if self._peer.network == self._dialer.me.network and not isinstance(self.error, Dropped):
-            return self.error.errno != errno.EMFILE and not listens_locally(self._peer)
-        if not line.peer_hung_up:
-            return refused_for > REFUSAL_SECONDS
-        unheard_for = now - max(self._unheard_since, broken_at)
-        return refused_for > _REFUSAL_AFTER_HANG_UP_SECONDS or unheard_for > REFUSAL_SECONDS
+        # Before a line has opened, a live peer's rejections can also mean that the secrets differ.
+        is_stranger = not line.path and isinstance(self.error, Dropped)
+        if peer.network == self._dialer.me.network and not is_stranger:
+            return self.error.errno != errno.EMFILE and not listens_locally(peer)
+        if self._rejected.seconds_after(broken_at) > REFUSAL_SECONDS:
+            return True
+        return line.peer_hung_up and (
+            self._refused.seconds_after(broken_at) > _REFUSAL_AFTER_HANG_UP_SECONDS
+            or self._unheard.seconds_after(broken_at) > _SILENCE_AFTER_HANG_UP_SECONDS
+        )
 
     def _in_order(self, line: Line) -> list[Path]:
         best = line.path if line.home is None else line.paths[line.home]
@@ -113,9 +133,9 @@ class Redial:
 
     def _note(self, error: OSError, start: float, is_heard: bool) -> None:
         self.error, self._failures = error, self._failures + 1
-        is_refusal = isinstance(error, ConnectionRefusedError | Dropped)
-        self._refused_since = min(self._refused_since, start) if is_refusal else math.inf
-        self._unheard_since = math.inf if is_heard else min(self._unheard_since, start)
+        self._refused.note(isinstance(error, ConnectionRefusedError), start)
+        self._rejected.note(isinstance(error, ConnectionRefusedError | Dropped), start)
+        self._unheard.note(not is_heard, start)
         if is_heard and isinstance(error, TimeoutError):
             self._answer_seconds = min(2 * self._answer_seconds, _LAST_ANSWER_SECONDS)
 

@@ -8,6 +8,8 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -15,10 +17,12 @@ from support.harness import each_with, layout, on_doubles, run
 from support.scenarios import Suite, meet, poison, resets
 from support.scenarios.faults import raised_by, survivors_of
 
+from hetccl.bootstrap import redial
 from hetccl.bootstrap.auth import Dropped
 from hetccl.bootstrap.connection import Connection
+from hetccl.bootstrap.line import Line
 from hetccl.bootstrap.listener import Listener
-from hetccl.bootstrap.paths import connect
+from hetccl.bootstrap.paths import connect, paths_between
 from hetccl.errors import PeerError
 
 TCP = {"transport": "tcp", "library": "builtin"}
@@ -147,3 +151,22 @@ def test_a_connection_is_resumed_only_with_the_secret_and_a_new_proposal(pair):
         connection.send(word="still here")
         assert done.wait(5) and heard == [{"word": "still here"}]
     assert not any(count for each in pair for count in each.repairs.counts.values())
+
+
+@pytest.mark.parametrize("error", [Dropped(), ConnectionRefusedError(), TimeoutError()])
+def test_one_slow_failure_is_no_evidence_of_a_death(pair, monkeypatch, error):
+    now, far = [100.0], replace(pair[1].contact, network="another host")
+    monkeypatch.setattr(redial, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def fail_slowly(*_):
+        now[0] += 5
+        raise error
+
+    monkeypatch.setattr(redial, "connect", fail_slowly)
+    line = Line(pair[0].mender, "token", far, paths_between(pair[0].contact, far), True)
+    line.broken_at, line.peer_hung_up = now[0], True
+    attempts, verdicts = redial.Redial(pair[0].mender, far), []
+    for _ in range(3):
+        assert not attempts.attempt(line, lambda: None)
+        verdicts.append(attempts.has_gone(line))
+    assert verdicts == [False, False, True]
