@@ -23,8 +23,8 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
-from hetccl import _core
 from hetccl.bootstrap.connection import own
+from hetccl.common.repairs import Repair
 
 from .proxy import messages
 from .proxy.messages import Message, VerbsError
@@ -35,10 +35,14 @@ _EXIT_SECONDS = 5.0
 
 
 class Proxy(ABC):
-    """The rank's handle on a running proxy. A reader thread takes its replies and failures."""
+    """The rank's handle on a running proxy. A reader thread takes its replies and its news."""
 
-    def __init__(self) -> None:
-        """Starts the proxy and waits until it is ready. Raises VerbsError if it cannot start."""
+    def __init__(self, python: str) -> None:
+        """Starts the proxy and waits until it is ready. Raises VerbsError if it cannot start.
+
+        `python` is an interpreter that has pyverbs.
+        """
+        self.python = python
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # Overrides any timeout that the program has set with socket.setdefaulttimeout.
         ours.settimeout(None)
@@ -49,6 +53,8 @@ class Proxy(ABC):
         self._lock = threading.Lock()
         # By link number: the function to call when that link fails.
         self.failure_handlers: dict[int, Callable[[str], None]] = {}
+        # By link number: the function to call with each repair, its story, and the rails in use.
+        self.repair_handlers: dict[int, Callable[[Repair, str, list[int]], None]] = {}
         # Why the proxy ended, once it has.
         self.gone: str | None = None
         self._reader = threading.Thread(
@@ -140,6 +146,9 @@ class Proxy(ABC):
         if "failure" in message:
             if on_failure := self.failure_handlers.get(message["link"]):
                 on_failure(message["failure"])
+        elif "repair" in message:
+            if on_repair := self.repair_handlers.get(message["link"]):
+                on_repair(message["repair"], message["text"], message["rails"])
         elif reply := self._replies.get(message["request"]):
             if "error" in message:
                 reply.set_exception(VerbsError(message["error"]))
@@ -151,24 +160,15 @@ class ProxyProcess(Proxy):
     """A proxy in a child process, under the interpreter `python`."""
 
     def __init__(self, python: str) -> None:
-        self._python = python
         self._child: subprocess.Popen[bytes] | None = None
-        super().__init__()
+        super().__init__(python)
 
     def kill(self) -> None:
         if self._child:
             self._child.kill()
 
     def _start(self, control: socket.socket) -> None:
-        script, folder = Path(messages.__file__).with_name("start.py"), Path(_core.__file__).parent
-        with control:
-            # A new session keeps Ctrl-C from the proxy, so that the rank decides what happens.
-            self._child = subprocess.Popen(
-                [self._python, str(script), str(folder), str(control.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[control.fileno()],
-                start_new_session=True,
-            )
+        self._child = messages.spawn(self.python, control)
 
     def _outcome(self) -> str:
         assert self._child
@@ -184,7 +184,7 @@ class ProxyThread(Proxy):
         """`pyverbs` is the greeting of a proxy process, which says where pyverbs is installed."""
         self._elsewhere = pyverbs
         self._error: BaseException | None = None
-        super().__init__()
+        super().__init__(pyverbs["executable"])
 
     def kill(self) -> None:
         """A thread cannot be killed."""

@@ -9,21 +9,25 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from hetccl import _core
 from hetccl.backend import RdmaBackend
 from hetccl.bootstrap.peer_info import PeerInfo
 from hetccl.common.log import warn_once
+from hetccl.common.repairs import Repair
 from hetccl.device.memory import PAGE, HostMemory, Place
 from hetccl.errors import HetcclError
 from hetccl.executor.submit_thread import deferring
 from hetccl.link.link import Link, LinkError, Meeting
 from hetccl.planner.topology import Lane
 
+from .carrier import ProxyCarrier, hand_over
 from .options import Options
 from .probe import order_for
 from .proxy.messages import DMA_BUF, HOST, POINTER, VerbsError
+from .proxy.port_state import as_it_is_now
 from .rails import Rails
 from .sharing import SharedProxy
 
@@ -31,8 +35,12 @@ from .sharing import SharedProxy
 # never waits for an interrupt.
 _SPIN_SECONDS = 200e-6
 _PROOF_SECONDS = 10.0
+# How long the other rails get once one has passed a step. The proxy takes a late rail afterwards.
+_GRACE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 CLOSE_SECONDS = 10.0
+# How long a link that is being repaired waits, as it closes, for the peer to take its farewell.
+_FAREWELL_SECONDS = 2.0
 
 _numbers = itertools.count()
 
@@ -64,6 +72,8 @@ class Handshake:
         self._options, self._dead_rails = options, dead_rails
         self._failure_handlers: dict[int, Callable[[str], None]] = {}
         self._number = -1
+        # Holds the lifeline's connection, which must stay open for the proxy's farewell.
+        self._lifeline = ExitStack()
         self._ports: list[dict[str, Any]] = []
 
     def link(self, fabrics: Sequence[Rails]) -> Link:
@@ -83,8 +93,7 @@ class Handshake:
             else:
                 del self._host, self._tx
                 raise LinkError(problems[0])
-        with meeting.more_connections(1)[0] as lifeline:
-            self._together(lambda: self._ask("start", [lifeline.socket.fileno()], rails=proven))
+        self._start(proven)
         if problems:
             unit = (
                 "rails"
@@ -104,6 +113,31 @@ class Handshake:
         _core.link_set_doorbell(link.core, self._running.doorbell)
         meeting.resources.callback(_core.link_set_doorbell, link.core, -1)
         return link
+
+    def _start(self, rails: list[int]) -> None:
+        """Has the proxy start on the given rails, and gives it the link's lifeline."""
+        meeting, proxy = self._meeting, self._running.proxy
+        lifeline = self._lifeline.enter_context(meeting.more_connections(1)[0])
+        no_detour = next(filter(None, self._together(self._why_no_detour)), "")
+        proxy.repair_handlers[self._number] = self._on_repair
+        self._together(lambda: self._ask("start", rails=rails, no_detour=no_detour))
+        hand_over(lifeline, ProxyCarrier(proxy, self._number))
+
+    def _why_no_detour(self) -> str:
+        """Why this end keeps the link's messages off TCP when no rail is left, or ""."""
+        rank = self._meeting.me.rank
+        if self._options.forbids_tcp:
+            return f"rank {rank} has {self._options.forbids_tcp}"
+        if self._route != HOST:
+            return f"rank {rank}'s slots are in device memory (HETCCL_IB_ROUTE=host moves them)"
+        return ""
+
+    def _on_repair(self, repair: Repair, what_happened: str, working: list[int]) -> None:
+        meeting = self._meeting
+        for port in map(self._ports.__getitem__, working):
+            self._dead_rails.pop((port["gid"], port["peer_gid"]), None)
+        link = f"rank {meeting.me.rank}'s {meeting.lane.value} link to {meeting.peer}"
+        meeting.repairs.record(repair, f"{link} {what_happened}")
 
     def _allocate(self, memfd: int) -> None:
         """Starts the proxy if need be, and allocates the link's counters and slots."""
@@ -133,28 +167,42 @@ class Handshake:
         """
         gids = [(mine.gid, theirs.gid) for mine, theirs in rails]
         known = self._problems(lambda: [self._dead_rails.get(pair, "") for pair in gids])
-        untried = [index for index, problem in enumerate(known) if not problem]
-        if not untried:
+        if all(known):
             return [], known
-        peer = self._meeting.peer
+        # The rails that are known to be dead are opened too, so that the proxy can take them later.
         self._ports = [
-            {**order_for(*mine, self._options), "path": f"from {mine} to {theirs} of {peer}"}
-            for mine, theirs in (rails[index] for index in untried)
+            {
+                **order_for(*mine, self._options),
+                "peer_gid": theirs.gid,
+                "path": f"from {mine} to {theirs} of {self._meeting.peer}",
+            }
+            for mine, theirs in rails
         ]
+        self._await_a_port()
         _, addresses = self._together(lambda: self._open(memfd))
+        addresses = [None if why else each for each, why in zip(addresses, known, strict=True)]
         refused = self._problems(lambda: self._connect(addresses))
-        connected = [rail for rail, problem in enumerate(refused) if not problem]
+        connected = [rail for rail, each in enumerate(addresses) if each and not refused[rail]]
         unproven = self._problems(lambda: self._prove(connected))
         proven = [rail for rail in connected if not unproven[rail]]
-        for rail, index in enumerate(untried):
-            if rail not in proven:
-                known[index] = refused[rail] or unproven[rail]
+        for rail in set(range(len(rails))).difference(proven):
+            known[rail] = known[rail] or refused[rail] or unproven[rail]
         # Several queue pairs may join the same two ports, each by its own path through the fabric.
-        working = {gids[untried[rail]] for rail in proven}
+        working = {gids[rail] for rail in proven}
         self._dead_rails.update(
             (pair, why) for pair, why in zip(gids, known, strict=True) if pair not in working
         )
         return proven, [problem for problem in known if problem]
+
+    def _await_a_port(self) -> None:
+        """Outlasts a flap of all our ports, which worked when the job began, and updates GIDs."""
+        deadline = time.monotonic() + _PROOF_SECONDS
+        while not any(now := [as_it_is_now(port) for port in self._ports]):
+            if time.monotonic() > deadline:
+                return
+            self._meeting.connection.check()
+            time.sleep(_RETRY_SECONDS)
+        self._ports = [new or old for new, old in zip(now, self._ports, strict=True)]
 
     def _open(self, memfd: int) -> Any:
         """Has the proxy register the memory and create queue pairs. Returns their addresses."""
@@ -193,24 +241,28 @@ class Handshake:
 
         The tries are separate requests, so that the proxy serves its other links between them.
         """
-        deadline = time.monotonic() + _PROOF_SECONDS
+        deadline = (start := time.monotonic()) + _PROOF_SECONDS
         while True:
             is_last_try = time.monotonic() > deadline
             problems: list[str] = self._ask("connect", addresses=addresses, is_last_try=is_last_try)
             if all(problem is not None for problem in problems):
                 return problems
+            if any(each and why == "" for each, why in zip(addresses, problems, strict=True)):
+                deadline = min(deadline, start + _GRACE_SECONDS)
             time.sleep(_RETRY_SECONDS)
 
     def _prove(self, rails: list[int]) -> list[str]:
         """Makes a test write on each of `rails`. Returns every rail's problem, or "" for none."""
         self._ask("prove", rails=rails)
-        start = time.monotonic()
+        start, seconds = time.monotonic(), _PROOF_SECONDS
         while None in (problems := self._ask("problems")):
             waited = time.monotonic() - start
-            if waited > _PROOF_SECONDS:
+            if any(problems[rail] == "" for rail in rails):
+                seconds = min(seconds, waited + _GRACE_SECONDS)
+            if waited > seconds:
                 break
             time.sleep(min(waited / 4, 0.1))
-        silence = f"got no answer in {_PROOF_SECONDS:g} s; check that the fabric joins the two"
+        silence = f"got no answer in {seconds:.3g} s; check that the fabric joins the two"
         return [
             f"a test write {port['path']} {silence}" if problem is None else problem
             for port, problem in zip(self._ports, problems, strict=True)
@@ -242,6 +294,10 @@ class Handshake:
         return self._running.proxy.request(verb, fds, check, link=self._number, **order)
 
     def _close(self) -> None:
-        if self._failure_handlers.pop(self._number, None):
-            with suppress(VerbsError):
-                self._running.proxy.request("close", seconds=CLOSE_SECONDS, link=self._number)
+        with self._lifeline, suppress(VerbsError):
+            if self._failure_handlers.pop(self._number, None):
+                proxy, deadline = self._running.proxy, time.monotonic() + _FAREWELL_SECONDS
+                proxy.repair_handlers.pop(self._number, None)
+                close = partial(proxy.request, "close", seconds=CLOSE_SECONDS, link=self._number)
+                while not close(may_wait=time.monotonic() < deadline):
+                    time.sleep(0.002)

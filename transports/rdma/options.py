@@ -44,6 +44,8 @@ class Options:
     # Whether the user has asked for GPUDirect, however far the NIC is from the device.
     insists_on_direct: bool
     python: str
+    # The setting that keeps a link without rails off TCP, or "".
+    forbids_tcp: str
 
     @classmethod
     def from_environment(cls) -> Options:
@@ -65,6 +67,7 @@ class Options:
             routes=_ROUTES[route],
             insists_on_direct=route != "auto" or settings.text("REQUIRE_DIRECT") == "1",
             python=settings.text("IB_PYTHON"),
+            forbids_tcp=_demand_for_rdma(),
         )
 
     def for_bulk(self) -> Options:
@@ -92,11 +95,15 @@ def followed() -> list[str]:
 
 def is_disabled_by_nccl() -> bool:
     """Whether NCCL_IB_DISABLE keeps this rank off RDMA. hetccl's own settings outrank it."""
-    is_asked_for = (
-        settings.text("TRANSPORT").lower() == "rdma" or settings.text("REQUIRE_DIRECT") == "1"
-    )
     number = _without_comment(nccl_settings.text("IB_DISABLE"))
-    return not is_asked_for and number.isdecimal() and int(number) != 0
+    return not _demand_for_rdma() and number.isdecimal() and int(number) != 0
+
+
+def _demand_for_rdma() -> str:
+    """The setting with which the user insists on RDMA, or "" if there is none."""
+    if settings.text("TRANSPORT").lower() == "rdma":
+        return "HETCCL_TRANSPORT=rdma"
+    return "HETCCL_REQUIRE_DIRECT=1" if settings.text("REQUIRE_DIRECT") == "1" else ""
 
 
 def _checked_list(listed: str) -> str:

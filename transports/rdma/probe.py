@@ -45,12 +45,15 @@ class Advert(NamedTuple):
 
 def order_for(port: Port, gid: str, gid_index: int, options: Options) -> Message:
     """Describes a port and its settings for a request to the proxy."""
+    folder = sysfs.SYSFS / "class/infiniband" / port.device / "ports" / str(port.number)
     return {
+        "folder": str(folder),
         "device": port.device,
         "number": port.number,
         "infiniband": INFINIBAND in port.gids,
         "gid": gid,
         "gid_index": gid_index,
+        "gid_type": sysfs.read(folder / f"gid_attrs/types/{gid_index}"),
         "service_level": options.service_level,
         "traffic_class": options.traffic_class,
         "timeout": options.timeout,

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 
 from .client import Proxy
 
+# The unit in which the proxy counts its patience with a rail.
+TICK_SECONDS = 0.1
+
 
 @dataclass
 class Running:
@@ -53,5 +56,6 @@ class SharedProxy:
             doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             held.callback(os.close, doorbell)
             proxy = held.enter_context(closing(self._start()))
-            proxy.request("prepare", [doorbell], spin_seconds=spin_seconds, cores=self._cores)
+            pace = {"spin_seconds": spin_seconds, "tick_seconds": TICK_SECONDS}
+            proxy.request("prepare", [doorbell], cores=self._cores, python=proxy.python, **pace)
             return Running(proxy, doorbell, held.pop_all())

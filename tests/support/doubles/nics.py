@@ -76,6 +76,17 @@ def with_nics(ranks, folder, counts=None, **behaviour):
     return equipped
 
 
+@contextmanager
+def outage(folder, fault, *nics):
+    """Gives these NICs of every host a fault from verbs/pyverbs/faults.py, for the `with` block."""
+    for nic in nics:
+        Path(folder, "next-outage").write_text(fault)
+        Path(folder, "next-outage").rename(Path(folder, f"outage-{nic}"))
+    yield
+    for nic in nics:
+        Path(folder, f"outage-{nic}").unlink()
+
+
 def install():
     from hetccl.backends.cuda import CudaBackend
     from hetccl.transports.rdma import ports

@@ -16,11 +16,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from ctypes import c_uint32, c_uint64
 
-from hetccl._core import IS_LENT, IS_OFFER, LANDS, OFFSET_BITS
+from hetccl._core import IS_LENT, IS_OFFER, LANDS, OFFSET_BITS, RING_SLOTS
 from hetccl.device.memory import HostMemory
 
 from .messages import DMA_BUF, HOST, MOST_RAILS, Message, VerbsError
-from .rail import Layout, Rail
+from .rail import Layout, Path
 from .verbs import Memory, Nic, explained
 
 _OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -75,26 +75,34 @@ class _Header(ctypes.Structure):
 class InPlace:
     """Posts the messages of one link whose descriptors have flags."""
 
-    def __init__(self, layout: Layout, segments: Mapping[int, Segment]) -> None:
-        self._segments = segments
+    def __init__(
+        self, layout: Layout, segments: Mapping[int, Segment], devices: Sequence[str]
+    ) -> None:
+        """`devices` has the name of each rail's NIC."""
+        self._segments, self._devices = segments, devices
+        # By slot: the number of the last message that was taken from it, and its flagged length.
+        self._taken: dict[int, tuple[int, int]] = {}
+        # The name of the tensor that this end offered last.
+        self._offered = 0
         self._headers = [_Header.from_address(at) for at in layout.tx_descriptors]
         self._ours, self._theirs = map(Offer.from_address, (layout.tx_offer, layout.rx_offer))
         self._source: tuple[Segment, int] | None = None
         self._landing: int | None = None
         self._is_offer = False
 
-    def take(self, slot: int, rails: Sequence[Rail]) -> int | None:
-        """Makes the slot's message the one that `write` posts, and returns its length.
+    def take(self, number: int) -> int | None:
+        """Makes the message with this number the one that `write` posts, and returns its length.
 
         Returns None if the message is to land, but the peer has made no offer for this call.
         """
+        slot = number % RING_SLOTS
         header, offer = self._headers[slot], self._theirs
         flags: int = header.length
         length = flags & _LENGTH_MASK
         self._source = self._find(header.source, length) if flags & IS_LENT else None
         self._landing, self._is_offer = None, bool(flags & IS_OFFER)
         if self._is_offer:
-            self._make_offer(header, rails)
+            self._make_offer(header)
         if flags & LANDS:
             if offer.stamp != header.stamp or not offer.messages:
                 return None
@@ -104,14 +112,28 @@ class InPlace:
                 self._landing = offer.address + header.landing
             # The peer makes its next offer only once it has this offer's last message.
             offer.messages -= 1
-        header.length = length
+        header.length, self._taken[slot] = length, (number, flags)
         return length
 
-    def write(
-        self, rails: Sequence[Rail], index: int, slot: int, aim: tuple[int, int, int]
-    ) -> None:
-        """Like `Rail.write`, on the rail with this index."""
-        rail, (start, end, immediate) = rails[index], aim
+    def put_back(self, first: int) -> None:
+        """Undoes `take` for the messages from number `first` on, which the peer has not received.
+
+        So the peer's offer is still the one for which they were taken.
+        """
+        for slot, (number, flags) in self._taken.items():
+            if number >= first:
+                self._headers[slot].length = flags
+                self._theirs.messages += bool(flags & LANDS)
+        self._taken.clear()
+
+    def has_offered(self, address: int, nbytes: int) -> bool:
+        """Whether a range lies in the tensor that this end offered last."""
+        is_registered = self._offered >> OFFSET_BITS in self._segments
+        return is_registered and 0 <= address - self._ours.address <= self._ours.nbytes - nbytes
+
+    def write(self, rail: Path, slot: int, aim: tuple[int, int, int]) -> None:
+        """Like `Path.write`."""
+        start, end, immediate = aim
         if self._is_offer:
             return rail.write_between(slot, *rail.offer_ends(), ctypes.sizeof(Offer), immediate)
         (lkey, here), (rkey, there) = rail.slot_ends(slot)
@@ -119,18 +141,20 @@ class InPlace:
             segment, here = self._source
             lkey = segment.regions[rail.port["device"]].lkey
         if self._landing is not None:
-            rkey, there = self._theirs.keys[index], self._landing
+            rkey, there = self._theirs.keys[rail.index], self._landing
         rail.write_between(
             slot, (lkey, here + start), (rkey, there + start), end - start, immediate
         )
 
-    def _make_offer(self, header: _Header, rails: Sequence[Rail]) -> None:
-        offer = self._ours
+    def _make_offer(self, header: _Header) -> None:
+        offer, self._offered = self._ours, header.source
         offer.stamp, offer.messages = header.stamp, header.landing >> OFFSET_BITS
         offer.nbytes = header.landing & _OFFSET_MASK if header.source else 0
         if header.source:
             segment, offer.address = self._find(header.source, offer.nbytes)
-            offer.keys[: len(rails)] = [segment.regions[r.port["device"]].rkey for r in rails]
+            # Rails that are down get keys too, since they may return during the call.
+            keys = [segment.regions[device].rkey for device in self._devices]
+            offer.keys[: len(keys)] = keys
 
     def _find(self, name: int, nbytes: int) -> tuple[Segment, int]:
         """The segment that holds a named range, and the address at which NICs see the range."""

@@ -1,14 +1,15 @@
-"""The proxy's side of one link: its setup, its errors and its end. flow.py moves the data."""
+"""The proxy's side of one link: its setup, its errors and its end.
+
+flow.py moves the data, and healer.py keeps it moving when rails fail.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import errno
 import os
-import socket
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
-from functools import partial
+from contextlib import ExitStack, closing
 from typing import Any
 
 from pyverbs.pyverbs_error import PyverbsError
@@ -16,10 +17,12 @@ from pyverbs.pyverbs_error import PyverbsError
 from hetccl import _core
 from hetccl.device.memory import PAGE, HostMemory
 
-from .flow import Flow, Handler
+from .flow import FENCE, Flow, Handler
+from .healer import Healer, Services
 from .in_place import InPlace, Segment
 from .messages import DMA_BUF, HOST, Message, VerbsError
-from .rail import PROVEN, Layout, Rail, Regions
+from .rail import FENCED, MARKED, PROVEN, Layout, Rail, Regions
+from .rail_set import Completions, RailSet
 from .verbs import Memory, Nic, explained
 
 # Values of `ibv_wc_status`.
@@ -37,8 +40,8 @@ class ProxyLink:
     """One link's registered memory and rails.
 
     The rank takes it through `connect`, `prove`, `start` and `end`, in that order. Its `relay` is
-    the C core's view of the counters that it shares with the rank. Its `lifeline` is a TCP socket
-    to the peer's proxy, since a queue pair that only receives never learns that its peer has gone.
+    the C core's view of the counters that it shares with the rank. It has a `healer` once it has
+    started.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class ProxyLink:
         fds: Sequence[int],
         nics: Sequence[Nic],
         segments: Mapping[int, Segment],
+        completions: Completions,
     ) -> None:
         """`fds` has the link's host memory, then any dma-buf. `nics` has the NIC of each rail."""
         self.number, self._flushes = order["link"], order["flushes"]
@@ -62,25 +66,24 @@ class ProxyLink:
         tx, rx, stride, descriptor_bytes = _core.relay_descriptors(self.relay)
         slots = range(rings.start, rings.start + rings_bytes, order["slot_bytes"])
         page = range(host.address, host.address + PAGE)
-        layout = Layout(
+        self._layout = layout = Layout(
             tx_slots=slots[: _core.RING_SLOTS],
             rx_slots=slots[_core.RING_SLOTS :],
             tx_descriptors=page[tx::stride][: _core.RING_SLOTS],
             rx_descriptors=page[rx::stride][: _core.RING_SLOTS],
+            slot_bytes=order["slot_bytes"],
             descriptor_bytes=descriptor_bytes,
             unused=page[-descriptor_bytes],
             tx_offer=page[_TX_OFFER],
             rx_offer=page[_RX_OFFER],
         )
         lengths = [ctypes.c_uint32.from_address(at) for at in layout.tx_descriptors]
-        in_place = InPlace(layout, segments)
+        self._in_place = in_place = InPlace(layout, segments, [nic.name for nic in nics])
         self.flow = Flow(self.relay, lengths, self._flushes, order["is_bulk"], in_place)
-        self.rails: list[Rail] = []
-        self.lifeline: socket.socket | None = None
+        self.healer: Healer | None = None
         self.ended = False
         # By rail: how many completions its test write still needs, or why the rail failed.
         self._proofs: dict[Rail, int | str] = {}
-        self._peer_sent: int | None = None
         distinct = list(dict.fromkeys(nics))
         doing = f"register {order['route']} with {', '.join(nic.name for nic in distinct)}"
         with ExitStack() as held, explained(doing, len(distinct) * host.nbytes):
@@ -108,18 +111,24 @@ class ProxyLink:
                 )
                 for nic in distinct
             }
-            for nic, port in zip(nics, order["ports"], strict=True):
-                rail = Rail(nic, port, layout, regions[nic])
-                self.rails.append(held.enter_context(closing(rail)))
+            self.rails = RailSet(order, nics, layout, regions, completions, self._handlers)
+            held.callback(self.rails.close)
+            for index, (nic, port) in enumerate(zip(nics, order["ports"], strict=True)):
+                # A rail keeps its room in the completion queue while it is down.
+                held.enter_context(nic.room_for_a_rail())
+                self.rails.add(index, port)
             self._held = held.pop_all()
 
-    def connect(self, addresses: Sequence[Message], is_last_try: bool) -> None:
-        """Connects the rails. `problems` then has None for each that is worth another try."""
+    def connect(self, addresses: Sequence[Message | None], is_last_try: bool) -> None:
+        """Connects the rails that have an address.
+
+        `problems` then has None for each that is worth another try.
+        """
         # A timeout takes the kernel a second, so it stands for all queue pairs on the same path.
         timed_out: dict[str, int | str] = {}
-        for rail, theirs in zip(self.rails, addresses, strict=True):
+        for rail, theirs in zip(self.rails.open.values(), addresses, strict=True):
             path = rail.port["path"]
-            if self._proofs.get(rail, _UNRESOLVED) != _UNRESOLVED:
+            if not theirs or self._proofs.get(rail, _UNRESOLVED) != _UNRESOLVED:
                 continue
             try:
                 if path not in timed_out:
@@ -137,77 +146,68 @@ class ProxyLink:
     def prove(self, indices: Sequence[int]) -> None:
         """Posts a test write on each of the given rails."""
         for index in indices:
-            self._proofs[self.rails[index]] = self.rails[index].prove()
+            self._proofs[self.rails.open[index]] = self.rails.open[index].prove()
 
     def problems(self) -> list[str | None]:
         """For each rail: why it failed, "" if it has not, or None while that is unknown."""
-        proofs = [self._proofs.get(rail, 0) for rail in self.rails]
+        proofs = [rail.failure or self._proofs.get(rail, 0) for rail in self.rails.open.values()]
         return [proof if isinstance(proof, str) else None if proof else "" for proof in proofs]
 
-    def handlers(self, rail: Rail) -> dict[int, Handler]:
-        return {**self.flow.handlers(rail), rail.first_id + PROVEN: partial(self._on_proof, rail)}
+    def _handlers(self, rail: Rail) -> dict[int, Handler]:
+        def on_proof(_: int) -> None:
+            if isinstance(left := self._proofs[rail], int):
+                self._proofs[rail] = left - 1
 
-    def _on_proof(self, rail: Rail, _: int) -> None:
-        if isinstance(left := self._proofs[rail], int):
-            self._proofs[rail] = left - 1
+        def on_answer(_: int) -> None:
+            rail.is_answered = True
+            self._advance()
 
-    def start(self, indices: Sequence[int], lifeline: int) -> None:
+        def on_marker(immediate: int) -> None:
+            if immediate == FENCE and not rail.flush_as(FENCED):
+                on_fenced(immediate)
+
+        def on_fenced(_: int) -> None:
+            rail.is_fenced = True
+            self._advance()
+
+        own = {PROVEN: on_proof, MARKED: on_answer, FENCED: on_fenced}
+        return {**self.flow.handlers(rail, on_marker), **own}
+
+    def _advance(self) -> None:
+        if self.healer:
+            self.healer.advance()
+
+    def start(self, order: Message, services: Services) -> Healer:
         """Starts carrying messages on the given rails, and closes the other rails."""
-        self.flow.rails = [self.rails[index] for index in indices]
-        for rail in set(self.rails) - set(self.flow.rails):
+        rails = self.rails
+        rails.carrying = [rails.open[index] for index in order["rails"]]
+        for rail in set(rails.open.values()) - set(rails.carrying):
             # The rail may still be retrying its test write, which would overwrite a message.
-            rail.close()
-        self.lifeline = socket.socket(fileno=os.dup(lifeline))
-        self.lifeline.setblocking(False)
+            rails.drop(rail)
+        self._proofs.clear()
+        self.healer = Healer(order, self.flow, rails, self._layout, self._in_place, services)
+        self.flow.go_on(rails.carrying)
+        return self.healer
 
-    def on_error(self, rail: Rail, status: int) -> str | None:
-        """Handles a failed completion. Returns the cause if the whole link must fail."""
-        cause = _explain(status, rail.port["path"])
-        if rail not in self.flow.rails:
-            # Only the first error is kept. It cancels the rest of the queue with a generic status.
-            if not isinstance(self._proofs.get(rail), str):
-                self._proofs[rail] = cause
-            return None
-        return cause if self.flow.peer_listens else None
-
-    def listen(self) -> None:
-        """Checks the lifeline for the peer's departure.
-
-        A peer that closes in good order sends its counts of messages sent and received, modulo 256,
-        since some messages or acknowledgements may not have arrived yet.
-        """
-        assert self.lifeline
-        if self.flow.peer_listens:
-            try:
-                farewell = self.lifeline.recv(2)
-            except BlockingIOError:
-                return
-            except OSError:
-                farewell = b""
-            self.flow.peer_listens = False
-            self._peer_sent = farewell[0] if farewell else None
-            if len(farewell) == 2:
-                self.flow.on_farewell(farewell[1])
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether the peer has gone, and the rank has been given every message that it sent."""
-        if self._peer_sent is None:
-            return not self.flow.peer_listens
-        return not 0 < (self._peer_sent - self.flow.received) % 256 <= _core.RING_SLOTS
+    def on_error(self, rail: Rail, status: int) -> None:
+        """Handles a failed completion. Raises VerbsError if no other rail would do better."""
+        # Only the first error is kept. It cancels the rest of the queue with a generic status.
+        rail.failure = rail.failure or _explain(status, rail.port["path"])
+        if self.healer and status in _MEMORY_ERRORS:
+            # The error may only mean that the peer has closed. If so, its lifeline already says so.
+            self.healer.lifeline.move()
+            if not self.healer.peer_has_gone:
+                raise VerbsError(_explain(status, rail.port["path"]))
+        self._advance()
 
     def end(self, failed: bool) -> None:
         """Closes the link. Afterwards no NIC touches the link's memory."""
         self.ended = True
-        if self.lifeline:
-            with self.lifeline, suppress(OSError):
-                if not failed:
-                    self.lifeline.send(bytes([self.flow.sent % 256, self.flow.received % 256]))
-                self.lifeline.shutdown(socket.SHUT_RDWR)
+        if self.healer:
+            self.healer.leave(failed)
         try:
             # A rank that sees the link closed takes its tensors back, so the NICs must stop first.
-            for rail in self.rails:
-                rail.close()
+            self.rails.close()
         finally:
             _core.relay_end(self.relay, failed)
         self._held.close()

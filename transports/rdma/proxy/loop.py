@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import select
 import socket
 import sys
 import time
@@ -18,13 +17,15 @@ from hetccl import _core
 from hetccl._core import relays_glance, relays_news
 
 from . import messages
-from .flow import Handler
+from .events import Clock, Events
+from .healer import Healer, Services
 from .in_place import Segment
 from .link import ProxyLink
 from .messages import Message, VerbsError
 from .precedence import Precedence
-from .rail import IDS_A_RAIL, Rail
-from .trial import try_out
+from .rail_set import Completions
+from .scout import Scout
+from .trial import find_route, try_out
 from .verbs import RAILS_A_NIC, Memory, Nic
 
 # The longest that steady traffic can delay a request from the rank, or a peer's departure.
@@ -37,36 +38,39 @@ class Loop:
 
     def __init__(self, control: socket.socket) -> None:
         self._control, self._serving, self._spin_seconds = control, True, 0.0
-        self._events = select.epoll()
-        self._on_readable: dict[int, Callable[[], object]] = {}
+        self._events = Events()
+        self._clock, self._has_ticked = Clock(self._events, self._on_tick), False
+        self._scout = Scout(self._events, self._clock)
         self._nics: list[Nic] = []
         self._links: dict[int, ProxyLink] = {}
         self._segments: dict[int, Segment] = {}
-        self._rails: dict[int, tuple[ProxyLink, Rail]] = {}
-        self._on_completion: dict[int, Handler] = {}
-        # Links whose peer has gone, but whose last messages have not yet reached the rank.
-        self._parting: set[ProxyLink] = set()
+        self._completions = Completions()
+        self._on_completion = self._completions.handlers
+        # By link number. A healer outlives its link, whose farewell may have to be sent again.
+        self._healers: dict[int, Healer] = {}
         self._started: list[ProxyLink] = []
         self._relays = _core.relays_new(())
         self._precedence = Precedence([])
         self._doorbell = -1
-        self._watch(control.fileno(), self._serve_request)
+        self._events.watch(control.fileno(), self._serve_request)
 
     def serve(self) -> None:
         """Greets the rank, and then runs until the rank closes the control socket."""
         where = {"pyverbs": pyverbs.__file__, "python": sys.implementation.cache_tag}
-        self._tell({"request": 0, "result": where})
+        self._tell({"request": 0, "result": {**where, "executable": sys.executable}})
         try:
             while self._serving:
                 self._work()
-                for fd, _ in self._events.poll(0):
-                    if handler := self._on_readable.get(fd):
-                        handler()
+                self._events.dispatch()
         finally:
             for link in list(self._links.values()):
                 self._end(link, failed=True)
             for nic in self._nics:
                 nic.close()
+            for healer in self._healers.values():
+                healer.lifeline.suspend()
+            self._scout.close()
+            self._clock.close()
             self._events.close()
             if self._doorbell >= 0:
                 os.close(self._doorbell)
@@ -77,16 +81,14 @@ class Loop:
         for nic in self._nics:
             for completion, status, immediate in nic.poll():
                 moved = True
-                try:
-                    if status:
-                        self._on_error(completion, status)
-                    elif handler := self._on_completion.get(completion):
+                if status:
+                    self._on_error(completion, status)
+                elif handler := self._on_completion.get(completion):
+                    try:
                         handler(immediate)
-                except (PyverbsError, VerbsError) as error:
-                    self._refused(self._owner(completion)[0], error)
-        if self._parting:
-            for link in [each for each in self._parting if each.exhausted]:
-                self._end(link, failed=False)
+                    except (PyverbsError, VerbsError) as error:
+                        if owner := self._completions.owner(completion):
+                            self._refused(self._links[owner[0]], error)
         started = self._started
         news = relays_glance(self._relays) if moved else relays_news(self._relays)
         for index, filled, read, failed in news:
@@ -112,23 +114,34 @@ class Loop:
                 self._refused(next(each for each in self._started if each.flow is flow), error)
         return moved
 
-    def _owner(self, completion: int) -> tuple[ProxyLink, Rail]:
-        return self._rails[completion - completion % IDS_A_RAIL]
-
     def _on_error(self, completion: int, status: int) -> None:
-        # A queue can still hold completions for a link that has ended.
-        if completion in self._on_completion:
-            link, rail = self._owner(completion)
-            if rail in link.flow.rails:
-                # The error may only mean that the peer has closed. If so, its lifeline already says
-                # so.
-                self._listen(link)
-            if cause := link.on_error(rail, status):
-                self._fail(link, cause)
+        # A queue can still hold completions for a rail that has been closed.
+        if owner := self._completions.owner(completion):
+            link = self._links[owner[0]]
+            self._guarded(link, partial(link.on_error, owner[1], status))
 
     def _refused(self, link: ProxyLink, error: Exception) -> None:
-        is_ours = isinstance(error, VerbsError)
-        self._fail(link, str(error) if is_ours else f"the NIC refused a work request: {error}")
+        """Fails the link, unless a NIC has refused a request: then a check looks for the rail."""
+        if isinstance(error, VerbsError):
+            return self._fail(link, str(error))
+        cause = f"the NIC refused a work request: {error}"
+        if not link.healer:
+            return self._fail(link, cause)
+        link.healer.failover.refusal = cause
+        self._guarded(link, link.healer.advance)
+
+    def _guarded(self, link: ProxyLink, function: Callable[[], None]) -> None:
+        try:
+            function()
+        except (PyverbsError, VerbsError) as error:
+            self._fail(link, str(error))
+
+    def _warn_others(self, link: ProxyLink, devices: set[str]) -> None:
+        """Has idle links find a failed rail now, so that a call does not stall on each in turn."""
+        for other in self._started:
+            shares_one = any(rail.port["device"] in devices for rail in other.rails.carrying)
+            if other is not link and other.healer and shares_one:
+                other.healer.failover.is_wanted = True
 
     def _work(self) -> None:
         """Polls for one time slice or, if the links go idle first, sleeps until an event."""
@@ -143,17 +156,25 @@ class Loop:
                     nic.arm()
                 # A completion from before the queues were armed raises no event, so poll once more.
                 if not self.step():
-                    _core.relays_sleep(self._relays, self._events.fileno())
+                    self._sleep()
                     self.step()
                 return
 
-    def _watch(self, fd: int, handler: Callable[[], object]) -> None:
-        self._on_readable[fd] = handler
-        self._events.register(fd, select.EPOLLIN)
+    def _sleep(self) -> None:
+        if self._has_ticked:
+            self._has_ticked = False
+            busy = (link.healer and link.healer.needs_clock for link in self._started)
+            self._clock.run(self._scout.is_running or any(busy))
+        _core.relays_sleep(self._relays, self._events.fd)
+        self._clock.run(True)
 
-    def _unwatch(self, fd: int) -> None:
-        if self._on_readable.pop(fd, None):
-            self._events.unregister(fd)
+    def _on_tick(self) -> None:
+        self._has_ticked = True
+        self._scout.on_tick()
+        for link in self._started:
+            assert link.healer
+            if link.healer.needs_clock:
+                self._guarded(link, link.healer.on_tick)
 
     def _tell(self, message: Message) -> None:
         with suppress(ConnectionError):
@@ -166,17 +187,8 @@ class Loop:
             if nic.rails + rails <= RAILS_A_NIC:
                 return nic
         self._nics.append(nic := Nic(name, *handles[:1]))
-        self._watch(nic.fd, nic.take_event)
+        self._events.watch(nic.fd, nic.take_event)
         return nic
-
-    def _listen(self, link: ProxyLink) -> None:
-        assert link.lifeline
-        link.listen()
-        if link.exhausted:
-            self._end(link, failed=False)
-        elif not link.flow.peer_listens:
-            self._parting.add(link)
-            self._unwatch(link.lifeline.fileno())
 
     def _fail(self, link: ProxyLink, cause: str) -> None:
         if not link.ended:
@@ -185,13 +197,6 @@ class Loop:
 
     def _end(self, link: ProxyLink, failed: bool) -> None:
         if self._links.pop(link.number, None):
-            if link.lifeline:
-                self._unwatch(link.lifeline.fileno())
-            for rail in link.rails:
-                del self._rails[rail.first_id]
-                for completion in range(rail.first_id, rail.first_id + IDS_A_RAIL):
-                    del self._on_completion[completion]
-            self._parting.discard(link)
             self._set_started([other for other in self._started if other is not link])
             link.end(failed)
 
@@ -222,7 +227,9 @@ class Loop:
         if order["cores"]:
             os.sched_setaffinity(0, order["cores"])
         self._spin_seconds, self._doorbell = order["spin_seconds"], os.dup(fds[0])
-        self._watch(self._doorbell, partial(os.read, self._doorbell, _RANKS_DOORBELL_BYTES))
+        self._scout.python, self._clock.tick_seconds = order["python"], order["tick_seconds"]
+        self._clock.run(False)
+        self._events.watch(self._doorbell, partial(os.read, self._doorbell, _RANKS_DOORBELL_BYTES))
 
     def _on_try(self, order: Message, fds: list[int]) -> Message:
         with closing(Nic(order["port"]["device"])) as nic:
@@ -231,14 +238,14 @@ class Loop:
             longest = nic.longest_write(order["port"]["number"])
             return {"longest_write": longest, "polls_natively": nic.polls_natively}
 
+    def _on_route(self, order: Message, fds: list[int]) -> None:
+        find_route(self._nic(order["port"]["device"], 0), order["port"])
+
     def _on_open(self, order: Message, fds: list[int]) -> list[Message]:
         nics = [self._nic(port["device"], len(order["ports"])) for port in order["ports"]]
-        link = ProxyLink(order, fds, nics, self._segments)
+        link = ProxyLink(order, fds, nics, self._segments, self._completions)
         self._links[link.number] = link
-        for rail in link.rails:
-            self._rails[rail.first_id] = link, rail
-            self._on_completion.update(link.handlers(rail))
-        return [rail.address for rail in link.rails]
+        return [rail.address for rail in link.rails.open.values()]
 
     def _on_connect(self, order: Message, fds: list[int]) -> list[str | None]:
         self._links[order["link"]].connect(order["addresses"], order["is_last_try"])
@@ -252,10 +259,35 @@ class Loop:
 
     def _on_start(self, order: Message, fds: list[int]) -> None:
         link = self._links[order["link"]]
-        link.start(order["rails"], fds[0])
-        assert link.lifeline
-        self._watch(link.lifeline.fileno(), partial(self._listen, link))
+
+        def record(repair: str, text: str, rails: list[int]) -> None:
+            self._tell({"link": link.number, "repair": repair, "text": text, "rails": rails})
+
+        services = Services(
+            self._events,
+            self._clock,
+            self._scout,
+            partial(self._guarded, link),
+            record,
+            partial(self._warn_others, link),
+            partial(self._end, link, failed=False),
+        )
+        self._healers[link.number] = link.start(order, services)
         self._set_started([*self._started, link])
+        # A rail may have failed since its test.
+        self._guarded(link, self._healers[link.number].advance)
+
+    def _on_suspend(self, order: Message, fds: list[int]) -> int:
+        healer = self._healers.get(order["link"])
+        return healer.lifeline.suspend() if healer else 0
+
+    def _on_resume(self, order: Message, fds: list[int]) -> None:
+        if healer := self._healers.get(order["link"]):
+            healer.lifeline.resume(fds[0], order["peer_received"])
+
+    def _on_hang_up(self, order: Message, fds: list[int]) -> None:
+        if healer := self._healers.get(order["link"]):
+            healer.on_hang_up()
 
     def _on_register(self, order: Message, fds: list[int]) -> None:
         nics = [self._nic(device, 0) for device in order["devices"]]
@@ -264,6 +296,12 @@ class Loop:
     def _on_deregister(self, order: Message, fds: list[int]) -> None:
         self._segments.pop(order["segment"]).close()
 
-    def _on_close(self, order: Message, fds: list[int]) -> None:
+    def _on_close(self, order: Message, fds: list[int]) -> bool:
+        """Ends a link. Returns False if its lifeline is still needed, and the rank may wait."""
         if link := self._links.get(order["link"]):
             self._end(link, failed=False)
+        if healer := self._healers.get(order["link"]):
+            if healer.owes_a_farewell and order["may_wait"]:
+                return False
+            self._healers.pop(order["link"]).lifeline.suspend()
+        return True

@@ -5,8 +5,12 @@ from __future__ import annotations
 import json
 import os
 import socket
+import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+from hetccl import _core
 
 Message = dict[str, Any]
 
@@ -27,6 +31,19 @@ class VerbsError(Exception):
     """An RDMA operation has failed. The message gives the cause and, if one is known, the cure."""
 
     errno: int | None = None
+
+
+def spawn(python: str, control: socket.socket) -> subprocess.Popen[bytes]:
+    """Starts a proxy process, which takes over `control`. It ends if the calling thread does."""
+    script, folder = Path(__file__).with_name("start.py"), Path(_core.__file__).parent
+    with control:
+        # A new session keeps Ctrl-C from the proxy, so that the rank decides what happens.
+        return subprocess.Popen(
+            [python, str(script), str(folder), str(control.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[control.fileno()],
+            start_new_session=True,
+        )
 
 
 def send(control: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +24,7 @@ _SLOTS = _core.RING_SLOTS
 
 # The kinds of completion. A work request's ID is its rail's `first_id` plus its kind. SENT is the
 # first of several kinds, one for each slot.
-RECEIVED, FLUSHED, CREDITED, PROVEN, SENT = range(5)
+RECEIVED, FLUSHED, CREDITED, PROVEN, MARKED, FENCED, SENT = range(7)
 IDS_A_RAIL = SENT + _SLOTS
 
 _first_ids = itertools.count(0, IDS_A_RAIL)
@@ -39,6 +41,7 @@ class Layout(NamedTuple):
     rx_slots: Sequence[int]
     tx_descriptors: Sequence[int]
     rx_descriptors: Sequence[int]
+    slot_bytes: int
     descriptor_bytes: int
     unused: int
     tx_offer: int
@@ -54,13 +57,53 @@ class Regions(NamedTuple):
     flush: Any
 
 
-class Rail:
+class Path(ABC):
+    """What carries a link's messages: a rail, or else the detour over TCP.
+
+    `index` is the number of its `port` among the link's, and is the same at both ends.
+    """
+
+    def __init__(self, index: int, port: Message) -> None:
+        self.index, self.port = index, port
+
+    @abstractmethod
+    def write(self, slot: int, aim: tuple[int, int, int]) -> None:
+        """Writes a stripe and then the slot's descriptor, whose arrival notifies the peer.
+
+        `aim` has the stripe's start and end within the slot, and the descriptor's immediate value.
+        """
+
+    @abstractmethod
+    def write_between(self, slot: int, here: End, there: End, nbytes: int, immediate: int) -> None:
+        """Like `write`, for a stripe that may lie outside the slots."""
+
+    @abstractmethod
+    def slot_ends(self, slot: int) -> tuple[End, End]: ...
+
+    @abstractmethod
+    def offer_ends(self) -> tuple[End, End]: ...
+
+    @abstractmethod
+    def signal(self, immediate: int) -> None:
+        """Sends a credit, as an empty write with this immediate value."""
+
+
+class Rail(Path):
     """A queue pair between one of our ports and one of the peer's."""
 
-    def __init__(self, nic: Nic, port: Message, layout: Layout, regions: Regions) -> None:
+    def __init__(
+        self, index: int, nic: Nic, port: Message, layout: Layout, regions: Regions
+    ) -> None:
+        super().__init__(index, port)
         page, rings, self._flush_region = regions
-        self.port, self.first_id = port, next(_first_ids)
+        self.first_id = next(_first_ids)
         self._nic, self._layout = nic, layout
+        # Why the rail has failed, if it has.
+        self.failure = ""
+        # Whether our last marker has been acknowledged, and whether the peer's fence has come.
+        self.is_answered = self.is_fenced = False
+        # The immediate values of the stripes that have arrived, and that wait for their flushes.
+        self.flushing: deque[int] = deque()
         self._page_key, self._rings_key = page.lkey, rings.lkey
         self._pair = QueuePair(nic, port)
         self._post = self._pair.post_send
@@ -69,7 +112,6 @@ class Rail:
         # after this NIC's earlier writes have landed.
         self.flushes: list[Callable[[], None]] = []
         self._closed = False
-        nic.rails += 1
         self._requests = work.spare.pop() if work.spare else work.Requests()
         # By slot: the `aim` that its work requests were last filled in for, and the first request
         # to post for it.
@@ -99,8 +141,9 @@ class Rail:
                 (self._page_key, layout.tx_descriptors[slot]), there, layout.descriptor_bytes
             )
             notice.whole.wr_id = mine.stripes[slot].whole.wr_id = self.first_id + SENT + slot
-        mine.credit.whole.set_wr_rdma(theirs["page_key"], theirs["descriptors"][0])
-        mine.credit.whole.wr_id = self.first_id + CREDITED
+        for empty, kind in ((mine.credit, CREDITED), (mine.marker, MARKED)):
+            empty.whole.set_wr_rdma(theirs["page_key"], theirs["descriptors"][0])
+            empty.whole.wr_id = self.first_id + kind
         if self._flush_region:
             # Flushes use a loopback queue pair, so they never wait behind data or cross the
             # network.
@@ -113,10 +156,6 @@ class Rail:
                 self.flushes.append(partial(self._loopback.post_send, flush.whole))
 
     def write(self, slot: int, aim: tuple[int, int, int]) -> None:
-        """Writes a stripe and then the slot's descriptor, whose arrival notifies the peer.
-
-        `aim` has the stripe's start and end within the slot, and the descriptor's immediate value.
-        """
         if aim != self._aims[slot]:
             start, end, immediate = self._aims[slot] = aim
             here = self._rings_key, self._layout.tx_slots[slot] + start
@@ -125,7 +164,6 @@ class Rail:
         self._post(self._heads[slot])
 
     def write_between(self, slot: int, here: End, there: End, nbytes: int, immediate: int) -> None:
-        """Like `write`, for a stripe that may lie outside the slots."""
         self._aims[slot] = None
         self._aim(slot, here, there, nbytes, immediate)
         self._post(self._heads[slot])
@@ -146,30 +184,39 @@ class Rail:
         self._heads[slot] = stripe.whole if nbytes else notice.whole
 
     def signal(self, immediate: int) -> None:
-        """Sends a credit, as an empty WRITE with this immediate value."""
         credit = self._requests.credit.whole
         credit.imm_data = immediate
         self._post(credit)
 
+    def mark(self, immediate: int) -> None:
+        """Sends a marker: an empty WRITE, which is acknowledged after all that went before it."""
+        marker, self.is_answered = self._requests.marker.whole, False
+        marker.imm_data = immediate
+        self._post(marker)
+
+    def flush_as(self, kind: int) -> bool:
+        """Posts a flush whose completion is of this kind. Returns False if the rail needs none."""
+        if not self.flushes:
+            return False
+        flush = self._requests.flushes[0].whole
+        flush.wr_id = self.first_id + kind
+        self.flushes[0]()
+        flush.wr_id = self.first_id + FLUSHED
+        return True
+
     def prove(self) -> int:
         """Posts a test write and any flush, and returns the number of completions to expect."""
-        proof, flush = self._requests.proof, self._requests.flushes[0].whole
+        proof = self._requests.proof
         there = self._theirs["rings_key"], self._theirs["slots"][0]
         proof.aim((self._rings_key, self._layout.tx_slots[0]), there, _PROOF_BYTES)
         proof.whole.wr_id = self.first_id + PROVEN
         self._post(proof.whole)
-        if not self._loopback:
-            return 1
-        flush.wr_id = self.first_id + PROVEN
-        self.flushes[0]()
-        flush.wr_id = self.first_id + FLUSHED
-        return 2
+        return 1 + self.flush_as(PROVEN)
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        self._nic.rails -= 1
         work.spare.append(self._requests)
         self._pair.close()
         if self._loopback:

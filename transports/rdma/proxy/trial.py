@@ -1,4 +1,4 @@
-"""Tests a port without a peer: that it opens, and that it can reach device memory."""
+"""Tests a port without a peer: that it opens, can reach device memory, and has a route."""
 
 from __future__ import annotations
 
@@ -16,6 +16,12 @@ from .work import READ, WRITE, Request
 _PATTERN_BYTES = 256
 _SECONDS = 10.0
 _requests = Request(WRITE), Request(READ)
+
+
+def find_route(nic: Nic, port: Message) -> None:
+    """Raises VerbsError unless the address of the port's peer resolves. It sends no RDMA packet."""
+    with explained(f"find a route {port['path']}"), closing(QueuePair(nic, port)) as pair:
+        pair.connect({**pair.address, "gid": port["peer_gid"]})
 
 
 def try_out(nic: Nic, port: Message, device: Memory | None) -> None:

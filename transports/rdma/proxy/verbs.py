@@ -110,6 +110,14 @@ class Nic:
     def longest_write(self, port: int) -> int:
         return int(self._context.query_port(port).max_msg_sz)
 
+    @contextmanager
+    def room_for_a_rail(self) -> Iterator[None]:
+        self.rails += 1
+        try:
+            yield
+        finally:
+            self.rails -= 1
+
     def arm(self) -> None:
         """Asks for the next completion to make `fd` readable."""
         if not self._armed:

@@ -38,9 +38,10 @@ class Requests:
         for stripe, notice in zip(self.stripes, self.notices, strict=True):
             stripe.whole.next_wr = notice.whole
         self.flushes = [Request(READ) for _ in range(_core.RING_SLOTS)]
-        self.proof, self.credit = Request(WRITE), Request(_WRITE_WITH_IMMEDIATE)
+        self.proof = Request(WRITE)
+        self.credit, self.marker = Request(_WRITE_WITH_IMMEDIATE), Request(_WRITE_WITH_IMMEDIATE)
         self.receive = RecvWR(num_sge=1, sg=[SGE(0, 0, 0)])
-        self.credit.whole.num_sge = self.receive.num_sge = 0
+        self.credit.whole.num_sge = self.marker.whole.num_sge = self.receive.num_sge = 0
 
 
 spare: list[Requests] = []

@@ -15,6 +15,9 @@ VERBS_DOUBLE is a JSON object, which besides `folder`, `sysfs` and `gpu` may hav
     hidden                 NICs that sysfs shows, but that cannot be opened
     rails                  if given, a NIC reaches only the NICs of its own subnet
     unplugged              NICs that reach nobody, as all do once the file `folder`/cut exists
+    mishaps, seed          the chance that a work request has a random fault; see faults.py
+
+The file `folder`/outage-NIC gives the NICs of that name a fault until it is removed.
 """
 
 import sys

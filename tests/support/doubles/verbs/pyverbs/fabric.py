@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
+from . import faults
 from .memory import LOCAL_WRITE, RELAXED, REMOTE_READ, REMOTE_WRITE, SETTINGS, PyverbsError, warm_up
 
 WRITE, WRITE_WITH_IMMEDIATE, READ, SIGNALED = 0, 1, 4, 2
@@ -54,9 +55,9 @@ class CQ:
     def __init__(self, context, capacity, owner, channel):
         self._channel, self._completions, self._armed = channel, deque(), False
 
-    def add(self, wr_id, status, imm_data=0, reaped=lambda: None):
+    def add(self, pair, wr_id, status, imm_data=0, reaped=lambda: None):
         with _lock:
-            completion = SimpleNamespace(wr_id=wr_id, status=status, imm_data=imm_data)
+            completion = SimpleNamespace(pair=pair, wr_id=wr_id, status=status, imm_data=imm_data)
             self._completions.append((completion, reaped))
             if self._armed:
                 self._armed = False
@@ -67,6 +68,10 @@ class CQ:
         for _, reaped in taken:
             reaped()
         return len(taken), [completion for completion, _ in taken]
+
+    def purge(self, pair):
+        """Drops a destroyed queue pair's completions, as mlx5 does."""
+        self._completions = deque(each for each in self._completions if each[0].pair is not pair)
 
     def req_notify(self):
         with _lock:
@@ -97,6 +102,7 @@ class QP:
         self._receives, self._posted = deque(), queue.SimpleQueue()
         # Requests stay in the send queue until a later completion is polled.
         self._queued, self._closed, self._listener = deque(), False, None
+        self._has_failed = self._refuses = False
 
     def to_rts(self, attributes):
         assert not self._listener, "the queue pair is already connected"
@@ -106,9 +112,16 @@ class QP:
                 log.write(f"{self.qp_num}\n")
             raise PyverbsError("Failed to modify QP state to RTR", errno.ETIMEDOUT)
         self._attributes, route = attributes, attributes.ah_attr.gr
+        gid = self._pd.context.folder / f"ports/{attributes.port_num}/gids/{route.sgid_index}"
+        if not int(gid.read_text().replace(":", ""), 16):
+            raise PyverbsError("Failed to modify QP state to RTR", errno.ENODATA)
+        is_remote = route.dgid != gid.read_text().strip()
+        if is_remote and faults.outage(self._pd.context.name) == faults.SILENT:
+            # The kernel waits this long for an answer to ARP.
+            time.sleep(1)
+            raise PyverbsError("Failed to modify QP state to RTR", errno.ETIMEDOUT)
         with open(Path(SETTINGS["folder"], "classes"), "a") as log:
             log.write(f"{attributes.ah_attr.sl} {route.traffic_class}\n")
-        gid = self._pd.context.folder / f"ports/{attributes.port_num}/gids/{route.sgid_index}"
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(_address(gid.read_text().strip(), self.qp_num, attributes.rq_psn))
         self._listener.listen()
@@ -120,11 +133,13 @@ class QP:
             threading.Thread(target=work, daemon=True).start()
 
     def post_recv(self, request):
-        if len(self._receives) == self._wanted.cap.max_recv_wr:
+        if len(self._receives) == self._wanted.cap.max_recv_wr or self._refuses:
             raise PyverbsError("Failed to post recv")
         self._receives.append(request.wr_id)
 
     def post_send(self, request):
+        if self._refuses:
+            raise PyverbsError("Failed to post send")
         while request:
             if len(self._queued) == self._wanted.cap.max_send_wr or not self._listener:
                 raise PyverbsError("Failed to post send")
@@ -137,10 +152,27 @@ class QP:
     def close(self):
         with _lock:
             self._closed = True
+            self._wanted.scq.purge(self)
+        # Writes that the NIC has passed on reach the device in the end, even without a flush.
+        if any(pair is self for pair, _ in self._pd.unflushed):
+            threading.Timer(0.01, self._settle).start()
         self._posted.put(None)
         if self._listener:
             self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()
+
+    def _settle(self):
+        with _lock:
+            for each in [each for each in self._pd.unflushed if each[0] is self]:
+                self._pd.unflushed.remove(each)
+                each[1]()
+
+    def _fail(self):
+        """Enters the error state, in which a queue pair answers nothing."""
+        with _lock:
+            self._has_failed = True
+            while self._receives and not self._closed:
+                self._wanted.rcq.add(self, self._receives.popleft(), FLUSHED)
 
     def _request(self):
         peer, status = None, 0
@@ -150,7 +182,7 @@ class QP:
                     connection = socket.socket(socket.AF_UNIX)
                     connection.connect(self._theirs)
                     peer = Connection(connection.detach())
-                status = FLUSHED if status else self._carry_out(request, peer)
+                status = FLUSHED if self._has_failed else self._carry_out(request, peer)
             except (OSError, EOFError):
                 status = RETRY_EXCEEDED
 
@@ -159,7 +191,9 @@ class QP:
                     pass
 
             if status or request.send_flags & SIGNALED:
-                self._wanted.scq.add(request.wr_id, status, reaped=reaped)
+                self._wanted.scq.add(self, request.wr_id, status, reaped=reaped)
+            if status:
+                self._fail()
 
     def _carry_out(self, request, peer):
         name = self._pd.context.name
@@ -181,19 +215,41 @@ class QP:
         if length > 1 << 18:
             with open(Path(SETTINGS["sysfs"], "stripes"), "a") as log:
                 log.write(f"{self.qp_num}\n")
-        peer.send((request.opcode, *request.remote, length, data, request.imm_data))
-        status, data = peer.recv()
+        packet = request.opcode, *request.remote, length, data, request.imm_data
+        status, data = self._transmit(packet, peer)
         with _lock:
             if reads and not status and not self._closed:
                 local[0].write(local[1], data)
         return status
+
+    def _transmit(self, packet, peer):
+        """Returns the peer's answer to the packet, or what a fault makes of it."""
+        name = self._pd.context.name
+        mishap = faults.mishap()
+        fault = mishap or faults.outage(name)
+        if fault == faults.LATE:
+            threading.Timer(faults.dice().uniform(0, 0.1), _send_late, (packet, peer)).start()
+        if fault in (faults.LOST, faults.LATE):
+            return RETRY_EXCEEDED, b""
+        # A packet that a switch has held is delivered even if its sender has given up on it.
+        while fault == faults.SILENT and (not self._closed if mishap else faults.outage(name)):
+            time.sleep(0.02)
+        peer.send(packet)
+        answer = peer.recv()
+        while fault == faults.MUTE and not self._closed:
+            time.sleep(0.02)
+        if fault == faults.REFUSING:
+            self._refuses = True
+            self._fail()
+        return (RETRY_EXCEEDED, b"") if fault == faults.UNACKNOWLEDGED else answer
 
     def _respond(self):
         with suppress(OSError, EOFError), Connection(self._listener.accept()[0].detach()) as peer:
             while True:
                 packet = peer.recv()
                 with _lock:
-                    answer = (RETRY_EXCEEDED, b"") if self._closed else self._answer(*packet)
+                    is_deaf = self._closed or self._has_failed
+                    answer = (RETRY_EXCEEDED, b"") if is_deaf else self._answer(*packet)
                 peer.send(answer)
 
     def _answer(self, opcode, key, address, length, data, immediate):
@@ -207,17 +263,22 @@ class QP:
                 return REMOTE_ACCESS, b""
             if opcode == READ:
                 while region.on_device and not region.access & RELAXED and pd.unflushed:
-                    pd.unflushed.pop(0)()
+                    pd.unflushed.pop(0)[1]()
                 return 0, region.read(offset, length)
             if region.on_device and SETTINGS.get("needs_flush"):
-                pd.unflushed.append(lambda: region.write(offset, data))
+                pd.unflushed.append((self, lambda: region.write(offset, data)))
             else:
                 region.write(offset, data)
         if opcode == WRITE_WITH_IMMEDIATE:
             if not self._receives:
                 return NOT_READY, b""
-            self._wanted.rcq.add(self._receives.popleft(), 0, immediate)
+            self._wanted.rcq.add(self, self._receives.popleft(), 0, immediate)
         return 0, b""
+
+
+def _send_late(packet, peer):
+    with suppress(OSError):
+        peer.send(packet)
 
 
 def _address(gid, number, sequence):

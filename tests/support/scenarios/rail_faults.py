@@ -1,0 +1,81 @@
+"""Calls that go on while RDMA rails fail and return, on the verbs double and on a real stack."""
+
+import itertools
+import logging
+import time
+from collections import Counter
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+
+from . import Suite, device, meet
+
+
+def repairs(group=None):
+    """How many repairs of each kind this rank's links have had."""
+    links = (group or dist.group.WORLD).communicator.links.existing().values()
+    return sum((Counter(link.repairs.counts) for link in links), Counter())
+
+
+def listen():
+    """Returns a list to which all of hetccl's log is added from now on."""
+    lines, handler, logger = [], logging.Handler(), logging.getLogger("hetccl")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    return lines
+
+
+def repeat(call, until, seconds=30):
+    """Repeats a collective call until the condition holds on every rank.
+
+    Returns the longest time that a call took.
+    """
+    deadline, longest = time.monotonic() + seconds, 0
+    for turn in itertools.count():
+        start = time.monotonic()
+        call()
+        longest = max(longest, time.monotonic() - start)
+        # The ranks agree through the store, so that only `call` uses their links.
+        store, name = dist.distributed_c10d._get_default_store(), f"turn {next(_turns)}"
+        store.add(name, int(not until()))
+        meet(name)
+        if not store.add(name, 0):
+            return longest
+        assert time.monotonic() < deadline, f"still waiting after {turn} calls: {repairs()}"
+
+
+_turns = itertools.count()
+
+
+def through_an_outage(rank, outage, count=300_001, seconds=30):
+    """All-reduces before, during and after `outage`, a context manager that rank 0 enters.
+
+    Returns the longest call, the link's repairs, and the log's lines about them.
+    """
+    suite, lines = Suite(), listen()
+
+    def call():
+        suite.all_reduce(count)
+
+    call()
+    meet()
+    with nullcontext() if rank else outage():
+        longest = repeat(call, lambda: repairs()["failovers"], seconds)
+        turns = itertools.count()
+        longest = max(longest, repeat(call, lambda: next(turns) > 2, seconds))
+        assert not repairs()["failbacks"]
+        meet("the outage ends")
+    longest = max(longest, repeat(call, lambda: repairs()["failbacks"], seconds))
+    suite.broadcast(4 * count, root=1)
+    return longest, repairs(), [line for line in lines if "link to" in line and " has " in line]
+
+
+def spoil(*tensors):
+    for tensor in tensors:
+        tensor.fill_(-1)
+
+
+def zeros(count):
+    return torch.zeros(count, device=device())

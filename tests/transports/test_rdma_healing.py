@@ -1,0 +1,235 @@
+"""An `rdma` link loses rails and takes them back, on the verbs double. Every value is checked."""
+
+import os
+import platform
+import re
+import signal
+import threading
+import time
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.doubles import nvrtc
+from support.doubles.nics import UNUSED_GID, outage, with_nics
+from support.harness import each_with, layout, on_doubles, outcomes, run, running_late
+from support.scenarios import Suite, in_place, meet, raises_within, reduce_until_it_raises
+from support.scenarios.rail_faults import listen, repairs, repeat, through_an_outage
+from test_rdma import forced, on_own_hosts
+from test_rdma_in_place import ROOMY
+
+from hetccl.errors import CallTimeoutError, PeerError
+from hetccl.transports.rdma import sharing
+
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+
+
+def hurried(launch, function, *arguments):
+    """Runs a scenario with the proxies' clocks five times as fast, and returns its result."""
+    sharing.TICK_SECONDS = 0.02
+    # The CUDA double poses as a Hopper, which needs no flush unless its host is an Arm.
+    platform.machine = lambda: "aarch64"
+    return on_own_hosts(launch, function, *arguments)[0]
+
+
+def heal(function, ranks, *arguments, **options):
+    return run(hurried, ranks, function, *arguments, init=False, **options)
+
+
+def two_hosts(folder, rails, devices="cpu cpu", settings=(), **behaviour):
+    ranks = each_with(on_doubles(layout("ab", **dict(settings)), devices), ROOMY)
+    return with_nics(running_late(ranks), folder, counts=[rails, rails], **behaviour)
+
+
+def stripes_after_an_outage(rank, folder, fault):
+    """Also returns how many queue pairs carry this rank's stripes once the rail has returned."""
+    found = through_an_outage(rank, partial(outage, folder, fault, "mlx5_0"))
+    meet("the rail has returned")
+    (log := Path(folder, f"sysfs{rank}/stripes")).write_text("")
+    Suite().all_reduce(3_000_001)
+    meet("the stripes have gone")
+    return *found, len(set(log.read_text().split()))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["late", *(pytest.param(each, marks=slow) for each in ("unacknowledged", "silent"))],
+)
+def test_a_link_leaves_a_rail_and_takes_it_back(fault, tmp_path):
+    for _, counts, lines, pairs in heal(
+        stripes_after_an_outage, two_hosts(tmp_path, 2), tmp_path, fault
+    ):
+        assert counts["failovers"] == counts["failbacks"] == len(lines) / 2 and pairs == 2
+        rail = r"from mlx5_0:1 \(GID ::ffff:192.0.2.\d+\) to mlx5_0:1 \(GID .*\) of rank"
+        assert re.search(f"link to rank . on .* lost a rail, and uses 1 of its 2 .*{rail}", lines[0])
+        assert re.search(f"has taken back the rail {rail} .* uses 2 of its 2", lines[-1])
+
+
+@contextmanager
+def port_down(folder):
+    """Rank 0's only port goes down, and returns with its GID at another index."""
+    port = Path(folder, "sysfs0/class/infiniband/mlx5_0/ports/1")
+    (port / "state").write_text("1: DOWN\n")
+    with outage(folder, "silent", "mlx5_0"):
+        (port / "gids/1").write_text((port / "gids/0").read_text())
+        (port / "gid_attrs/types/1").write_text("RoCE v2\n")
+        (port / "gids/0").write_text(UNUSED_GID)
+        yield
+    (port / "state").write_text("4: ACTIVE\n")
+
+
+@slow
+def test_a_link_with_no_rail_goes_over_tcp_until_its_port_returns(tmp_path):
+    results = heal(through_an_outage, two_hosts(tmp_path, 1), partial(port_down, tmp_path))
+    for (_, _, lines), cause in zip(results, ("is down", "at its other end"), strict=True):
+        assert re.search(f"goes over TCP until a rail returns: .*{cause}", lines[0])
+        assert "uses 1 of its 1" in lines[-1]
+
+
+def in_place_over_tcp(rank, folder):
+    in_place.every_verb(rank)
+    meet()
+    with nullcontext() if rank else outage(folder, "unacknowledged", "mlx5_0"):
+        used = in_place.every_verb(rank, count=in_place.LONG + 4, name="over TCP")
+        assert repairs()["failovers"] and not repairs()["failbacks"]
+        meet("the outage ends")
+    return used
+
+
+@slow
+def test_messages_are_lent_and_land_over_tcp(tmp_path):
+    used = heal(in_place_over_tcp, two_hosts(tmp_path, 1), tmp_path)
+    assert used == [in_place.BETWEEN_TWO] * 2
+
+
+def waits_for_a_rail(rank, folder):
+    """The only rail is down for a second, and later for longer than the timeout."""
+    suite, lines = Suite(), listen()
+    suite.all_reduce(100_003)
+    meet()
+
+    def lose_the_rail():
+        with outage(folder, "lost", "mlx5_0"):
+            has_begun.set()
+            time.sleep(1)
+
+    if rank == 0:
+        has_begun = threading.Event()
+        threading.Thread(target=lose_the_rail).start()
+        has_begun.wait()
+    meet("the rail is down")
+    suite.all_reduce(100_003)
+    assert not Path(folder, "outage-mlx5_0").exists()
+    dist.group.WORLD.communicator.health.set_timeout(0.5)
+    meet("the rail is back")
+    Path(folder, "cut").touch()
+    with pytest.raises(CallTimeoutError):
+        reduce_until_it_raises()
+    return next(line for line in lines if "has lost a rail" in line)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("devices", "settings", "why"),
+    [
+        ("cpu cpu", {"transport": "rdma"}, "has HETCCL_TRANSPORT=rdma"),
+        ("cpu cuda:0", {}, "rank 1's slots are in device memory"),
+    ],
+)
+def test_a_link_that_may_not_use_tcp_waits_for_a_rail(devices, settings, why, tmp_path):
+    ranks = with_nics(on_doubles(layout("ab", **settings), devices), tmp_path)
+    for line in heal(waits_for_a_rail, ranks, tmp_path):
+        assert re.search(f"waits for a rail until the timeout, and avoids TCP .*{why}", line)
+
+
+def begins_without_a_rail(rank, folder):
+    suite = Suite()
+    with nullcontext() if rank else outage(folder, "lost", "mlx5_1"):
+        meet()
+        suite.all_reduce(3_000_001)
+        assert not Path(folder, f"sysfs{rank}/stripes").read_text().isspace()
+        before = set(Path(folder, f"sysfs{rank}/stripes").read_text().split())
+        meet("the outage ends")
+    repeat(lambda: suite.all_reduce(3_000_001), lambda: repairs()["failbacks"])
+    suite.all_reduce(3_000_001)
+    return len(before), len(set(Path(folder, f"sysfs{rank}/stripes").read_text().split()))
+
+
+@slow
+def test_a_rail_that_was_down_when_the_link_was_made_is_taken_later(tmp_path):
+    assert heal(begins_without_a_rail, two_hosts(tmp_path, 2), tmp_path) == [(1, 2)] * 2
+
+
+def first_call_in_a_flap(rank, folder):
+    with nullcontext() if rank else port_down(folder):
+        meet()
+        call = threading.Thread(target=lambda: done.append(Suite().all_reduce(1000)))
+        done = []
+        call.start()
+        time.sleep(0.5)
+        assert not done
+        meet("the flap ends")
+    call.join()
+    return len(done)
+
+
+@slow
+def test_a_link_is_made_though_its_only_port_flaps_just_then(tmp_path):
+    assert run(first_call_in_a_flap, with_nics(forced("ab"), tmp_path), tmp_path) == [1, 1]
+
+
+def dies_without_a_rail(rank, folder):
+    Suite().all_reduce(1000)
+    meet()
+    Path(folder, "cut").touch()
+    repeat(lambda: Suite().all_reduce(1000), lambda: repairs()["failovers"])
+    if rank == 1:
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    raises_within(2.2, PeerError, "rank 1 on .* died", reduce_until_it_raises)
+    return "raised"
+
+
+@slow
+def test_a_death_is_raised_while_a_link_has_no_rail(tmp_path):
+    ranks = two_hosts(tmp_path, 1)
+    results, codes = outcomes(hurried, ranks, dies_without_a_rail, tmp_path, init=False)
+    assert (results, codes) == (["raised", None], [0, -signal.SIGKILL])
+
+
+def slower_than_the_patience(rank, folder):
+    Suite().broadcast(100_003, root=0)
+    return repairs()
+
+
+@slow
+def test_a_rail_that_is_only_very_slow_still_delivers(tmp_path):
+    """Each write takes three times as long as the proxy first waits for one."""
+    ranks = two_hosts(tmp_path, 1, settings={"transport": "rdma"}, lag=0.9)
+    for counts in heal(slower_than_the_patience, ranks, tmp_path):
+        assert counts["failovers"] >= 1
+
+
+def among_mishaps(rank, folder, least):
+    """Makes calls of every kind until there have been `least` random faults."""
+    suite, bulk = Suite(), Suite(bulk_group())
+    names = iter(range(10**6))
+
+    def calls():
+        in_place.every_verb(rank, name=next(names))
+        suite.all_reduce(1_000_003, dtype=torch.int32)
+        suite.everything(1001)
+        bulk.ring(600_001)
+
+    calls()
+    meet()
+    (log := Path(folder, "mishaps")).touch()
+    repeat(calls, lambda: len(log.read_text().split()) >= least, seconds=20 + 2 * least)
+    return repairs(), repairs(bulk.group)
+
+
+def bulk_group():
+    raise NotImplementedError

@@ -1,0 +1,50 @@
+"""Lets the proxy use a link's lifeline, while the rank mends that connection when it breaks."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from .client import Proxy
+from .proxy.messages import VerbsError
+
+
+class ProxyCarrier:
+    """Passes each of the mender's calls on to the proxy; see proxy/lifeline.py."""
+
+    def __init__(self, proxy: Proxy, link: int) -> None:
+        self._proxy, self._link = proxy, link
+
+    def suspend(self) -> int:
+        return int(self._ask("suspend") or 0)
+
+    def resume(self, sock: socket.socket, peer_received: int) -> None:
+        self._ask("resume", [sock.fileno()], peer_received=peer_received)
+
+    def end(self) -> None:
+        self._ask("hang_up")
+
+    def _ask(self, verb: str, fds: Sequence[int] = (), **order: Any) -> Any:
+        try:
+            return self._proxy.request(verb, fds, link=self._link, **order)
+        except VerbsError as error:
+            if on_failure := self._proxy.failure_handlers.get(self._link):
+                on_failure(str(error))
+            return None
+
+
+def hand_over(connection: Any, carrier: ProxyCarrier) -> None:
+    import select
+    import threading
+
+    carrier.resume(connection.socket, 0)
+
+    def watch() -> None:
+        while (fd := connection.socket.fileno()) >= 0:
+            poll = select.poll()
+            poll.register(fd, select.POLLRDHUP)
+            if poll.poll(50) and connection.socket.fileno() >= 0:
+                return carrier.end()
+
+    threading.Thread(target=watch, daemon=True).start()
