@@ -72,7 +72,8 @@ class Bench:
 
     def __init__(self, proxy: Any, queue: ctypes.CDLL, case: Case) -> None:
         self._rail = import_module("hetccl.transports.rdma.proxy.rail")
-        self._credit = import_module("hetccl.transports.rdma.proxy.flow")._CREDIT + 2
+        self._credit = import_module("hetccl.transports.rdma.proxy.flow")._CREDIT
+        self._allowed = _core.RING_SLOTS
         self._add, self._case, self._sockets = queue.add, case, socket.socketpair()
         self._loop = proxy.Loop(self._sockets[0])
         region = SimpleNamespace(lkey=1, rkey=2, close=int)
@@ -84,7 +85,7 @@ class Bench:
         self._loop._nics, self._loop._nic = [SimpleNamespace(poll=poll)], lambda *_: nic
         self._links = [self._open(number) for number in range(case.busy + case.idle)][: case.busy]
         # For each rail of a link, the first work request ID of that rail on every busy link.
-        ids = list(self._loop._rails)[: case.busy * case.rails]
+        ids = list(self._loop._completions.owners)[: case.busy * case.rails]
         self._ids = [ids[rail :: case.rails] for rail in range(case.rails)]
 
     def _open(self, number: int) -> _core.Link:
@@ -96,12 +97,12 @@ class Bench:
             "link": number, "side": True, "slot_bytes": MESSAGE_BYTES, "route": POINTER,
             "start": PAGE, "flushes": self._case.flushes, "rails": range(self._case.rails),
             "ports": [{"device": "none", "path": ""}] * self._case.rails,
-            "is_bulk": False, "is_last_try": True, "is_relaxed": True, "keeps_awake": True,
+            "no_detour": "", "is_bulk": False, "is_last_try": True, "is_relaxed": True, "keeps_awake": True,
         }  # fmt: skip
         pair = SimpleNamespace(post_send=id, post_recv=id, address={}, connect=id)
         with patch.object(self._rail, "QueuePair", lambda *_: pair):
             self._loop._on_connect({**order, "addresses": self._loop._on_open(order, [fd])}, [])
-        self._loop._on_start(order, [self._sockets[1].fileno()])
+        self._loop._on_start(order, [])
         os.close(fd)
         return _core.link_new(
             page.address, True, 0, 0, MESSAGE_BYTES, 1, False, False, False, -1, page
@@ -122,7 +123,9 @@ class Bench:
                 assert _core.link_room(link) is not None
                 _core.link_publish(link, MESSAGE_BYTES, 0, 0, 0, 0)
             spent += self._turn() + self._complete(self._ids, self._rail.SENT + slot)
-        return spent + self._complete(self._ids[:1], self._rail.RECEIVED, self._credit)
+        self._allowed += 2
+        credit = self._credit + self._allowed % self._credit
+        return spent + self._complete(self._ids[:1], self._rail.RECEIVED, credit)
 
     def receive_two(self, slots: tuple[int, int]) -> int:
         spent = 0

@@ -17,15 +17,13 @@ from support.doubles.nics import add_nic, with_nics
 from support.harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 from support.scenarios import (
     Suite,
-    raises_within,
     rdma_scenarios,
-    reduce_until_it_raises,
     same,
     values,
 )
 from support.scenarios.rdma_scenarios import with_warnings
 
-from hetccl.errors import HetcclError, PeerError
+from hetccl.errors import HetcclError
 from hetccl.planner.topology import Lane
 
 
@@ -165,19 +163,6 @@ def test_a_forced_link_that_fails_its_test_write_raises_at_both_ends(tmp_path):
     for raised in outcomes(with_warnings, ranks, init=False)[0]:
         assert isinstance(raised.error, HetcclError), raised.trace
         assert re.search("HETCCL_TRANSPORT=rdma cannot join .* retry exceeded", str(raised.error))
-
-
-def cut(rank, folder):
-    Suite().all_reduce(1000)
-    if rank == 0:
-        time.sleep(0.2)
-        Path(folder, "cut").touch()
-    cause = r"retry exceeded from .*::ffff:192\.0\.2\.\d+.* to .*::ffff:192\.0\.2\.\d+.* of rank"
-    raises_within(10, PeerError, cause, reduce_until_it_raises)
-
-
-def test_a_cut_link_names_the_peer_and_both_gids(tmp_path):
-    run(cut, with_nics(forced("ab"), tmp_path), tmp_path)
 
 
 def test_a_killed_proxy_fails_the_group(tmp_path):

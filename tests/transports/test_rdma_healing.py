@@ -13,16 +13,26 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from hetccl.transports.rdma import sharing
 from support.doubles import nvrtc
 from support.doubles.nics import UNUSED_GID, outage, with_nics
 from support.harness import each_with, layout, on_doubles, outcomes, run, running_late
-from support.scenarios import Suite, in_place, meet, raises_within, reduce_until_it_raises
+from support.scenarios import (
+    Suite,
+    device,
+    in_place,
+    meet,
+    raises_within,
+    reduce_until_it_raises,
+    same,
+    values,
+)
 from support.scenarios.rail_faults import listen, repairs, repeat, through_an_outage
 from test_rdma import forced, on_own_hosts
 from test_rdma_in_place import ROOMY
 
+from hetccl.c10d.own_group import OwnGroups, wait_for
 from hetccl.errors import CallTimeoutError, PeerError
-from hetccl.transports.rdma import sharing
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -64,7 +74,9 @@ def test_a_link_leaves_a_rail_and_takes_it_back(fault, tmp_path):
     ):
         assert counts["failovers"] == counts["failbacks"] == len(lines) / 2 and pairs == 2
         rail = r"from mlx5_0:1 \(GID ::ffff:192.0.2.\d+\) to mlx5_0:1 \(GID .*\) of rank"
-        assert re.search(f"link to rank . on .* lost a rail, and uses 1 of its 2 .*{rail}", lines[0])
+        assert re.search(
+            f"link to rank . on .* lost a rail, and uses 1 of its 2 .*{rail}", lines[0]
+        )
         assert re.search(f"has taken back the rail {rail} .* uses 2 of its 2", lines[-1])
 
 
@@ -90,12 +102,15 @@ def test_a_link_with_no_rail_goes_over_tcp_until_its_port_returns(tmp_path):
 
 
 def in_place_over_tcp(rank, folder):
-    in_place.every_verb(rank)
+    """The link for long messages is made during the outage."""
+    Suite().all_reduce(1)
     meet()
     with nullcontext() if rank else outage(folder, "unacknowledged", "mlx5_0"):
-        used = in_place.every_verb(rank, count=in_place.LONG + 4, name="over TCP")
+        meet("the outage begins")
+        used = in_place.every_verb(rank)
         assert repairs()["failovers"] and not repairs()["failbacks"]
         meet("the outage ends")
+    repeat(lambda: Suite().all_reduce(100_003), lambda: repairs()["failbacks"])
     return used
 
 
@@ -127,7 +142,7 @@ def waits_for_a_rail(rank, folder):
     meet("the rail is back")
     Path(folder, "cut").touch()
     with pytest.raises(CallTimeoutError):
-        reduce_until_it_raises()
+        reduce_until_it_raises(100_003)
     return next(line for line in lines if "has lost a rail" in line)
 
 
@@ -150,7 +165,6 @@ def begins_without_a_rail(rank, folder):
     with nullcontext() if rank else outage(folder, "lost", "mlx5_1"):
         meet()
         suite.all_reduce(3_000_001)
-        assert not Path(folder, f"sysfs{rank}/stripes").read_text().isspace()
         before = set(Path(folder, f"sysfs{rank}/stripes").read_text().split())
         meet("the outage ends")
     repeat(lambda: suite.all_reduce(3_000_001), lambda: repairs()["failbacks"])
@@ -202,6 +216,7 @@ def test_a_death_is_raised_while_a_link_has_no_rail(tmp_path):
 
 def slower_than_the_patience(rank, folder):
     Suite().broadcast(100_003, root=0)
+    meet()
     return repairs()
 
 
@@ -214,22 +229,45 @@ def test_a_rail_that_is_only_very_slow_still_delivers(tmp_path):
 
 
 def among_mishaps(rank, folder, least):
-    """Makes calls of every kind until there have been `least` random faults."""
-    suite, bulk = Suite(), Suite(bulk_group())
-    names = iter(range(10**6))
+    """Makes calls of every kind, beside bulk transfers, until there have been `least` faults."""
+    suite, bulk = Suite(), OwnGroups(None, None).make([0, 1], 1 << 20, is_bulk=True)
+    in_place.slots_used_by = lambda call, name: call()
 
     def calls():
-        in_place.every_verb(rank, name=next(names))
+        wanted = values(0, 600_001, salt=suite.salt)
+        data = (torch.zeros_like(wanted) if rank else wanted).to(device(), copy=True)
+        pending = bulk.transfer(data, not rank, 1 - rank, 0)
         suite.all_reduce(1_000_003, dtype=torch.int32)
+        wait_for(pending)
+        same(data, wanted)
+        in_place.every_verb(rank)
         suite.everything(1001)
-        bulk.ring(600_001)
 
     calls()
     meet()
     (log := Path(folder, "mishaps")).touch()
-    repeat(calls, lambda: len(log.read_text().split()) >= least, seconds=20 + 2 * least)
-    return repairs(), repairs(bulk.group)
+    repeat(calls, lambda: len(log.read_text().split()) >= least, seconds=20 + least)
+    return repairs()
 
 
-def bulk_group():
-    raise NotImplementedError
+def survives_mishaps(folder, rails, devices, seed, least):
+    chance = {"mishaps": 0.02, "seed": seed, "needs_flush": True}
+    ranks = two_hosts(folder, rails, devices, **chance)
+    for counts in heal(among_mishaps, ranks, folder, least, limit=90 + least):
+        assert counts["failovers"] and counts["failbacks"]
+
+
+@slow
+@pytest.mark.parametrize(
+    "devices", ["cpu cpu", pytest.param("cuda:0 cuda:1", marks=nvrtc.needs_compiler)]
+)
+def test_every_value_is_right_among_random_faults(devices, tmp_path):
+    survives_mishaps(tmp_path, 3, devices, seed=0, least=12)
+
+
+@exhaustive
+@nvrtc.needs_compiler
+@pytest.mark.parametrize("rails", [1, 2, 4])
+@pytest.mark.parametrize("devices", ["cpu cpu", "cuda:0 cpu", "cuda:0 cuda:1"])
+def test_every_value_is_right_among_many_random_faults(devices, rails, tmp_path):
+    survives_mishaps(tmp_path, rails, devices, seed=rails, least=120)

@@ -66,12 +66,15 @@ class Handshake:
     ) -> None:
         """`dead_rails` maps the two GIDs of each rail that has failed a test to the reason.
 
-        It is shared by all of the job's links, since a failing test takes seconds.
+        It is shared by all of the job's links, since a failing test takes seconds. The reason is ""
+        for a rail that worked when it was last tried.
         """
         self._meeting, self._proxies, self._route = meeting, proxies, route
         self._options, self._dead_rails = options, dead_rails
         self._failure_handlers: dict[int, Callable[[str], None]] = {}
         self._number = -1
+        # Why the link's messages may not go over TCP, and whether it may start with no rail.
+        self._no_detour, self._may_start_bare = "", False
         # Holds the lifeline's connection, which must stay open for the proxy's farewell.
         self._lifeline = ExitStack()
         self._ports: list[dict[str, Any]] = []
@@ -81,13 +84,14 @@ class Handshake:
         meeting, problems = self._meeting, []
         with open(os.memfd_create("hetccl"), "r+b", buffering=0) as memory:
             self._together(lambda: self._allocate(memory.fileno()))
+            self._no_detour = max(self._together(self._why_no_detour))
             for rails in fabrics:
                 try:
                     proven, failed = self._test(rails, memory.fileno())
                 except LinkError as error:
-                    proven, failed = [], [str(error)]
+                    proven, failed, self._may_start_bare = [], [str(error)], False
                 problems += failed
-                if proven:
+                if proven or self._may_start_bare:
                     break
                 self._close()
             else:
@@ -109,7 +113,7 @@ class Handshake:
         link.takes_names, link.allows_stream_waits = True, self._route != POINTER
         paths = Counter(self._ports[rail]["path"] for rail in proven)
         named = (path + f" on {count} queue pairs" * (count > 1) for path, count in paths.items())
-        link.details = f"{self._route}, {' and '.join(named)}"
+        link.details = f"{self._route}, {' and '.join(named) or 'no rail yet'}"
         _core.link_set_doorbell(link.core, self._running.doorbell)
         meeting.resources.callback(_core.link_set_doorbell, link.core, -1)
         return link
@@ -118,9 +122,8 @@ class Handshake:
         """Has the proxy start on the given rails, and gives it the link's lifeline."""
         meeting, proxy = self._meeting, self._running.proxy
         lifeline = self._lifeline.enter_context(meeting.more_connections(1)[0])
-        no_detour = next(filter(None, self._together(self._why_no_detour)), "")
         proxy.repair_handlers[self._number] = self._on_repair
-        self._together(lambda: self._ask("start", rails=rails, no_detour=no_detour))
+        self._together(lambda: self._ask("start", rails=rails, no_detour=self._no_detour))
         hand_over(lifeline, ProxyCarrier(proxy, self._number))
 
     def _why_no_detour(self) -> str:
@@ -135,7 +138,7 @@ class Handshake:
     def _on_repair(self, repair: Repair, what_happened: str, working: list[int]) -> None:
         meeting = self._meeting
         for port in map(self._ports.__getitem__, working):
-            self._dead_rails.pop((port["gid"], port["peer_gid"]), None)
+            self._dead_rails[port["gid"], port["peer_gid"]] = ""
         link = f"rank {meeting.me.rank}'s {meeting.lane.value} link to {meeting.peer}"
         meeting.repairs.record(repair, f"{link} {what_happened}")
 
@@ -167,7 +170,12 @@ class Handshake:
         """
         gids = [(mine.gid, theirs.gid) for mine, theirs in rails]
         known = self._problems(lambda: [self._dead_rails.get(pair, "") for pair in gids])
-        if all(known):
+        # If RDMA has joined these ranks before, a failure of every rail is only an outage. But a
+        # link that could neither take the detour nor wait for long is better made by `tcp`.
+        has_worked = any(self._together(lambda: "" in map(self._dead_rails.get, gids)))
+        insists = any(self._together(lambda: self._options.forbids_tcp))
+        self._may_start_bare = has_worked and (insists or not self._no_detour)
+        if all(known) and not self._may_start_bare:
             return [], known
         # The rails that are known to be dead are opened too, so that the proxy can take them later.
         self._ports = [
@@ -189,14 +197,19 @@ class Handshake:
             known[rail] = known[rail] or refused[rail] or unproven[rail]
         # Several queue pairs may join the same two ports, each by its own path through the fabric.
         working = {gids[rail] for rail in proven}
-        self._dead_rails.update(
-            (pair, why) for pair, why in zip(gids, known, strict=True) if pair not in working
-        )
+        if working or not has_worked:
+            reasons = zip(gids, known, strict=True)
+            self._dead_rails.update((pair, "" if pair in working else why) for pair, why in reasons)
         return proven, [problem for problem in known if problem]
+
+    @property
+    def _patience(self) -> float:
+        """The seconds for which a step waits for its first rail."""
+        return _GRACE_SECONDS if self._may_start_bare else _PROOF_SECONDS
 
     def _await_a_port(self) -> None:
         """Outlasts a flap of all our ports, which worked when the job began, and updates GIDs."""
-        deadline = time.monotonic() + _PROOF_SECONDS
+        deadline = time.monotonic() + self._patience
         while not any(now := [as_it_is_now(port) for port in self._ports]):
             if time.monotonic() > deadline:
                 return
@@ -241,7 +254,7 @@ class Handshake:
 
         The tries are separate requests, so that the proxy serves its other links between them.
         """
-        deadline = (start := time.monotonic()) + _PROOF_SECONDS
+        deadline = (start := time.monotonic()) + self._patience
         while True:
             is_last_try = time.monotonic() > deadline
             problems: list[str] = self._ask("connect", addresses=addresses, is_last_try=is_last_try)
@@ -254,7 +267,7 @@ class Handshake:
     def _prove(self, rails: list[int]) -> list[str]:
         """Makes a test write on each of `rails`. Returns every rail's problem, or "" for none."""
         self._ask("prove", rails=rails)
-        start, seconds = time.monotonic(), _PROOF_SECONDS
+        start, seconds = time.monotonic(), self._patience
         while None in (problems := self._ask("problems")):
             waited = time.monotonic() - start
             if any(problems[rail] == "" for rail in rails):

@@ -6,10 +6,9 @@ import time
 from collections import Counter
 from contextlib import nullcontext
 
-import torch
 import torch.distributed as dist
 
-from . import Suite, device, meet
+from . import Suite, meet
 
 
 def repairs(group=None):
@@ -70,12 +69,3 @@ def through_an_outage(rank, outage, count=300_001, seconds=30):
     longest = max(longest, repeat(call, lambda: repairs()["failbacks"], seconds))
     suite.broadcast(4 * count, root=1)
     return longest, repairs(), [line for line in lines if "link to" in line and " has " in line]
-
-
-def spoil(*tensors):
-    for tensor in tensors:
-        tensor.fill_(-1)
-
-
-def zeros(count):
-    return torch.zeros(count, device=device())

@@ -13,7 +13,7 @@ from .messages import Message
 
 
 class Dialogue(ABC):
-    """Either end may begin a run, and the other joins at the first frame. So both may begin at once.
+    """Either end may begin a run, or both at once. The other end joins at the first frame.
 
     In one run, both ends make the same number of exchanges.
     """

@@ -63,14 +63,21 @@ class Failover(Dialogue):
         # Why a NIC refused a work request, until a check has found the rail.
         self.refusal = ""
         self._patience = PATIENCE_TICKS
-        self._awaited: int | None = None
+        self._awaited: tuple[str, int] | None = None
         self._awaited_since = 0
         self._moved_at_last_loss = -1
         # Destroyed rails whose last writes may still be on their way to the device.
         self._settling: list[Rail] = []
 
+    @property
+    def awaited(self) -> tuple[str, int] | None:
+        """The completion that the link waits for, or None."""
+        if any(rail.flushing for rail in self._rails.carrying):
+            return "flush", self._flow.received
+        return self._flow.awaited
+
     def on_tick(self) -> None:
-        awaited, ticks = self._flow.awaited, self._clock.ticks
+        awaited, ticks = self.awaited, self._clock.ticks
         if awaited is None or awaited != self._awaited or self.is_running:
             self._awaited, self._awaited_since = awaited, ticks
         elif self._rails.carrying and ticks >= self._awaited_since + _SUSPICION_TICKS:

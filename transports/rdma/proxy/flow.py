@@ -70,7 +70,7 @@ class Flow:
         # The `allowed` of the last credit that this end gave.
         self._granted = RING_SLOTS
         # A flow posts nothing while it has no path, nor ever again once it has been stopped.
-        self._may_post = self._is_stopped = False
+        self.may_post = self._is_stopped = False
 
     def handlers(self, rail: Rail, on_marker: Handler) -> dict[int, Handler]:
         """The handlers for a rail's completions, by kind."""
@@ -114,18 +114,18 @@ class Flow:
 
     @property
     def has_chunk(self) -> bool:
-        return self._may_post and self._posted < min(self._filled, self._allowed)
+        return self.may_post and self._posted < min(self._filled, self._allowed)
 
     @property
     def in_flight(self) -> int:
-        return (self._posted - self.sent) * self._may_post
+        return (self._posted - self.sent) * self.may_post
 
     @property
-    def awaited(self) -> int | None:
-        """What the flow waits for the peer's NIC to acknowledge, as a number, or None."""
+    def awaited(self) -> tuple[str, int] | None:
+        """The acknowledgement that the flow waits for, or None."""
         if self._posted > self.sent:
-            return self.sent
-        return -self._granted if self._crediting else None
+            return "message", self.sent
+        return ("credit", self._granted) if self._crediting else None
 
     def post_one(self) -> None:
         self._post(self._posted + 1)
@@ -133,7 +133,7 @@ class Flow:
     def _post(self, stop: int) -> None:
         """Posts the messages before number `stop`, as far as the peer's credits allow."""
         rails, number = self.rails, self._posted
-        while number < stop and number < self._allowed and self._may_post:
+        while number < stop and number < self._allowed and self.may_post:
             slot = number % RING_SLOTS
             length = self._lengths[slot].value
             stripes = length // _LEAST_STRIPE_BYTES or 1
@@ -170,11 +170,11 @@ class Flow:
 
     def halt(self) -> None:
         """Posts nothing more until `go_on`."""
-        self._may_post = False
+        self.may_post = False
 
     def stop(self) -> None:
         """Posts nothing ever again."""
-        self._may_post, self._is_stopped = False, True
+        self.may_post, self._is_stopped = False, True
 
     def freeze(self) -> int:
         """Ignores further acknowledgements, and returns how many messages have had theirs."""
@@ -204,7 +204,7 @@ class Flow:
         self._allowed = max(self._allowed, allowed)
 
     def go_on(self, paths: Sequence[Path]) -> None:
-        self.rails, self._may_post = paths, bool(paths) and not self._is_stopped
+        self.rails, self.may_post = paths, bool(paths) and not self._is_stopped
         if not self.is_bulk:
             self._post(self._filled)
         self.on_credited(0)
@@ -236,7 +236,7 @@ class Flow:
                 relay_fill(self._relay)
 
     def _credit(self) -> None:
-        if self._may_post:
+        if self.may_post:
             self._granted += self._owed
             self._owed, self._crediting = 0, True
             self.rails[0].signal(_CREDIT + self._granted % _CREDIT)

@@ -62,7 +62,7 @@ class Healer:
     @property
     def needs_clock(self) -> bool:
         return bool(
-            self._flow.awaited is not None
+            self.failover.awaited
             or self._rails.missing
             or self.failover.is_running
             or self.failover.is_wanted
@@ -79,6 +79,13 @@ class Healer:
         has_rails = self._rails.carrying and not self.failover.is_running
         is_over = self.peer_has_gone or self._has_failed
         return not is_over and not (has_rails and self.lifeline.is_connected)
+
+    def start(self) -> None:
+        self._flow.go_on(self._rails.carrying or self.failover.last_resort)
+        if not self._rails.carrying:
+            self._record("failovers", "has found all of its rails down")
+        # A rail may have failed since its test.
+        self.advance()
 
     def on_tick(self) -> None:
         self.failover.on_tick()
@@ -125,16 +132,18 @@ class Healer:
             self._detour.on_frame(frame, data)
 
     def _on_move(self, lost: Sequence[Rail], gained: Sequence[Rail]) -> None:
-        record, carrying = self._services.record, [rail.index for rail in self._rails.carrying]
+        if lost:
+            self._record("failovers", "has lost a rail", f": {lost[0].failure}")
+            self._services.warn_others({rail.port["device"] for rail in lost})
+        if gained:
+            self._record("failbacks", f"has taken back the rail {gained[0].port['path']}")
+
+    def _record(self, repair: str, event: str, cause: str = "") -> None:
+        carrying = [rail.index for rail in self._rails.carrying]
         if carrying:
             now = f"uses {len(carrying)} of its {len(self._rails.ports)} RDMA rails"
         elif self._no_detour:
             now = f"waits for a rail until the timeout, and avoids TCP because {self._no_detour}"
         else:
             now = "goes over TCP until a rail returns"
-        if lost:
-            record("failovers", f"has lost a rail, and {now}: {lost[0].failure}", carrying)
-            self._services.warn_others({rail.port["device"] for rail in lost})
-        if gained:
-            path = gained[0].port["path"]
-            record("failbacks", f"has taken back the rail {path}, and {now}", carrying)
+        self._services.record(repair, f"{event}, and {now}{cause}", carrying)

@@ -178,7 +178,7 @@ class ProxyLink:
             self.healer.advance()
 
     def start(self, order: Message, services: Services) -> Healer:
-        """Starts carrying messages on the given rails, and closes the other rails."""
+        """Closes all but the given rails, and makes the healer that will start the messages."""
         rails = self.rails
         rails.carrying = [rails.open[index] for index in order["rails"]]
         for rail in set(rails.open.values()) - set(rails.carrying):
@@ -186,7 +186,6 @@ class ProxyLink:
             rails.drop(rail)
         self._proofs.clear()
         self.healer = Healer(order, self.flow, rails, self._layout, self._in_place, services)
-        self.flow.go_on(rails.carrying)
         return self.healer
 
     def on_error(self, rail: Rail, status: int) -> None:
@@ -198,6 +197,16 @@ class ProxyLink:
             self.healer.lifeline.move()
             if not self.healer.peer_has_gone:
                 raise VerbsError(_explain(status, rail.port["path"]))
+        self._advance()
+
+    def on_refusal(self, error: Exception, rail: Rail | None) -> None:
+        """Handles a work request that a NIC has refused, perhaps at a completion of `rail`."""
+        cause = f"the NIC refused a work request: {error}"
+        if rail and not (self.flow.may_post and rail in self.rails.carrying):
+            rail.failure = rail.failure or cause
+        elif self.healer:
+            # The request may have been for any of the rails, and a check finds out which.
+            self.healer.failover.refusal = cause
         self._advance()
 
     def end(self, failed: bool) -> None:

@@ -23,6 +23,7 @@ from .in_place import Segment
 from .link import ProxyLink
 from .messages import Message, VerbsError
 from .precedence import Precedence
+from .rail import Rail
 from .rail_set import Completions
 from .scout import Scout
 from .trial import find_route, try_out
@@ -88,7 +89,7 @@ class Loop:
                         handler(immediate)
                     except (PyverbsError, VerbsError) as error:
                         if owner := self._completions.owner(completion):
-                            self._refused(self._links[owner[0]], error)
+                            self._refused(self._links[owner[0]], error, owner[1])
         started = self._started
         news = relays_glance(self._relays) if moved else relays_news(self._relays)
         for index, filled, read, failed in news:
@@ -120,15 +121,11 @@ class Loop:
             link = self._links[owner[0]]
             self._guarded(link, partial(link.on_error, owner[1], status))
 
-    def _refused(self, link: ProxyLink, error: Exception) -> None:
-        """Fails the link, unless a NIC has refused a request: then a check looks for the rail."""
+    def _refused(self, link: ProxyLink, error: Exception, rail: Rail | None = None) -> None:
         if isinstance(error, VerbsError):
-            return self._fail(link, str(error))
-        cause = f"the NIC refused a work request: {error}"
-        if not link.healer:
-            return self._fail(link, cause)
-        link.healer.failover.refusal = cause
-        self._guarded(link, link.healer.advance)
+            self._fail(link, str(error))
+        else:
+            self._guarded(link, partial(link.on_refusal, error, rail))
 
     def _guarded(self, link: ProxyLink, function: Callable[[], None]) -> None:
         try:
@@ -274,8 +271,7 @@ class Loop:
         )
         self._healers[link.number] = link.start(order, services)
         self._set_started([*self._started, link])
-        # A rail may have failed since its test.
-        self._guarded(link, self._healers[link.number].advance)
+        self._guarded(link, self._healers[link.number].start)
 
     def _on_suspend(self, order: Message, fds: list[int]) -> int:
         healer = self._healers.get(order["link"])
