@@ -11,7 +11,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -27,14 +28,13 @@ from support.scenarios import (
     Suite,
     in_place,
     plans,
-    raises_within,
     rdma_scenarios,
-    reduce_until_it_raises,
     transport_suite,
 )
+from support.scenarios.rail_faults import through_an_outage
 from support.scenarios.rdma_scenarios import with_warnings
 
-from hetccl.errors import HetcclError, PeerError
+from hetccl.errors import HetcclError
 
 pytestmark = pytest.mark.skipif(
     "SOFTROCE_GUEST" not in os.environ, reason="needs Soft-RoCE: scripts/test-rdma"
@@ -200,17 +200,27 @@ def test_a_port_that_is_down(second_nic):
         assert "port rxe1:1 is DOWN; check the cable" in str(raised.error)
 
 
-def test_a_port_that_loses_its_address_fails_the_group(second_nic):
-    def cut(rank):
-        Suite().all_reduce(1000)
-        if rank == 0:
-            time.sleep(2)
-            shell("ip address delete 198.51.100.1/24 dev roce1")
-        gid = re.escape("rxe1:1 (GID ::ffff:198.51.100.1)")
-        cause = rf"from {gid} to {gid} of rank \d.* still has that GID"
-        raises_within(30, PeerError, cause, reduce_until_it_raises)
+@contextmanager
+def undone(command, undo):
+    shell(command)
+    yield
+    shell(undo)
 
-    run(cut, ranks_of("ab", ib_hca="rxe1", ib_timeout="14"), **PATIENCE)
+
+def test_a_link_leaves_a_port_that_loses_its_address_and_takes_it_back(second_nic):
+    change = "ip address {} 198.51.100.1/24 dev roce1".format
+    outage, ranks = partial(undone, change("delete"), change("add")), ranks_of("ab")
+    for _, _, lines in run(through_an_outage, ranks, outage, 10_001, 120, **PATIENCE):
+        assert re.search(r"lost a rail, and uses 1 of its 2 .* rxe1:1", lines[0])
+        assert re.search(r"taken back the rail from rxe1:1 .* uses 2 of its 2", lines[-1])
+
+
+def test_a_link_goes_over_tcp_while_its_only_port_is_down(second_nic):
+    outage = partial(undone, "ip link set roce1 down", "ip link set roce1 up")
+    ranks, scenario = ranks_of("ab", transport="auto", ib_hca="rxe1"), (outage, 10_001, 120)
+    results = run(plans.on_hosts_of, ranks, 1, through_an_outage, *scenario, init=False, **PATIENCE)
+    for (_, _, lines), _, _ in results:
+        assert "goes over TCP" in lines[0] and "uses 1 of its 1" in lines[-1]
 
 
 def test_retry_exceeded_names_the_peer_and_both_gids(second_nic):

@@ -56,6 +56,12 @@ class SharedProxy:
             doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             held.callback(os.close, doorbell)
             proxy = held.enter_context(closing(self._start()))
-            pace = {"spin_seconds": spin_seconds, "tick_seconds": TICK_SECONDS}
-            proxy.request("prepare", [doorbell], cores=self._cores, python=proxy.python, **pace)
+            proxy.request(
+                "prepare",
+                [doorbell],
+                cores=self._cores,
+                python=proxy.python,
+                spin_seconds=spin_seconds,
+                tick_seconds=TICK_SECONDS,
+            )
             return Running(proxy, doorbell, held.pop_all())

@@ -11,10 +11,13 @@ import torch.distributed as dist
 from . import Suite, meet
 
 
-def repairs(group=None):
+def links():
+    return dist.group.WORLD.communicator.links.existing().values()
+
+
+def repairs():
     """How many repairs of each kind this rank's links have had."""
-    links = (group or dist.group.WORLD).communicator.links.existing().values()
-    return sum((Counter(link.repairs.counts) for link in links), Counter())
+    return sum((Counter(link.repairs.counts) for link in links()), Counter())
 
 
 def listen():
@@ -42,7 +45,8 @@ def repeat(call, until, seconds=30):
         meet(name)
         if not store.add(name, 0):
             return longest
-        assert time.monotonic() < deadline, f"still waiting after {turn} calls: {repairs()}"
+        state = [(link.details, link.repairs.counts) for link in links()]
+        assert time.monotonic() < deadline, f"still waiting after {turn} calls: {state}"
 
 
 _turns = itertools.count()

@@ -32,7 +32,7 @@ from .rail_set import RailSet
 # How late an acknowledgement is before a check begins. A check that finds every rail working costs
 # only a few round trips.
 _SUSPICION_TICKS = 5
-# How long a fence may go unanswered while no message is acknowledged either.
+# How long a fence may go unanswered while no stripe is acknowledged either.
 PATIENCE_TICKS = 10
 # A NIC may acknowledge a write just before it reports the write's arrival.
 _REPORT_TICKS = 3
@@ -105,7 +105,7 @@ class Failover(Dialogue):
         _fail_others(tried, theirs["rails"])
         yield from clock.until(lambda: all(r.is_fenced or r.failure for r in tried), self._patience)
         for rail in tried:
-            if not (rail.is_fenced or rail.failure):
+            if (rail.flushing or not rail.is_fenced) and not rail.failure:
                 rail.failure = f"nothing arrives on the rail {rail.port['path']}"
             rail.is_fenced = False
         kept = [rail for rail in tried if not rail.failure]
@@ -150,11 +150,12 @@ class Failover(Dialogue):
                 _fail_others(tried, self.inbox[0]["rails"])
             return all(rail.is_answered or rail.failure for rail in tried)
 
-        # A slow rail gets more time for as long as messages still get through.
-        sent = -1
-        while sent < self._flow.sent:
-            sent = self._flow.sent
-            yield from self._clock.until(is_known, self._patience)
+        # A slow rail gets more time for as long as stripes still get through.
+        stripes, end = self._flow.stripes_in_flight, self._clock.ticks + self._patience
+        while not is_known() and self._clock.ticks < end:
+            yield
+            if self._flow.stripes_in_flight < stripes:
+                stripes, end = self._flow.stripes_in_flight, self._clock.ticks + self._patience
         _fail_others(tried, (yield from self._hear())["rails"])
         seconds = self._patience * self._clock.tick_seconds
         for rail in tried:

@@ -121,6 +121,10 @@ class Flow:
         return (self._posted - self.sent) * self.may_post
 
     @property
+    def stripes_in_flight(self) -> int:
+        return sum(self._unacknowledged)
+
+    @property
     def awaited(self) -> tuple[str, int] | None:
         """The acknowledgement that the flow waits for, or None."""
         if self._posted > self.sent:

@@ -87,7 +87,7 @@ class Lifeline:
         if not 0 <= peer_received - self._kept_from <= sum(map(len, self._kept)):
             raise VerbsError(f"its lifeline cannot go on from byte {peer_received}")
         self._forget(peer_received)
-        self._unsent = deque(map(memoryview, self._kept))
+        self._unsent = deque(memoryview(piece) for piece in self._kept)
         if self._unsent:
             self._unsent[0] = self._unsent[0][peer_received - self._kept_from :]
         self._socket = socket.socket(fileno=os.dup(fd))
