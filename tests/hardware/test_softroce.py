@@ -210,7 +210,7 @@ def undone(command, undo):
 def test_a_link_leaves_a_port_that_loses_its_address_and_takes_it_back(second_nic):
     change = "ip address {} 198.51.100.1/24 dev roce1".format
     outage, ranks = partial(undone, change("delete"), change("add")), ranks_of("ab")
-    for _, _, lines in run(through_an_outage, ranks, outage, 10_001, 120, **PATIENCE):
+    for _, _, lines in run(through_an_outage, ranks, outage, 10_001, 30, **PATIENCE):
         assert re.search(r"lost a rail, and uses 1 of its 2 .* rxe1:1", lines[0])
         assert re.search(r"taken back the rail from rxe1:1 .* uses 2 of its 2", lines[-1])
 
