@@ -50,6 +50,13 @@ def ranks_of(domains, **settings):
     return layout(domains, **{**usual, "host_memory": "1M", "device_memory": "1M", **settings})
 
 
+@pytest.fixture(autouse=True)
+def patience_with_rails(monkeypatch):
+    """An emulator on a busy host can stand still for longer than a rail is given to answer."""
+    monkeypatch.setattr("hetccl.transports.rdma.handshake._GRACE_SECONDS", 10.0)
+    monkeypatch.setattr("hetccl.transports.rdma.sharing.TICK_SECONDS", 0.3)
+
+
 def shell(*commands):
     for command in commands:
         subprocess.run(command.split(), check=True)
@@ -210,7 +217,7 @@ def undone(command, undo):
 def test_a_link_leaves_a_port_that_loses_its_address_and_takes_it_back(second_nic):
     change = "ip address {} 198.51.100.1/24 dev roce1".format
     outage, ranks = partial(undone, change("delete"), change("add")), ranks_of("ab")
-    for _, _, lines in run(through_an_outage, ranks, outage, 10_001, 30, **PATIENCE):
+    for _, _, lines in run(through_an_outage, ranks, outage, 10_001, 120, **PATIENCE):
         assert re.search(r"lost a rail, and uses 1 of its 2 .* rxe1:1", lines[0])
         assert re.search(r"taken back the rail from rxe1:1 .* uses 2 of its 2", lines[-1])
 

@@ -36,7 +36,7 @@ class End:
         self.network.setblocking(False)
 
     def close(self):
-        self.lifeline.suspend()
+        self.lifeline.close()
         self.network.close()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from .client import Proxy
@@ -17,34 +18,17 @@ class ProxyCarrier:
         self._proxy, self._link = proxy, link
 
     def suspend(self) -> int:
-        return int(self._ask("suspend") or 0)
+        return int(self._ask("suspend"))
 
     def resume(self, sock: socket.socket, peer_received: int) -> None:
         self._ask("resume", [sock.fileno()], peer_received=peer_received)
 
     def end(self) -> None:
-        self._ask("hang_up")
+        with suppress(ConnectionError):
+            self._ask("hang_up")
 
     def _ask(self, verb: str, fds: Sequence[int] = (), **order: Any) -> Any:
         try:
             return self._proxy.request(verb, fds, link=self._link, **order)
         except VerbsError as error:
-            if on_failure := self._proxy.failure_handlers.get(self._link):
-                on_failure(str(error))
-            return None
-
-
-def hand_over(connection: Any, carrier: ProxyCarrier) -> None:
-    import select
-    import threading
-
-    carrier.resume(connection.socket, 0)
-
-    def watch() -> None:
-        while (fd := connection.socket.fileno()) >= 0:
-            poll = select.poll()
-            poll.register(fd, select.POLLRDHUP)
-            if poll.poll(50) and connection.socket.fileno() >= 0:
-                return carrier.end()
-
-    threading.Thread(target=watch, daemon=True).start()
+            raise ConnectionError(str(error)) from None

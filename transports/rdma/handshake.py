@@ -23,7 +23,7 @@ from hetccl.executor.submit_thread import deferring
 from hetccl.link.link import Link, LinkError, Meeting
 from hetccl.planner.topology import Lane
 
-from .carrier import ProxyCarrier, hand_over
+from .carrier import ProxyCarrier
 from .options import Options
 from .probe import order_for
 from .proxy.messages import DMA_BUF, HOST, POINTER, VerbsError
@@ -124,7 +124,7 @@ class Handshake:
         lifeline = self._lifeline.enter_context(meeting.more_connections(1)[0])
         proxy.repair_handlers[self._number] = self._on_repair
         self._together(lambda: self._ask("start", rails=rails, no_detour=self._no_detour))
-        hand_over(lifeline, ProxyCarrier(proxy, self._number))
+        lifeline.hand_over(ProxyCarrier(proxy, self._number))
 
     def _why_no_detour(self) -> str:
         """Why this end keeps the link's messages off TCP when no rail is left, or ""."""

@@ -104,7 +104,7 @@ class Healer:
 
     def on_hang_up(self) -> None:
         """Acts on the rank's word that the peer has closed the lifeline, or has died."""
-        self._services.guarded(self.lifeline.move)
+        self._services.guarded(self.lifeline.read)
         self._services.guarded(self._on_peer_gone)
 
     def _on_peer_gone(self, sent: int = 0, received: int = 0) -> None:

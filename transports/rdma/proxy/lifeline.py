@@ -37,7 +37,7 @@ class Lifeline:
         self._events, self._most_payload, self._on_frame = events, most_payload, on_frame
         self._on_ready = lambda: guarded(self.move)
         self._socket: socket.socket | None = None
-        # False while there is no socket, or after an error on it.
+        # False while there is no socket, or it is suspended.
         self.is_connected = False
         self._wants_room = False
         # The bytes that the peer has not confirmed, the first one's position in the stream, and
@@ -60,6 +60,11 @@ class Lifeline:
     def move(self) -> None:
         """Sends what the socket takes, and handles the frames that have come."""
         self._write()
+        if self.is_connected:
+            self.read()
+
+    def read(self) -> None:
+        """Handles the frames in the socket. Once that is suspended, the stream must be over."""
         while self._socket:
             try:
                 count = self._socket.recv_into(self._room)
@@ -68,22 +73,31 @@ class Lifeline:
             except OSError:
                 count = 0
             if not count:
-                return self._await_the_rank()
+                self.suspend()
+                return
             self._received += count
             # A frame's handler can raise, after which the parser is finished.
             self._room = self._room[count:] or next(self._parser, self._room[:0])
 
     def suspend(self) -> int:
-        """Lets go of the socket, and returns how many bytes of the stream have been received."""
-        self._await_the_rank()
+        """Stops using the socket, and returns how many bytes of the stream have been received.
+
+        An error on the socket does the same. Only the rank can tell a reset from the peer's death.
+        """
+        if self._socket:
+            self._events.unwatch(self._socket.fileno())
+        self.is_connected = False
+        return self._received
+
+    def close(self) -> None:
+        self.suspend()
         if self._socket:
             self._socket.close()
         self._socket = None
-        return self._received
 
     def resume(self, fd: int, peer_received: int) -> None:
         """Goes on with a copy of the socket `fd`, from the first byte that the peer lacks."""
-        self.suspend()
+        self.close()
         if not 0 <= peer_received - self._kept_from <= sum(map(len, self._kept)):
             raise VerbsError(f"its lifeline cannot go on from byte {peer_received}")
         self._forget(peer_received)
@@ -96,12 +110,6 @@ class Lifeline:
         self._events.watch(self._socket.fileno(), self._on_ready)
         self._write()
 
-    def _await_the_rank(self) -> None:
-        """Stops watching the socket. Only the rank can tell a reset from the peer's death."""
-        if self._socket:
-            self._events.unwatch(self._socket.fileno())
-        self.is_connected = False
-
     def _write(self) -> None:
         if not (self._socket and self.is_connected):
             return
@@ -113,7 +121,8 @@ class Lifeline:
         except BlockingIOError:
             pass
         except OSError:
-            return self._await_the_rank()
+            self.suspend()
+            return
         if self._wants_room != bool(self._unsent):
             self._wants_room = bool(self._unsent)
             self._events.watch(self._socket.fileno(), self._on_ready, self._wants_room)

@@ -69,7 +69,7 @@ class Loop:
             for nic in self._nics:
                 nic.close()
             for healer in self._healers.values():
-                healer.lifeline.suspend()
+                healer.lifeline.close()
             self._scout.close()
             self._clock.close()
             self._events.close()
@@ -187,6 +187,11 @@ class Loop:
         self._events.watch(nic.fd, nic.take_event)
         return nic
 
+    def _healer(self, order: Message) -> Healer:
+        if order["link"] not in self._healers:
+            raise VerbsError("the link has been closed")
+        return self._healers[order["link"]]
+
     def _fail(self, link: ProxyLink, cause: str) -> None:
         if not link.ended:
             self._tell({"link": link.number, "failure": cause})
@@ -274,16 +279,13 @@ class Loop:
         self._guarded(link, self._healers[link.number].start)
 
     def _on_suspend(self, order: Message, fds: list[int]) -> int:
-        healer = self._healers.get(order["link"])
-        return healer.lifeline.suspend() if healer else 0
+        return self._healer(order).lifeline.suspend()
 
     def _on_resume(self, order: Message, fds: list[int]) -> None:
-        if healer := self._healers.get(order["link"]):
-            healer.lifeline.resume(fds[0], order["peer_received"])
+        self._healer(order).lifeline.resume(fds[0], order["peer_received"])
 
     def _on_hang_up(self, order: Message, fds: list[int]) -> None:
-        if healer := self._healers.get(order["link"]):
-            healer.on_hang_up()
+        self._healer(order).on_hang_up()
 
     def _on_register(self, order: Message, fds: list[int]) -> None:
         nics = [self._nic(device, 0) for device in order["devices"]]
@@ -299,5 +301,5 @@ class Loop:
         if healer := self._healers.get(order["link"]):
             if healer.owes_a_farewell and order["may_wait"]:
                 return False
-            self._healers.pop(order["link"]).lifeline.suspend()
+            self._healers.pop(order["link"]).lifeline.close()
         return True
