@@ -34,9 +34,9 @@ def forced(domains, devices=None, **settings):
 
 def on_own_hosts(launch, *arguments):
     """With `auto`, only ranks of different hosts take rdma."""
-    from hetccl.bootstrap import address
+    from hetccl.bootstrap import address, listener
 
-    address.network_identity = lambda: f"host{launch.rank}"
+    address.network_identity = listener.network_identity = lambda: f"host{launch.rank}"
     # They still meet over loopback, which ranks of several hosts would be refused.
     sys.modules["hetccl.discovery.domains"].ip_address = lambda _: type(
         "", (), {"is_loopback": False}

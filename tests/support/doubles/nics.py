@@ -89,10 +89,12 @@ def outage(folder, fault, *nics):
 
 def install():
     from hetccl.backends.cuda import CudaBackend
-    from hetccl.transports.rdma import ports
+    from hetccl.transports.rdma import handshake, ports, sharing
 
     settings = json.loads(os.environ["VERBS_DOUBLE"])
     ports.SYSFS = Path(settings["sysfs"])
+    # The double's NICs are threads of the proxy, which a busy machine can stop for seconds.
+    sharing.TICK_SECONDS, handshake._GRACE_SECONDS = 1.0, 5.0
     verbs = str(Path(__file__).with_name("verbs"))
     sys.path.insert(0, verbs)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [verbs, os.environ.get("PYTHONPATH")]))
