@@ -1,5 +1,6 @@
 """The `rdma` transport and its real proxy, against the verbs double."""
 
+import platform
 import re
 import signal
 import socket
@@ -17,6 +18,7 @@ from support.doubles.nics import add_nic, with_nics
 from support.harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 from support.scenarios import (
     Suite,
+    device,
     rdma_scenarios,
     same,
     values,
@@ -139,7 +141,37 @@ def with_a_late_test_write(launch, folder):
 
 
 def counted(function, calls):
-    return lambda *arguments: calls.append(arguments) or function(*arguments)
+    """Records the calls that have no keyword."""
+    return lambda *given, **named: (named or calls.append(given), function(*given, **named))[1]
+
+
+def with_one_end_late_to_test_its_rails(launch):
+    from hetccl.transports.rdma.handshake import Handshake
+
+    prove, platform.machine = Handshake._prove, lambda: "aarch64"
+
+    def late(*given, **named):
+        time.sleep(0.1 * launch.rank)
+        return prove(*given, **named)
+
+    Handshake._prove = late
+    launch.init()
+    tensors = [(values(1, 16, salt=salt) * launch.rank).to(device()) for salt in range(3)]
+    for tensor in tensors:
+        dist.broadcast(tensor, 1)
+    torch.cat(tensors).cpu()
+    links = dist.group.WORLD.communicator.links.existing().values()
+    if launch.rank == 0:
+        (link,) = links
+        first_slot = link.rx.base.view(torch.float32)[link.slot_bytes :]
+        same(first_slot[:16], values(1, 16))
+
+
+@pytest.mark.slow
+def test_a_test_write_never_reaches_the_device_after_a_message(tmp_path):
+    """The first message comes on one rail, and the next ones flush the other rails."""
+    ranks = with_nics(forced("ab", "cuda:0 cuda:1"), tmp_path, counts=[3, 3], needs_flush=True)
+    run(with_one_end_late_to_test_its_rails, ranks, init=False)
 
 
 @pytest.mark.slow

@@ -192,9 +192,12 @@ class Handshake:
         refused = self._problems(lambda: self._connect(addresses))
         connected = [rail for rail, each in enumerate(addresses) if each and not refused[rail]]
         unproven = self._problems(lambda: self._prove(connected))
-        proven = [rail for rail in connected if not unproven[rail]]
+        written = [rail for rail in connected if not unproven[rail]]
+        # The peer's test writes must reach the device now, or one could overwrite a message.
+        unflushed = self._problems(lambda: self._prove(written, is_flush=True))
+        proven = [rail for rail in written if not unflushed[rail]]
         for rail in set(range(len(rails))).difference(proven):
-            known[rail] = known[rail] or refused[rail] or unproven[rail]
+            known[rail] = known[rail] or refused[rail] or unproven[rail] or unflushed[rail]
         # Several queue pairs may join the same two ports, each by its own path through the fabric.
         working = {gids[rail] for rail in proven}
         if working or not has_worked:
@@ -264,17 +267,19 @@ class Handshake:
                 deadline = min(deadline, start + _GRACE_SECONDS)
             time.sleep(_RETRY_SECONDS)
 
-    def _prove(self, rails: list[int]) -> list[str]:
-        """Makes a test write on each of `rails`. Returns every rail's problem, or "" for none."""
-        self._ask("prove", rails=rails)
+    def _prove(self, rails: list[int], is_flush: bool = False) -> list[str]:
+        """Makes a test write or flush on each of `rails`. Returns every rail's problem, or ""."""
+        self._ask("prove", rails=rails, is_flush=is_flush)
         start, seconds = time.monotonic(), self._patience
-        while None in (problems := self._ask("problems")):
+        problems = self._ask("problems")
+        while None in (answers := [problems[rail] for rail in rails]):
             waited = time.monotonic() - start
-            if any(problems[rail] == "" for rail in rails):
+            if "" in answers:
                 seconds = min(seconds, waited + _GRACE_SECONDS)
             if waited > seconds:
                 break
             time.sleep(min(waited / 4, 0.1))
+            problems = self._ask("problems")
         silence = f"got no answer in {seconds:.3g} s; check that the fabric joins the two"
         return [
             f"a test write {port['path']} {silence}" if problem is None else problem

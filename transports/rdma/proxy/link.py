@@ -143,10 +143,14 @@ class ProxyLink:
                         str(error) if is_last_try else _UNRESOLVED
                     )
 
-    def prove(self, indices: Sequence[int]) -> None:
-        """Posts a test write on each of the given rails."""
-        for index in indices:
-            self._proofs[self.rails.open[index]] = self.rails.open[index].prove()
+    def prove(self, indices: Sequence[int], is_flush: bool) -> None:
+        """Posts a test write on each of the given rails, or else a flush if the link has those."""
+        for rail in map(self.rails.open.__getitem__, indices):
+            if is_flush:
+                self._proofs[rail] = int(rail.flush_as(PROVEN))
+            else:
+                rail.prove()
+                self._proofs[rail] = 1
 
     def problems(self) -> list[str | None]:
         """For each rail: why it failed, "" if it has not, or None while that is unknown."""

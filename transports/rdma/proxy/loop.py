@@ -254,7 +254,7 @@ class Loop:
         return self._on_problems(order, fds)
 
     def _on_prove(self, order: Message, fds: list[int]) -> None:
-        self._links[order["link"]].prove(order["rails"])
+        self._links[order["link"]].prove(order["rails"], order["is_flush"])
 
     def _on_problems(self, order: Message, fds: list[int]) -> list[str | None]:
         return self._links[order["link"]].problems()

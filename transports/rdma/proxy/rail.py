@@ -204,14 +204,13 @@ class Rail(Path):
         flush.wr_id = self.first_id + FLUSHED
         return True
 
-    def prove(self) -> int:
-        """Posts a test write and any flush, and returns the number of completions to expect."""
+    def prove(self) -> None:
+        """Posts a test write, to the peer's first slot."""
         proof = self._requests.proof
         there = self._theirs["rings_key"], self._theirs["slots"][0]
         proof.aim((self._rings_key, self._layout.tx_slots[0]), there, _PROOF_BYTES)
         proof.whole.wr_id = self.first_id + PROVEN
         self._post(proof.whole)
-        return 1 + self.flush_as(PROVEN)
 
     def close(self) -> None:
         if self._closed:
