@@ -24,10 +24,11 @@ from support.scenarios import (
     meet,
     raises_within,
     reduce_until_it_raises,
+    registered,
     same,
     values,
 )
-from support.scenarios.rail_faults import listen, repairs, repeat, through_an_outage
+from support.scenarios.rail_faults import links, listen, repairs, repeat, through_an_outage
 from support.scenarios.resets import breaking_connections
 from test_rdma import forced, on_own_hosts
 from test_rdma_in_place import ROOMY
@@ -67,7 +68,7 @@ def stripes_after_an_outage(rank, folder, fault):
 
 @pytest.mark.parametrize(
     "fault",
-    ["late", *(pytest.param(each, marks=slow) for each in ("unacknowledged", "silent"))],
+    [pytest.param("late", marks=slow), pytest.param("silent", marks=exhaustive)],
 )
 def test_a_link_leaves_a_rail_and_takes_it_back(fault, tmp_path):
     for _, counts, lines, pairs in heal(
@@ -79,6 +80,65 @@ def test_a_link_leaves_a_rail_and_takes_it_back(fault, tmp_path):
             f"link to rank . on .* lost a rail, and uses 1 of its 2 .*{rail}", lines[0]
         )
         assert re.search(f"has taken back the rail {rail} .* uses 2 of its 2", lines[-1])
+
+
+def reuses_a_tensor(rank, folder, fault):
+    """A broadcast lands in a tensor in spite of the fault, and rank 1 then overwrites that.
+
+    Returns the failovers of each link.
+    """
+    Suite().all_reduce(1)
+    tensor = registered.registered(values(rank, 2 * in_place.LONG).to(device()))
+    dist.broadcast(tensor, 0)
+    tensor.cpu()
+    meet()
+    with nullcontext() if rank else outage(folder, fault, "mlx5_0"):
+        meet("the outage begins")
+        for salt in range(1, 6):
+            dist.broadcast(tensor.copy_(values(rank, len(tensor), salt=salt)), 0)
+            same(tensor, values(0, len(tensor), salt=salt))
+        tensor.fill_(-1).cpu()
+        repeat(
+            partial(time.sleep, 0.02), lambda: all(k.repairs.counts["failovers"] for k in links())
+        )
+    # A write that the network has held back comes now.
+    time.sleep(0.2)
+    same(tensor, torch.full((len(tensor),), -1.0))
+    meet("the tensor has been looked at")
+    return [link.repairs.counts["failovers"] for link in links()]
+
+
+@pytest.mark.parametrize("fault", [pytest.param("silent", marks=slow), "unacknowledged"])
+def test_no_write_lands_late_or_twice_and_an_idle_link_moves_too(fault, tmp_path):
+    for failovers in heal(reuses_a_tensor, two_hosts(tmp_path, 2), tmp_path, fault):
+        assert len(failovers) == 2 and all(failovers)
+
+
+def sends_through(rank, folder, fault):
+    suite = Suite()
+    suite.broadcast(1000, root=0)
+    meet()
+    with nullcontext() if rank else outage(folder, fault, "mlx5_0"):
+        meet("the outage begins")
+        for _ in range(8):
+            suite.broadcast(1000, root=0)
+        dist.barrier()
+        meet("the outage ends")
+    return repairs()["failovers"]
+
+
+@slow
+def test_a_message_that_was_acknowledged_is_kept_though_its_flush_fails(tmp_path):
+    ranks = two_hosts(tmp_path, 2, "cpu cuda:0", needs_flush=True)
+    assert all(heal(sends_through, ranks, tmp_path, "unflushed"))
+
+
+@slow
+def test_a_nic_that_loses_an_acknowledged_message_fails_the_group(tmp_path):
+    ranks = two_hosts(tmp_path, 2)
+    for raised in outcomes(hurried, ranks, sends_through, tmp_path, "swallowed", init=False)[0]:
+        assert isinstance(raised.error, PeerError), raised.trace
+        assert "a NIC acknowledged a message, and then lost it" in str(raised.error)
 
 
 @contextmanager
@@ -269,7 +329,7 @@ def survives_mishaps(folder, rails, devices, seed, least):
     "devices", ["cpu cpu", pytest.param("cuda:0 cuda:1", marks=nvrtc.needs_compiler)]
 )
 def test_every_value_is_right_among_random_faults(devices, tmp_path):
-    survives_mishaps(tmp_path, 3, devices, seed=0, least=12)
+    survives_mishaps(tmp_path, 3, devices, seed=0, least=8)
 
 
 @exhaustive

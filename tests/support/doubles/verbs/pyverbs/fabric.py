@@ -229,8 +229,11 @@ class QP:
         fault = mishap or faults.outage(name)
         if fault == faults.LATE:
             threading.Timer(faults.dice().uniform(0, 0.1), _send_late, (packet, peer)).start()
-        if fault in (faults.LOST, faults.LATE):
+        if fault in (faults.LOST, faults.LATE) or (fault, packet[0]) == (faults.UNFLUSHED, READ):
             return RETRY_EXCEEDED, b""
+        if fault == faults.SWALLOWED and packet[0] == WRITE_WITH_IMMEDIATE:
+            self._fail()
+            return 0, b""
         # A packet that a switch has held is delivered even if its sender has given up on it.
         while fault == faults.SILENT and (not self._closed if mishap else faults.outage(name)):
             time.sleep(0.02)
