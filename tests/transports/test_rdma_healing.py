@@ -166,7 +166,7 @@ def in_place_over_tcp(rank, folder):
     """The link for long messages is made during the outage."""
     Suite().all_reduce(1)
     meet()
-    with nullcontext() if rank else outage(folder, "unacknowledged", "mlx5_0"):
+    with nullcontext() if rank else outage(folder, "lost", "mlx5_0"):
         meet("the outage begins")
         used = in_place.every_verb(rank)
         assert repairs()["failovers"] and not repairs()["failbacks"]

@@ -244,7 +244,10 @@ class QP:
         if fault == faults.REFUSING:
             self._refuses = True
             self._fail()
-        return (RETRY_EXCEEDED, b"") if fault == faults.UNACKNOWLEDGED else answer
+        # An outage spares the stripe, so that the descriptor behind it completes the message.
+        if fault == faults.UNACKNOWLEDGED and (mishap or packet[0] != WRITE):
+            return RETRY_EXCEEDED, b""
+        return answer
 
     def _respond(self):
         with suppress(OSError, EOFError), Connection(self._listener.accept()[0].detach()) as peer:
