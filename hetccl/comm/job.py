@@ -30,7 +30,7 @@ from ..common.torch_internals import warn_if_untested
 from ..errors import HetcclError
 from ..executor.futures import debts
 from ..executor.libraries import free_stranded
-from ..fault import dumps
+from ..fault import dump_requests, dumps
 from ..fault.roll_call import Last
 from ..link.budget import Budget, Bytes, budget
 from .communicator import Communicator, Services
@@ -123,6 +123,9 @@ class Job:
                 self._peer_infos = {info.rank: info for info in met}
             self._resources = resources.pop_all()
         self._name, self._dump_folder = this.name, start.settings.dump_folder
+        self._resources.enter_context(
+            dump_requests.served(self, self._name, self._peer_infos[rank], self._dump_folder)
+        )
         self._has_classes = start.settings.traffic_classes
         self._services = Services(
             start.backend, start.listener, start.control, self._dump_on_failure

@@ -34,6 +34,7 @@ PUBLIC_NAMES = {
     "hetccl.kv.transformers": "LoadingCache as_argument cache_of layers_of layout_of prefill",
     "hetccl.moe": "Dispatched Fp8 Group Handle InFlight",
     "hetccl.moe.deep_ep": "Buffer Config EventHandle EventOverlap install",
+    "hetccl.prometheus": "Collector",
 }
 # Of these classes, the manual makes only some members public.
 _LISTED_MEMBERS = {
