@@ -134,11 +134,26 @@ def test_a_message_that_was_acknowledged_is_kept_though_its_flush_fails(tmp_path
 
 
 @slow
-def test_a_nic_that_loses_an_acknowledged_message_fails_the_group(tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("swallowed", "acknowledged a message, and then lost it"), ("denied", "reach the memory")],
+)
+def test_a_fault_that_no_other_rail_can_mend_fails_the_group(fault, cause, tmp_path):
     ranks = two_hosts(tmp_path, 2)
-    for raised in outcomes(hurried, ranks, sends_through, tmp_path, "swallowed", init=False)[0]:
-        assert isinstance(raised.error, PeerError), raised.trace
-        assert "a NIC acknowledged a message, and then lost it" in str(raised.error)
+    for raised in outcomes(hurried, ranks, sends_through, tmp_path, fault, init=False)[0]:
+        assert isinstance(raised.error, PeerError) and cause in str(raised.error), raised.trace
+
+
+def goes_on_for_a_while(rank):
+    suite, end = Suite(), time.monotonic() + 1
+    repeat(lambda: suite.all_reduce(1000), lambda: time.monotonic() > end)
+    return repairs()
+
+
+@slow
+def test_a_rail_that_cannot_reach_the_slots_is_never_taken(tmp_path):
+    with outage(tmp_path, "denied", "mlx5_1"):
+        assert heal(goes_on_for_a_while, two_hosts(tmp_path, 2)) == [{}, {}]
 
 
 @contextmanager

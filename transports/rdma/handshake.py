@@ -26,7 +26,7 @@ from hetccl.planner.topology import Lane
 from .carrier import ProxyCarrier
 from .options import Options
 from .probe import order_for
-from .proxy.messages import DMA_BUF, HOST, POINTER, VerbsError
+from .proxy.messages import DMA_BUF, HOST, POINTER, UNREACHED, VerbsError
 from .proxy.port_state import as_it_is_now
 from .rails import Rails
 from .sharing import SharedProxy
@@ -78,6 +78,7 @@ class Handshake:
         # Holds the lifeline's connection, which must stay open for the proxy's farewell.
         self._lifeline = ExitStack()
         self._ports: list[dict[str, Any]] = []
+        self._barred: list[int] = []
 
     def link(self, fabrics: Sequence[Rails]) -> Link:
         """Makes the link on the first fabric that has a working rail, or raises LinkError."""
@@ -123,7 +124,9 @@ class Handshake:
         meeting, proxy = self._meeting, self._running.proxy
         lifeline = self._lifeline.enter_context(meeting.more_connections(1)[0])
         proxy.repair_handlers[self._number] = self._on_repair
-        self._together(lambda: self._ask("start", rails=rails, no_detour=self._no_detour))
+        self._together(
+            lambda: self._ask("start", rails=rails, barred=self._barred, no_detour=self._no_detour)
+        )
         lifeline.hand_over(ProxyCarrier(proxy, self._number))
 
     def _why_no_detour(self) -> str:
@@ -198,6 +201,8 @@ class Handshake:
         proven = [rail for rail in written if not unflushed[rail]]
         for rail in set(range(len(rails))).difference(proven):
             known[rail] = known[rail] or refused[rail] or unproven[rail] or unflushed[rail]
+        self._barred = [rail for rail, why in enumerate(known) if UNREACHED in why]
+        self._may_start_bare &= len(self._barred) < len(rails)
         # Several queue pairs may join the same two ports, each by its own path through the fabric.
         working = {gids[rail] for rail in proven}
         if working or not has_worked:

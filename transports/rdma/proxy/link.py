@@ -20,7 +20,7 @@ from hetccl.device.memory import PAGE, HostMemory
 from .flow import FENCE, Flow, Handler
 from .healer import Healer, Services
 from .in_place import InPlace, Segment
-from .messages import DMA_BUF, HOST, Message, VerbsError
+from .messages import DMA_BUF, HOST, UNREACHED, Message, VerbsError
 from .rail import FENCED, MARKED, PROVEN, Layout, Rail, Regions
 from .rail_set import Completions, RailSet
 from .verbs import Memory, Nic, explained
@@ -184,6 +184,7 @@ class ProxyLink:
     def start(self, order: Message, services: Services) -> Healer:
         """Closes all but the given rails, and makes the healer that will start the messages."""
         rails = self.rails
+        rails.barred = set(order["barred"])
         rails.carrying = [rails.open[index] for index in order["rails"]]
         for rail in set(rails.open.values()) - set(rails.carrying):
             # The rail may still be retrying its test write, which would overwrite a message.
@@ -233,7 +234,7 @@ def _explain(status: int, path: str) -> str:
             "and HETCCL_IB_GID_INDEX, or NCCL's; if it is congested, raise HETCCL_IB_TIMEOUT"
         )
     if status in _MEMORY_ERRORS:
-        cure = "a NIC could not reach the memory; for a device's, check ACS and the IOMMU"
+        cure = f"{UNREACHED}; for a device's, check ACS and the IOMMU"
     else:
         cure = "check that the port is up and still has that GID, and the kernel's log"
     return f"an RDMA write {path} ended with status {status}; {cure}"

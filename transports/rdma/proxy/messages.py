@@ -19,6 +19,8 @@ HOST, DMA_BUF, POINTER = "host memory", "dma-buf", "peer memory"
 
 # The rank looks for these words in an error, to choose the cure that it adds.
 CANNOT_OPEN, OLD_PYVERBS = "cannot open", "this pyverbs cannot register a dma-buf"
+# A rail whose test has an error with these words is never tried again.
+UNREACHED = "a NIC could not reach the memory"
 
 # The most queue pairs that one link has.
 MOST_RAILS = 32

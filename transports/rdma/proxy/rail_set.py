@@ -43,12 +43,14 @@ class RailSet:
         # The rails that carry messages, and those that have returned and wait to be taken back.
         self.carrying: list[Rail] = []
         self.returned: list[Rail] = []
+        # The indices of rails that would pass a test of the network, and then fail the link.
+        self.barred: set[int] = set()
         self._link, self._nics, self._layout, self._regions = order["link"], nics, layout, regions
         self._completions, self._handlers_of = completions, handlers_of
 
     @property
     def missing(self) -> list[int]:
-        return [index for index in range(len(self.ports)) if index not in self.open]
+        return [i for i in range(len(self.ports)) if i not in self.open and i not in self.barred]
 
     def add(self, index: int, port: Message) -> Rail:
         nic = self._nics[index]

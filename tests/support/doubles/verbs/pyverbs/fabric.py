@@ -231,6 +231,8 @@ class QP:
             threading.Timer(faults.dice().uniform(0, 0.1), _send_late, (packet, peer)).start()
         if fault in (faults.LOST, faults.LATE) or (fault, packet[0]) == (faults.UNFLUSHED, READ):
             return RETRY_EXCEEDED, b""
+        if fault == faults.DENIED and packet[0] == WRITE:
+            return REMOTE_ACCESS, b""
         if fault == faults.SWALLOWED and packet[0] == WRITE_WITH_IMMEDIATE:
             self._fail()
             return 0, b""

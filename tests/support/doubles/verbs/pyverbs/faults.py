@@ -19,6 +19,8 @@ MUTE = "mute"
 # The request succeeds, and its queue pair then fails and refuses all further requests.
 REFUSING = "refusing"
 MISHAPS = LOST, UNACKNOWLEDGED, LATE, SILENT, MUTE, REFUSING
+# Writes of data end with a remote access error, and empty ones succeed.
+DENIED = "denied"
 # Flushes are lost, and writes are not.
 UNFLUSHED = "unflushed"
 # A write is acknowledged and never delivered, and its queue pair then fails.
