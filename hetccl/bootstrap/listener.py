@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..common.constants import VERSION
-from .address import network_identity
+from . import address as addresses
 from .auth import Challenge, Dropped, key_of, prove
 from .connection import Connection, Message, own
 from .line_socket import HealingConnection, LineSocket
@@ -63,7 +63,7 @@ class Listener:
             for each, prefix in chosen
         )
         self.contact = Contact(
-            rank, VERSION, socket.gethostname(), network_identity(), address, self.port,
+            rank, VERSION, socket.gethostname(), addresses.network_identity(), address, self.port,
             self.local_name, interfaces=interfaces,
         )  # fmt: skip
         self._secret = b""

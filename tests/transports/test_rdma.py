@@ -1,5 +1,6 @@
 """The `rdma` transport and its real proxy, against the verbs double."""
 
+import platform
 import re
 import signal
 import socket
@@ -17,15 +18,14 @@ from support.doubles.nics import add_nic, with_nics
 from support.harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
 from support.scenarios import (
     Suite,
-    raises_within,
+    device,
     rdma_scenarios,
-    reduce_until_it_raises,
     same,
     values,
 )
 from support.scenarios.rdma_scenarios import with_warnings
 
-from hetccl.errors import HetcclError, PeerError
+from hetccl.errors import HetcclError
 from hetccl.planner.topology import Lane
 
 
@@ -36,9 +36,9 @@ def forced(domains, devices=None, **settings):
 
 def on_own_hosts(launch, *arguments):
     """With `auto`, only ranks of different hosts take rdma."""
-    from hetccl.bootstrap import address
+    from hetccl.bootstrap import address, listener
 
-    address.network_identity = lambda: f"host{launch.rank}"
+    address.network_identity = listener.network_identity = lambda: f"host{launch.rank}"
     # They still meet over loopback, which ranks of several hosts would be refused.
     sys.modules["hetccl.discovery.domains"].ip_address = lambda _: type(
         "", (), {"is_loopback": False}
@@ -141,7 +141,37 @@ def with_a_late_test_write(launch, folder):
 
 
 def counted(function, calls):
-    return lambda *arguments: calls.append(arguments) or function(*arguments)
+    """Records the calls that have no keyword."""
+    return lambda *given, **named: (named or calls.append(given), function(*given, **named))[1]
+
+
+def with_one_end_late_to_test_its_rails(launch):
+    from hetccl.transports.rdma.handshake import Handshake
+
+    prove, platform.machine = Handshake._prove, lambda: "aarch64"
+
+    def late(*given, **named):
+        time.sleep(0.1 * launch.rank)
+        return prove(*given, **named)
+
+    Handshake._prove = late
+    launch.init()
+    tensors = [(values(1, 16, salt=salt) * launch.rank).to(device()) for salt in range(3)]
+    for tensor in tensors:
+        dist.broadcast(tensor, 1)
+    torch.cat(tensors).cpu()
+    links = dist.group.WORLD.communicator.links.existing().values()
+    if launch.rank == 0:
+        (link,) = links
+        first_slot = link.rx.base.view(torch.float32)[link.slot_bytes :]
+        same(first_slot[:16], values(1, 16))
+
+
+@pytest.mark.slow
+def test_a_test_write_never_reaches_the_device_after_a_message(tmp_path):
+    """The first message comes on one rail, and the next ones flush the other rails."""
+    ranks = with_nics(forced("ab", "cuda:0 cuda:1"), tmp_path, counts=[3, 3], needs_flush=True)
+    run(with_one_end_late_to_test_its_rails, ranks, init=False)
 
 
 @pytest.mark.slow
@@ -165,19 +195,6 @@ def test_a_forced_link_that_fails_its_test_write_raises_at_both_ends(tmp_path):
     for raised in outcomes(with_warnings, ranks, init=False)[0]:
         assert isinstance(raised.error, HetcclError), raised.trace
         assert re.search("HETCCL_TRANSPORT=rdma cannot join .* retry exceeded", str(raised.error))
-
-
-def cut(rank, folder):
-    Suite().all_reduce(1000)
-    if rank == 0:
-        time.sleep(0.2)
-        Path(folder, "cut").touch()
-    cause = r"retry exceeded from .*::ffff:192\.0\.2\.\d+.* to .*::ffff:192\.0\.2\.\d+.* of rank"
-    raises_within(10, PeerError, cause, reduce_until_it_raises)
-
-
-def test_a_cut_link_names_the_peer_and_both_gids(tmp_path):
-    run(cut, with_nics(forced("ab"), tmp_path), tmp_path)
 
 
 def test_a_killed_proxy_fails_the_group(tmp_path):

@@ -76,12 +76,25 @@ def with_nics(ranks, folder, counts=None, **behaviour):
     return equipped
 
 
+@contextmanager
+def outage(folder, fault, *nics):
+    """Gives these NICs of every host a fault from verbs/pyverbs/faults.py, for the `with` block."""
+    for nic in nics:
+        Path(folder, "next-outage").write_text(fault)
+        Path(folder, "next-outage").rename(Path(folder, f"outage-{nic}"))
+    yield
+    for nic in nics:
+        Path(folder, f"outage-{nic}").unlink()
+
+
 def install():
     from hetccl.backends.cuda import CudaBackend
-    from hetccl.transports.rdma import ports
+    from hetccl.transports.rdma import handshake, ports, sharing
 
     settings = json.loads(os.environ["VERBS_DOUBLE"])
     ports.SYSFS = Path(settings["sysfs"])
+    # The double's NICs are threads of the proxy, which a busy machine can stop for seconds.
+    sharing.TICK_SECONDS, handshake._GRACE_SECONDS = 1.0, 5.0
     verbs = str(Path(__file__).with_name("verbs"))
     sys.path.insert(0, verbs)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [verbs, os.environ.get("PYTHONPATH")]))
