@@ -127,7 +127,11 @@ class Mender:
 
     def call_back(self, request: Message) -> None:
         """Dials for a line whose other end cannot, unless the line has had a socket since."""
-        if (line := self._find(request)) and request["proposal"] >= line.proposal:
+        if not (line := self._find(request)):
+            return
+        # An opener also asks while its own dial is merely slow, and that dial may have got through.
+        is_open = request["opening"] and line.path
+        if request["proposal"] >= line.proposal and not is_open:
             line.on_break()
 
     def watch(self, line: Line, sock: socket.socket, events: int) -> None:

@@ -148,6 +148,9 @@ def test_a_connection_is_resumed_only_with_the_secret_and_a_new_proposal(pair):
         raised_by(Dropped, "secret", propose, stranger, line.proposal + 2)
         stranger.close()
         assert "received" not in propose(pair[0], line.proposal)
+        late = {"token": line.token, "proposal": line.proposal, "opening": {"hello": {}}}
+        pair[1].mender.call_back(late)
+        assert not pair[1].mender._lines[line.token].wants_dial
         connection.send(word="still here")
         assert done.wait(5) and heard == [{"word": "still here"}]
     assert not any(count for each in pair for count in each.repairs.counts.values())
