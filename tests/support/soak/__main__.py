@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 
+from . import network
 from .episodes import FEATURES, plan
 from .growth import BOUNDS, BUSY_BOUNDS
 
@@ -26,6 +27,10 @@ def parse():
     add(
         "--rejoins", type=int, default=0, help="further kills, each with a shrink and a replacement"
     )
+    add(
+        "--network-faults", type=int, default=0,
+        help="further resets and flaps; needs root and one job, and leaves Gloo out",
+    )  # fmt: skip
     add("--jobs", type=int, default=1, help="independent jobs that run at once")
     add("--devices", default="cpu", help="a cycle for each job's processes, such as cuda:0,cpu")
     add("--libraries", default="builtin,builtin,gloo", help="each CPU domain draws one of these")
@@ -40,6 +45,10 @@ def parse():
         parser.error(
             "--calls and --jobs must be positive; --faults and --rejoins cannot be negative"
         )
+    if options.network_faults < 0 or (
+        options.network_faults and (options.jobs > 1 or not options.faults)
+    ):
+        parser.error("--network-faults cannot be negative, and needs one job and some --faults")
     options.plans = [
         plan(
             options.seed,
@@ -47,9 +56,10 @@ def parse():
             calls=(options.calls + job) // options.jobs,
             faults=(options.faults + job) // options.jobs,
             devices=options.devices.split(","),
-            libraries=options.libraries.split(","),
+            libraries=["builtin"] if options.network_faults else options.libraries.split(","),
             features=features,
             rejoins=(options.rejoins + job) // options.jobs,
+            network_faults=options.network_faults,
         )
         for job in range(options.jobs)
     ]
@@ -98,6 +108,8 @@ def summarise(tallies, seed, seconds):
 
 def main():
     options, start = parse(), time.monotonic()
+    if options.network_faults:
+        network.isolate()
     start_fork_server()
     # Only now, so that this process and the server import torch side by side.
     from .supervisor import Supervisor

@@ -22,6 +22,7 @@ FEATURES = {
     "separate": "groups stand on another store, with their ranks in another order",
 }
 _CALLS_BETWEEN_REJOINS = 60
+_NETWORK_KINDS = ("reset", "reset", "flap")
 _KINDS = ("kill", "freeze", "pause", "kill")
 
 
@@ -43,7 +44,7 @@ class Episode:
     # For each rank, its place in the crew and its settings.
     places: list[int]
     settings: list[dict[str, str]]
-    # Any pauses, and then the fault that ends the episode. With none, it ends after `calls`.
+    # Any pauses, resets and flaps, and then the fault that ends the episode. With none, it ends after `calls`.
     faults: list[Fault]
     calls: int
     features: tuple[str, ...] = ()
@@ -63,7 +64,7 @@ class Episode:
         return "\n".join([self.name, *ranks, *faults])
 
 
-def plan(seed, job, calls, faults, devices, libraries, features, rejoins=0):
+def plan(seed, job, calls, faults, devices, libraries, features, rejoins=0, network_faults=0):
     dice = random.Random(f"{seed}/{job}")
     kinds = [_KINDS[index % len(_KINDS)] for index in range(faults)]
     stories = [[kind] for kind in kinds if kind != "pause"]
@@ -71,6 +72,9 @@ def plan(seed, job, calls, faults, devices, libraries, features, rejoins=0):
         dice.choice(stories).insert(0, "pause")
     dice.shuffle(stories)
     stories += [[]] * max(1, FEWEST_EPISODES - len(stories))
+    for index in range(network_faults):
+        # The story of a job that ends cleanly has no fault at which to end, so it gets none.
+        dice.choice([story for story in stories if story]).insert(0, _NETWORK_KINDS[index % 3])
     # Uneven, so that some faults come while the first links are being made.
     weights = [[dice.random() for _ in story or [None]] for story in stories]
     scale = calls / sum(map(sum, weights))

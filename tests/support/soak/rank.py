@@ -59,7 +59,7 @@ class _Log(logging.StreamHandler):
     def emit(self, record):
         if record.levelno >= logging.ERROR:
             self._errors.append(self.format(record))
-        elif "gloo has no" not in record.getMessage():
+        elif not any(words in record.getMessage() for words in ("gloo has no", "made again")):
             super().emit(record)
 
     def take_errors(self):

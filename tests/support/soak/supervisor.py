@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from hetccl.errors import CallTimeoutError, PeerError
 
+from . import network
 from . import rank as life
 from .episodes import CREW, VETERANS
 from .growth import BUSY_BOUNDS, Growth, excesses
@@ -134,7 +135,20 @@ class Supervisor:
         victim.signal(signal.SIGSTOP)
         time.sleep(fault.pause_seconds)
         victim.signal(signal.SIGCONT)
-        # Past every call that was in flight, so that the next fault cannot excuse an error.
+        self._outlast_calls_in_flight()
+
+    def _reset(self, fault, victim):
+        time.sleep(fault.jitter)
+        network.reset_all_but([store.port for store in self._stores])
+        self._outlast_calls_in_flight()
+
+    def _flap(self, fault, victim):
+        time.sleep(fault.jitter)
+        network.flap(fault.pause_seconds)
+        self._outlast_calls_in_flight()
+
+    def _outlast_calls_in_flight(self):
+        """Waits, so that the next fault cannot excuse an error."""
         self._await_calls(
             max(member.progress.value for member in self._ranks.values()) + MOST_CALLS + 1
         )
