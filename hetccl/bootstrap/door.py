@@ -44,7 +44,7 @@ class Door:
 
     def knows_gone(self, peer: Contact) -> bool:
         """Whether the control tree of the door's job has reported the peer's death or exit."""
-        return peer.rank in self.listener.mender.gone
+        return peer.rank in self.listener.mender.reach.gone
 
     def dial(
         self, peer: Contact, timeout: float, check: Callable[[], None] = lambda: None, **hello: Any

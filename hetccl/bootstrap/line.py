@@ -11,20 +11,17 @@ from __future__ import annotations
 
 import select
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Protocol
 
 from ..common.repairs import Repairs
 from .connection import Carrier, Message
-from .paths import Path, has_delivered, is_stalled
+from .paths import Path, abort, has_delivered, is_stalled
 from .peer_info import Contact
 
 _BROKEN = select.POLLHUP | select.POLLERR
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Keeper(Protocol):
@@ -94,7 +91,9 @@ class Line:
     def has_delivered(self) -> bool:
         """Whether the peer's host has all that the carrier wrote, or the peer has gone."""
         with self.lock:
-            return self.has_ended or not self._socket or has_delivered(self._socket)
+            if self.has_ended or not self._socket:
+                return True
+            return not self._is_suspended and has_delivered(self._socket)
 
     def hand_over(self, carrier: Carrier) -> None:
         """Gives the line the carrier that it has from now on. Nothing is read before that."""
@@ -166,9 +165,7 @@ class Line:
                 self._resume_carrier(sock, peer_received)
         if not old:
             return self.on_open()
-        # An orderly close would go on sending old bytes, and would look like this rank's exit.
-        with old, suppress(OSError):
-            old.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        abort(old)
 
     def end(self) -> None:
         """Ends the line because the peer has closed it or gone. The socket can still be read."""

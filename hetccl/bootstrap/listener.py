@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from ..common.constants import VERSION
@@ -17,7 +18,7 @@ from . import address as addresses
 from .auth import Challenge, Dropped, key_of, prove
 from .connection import Connection, Message, own
 from .line_socket import HealingConnection, LineSocket
-from .mender import Mender
+from .mender import Mender, on_new_thread
 from .paths import Path, connect
 from .peer_info import Contact, Interface
 
@@ -204,13 +205,13 @@ class Listener:
             if self._unproven[fd].is_met():
                 connection = Connection(self._unproven[fd].socket, _HELLO_SECONDS)
                 del self._unproven[fd]
-                threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
+                on_new_thread("hetccl-answer", partial(self._answer, connection))
         except OSError:
             self._unproven.pop(fd).socket.close()
 
     def _answer_line(self, sock: LineSocket, hello: Message) -> None:
-        given = HealingConnection(sock, _HELLO_SECONDS), hello
-        threading.Thread(target=self._answer, args=given, daemon=True).start()
+        connection = HealingConnection(sock, _HELLO_SECONDS)
+        on_new_thread("hetccl-answer", partial(self._answer, connection, hello))
 
     def _answer(self, connection: Connection, hello: Message | None = None) -> None:
         try:

@@ -18,17 +18,27 @@ from ..common.repairs import Repairs
 from .connection import Connection, Message, own
 from .line import Line
 from .line_socket import LineSocket
-from .paths import Path, paths_between
+from .paths import Path, connect, paths_between
 from .peer_info import Contact
 from .rail_watch import WATCH_SECONDS, RailWatch
+from .reach import Reach
 from .redial import Redial
 
 # The end that did not open a line waits this long, so that usually only the opener dials. Both wait
 # if the peer has hung up, since this rank is often about to close its end too.
 _DEFERENCE_SECONDS = 0.03
 _CALL_BACK_SECONDS = 0.2
+_TEST_SECONDS = 0.3
 # How long closing waits for the peers to hear the last goodbyes, and for their hosts to get them.
 _GOODBYE_SECONDS, _DELIVERY_SECONDS = 1.0, 5.0
+
+
+def on_new_thread(name: str, work: Callable[[], None]) -> None:
+    """Starts `work` on a thread, or else runs it. Python starts none at exit, when calls go on."""
+    try:
+        threading.Thread(target=work, name=name, daemon=True).start()
+    except RuntimeError:
+        work()
 
 
 class Mender:
@@ -42,18 +52,18 @@ class Mender:
     ) -> None:
         """`on_open` gets each line that a peer opens, with its hello. It must not block."""
         self.me, self._authenticate, self._on_open = me, authenticate, on_open
-        self.repairs, self.gone, self.doubted = Repairs(), set[int](), set[tuple[str, str]]()
+        self.repairs, self.reach = Repairs(), Reach()
         # Passes a request to a peer's `call_back`, by some other way than a dial.
         self.ask_to_call_back: Callable[[Contact, Message], None] = lambda peer, request: None
         # The networks whose last line had to be dialed from there.
         self._calling_back: set[str] = set()
+        # The networks of which this rank has found out whether they refuse it.
+        self._tested = {me.network}
         self._lock = threading.RLock()
         self._lines: dict[str, Line] = {}
         self._by_fd: dict[int, Line] = {}
         # By peer: the lines that its thread is mending.
         self._mending: dict[str, list[Line]] = {}
-        # By peer: when it last mended a line.
-        self._answered_at: dict[str, float] = {}
         self._is_closed = False
         self._epoll = select.epoll()
         self._wake_reader, self._wake_writer = map(own, socket.socketpair())
@@ -102,6 +112,8 @@ class Mender:
             line.close()
             raise
         (self._calling_back.discard if line.has_dialed else self._calling_back.add)(peer.network)
+        if not line.has_dialed and isinstance(redial.error, ConnectionRefusedError):
+            self.reach.note_refusing(peer.network)
         return LineSocket(line)
 
     def answer(self, connection: Connection, offer: Message) -> None:
@@ -118,12 +130,15 @@ class Mender:
             except ConnectionError:
                 return connection.send(unknown=[offer["token"], *unknown])
             if line.broken_at is not None:
-                self._answered_at[line.peer.local_name] = time.monotonic()
+                self.reach.mended_at[line.peer.local_name] = time.monotonic()
             # If the reply is lost, the new socket is broken too, and is replaced in its turn.
             with suppress(OSError):
                 connection.send(received=received, unknown=unknown)
             sock, connection.is_kept = connection.plain_socket, True
-            line.resume(sock, line.paths[offer["path"]], offer["received"], has_dialed=False)
+            path = line.paths[offer["path"]]
+            self.reach.worked.add(path.rail)
+            line.resume(sock, path, offer["received"], has_dialed=False)
+        self._test_way_back(line, path)
 
     def call_back(self, request: Message) -> None:
         """Dials for a line whose other end cannot, unless the line has had a socket since."""
@@ -151,12 +166,7 @@ class Mender:
             if (lines := self._mending.get(peer.local_name)) is not None:
                 return None if line in lines else lines.append(line)
             self._mending[peer.local_name] = [line]
-        work = partial(self._mend_all, peer)
-        try:
-            threading.Thread(target=work, name="hetccl-redial", daemon=True).start()
-        except RuntimeError:
-            # Python cannot start a thread at exit, when groups still finish their calls.
-            work()
+        on_new_thread("hetccl-redial", partial(self._keep_mending, peer))
 
     def forget(self, line: Line) -> None:
         self._lines.pop(line.token, None)
@@ -197,9 +207,28 @@ class Mender:
             line.on_open = lambda: self._on_open(LineSocket(line), opening["hello"])
             return line
 
+    def _test_way_back(self, line: Line, path: Path) -> None:
+        """Finds out, once for each host and while its rank is alive, whether that refuses dials."""
+        if line.peer.network in self._tested:
+            return
+        self._tested.add(line.peer.network)
+        try:
+            connect([path], _TEST_SECONDS, lambda: None)[0].close()
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError):
+                self.reach.note_refusing(line.peer.network)
+
     def _request_call(self, line: Line) -> None:
         request = {"token": line.token, "proposal": line.proposal, "opening": line.opening}
         self.ask_to_call_back(line.peer, request)
+
+    def _keep_mending(self, peer: Contact) -> None:
+        while True:
+            try:
+                return self._mend_all(peer)
+            except Exception:
+                log.exception("hetccl: mending a connection to %s met an error, and goes on", peer)
+                time.sleep(1)
 
     def _mend_all(self, peer: Contact) -> None:
         """Dials for a peer's lines, one after another, until none wants that."""
@@ -234,7 +263,7 @@ class Mender:
         if since is None or not line.path or (line.is_opener and not line.peer_hung_up):
             return 0.0
         if not line.is_opener:
-            since = max(since, self._answered_at.get(line.peer.local_name, since))
+            since = max(since, self.reach.mended_at.get(line.peer.local_name, since))
         return since + _DEFERENCE_SECONDS - time.monotonic()
 
     def _still_to_mend(self, peer: Contact) -> list[Line]:
@@ -250,7 +279,7 @@ class Mender:
             raise ConnectionAbortedError("the line needs no socket any more")
 
     def _run(self) -> None:
-        rails, next_watch = RailWatch(self.doubted), 0.0
+        rails, next_watch = RailWatch(self.reach.doubted), 0.0
         while not self._is_closed:
             try:
                 for fd, _ in self._epoll.poll(max(0.0, next_watch - time.monotonic())):

@@ -7,16 +7,18 @@ import fcntl
 import os
 import select
 import socket
+import struct
 import sys
 import termios
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from ipaddress import ip_interface
 from typing import NamedTuple
 
 from .connection import own
 from .peer_info import Contact, Interface
+from .reach import Rail
 
 # How long a path has to itself before the next is tried beside it.
 _HEAD_START_SECONDS = 0.2
@@ -33,7 +35,7 @@ class Path(NamedTuple):
     port: int
 
     @property
-    def rail(self) -> tuple[str, str]:
+    def rail(self) -> Rail:
         """The two addresses, which all ranks of the two hosts share."""
         return self.source, self.address
 
@@ -91,13 +93,14 @@ def start_connecting(path: Path) -> socket.socket:
 
 
 def connect(
-    paths: Sequence[Path], seconds: float, check: Callable[[], None]
+    paths: Sequence[Path], seconds: float, check: Callable[[], None], worked: Collection[Rail] = ()
 ) -> tuple[socket.socket, Path]:
     """Connects along the first of `paths` that answers, and calls `check` while it waits.
 
-    If none does, it raises a refusal if there was one, since that shows that the host is up.
+    If none does, it raises ConnectionRefusedError if all refused, or one that has `worked` did.
+    Another path may always have been behind a firewall.
     """
-    untried, errors = list(paths), list[OSError]()
+    untried, errors = list(paths), dict[Path, OSError]()
     trying: dict[int, tuple[socket.socket, Path]] = {}
     poller, next_start = select.poll(), time.monotonic()
     deadline = next_start + seconds + _HEAD_START_SECONDS * (len(paths) - 1)
@@ -108,7 +111,7 @@ def connect(
                 try:
                     sock = start_connecting(path)
                 except OSError as error:
-                    errors.append(error)
+                    errors[path] = error
                     continue
                 trying[sock.fileno()] = sock, path
                 poller.register(sock, select.POLLOUT)
@@ -120,12 +123,25 @@ def connect(
                 if not (code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
                     return sock, path
                 sock.close()
-                errors.append(OSError(code, os.strerror(code)))
+                errors[path] = OSError(code, os.strerror(code))
     finally:
         for sock, _ in trying.values():
             sock.close()
-    errors += [TimeoutError("timed out")] * bool(trying or not errors)
-    raise max(errors, key=lambda error: error.errno in (errno.ECONNREFUSED, errno.EMFILE))
+
+    def weight(path: Path) -> int:
+        code = errors[path].errno
+        if code == errno.ECONNREFUSED:
+            return 1 if path.rail in worked else -1
+        return 2 * (code == errno.EMFILE)
+
+    errors = {path: errors.get(path) or TimeoutError("timed out") for path in paths}
+    raise errors[max(paths, key=weight)]
+
+
+def abort(sock: socket.socket) -> None:
+    """Closes with a reset. An orderly close would send old bytes, and look like an exit."""
+    with sock, suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def is_connected(sock: socket.socket) -> bool:
@@ -142,7 +158,9 @@ def is_stalled(sock: socket.socket) -> bool:
 
 def has_delivered(sock: socket.socket) -> bool:
     """Whether the peer's kernel has all that was written to the socket."""
-    return not int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    queued = int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    # A socket that has been reset takes no bytes, and so has none queued.
+    return not queued and is_connected(sock)
 
 
 def listens_locally(peer: Contact) -> bool:

@@ -1,8 +1,9 @@
 """Dials a peer until a line has a socket, and decides from the failures whether the peer has gone.
 
 A process that has gone leaves closed sockets, and a port that refuses. But a reset also breaks a
-socket, and a firewall also refuses, so neither proves anything at once. Meanwhile a live peer would
-have dialed this rank. Silence alone proves nothing at all: only the group's timeout ends that.
+socket, and a firewall also refuses, so neither proves anything at once. A host that has refused
+while its ranks were alive proves nothing by refusing. Silence alone proves nothing at all: only the
+group's timeout ends that.
 """
 
 from __future__ import annotations
@@ -17,13 +18,14 @@ from typing import Protocol
 from .auth import Dropped
 from .connection import Connection, Message
 from .line import Line
-from .paths import Path, connect, listens_locally
+from .paths import Path, abort, connect, listens_locally
 from .peer_info import Contact
+from .reach import Reach
 
 # A peer that refuses for this long has gone. If it closed its socket, a shorter time is enough.
-REFUSAL_SECONDS, _REFUSAL_AFTER_HANG_UP_SECONDS = 1.2, 0.1
-# This is the least time between two silent attempts, each of which takes a while too.
-_SILENCE_AFTER_HANG_UP_SECONDS = 0.6
+REFUSAL_SECONDS, _BRIEF_REFUSAL_SECONDS = 1.2, 0.1
+# So has one that closed its socket, if two silent attempts are this far apart.
+_SILENCE_SECONDS = 0.6
 # A new connection is begun this often, so that TCP's own growing pauses delay no recovery.
 _FIRST_CONNECT_SECONDS, _CONNECT_SECONDS = 0.3, 1.1
 # An answer needs the peer's GIL, so the time allowed for one doubles from the first to the last.
@@ -36,10 +38,7 @@ class Dialer(Protocol):
     """What a redial needs from the mender."""
 
     me: Contact
-    # The world ranks that the control tree has reported as dead or exited.
-    gone: set[int]
-    # The rails that failed while another to the same host worked. They are tried last.
-    doubted: set[tuple[str, str]]
+    reach: Reach
 
     def authenticate(self, connection: Connection, peer: Contact, path: Path) -> None: ...
 
@@ -63,7 +62,7 @@ class Redial:
     """One run of attempts to reach a peer, for one or several lines."""
 
     def __init__(self, dialer: Dialer, peer: Contact) -> None:
-        self._dialer, self._peer = dialer, peer
+        self._dialer, self._reach, self._peer = dialer, dialer.reach, peer
         self._forget_failures()
 
     def _forget_failures(self) -> None:
@@ -85,19 +84,20 @@ class Redial:
         start, paths, is_heard = time.monotonic(), self._in_order(line), False
         seconds = _CONNECT_SECONDS if self._failures > 3 else _FIRST_CONNECT_SECONDS
         try:
-            sock, path = connect(paths, seconds, check)
+            sock, path = connect(paths, seconds, check, self._reach.worked)
             is_heard = True
             with ExitStack() as on_error:
-                on_error.enter_context(sock)
+                on_error.callback(abort, sock)
                 connection = Connection(sock, self._answer_seconds)
                 connection.check = check
                 self._dialer.authenticate(connection, self._peer, path)
-                self._dialer.doubted.update(each.rail for each in paths[: paths.index(path)])
-                self._dialer.doubted.discard(path.rail)
+                self._reach.doubted.update(each.rail for each in paths[: paths.index(path)])
+                self._reach.doubted.discard(path.rail)
                 proposal, reply = _propose(line, connection, path, others)
                 with line.lock:
                     if "received" in reply and line.proposal == proposal and not line.has_ended:
                         on_error.pop_all()
+                        self._reach.worked.add(path.rail)
                         line.resume(sock, path, reply["received"], has_dialed=True)
                     line.proposal = max(line.proposal, reply.get("proposal", 0))
         except OSError as error:
@@ -111,25 +111,27 @@ class Redial:
 
     def has_gone(self, line: Line) -> bool:
         """Whether the failures since the line broke show that the peer has gone."""
-        peer, broken_at = self._peer, line.broken_at or -math.inf
-        if self._failures and peer.rank in self._dialer.gone:
+        peer = self._peer
+        since = max(line.broken_at or -math.inf, self._reach.mended_at.get(peer.local_name, 0))
+        if self._failures and peer.rank in self._reach.gone:
             return True
         # Before a line has opened, a live peer's rejections can also mean that the secrets differ.
         is_stranger = not line.path and isinstance(self.error, Dropped)
         if peer.network == self._dialer.me.network and not is_stranger:
             return self.error.errno != errno.EMFILE and not listens_locally(peer)
-        if self._rejected.seconds_after(broken_at) > REFUSAL_SECONDS:
+        if line.peer_hung_up and self._unheard.seconds_after(since) > _SILENCE_SECONDS:
             return True
-        return line.peer_hung_up and (
-            self._refused.seconds_after(broken_at) > _REFUSAL_AFTER_HANG_UP_SECONDS
-            or self._unheard.seconds_after(broken_at) > _SILENCE_AFTER_HANG_UP_SECONDS
+        if peer.network in self._reach.refusing:
+            return False
+        return self._rejected.seconds_after(since) > REFUSAL_SECONDS or (
+            line.peer_hung_up and self._refused.seconds_after(since) > _BRIEF_REFUSAL_SECONDS
         )
 
     def _in_order(self, line: Line) -> list[Path]:
         best = line.path if line.home is None else line.paths[line.home]
         if best and line.wants_home and line.broken_at is None:
             return [best]
-        return sorted(line.paths, key=lambda p: (p.rail in self._dialer.doubted, p != best))
+        return sorted(line.paths, key=lambda p: (p.rail in self._reach.doubted, p != best))
 
     def _note(self, error: OSError, start: float, is_heard: bool) -> None:
         self.error, self._failures = error, self._failures + 1

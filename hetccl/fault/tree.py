@@ -111,7 +111,8 @@ class Tree:
         self.ever_joined: set[int] = set()
         # Recent notices, by their JSON. They stop repeats, and bring new neighbours up to date.
         self._notices: dict[str, Message] = {}
-        self._gone = listener.mender.gone
+        self._reach = listener.mender.reach
+        self._gone = self._reach.gone
         self._probed: set[int] = set()
         self._closing = False
         self._healer: threading.Thread | None = None
@@ -122,6 +123,9 @@ class Tree:
 
     def start(self) -> None:
         self._listener.handlers["tree"] = self._adopt
+        self._reach.announce_refusing = lambda name: self.announce(
+            {"type": "refusing", "network": name}
+        )
         self._thread.start()
 
     @property
@@ -170,6 +174,8 @@ class Tree:
                 del self._notices[next(iter(self._notices))]
             if notice["type"] in ("exited", "died"):
                 self._gone.add(notice["rank"])
+            elif notice["type"] == "refusing":
+                self._reach.refusing.add(notice["network"])
             for neighbour in self._neighbours:
                 if neighbour is not origin:
                     neighbour.pass_on(notice, may_wait=origin is not None)

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 from support.harness import each_with, layout, on_doubles, run
-from support.scenarios import Suite, meet, poison, resets
+from support.scenarios import Suite, meet, poison, resets, same, values
 from support.scenarios.faults import raised_by, survivors_of
 
 from hetccl.bootstrap import redial
@@ -61,6 +61,34 @@ def killed_among_resets(rank):
 
 def test_a_death_just_after_a_reset_names_only_the_dead_rank():
     assert survivors_of(1, killed_among_resets, layout("abc", **TCP)) == [(1,), None, (1,)]
+
+
+def receiver_leaves_before_it_can_acknowledge(rank):
+    Suite().ring(50_000)
+    meet()
+    real = redial.connect
+
+    def refuse(*_):
+        raise TimeoutError
+
+    redial.connect = refuse
+    threading.Timer(0.7, setattr, (redial, "connect", real)).start()
+    meet("no dials")
+    if rank == 0:
+        pumps = [each for each in resets.own_lines() if hasattr(each._carrier, "pump")]
+        assert resets.break_connections([each for each in pumps if each._carrier.number == 1])
+    meet("reset")
+    if rank == 0:
+        dist.send(values(0, 50_000), 1)
+    else:
+        dist.recv(got := poison(50_000), 0)
+        same(got, values(0, 50_000))
+    dist.destroy_process_group()
+
+
+def test_a_rank_that_leaves_stays_until_its_acknowledgements_are_delivered():
+    ranks = layout("ab", sockets="1", **TCP)
+    run(receiver_leaves_before_it_can_acknowledge, ranks, timeout=10)
 
 
 def killed_while_the_survivor_holds_the_gil(rank):

@@ -1,5 +1,6 @@
 """Two hosts whose network flaps, loses a rail, or lets connections through only one way."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from support.namespaces import command, two_hosts
 from support.scenarios import Suite, meet, poison
 from support.scenarios.faults import raised_by, survivors_of
 
+from hetccl.bootstrap import address
 from hetccl.errors import PeerError
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("nft"), reason="needs nft")]
@@ -38,7 +40,16 @@ def firewall(*rules):
         command(f"nft add rule inet wall in {rule}")
 
 
+def enter_with_both_rails(hosts, rank):
+    hosts.enter(rank)
+    # The kernel takes up to a second to mark a new interface as running.
+    while not all(map(address._is_running, address.interfaces())):
+        time.sleep(0.05)
+
+
 def flap_at_first_use(launch, hosts):
+    enter_with_both_rails(hosts, launch.rank)
+    firewall("iif != lo iifname != rail0 meta l4proto tcp reject with tcp reset")
     hosts.init(launch, STORE)
     meet()
     if launch.rank == 0:
@@ -52,8 +63,11 @@ def flap_at_first_use(launch, hosts):
     assert time.monotonic() - start > 2
 
 
-def test_a_flap_at_a_links_first_use_only_delays_the_call(hosts):
-    run(flap_at_first_use, layout("ab"), hosts, init=False)
+@pytest.mark.parametrize("interfaces", [pytest.param("", marks=pytest.mark.exhaustive), "rail"])
+def test_a_flap_at_a_links_first_use_only_delays_the_call(hosts, interfaces):
+    # This rail always refuses, which must not be taken for a death while the other is down.
+    hosts.wire("rail1", "198.51.100.1/24", "198.51.100.2/24")
+    run(flap_at_first_use, layout("ab", socket_ifname=interfaces), hosts, init=False)
 
 
 def received(rail):
@@ -84,10 +98,7 @@ def until_all(condition, suite):
 
 
 def each_rail_fails_and_returns(launch, hosts):
-    hosts.enter(launch.rank)
-    # The kernel takes up to a second to mark a new interface as running.
-    while not all("UP" in os.popen(f"ip -br link show rail{k}").read().split() for k in (0, 1)):
-        time.sleep(0.05)
+    enter_with_both_rails(hosts, launch.rank)
     hosts.init(launch, STORE)
     suite = Suite()
     suite.all_reduce(COUNT)
@@ -126,8 +137,12 @@ def behind_a_firewall(launch, hosts, closed, action):
     suite = Suite()
     suite.everything(20_003)
     meet()
-    if launch.rank == 0:
+    if launch.rank == 1 - closed:
+        time.sleep(0.2)
         command("ss -Kt dport != :29500 sport != :29500")
+    if launch.rank == closed:
+        # Meanwhile the others' dials are refused, and this rank makes none.
+        ctypes.PyDLL(None).sleep(2)
     suite.everything(20_003)
     Suite(dist.new_group()).all_reduce(COUNT)
     meet("before the kill")
@@ -137,7 +152,14 @@ def behind_a_firewall(launch, hosts, closed, action):
     return raised_by(PeerError, "died", dist.all_reduce, poison(COUNT)).ranks
 
 
-@pytest.mark.parametrize(("closed", "action"), [(1, "drop"), (0, "reject with tcp reset")])
+@pytest.mark.parametrize(
+    ("closed", "action"),
+    [
+        (1, "reject with tcp reset"),
+        (0, "reject"),
+        pytest.param(1, "drop", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_host_that_accepts_no_connections_joins_heals_and_dies(hosts, closed, action):
     ranks = layout("abc")
     results = survivors_of(closed, behind_a_firewall, ranks, hosts, closed, action, init=False)

@@ -44,7 +44,8 @@ class Episode:
     # For each rank, its place in the crew and its settings.
     places: list[int]
     settings: list[dict[str, str]]
-    # Any pauses, resets and flaps, and then the fault that ends the episode. With none, it ends after `calls`.
+    # Any pauses, resets and flaps, and then the fault that ends the episode. With none, it ends
+    # after `calls`.
     faults: list[Fault]
     calls: int
     features: tuple[str, ...] = ()
