@@ -128,6 +128,15 @@ class Line:
         if self._mark_as_broken(peer_hung_up=False):
             self._keeper.mend(self)
 
+    def on_request(self, proposal: int, is_for_opening: bool) -> None:
+        """Dials at the peer's request, unless the line has had a socket since that was sent."""
+        with self.lock:
+            # An opener also asks while its own dial is merely slow, and that may have got through.
+            is_stale = proposal < self.proposal or (is_for_opening and self.path)
+            if is_stale or not self._mark_as_broken(peer_hung_up=False):
+                return
+        self._keeper.mend(self)
+
     def propose(self) -> tuple[int, int]:
         """Suspends the line for a dial. Returns the proposal's number, and the bytes received."""
         with self.lock:

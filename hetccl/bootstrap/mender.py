@@ -142,12 +142,8 @@ class Mender:
 
     def call_back(self, request: Message) -> None:
         """Dials for a line whose other end cannot, unless the line has had a socket since."""
-        if not (line := self._find(request)):
-            return
-        # An opener also asks while its own dial is merely slow, and that dial may have got through.
-        is_open = request["opening"] and line.path
-        if request["proposal"] >= line.proposal and not is_open:
-            line.on_break()
+        if line := self._find(request):
+            line.on_request(request["proposal"], is_for_opening=bool(request["opening"]))
 
     def watch(self, line: Line, sock: socket.socket, events: int) -> None:
         with self._lock:

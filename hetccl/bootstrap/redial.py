@@ -18,7 +18,7 @@ from typing import Protocol
 from .auth import Dropped
 from .connection import Connection, Message
 from .line import Line
-from .paths import Path, abort, connect, listens_locally
+from .paths import Path, abort, connect, is_stalled, listens_locally
 from .peer_info import Contact
 from .reach import Reach
 
@@ -153,6 +153,15 @@ def _propose(
         proposal, received = line.propose()
         if line.path and line.broken_at is None:
             line.broken_at = time.monotonic()
+    # A peer that is only slow would accept the proposal after this end had given its socket up.
+    check, connection.timeout = connection.check, _LAST_ANSWER_SECONDS
+
+    def check_path_too() -> None:
+        check()
+        if len(line.paths) > 1 and is_stalled(connection.plain_socket):
+            raise TimeoutError("timed out")
+
+    connection.check = check_path_too
     connection.send(
         to="line", token=line.token, proposal=proposal, received=received, opening=line.opening,
         path=line.paths.index(path), others=[each.token for each in others[:_MOST_ASKED_ABOUT]],

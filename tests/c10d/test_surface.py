@@ -163,10 +163,10 @@ def test_one_domain_honours_its_options_and_shows_its_backend(kind):
 
 
 def of_another_version(launch):
-    from hetccl.comm import startup
+    from hetccl.bootstrap import listener
 
     if launch.rank:
-        startup.VERSION = "9.9"
+        listener.VERSION = "9.9"
     launch.init()
 
 
