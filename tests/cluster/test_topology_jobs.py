@@ -120,7 +120,7 @@ def by_each_route(rank, routes):
     [
         ("tcp", "cpu", ["halving"]),
         pytest.param("tcp", "cpu", ROUTES, marks=pytest.mark.slow),
-        pytest.param("auto", "cuda:0", ROUTES, marks=pytest.mark.slow),
+        pytest.param("auto", "cuda:0", ROUTES, marks=pytest.mark.exhaustive),
     ],
 )
 def test_every_route_gives_the_right_values(transport, devices, routes):

@@ -72,7 +72,7 @@ def with_few_border_ranks(launch):
     return scenarios.every_collective(launch.rank, counts=(1, 20_003))
 
 
-@pytest.mark.parametrize("library", ["builtin", pytest.param("gloo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("library", ["builtin", pytest.param("gloo", marks=pytest.mark.exhaustive)])
 def test_few_border_ranks_of_unequal_weight(library):
     ranks = each_with(layout("aaabb", library=library), SMALL_BUFFERS)
     results = run(with_few_border_ranks, ranks, init=False)

@@ -20,9 +20,10 @@ from support.harness import (
 @pytest.mark.parametrize(
     ("domains", "devices", "transport", "staged"),
     [
-        pytest.param("ab", "cuda:0 cuda:0", "auto", False, marks=pytest.mark.slow),
-        ("aab", "cuda:0 cuda:0 cuda:0", "auto", False),
-        pytest.param("abc", "cuda:0 cuda:0 cuda:0", "tcp", True, marks=pytest.mark.slow),
+        pytest.param("ab", "cuda:0 cuda:0", "auto", False, marks=pytest.mark.exhaustive),
+        pytest.param("aab", "cuda:0 cuda:0 cuda:0", "auto", False, marks=pytest.mark.slow),
+        pytest.param("abc", "cuda:0 cuda:0 cuda:0", "tcp", True, marks=pytest.mark.exhaustive),
+        pytest.param("ab", "cuda:0 cuda:0", "tcp", True, marks=pytest.mark.slow),
         ("abb", "cuda:0 cpu cpu", "auto", True),
     ],
 )

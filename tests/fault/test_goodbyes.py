@@ -5,6 +5,8 @@ import time
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import pytest
+
 from hetccl.bootstrap.connection import MAX_MESSAGE_BYTES, encode
 from hetccl.bootstrap.listener import Listener
 from hetccl.fault import goodbyes, tree
@@ -27,6 +29,7 @@ def test_packing_loses_nothing_and_keeps_an_exit_after_the_leaving():
     assert len(messages) < 10 and all(len(encode(each)) < MAX_MESSAGE_BYTES for each in messages)
 
 
+@pytest.mark.slow
 def test_every_rank_hears_every_goodbye_in_far_fewer_messages_than_pairs(monkeypatch):
     size, sent, send = 64, [], tree._Neighbour.send
     # Long enough that a slow machine makes no more rounds than a quick one.

@@ -114,11 +114,13 @@ def kv_beside_collectives(rank, folder):
             assert caches.accept_all(connector) == [200, 200]
 
 
+@pytest.mark.exhaustive
 def test_kv_on_a_bulk_class(tmp_path):
     ranks = ranks_of("ab", ib_bulk_sl="2", ib_bulk_tc="32", host_memory="16M")
     run(kv_beside_collectives, ranks, tmp_path, **PATIENCE)
 
 
+@pytest.mark.exhaustive
 def test_ddp_with_a_forked_dataloader():
     # Importing it in each rank would take minutes.
     import torch._dynamo  # noqa: F401
@@ -146,6 +148,7 @@ def test_two_rails_that_nothing_joins(second_nic, monkeypatch):
     plans.assert_on_rails(run(plans.on_hosts_of, ranks, 2, *scenario, init=False, **PATIENCE))
 
 
+@pytest.mark.exhaustive
 def test_a_link_stripes_over_four_queue_pairs_of_one_nic():
     def path(rank):
         Suite().broadcast(1 << 19, root=0)
@@ -156,6 +159,7 @@ def test_a_link_stripes_over_four_queue_pairs_of_one_nic():
         assert details.endswith("on 4 queue pairs")
 
 
+@pytest.mark.exhaustive
 def test_ipv6(second_nic):
     shell("ip address delete 198.51.100.1/24 dev roce1")
 

@@ -34,7 +34,7 @@ def on_two_hosts(launch, hosts, master):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["IPv4", "IPv6"])
+@pytest.mark.parametrize("version", [pytest.param("IPv4", marks=pytest.mark.exhaustive), "IPv6"])
 def test_ranks_find_their_libraries_and_links_with_no_setting(version):
     addresses = {"IPv4": f"{FIRST}/24 192.0.2.2/24", "IPv6": "2001:db8::1/64 2001:db8::2/64"}
     with two_hosts() as hosts:
@@ -72,6 +72,7 @@ def refused_at_start_up(launch, hosts, kind, words):
 @pytest.mark.parametrize(
     "addresses", ["203.0.113.1/32 198.51.100.2/32", "172.17.0.1/16 172.17.0.1/16"]
 )
+@pytest.mark.slow
 def test_an_interface_that_does_not_join_the_hosts_is_named(hosts, addresses):
     hosts.wire("docker0", *addresses.split())
     words = f"cannot reach rank 0 .* at {addresses.partition('/')[0]} .* HETCCL_SOCKET_IFNAME"

@@ -315,6 +315,7 @@ def python(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark():
     flags = "--layout 1+2 --trace 32k --agents 3 --turns 2 --storage 1G --compute 5 --trials 1"
     printed = python("-m", "hetccl", "bench", "kv", *flags.split())

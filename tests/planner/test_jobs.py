@@ -37,7 +37,7 @@ def test_two_vendors_in_racks(tmp_path):
     ("domains", "vendors", "reduce"),
     [
         ("aaaabbbb", None, "auto"),
-        ("aaaaaaaabbbb", ("cuda", "rocm"), "auto"),
+        pytest.param("aaaaaaaabbbb", ("cuda", "rocm"), "auto", marks=pytest.mark.exhaustive),
         ("aaaabbbb", ("cuda", "rocm"), "border"),
     ],
 )

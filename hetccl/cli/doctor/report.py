@@ -48,7 +48,7 @@ def _failure(job: Job) -> list[str]:
 def _late_ranks(job: Job) -> list[str]:
     if not (habits := late_ranks(job)):
         return []
-    lines = [f"Habitually late: {some(job.name(habit.rank) for habit in habits)}"]
+    lines = [f"Habitually late: {some(map(job.name, sorted(habit.rank for habit in habits)))}"]
     for habit in habits[:MOST_NAMED]:
         cost = f"which took {habit.share:.0%} of the time"
         lines.append(f"  rank {habit.rank} was {habit} of {job.describe(habit.group)}, {cost}")
