@@ -51,7 +51,7 @@ class Mender:
         on_open: Callable[[LineSocket, Message], None],
     ) -> None:
         """`on_open` gets each line that a peer opens, with its hello. It must not block."""
-        self.me, self._authenticate, self._on_open = me, authenticate, on_open
+        self.me, self.authenticate, self._on_open = me, authenticate, on_open
         self.repairs, self.reach = Repairs(), Reach()
         # Passes a request to a peer's `call_back`, by some other way than a dial.
         self.ask_to_call_back: Callable[[Contact, Message], None] = lambda peer, request: None
@@ -72,9 +72,6 @@ class Mender:
 
     def start(self) -> None:
         self._thread.start()
-
-    def authenticate(self, connection: Connection, peer: Contact, path: Path) -> None:
-        self._authenticate(connection, peer, path)
 
     def open(
         self, peer: Contact, rail: int | None, timeout: float, check: Callable[[], None],

@@ -39,8 +39,7 @@ class Dialer(Protocol):
 
     me: Contact
     reach: Reach
-
-    def authenticate(self, connection: Connection, peer: Contact, path: Path) -> None: ...
+    authenticate: Callable[[Connection, Contact, Path], None]
 
 
 class _Streak:

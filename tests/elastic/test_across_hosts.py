@@ -27,8 +27,7 @@ STORE = "192.0.2.1"
 
 @pytest.fixture
 def hosts():
-    with two_hosts() as made:
-        made.wire("wire0", f"{STORE}/24", "192.0.2.2/24")
+    with two_hosts("wire0") as made:
         yield made
 
 

@@ -23,8 +23,7 @@ FIRST = "192.0.2.1"
 
 @pytest.fixture
 def hosts():
-    with two_hosts() as made:
-        made.wire("wire", f"{FIRST}/24", "192.0.2.2/24")
+    with two_hosts("wire") as made:
         yield made
 
 

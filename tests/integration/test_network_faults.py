@@ -16,7 +16,6 @@ from support.namespaces import command, two_hosts
 from support.scenarios import Suite, meet, poison
 from support.scenarios.faults import raised_by, survivors_of
 
-from hetccl.bootstrap import address
 from hetccl.errors import PeerError
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("nft"), reason="needs nft")]
@@ -26,8 +25,7 @@ STORE, COUNT = "192.0.2.1", 1_000_003
 
 @pytest.fixture
 def hosts():
-    with two_hosts() as made:
-        made.wire("rail0", f"{STORE}/24", "192.0.2.2/24")
+    with two_hosts("rail0") as made:
         yield made
 
 
@@ -40,15 +38,8 @@ def firewall(*rules):
         command(f"nft add rule inet wall in {rule}")
 
 
-def enter_with_both_rails(hosts, rank):
-    hosts.enter(rank)
-    # The kernel takes up to a second to mark a new interface as running.
-    while not all(map(address._is_running, address.interfaces())):
-        time.sleep(0.05)
-
-
 def flap_at_first_use(launch, hosts):
-    enter_with_both_rails(hosts, launch.rank)
+    hosts.enter_once_running(launch.rank)
     firewall("iif != lo iifname != rail0 meta l4proto tcp reject with tcp reset")
     hosts.init(launch, STORE)
     meet()
@@ -98,7 +89,7 @@ def until_all(condition, suite):
 
 
 def each_rail_fails_and_returns(launch, hosts):
-    enter_with_both_rails(hosts, launch.rank)
+    hosts.enter_once_running(launch.rank)
     hosts.init(launch, STORE)
     suite = Suite()
     suite.all_reduce(COUNT)

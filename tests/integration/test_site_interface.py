@@ -3,7 +3,6 @@
 import logging
 import re
 import subprocess
-import time
 
 import pytest
 import torch.distributed as dist
@@ -21,20 +20,12 @@ STORE = "192.0.2.1"
 
 @pytest.fixture
 def hosts():
-    with two_hosts() as made:
-        made.wire("eth0", f"{STORE}/24", "192.0.2.2/24")
+    with two_hosts("eth0") as made:
         yield made
 
 
-def enter_once_running(hosts, rank):
-    """The kernel takes up to a second to mark a new interface as running."""
-    hosts.enter(rank)
-    while not all(map(address._is_running, address.interfaces())):
-        time.sleep(0.05)
-
-
 def choices(launch, hosts, lists):
-    enter_once_running(hosts, 0)
+    hosts.enter_once_running(0)
     command("ip link set ib2 down")
 
     def choose(listed):
@@ -67,7 +58,7 @@ def networks_used(launch, hosts, master=STORE):
     warnings, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("hetccl").addHandler(handler)
-    enter_once_running(hosts, launch.rank)
+    hosts.enter_once_running(launch.rank)
     hosts.init(launch, master)
     Suite().all_reduce(300_000)
     table = subprocess.check_output(["ss", "-HtniO"], text=True)

@@ -4,11 +4,14 @@ import contextlib
 import ctypes
 import socket
 import subprocess
+import time
 from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
 from network import command, network
+
+from hetccl.bootstrap import address
 
 NEW_MOUNTS, NEW_HOSTNAME, NEW_IPC, NEW_NETWORK = 0x20000, 0x4000000, 0x8000000, 0x40000000
 _libc = ctypes.CDLL(None)
@@ -27,6 +30,12 @@ class Hosts:
         with open(f"/run/netns/{self.names[rank % 2]}") as namespace:
             assert _libc.setns(namespace.fileno(), NEW_NETWORK) == 0
 
+    def enter_once_running(self, rank):
+        """The kernel takes up to a second to mark a new interface as running."""
+        self.enter(rank)
+        while not all(map(address._is_running, address.interfaces())):
+            time.sleep(0.05)
+
     def init(self, launch, master):
         self.enter(launch.rank)
         dist.init_process_group(
@@ -36,13 +45,17 @@ class Hosts:
 
 
 @contextlib.contextmanager
-def two_hosts():
+def two_hosts(interface=None):
+    """With an `interface`, a wire of that name joins them, at 192.0.2.1 and 192.0.2.2."""
     with contextlib.ExitStack() as held:
         try:
             made = held.enter_context(network(2))
         except (OSError, subprocess.CalledProcessError):
             pytest.skip("needs iproute2, and root to make network namespaces")
-        yield Hosts(made)
+        hosts = Hosts(made)
+        if interface:
+            hosts.wire(interface, "192.0.2.1/24", "192.0.2.2/24")
+        yield hosts
 
 
 def contain(hostname, hosts_file=None):
