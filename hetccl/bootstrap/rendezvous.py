@@ -142,6 +142,8 @@ class Rendezvous:
                 with suppress(DistNetworkError):
                     # Keep the first refusal, since a later one is most likely its effect.
                     first = json.loads(self._store.compare_set("all", "", refusal))
+                    if isinstance(first, dict) and first["error"] == ValueError.__name__:
+                        self._let_all_read_the_refusal()
                     is_own = first == json.loads(refusal) and not isinstance(error, OSError)
                     if isinstance(first, dict) and isinstance(error, Exception) and not is_own:
                         raise refused(first) from error
@@ -161,6 +163,16 @@ class Rendezvous:
         """
         self._wait([key])
         return json.loads(self._store.get(key))
+
+    def _let_all_read_the_refusal(self) -> None:
+        """Holds back a rank that serves the store, which may close when the rank raises."""
+        if not isinstance(without_prefixes(self._store), PeerStore):
+            return
+        with suppress(DistNetworkError):
+            self._store.set(f"refused/{self._rank}", "")
+        if self._rank == self._ranks[0]:
+            keys = [f"refused/{rank}" for rank in self._ranks]
+            self._come_within(keys, min(self._timeout, _EXPLANATION_SECONDS))
 
     def _gather(self, prepare: Callable[[], Any]) -> list[Any]:
         self._store.set(str(self._rank), json.dumps(prepare()))
