@@ -1,0 +1,210 @@
+"""Carries out plans: in the core for a cache on the CPU, and on a stream for one on a device."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ... import _core
+from ...common.log import warn_once
+from ...device.compiler import Kernel
+from ...device.contract import DeviceBackend, Event
+from ...device.memory import HostMemory, Place
+from ...errors import HetcclError
+from .plans import Plan, aligned
+from .torch_copy import copy_with_torch
+from .transfers import Blocks
+
+THREADS = 256
+SOURCES = [Path(__file__).with_name(name) for name in ("items.cu", "kernel.cu")]
+OPTIONS = "-std=c++17", f"-DTHREADS={THREADS}"
+KERNEL = "copy_pages"
+# The device memory through which KV passes on its way to or from the host.
+_SCRATCH_BYTES = 16 << 20
+_COPY = struct.Struct("13q")
+# A process compiles the kernel once for each device. None records that the device cannot run it.
+_kernels: dict[torch.device, Kernel | None] = {}
+
+
+class Table(NamedTuple):
+    """An array of int64 that copies can read, for as long as this object lives."""
+
+    address: int
+    array: Blocks
+    on_device: Tensor | None = None
+
+
+class HostCopier:
+    """Copies on the calling thread, without the GIL. Only the endpoint's thread may use it."""
+
+    def __init__(self) -> None:
+        self._tables = WeakKeyDictionary[Plan, Table]()
+        self._waiting: deque[tuple[Event | None, Callable[[], None]]] = deque()
+
+    def running(self) -> AbstractContextManager[object]:
+        """Prepares the calling thread to copy, for the length of the `with` block."""
+        return nullcontext()
+
+    def pinned(self, memory: HostMemory) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def callers_event(self) -> Event | None:
+        """Records an event on the current stream. Any thread may call this."""
+        return None
+
+    def table(self, array: Blocks) -> Table:
+        return Table(array.ctypes.data, array)
+
+    def gather(self, plan: Plan, blocks: Table, tokens: range, span: range, to: Place) -> None:
+        """Copies the wire's bytes `span` from a cache's blocks."""
+        self._run(self._words(plan, blocks, None, tokens, span, to.address))
+
+    def scatter(self, plan: Plan, blocks: Table, tokens: range, span: range, at: Place) -> None:
+        """Copies the wire's bytes `span` into a cache's blocks."""
+        self._run(self._words(plan, None, blocks, tokens, span, at.address))
+
+    def read(
+        self, plan: Plan, source: Table, target: Table, tokens: range, span: range, pid: int
+    ) -> None:
+        """Copies straight from a peer's cache. On the CPU, `pid` is the peer's process."""
+        self._run(self._words(plan, source, target, tokens, span, 0), pid)
+
+    def copy(self, target: Place, source: Place, nbytes: int) -> None:
+        ctypes.memmove(target.address, source.address, nbytes)
+
+    def after(self, then: Callable[[], None]) -> None:
+        """Has `advance` call `then`, once all the copies so far have completed."""
+        self._waiting.append((self._own_event(), then))
+
+    def advance(self) -> bool:
+        """Makes the calls that are due, in order. Returns whether there were any."""
+        waiting, has_called = self._waiting, False
+        while waiting and not (waiting[0][0] and not waiting[0][0].query()):
+            waiting.popleft()[1]()
+            has_called = True
+        return has_called
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting)
+
+    def _own_event(self) -> Event | None:
+        return None
+
+    def _run(self, words: tuple[int, ...], pid: int = 0) -> None:
+        _core.pages_copy(_COPY.pack(*words), pid)
+
+    def _words(
+        self,
+        plan: Plan,
+        source: Table | None,
+        target: Table | None,
+        tokens: range,
+        span: range,
+        dense: int,
+    ) -> tuple[int, ...]:
+        """The fields of the `Copy` of items.cu."""
+        if plan not in self._tables:
+            self._tables[plan] = self.table(plan.table)
+        return (
+            self._tables[plan].address, len(plan.pairs),
+            source.address if source else 0, plan.source_tokens,
+            target.address if target else 0, plan.target_tokens,
+            dense, span.start, plan.wire.cell_tokens, tokens.start, tokens.stop,
+            plan.item_at(span.start), plan.item_at(span.stop),
+        )  # fmt: skip
+
+
+class DeviceCopier(HostCopier):
+    """Queues copies on a stream of its own, which never waits for any other work.
+
+    The tensors that it allocates belong to that stream, so they may be freed while still in use.
+    """
+
+    def __init__(self, backend: DeviceBackend, resources: ExitStack) -> None:
+        super().__init__()
+        self._backend, self._scratch = backend, torch.empty(0, device="cpu")
+        self._stream = resources.enter_context(backend.copying_stream())
+        self.kernel = _kernel_of(backend)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._backend.enter_thread()
+        with self._stream.current(), torch.inference_mode():
+            try:
+                yield
+            finally:
+                self._stream.synchronize()
+
+    def pinned(self, memory: HostMemory) -> AbstractContextManager[object]:
+        return self._backend.pinned(memory)
+
+    def callers_event(self) -> Event:
+        return self._backend.record_event()
+
+    def table(self, array: Blocks) -> Table:
+        on_device = torch.from_numpy(array).to(self._backend.device, non_blocking=True)
+        return Table(on_device.data_ptr(), array, on_device)
+
+    def gather(self, plan: Plan, blocks: Table, tokens: range, span: range, to: Place) -> None:
+        if self.kernel and to.base is not None:
+            return super().gather(plan, blocks, tokens, span, to)
+        for part, scratch in self._parts(plan, span):
+            self._on_scratch(plan, blocks, tokens, part, gathers=True)
+            self.copy(to.plus(part.start - span.start), scratch, len(part))
+
+    def scatter(self, plan: Plan, blocks: Table, tokens: range, span: range, at: Place) -> None:
+        if self.kernel and at.base is not None:
+            return super().scatter(plan, blocks, tokens, span, at)
+        for part, scratch in self._parts(plan, span):
+            self.copy(scratch, at.plus(part.start - span.start), len(part))
+            self._on_scratch(plan, blocks, tokens, part, gathers=False)
+
+    def copy(self, target: Place, source: Place, nbytes: int) -> None:
+        self._stream.copy(target, source, nbytes)
+
+    def _own_event(self) -> Event:
+        return self._stream.record_event()
+
+    def _run(self, words: tuple[int, ...], pid: int = 0) -> None:
+        assert self.kernel
+        self.kernel(words[-1] - words[-2], THREADS, words)
+
+    def _parts(self, plan: Plan, span: range) -> Iterator[tuple[range, Place]]:
+        """Divides a span for the scratch. A copy engine crosses PCIe better than a kernel does."""
+        nbytes = aligned(max(min(_SCRATCH_BYTES, len(span)), plan.wire.largest_piece))
+        if self._scratch.numel() < nbytes:
+            self._scratch = torch.empty(nbytes, dtype=torch.uint8, device=self._backend.device)
+        for part in plan.wire.parts(span, nbytes):
+            yield part, Place(self._scratch.data_ptr(), self._scratch)
+
+    def _on_scratch(
+        self, plan: Plan, blocks: Table, tokens: range, span: range, gathers: bool
+    ) -> None:
+        if self.kernel:
+            ends = (blocks, None) if gathers else (None, blocks)
+            self._run(self._words(plan, *ends, tokens, span, self._scratch.data_ptr()))
+        else:
+            assert blocks.on_device is not None
+            copy_with_torch(plan, blocks.on_device, tokens, span, self._scratch, gathers)
+
+
+def _kernel_of(backend: DeviceBackend) -> Kernel | None:
+    if backend.device not in _kernels:
+        _kernels[backend.device] = None
+        try:
+            if compiler := backend.compiler():
+                source = b"".join(path.read_bytes() for path in SOURCES)
+                _kernels[backend.device] = compiler.load(source, OPTIONS)(KERNEL)
+        except HetcclError as error:
+            warn_once(f"hetccl.kv uses torch's slower kernels, as its own cannot be built: {error}")
+    return _kernels[backend.device]

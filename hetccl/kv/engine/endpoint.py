@@ -1,0 +1,264 @@
+"""The entry point of the transfer engine. Its methods run on the caller's thread."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...common import exiting
+from ...common.log import show_info
+from ...common.settings import Settings
+from ...common.torch_internals import never_traced
+from ...common.worker import Worker
+from ...device import registry
+from ...device.contract import DeviceBackend
+from ...errors import HetcclError
+from ...link import selection
+from ...link.budget import Bytes, budget
+from ..storage import BlockStore
+from .copiers import DeviceCopier, HostCopier
+from .fetching import Fetches
+from .geometry import Geometry, Layer
+from .handshake import Greeter
+from .leases import Leases
+from .loading import Loads
+from .loop import Loop
+from .receiver import Receivers
+from .saving import Saves
+from .sender import Senders
+from .staging import Staging, StoredForm
+from .store_reads import StoreReads
+from .transfers import CANCELLED, Fetch, Load, Offer, Result, Save, Task, Transfer, cells_of
+
+_LONGEST_NAME = 1000
+_COUNTS = "bytes_sent", "bytes_received", "bytes_read_in_place", "host_staged_bytes"
+
+
+@never_traced
+class Endpoint:
+    """Moves KV between one worker's paged cache, other workers' caches, and a store.
+
+    `shard` and `stage` are the worker's rank and size in tensor and in pipeline parallelism, and
+    `layers` are the model's from `first_layer` on. Peers must have the same `model` and `secret`.
+    A transfer fails once it has made no progress for `timeout`.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        *,
+        model: str,
+        shard: tuple[int, int] = (0, 1),
+        stage: tuple[int, int] = (0, 1),
+        first_layer: int = 0,
+        store: BlockStore | None = None,
+        secret: str | None = None,
+        timeout: timedelta = timedelta(seconds=30),
+    ) -> None:
+        self._geometry = geometry = Geometry.of(layers, model, shard, stage, first_layer)
+        self._form = StoredForm(store, geometry, shard) if store else None
+        settings = Settings.from_environment(selection.transport_settings())
+        if not (secret or settings.secret):
+            raise ValueError("an endpoint needs a secret that its peers share; set HETCCL_SECRET")
+        if not isinstance(timeout, timedelta) or timeout <= timedelta():
+            raise ValueError(f"timeout={timeout!r} is not a positive datetime.timedelta")
+        if settings.debug:
+            show_info()
+        self.device, seconds = layers[0].keys.device, timeout.total_seconds()
+        vendor, backend = registry.open_backend(settings.device, 0, self.device)
+        if any(
+            plane.tensor is not None and backend.is_opaque(plane.tensor)
+            for plane in geometry.planes
+        ):
+            raise ValueError(
+                "the cache is in the vendor's own format, which its strides do not show"
+            )
+        budget.limit = Bytes(settings.device_memory, settings.host_memory)
+        self._pid, self._tasks, self._offered = os.getpid(), dict[Transfer, Task](), set[str]()
+        with ExitStack() as held:
+            greeter = Greeter(vendor, backend, settings, geometry, secret or "", seconds)
+            held.callback(greeter.close)
+            copier = HostCopier()
+            if isinstance(backend, DeviceBackend):
+                copier = DeviceCopier(backend, held)
+                greeter.can_read = bool(copier.kernel)
+            self.address = greeter.address
+            self._loop = Loop(copier, geometry.block_tokens, seconds, greeter.name)
+            self._assemble(greeter, held)
+            self._loop.start()
+            held.callback(self._loop.stop, f"{greeter.name} was closed")
+            # Close before the interpreter exits, which would stop the threads in mid-work.
+            exiting.at_the_end.append(self.close)
+            held.callback(exiting.cancel, self.close)
+            exiting.watch()
+            self._resources = held.pop_all()
+
+    def submit(self, transfers: Iterable[Transfer]) -> None:
+        """Starts transfers, after the work that is now on the caller's stream.
+
+        If any of them is not valid, this raises ValueError and starts none.
+        """
+        self._check()
+        tasks = list(map(self._task_of, transfers))
+        names = [task.transfer.name for task in tasks if isinstance(task.transfer, Offer)]
+        if len(set(names) - self._offered) < len(names):
+            raise ValueError(
+                f"one of the names {names} is already offered; poll for its result first"
+            )
+        batch = {task.transfer: task for task in tasks}
+        if len(batch) < len(tasks) or not self._tasks.keys().isdisjoint(batch):
+            raise ValueError("a transfer was submitted again before its result had been polled")
+        if tasks:
+            event = self._loop.copier.callers_event()
+            self._tasks.update(batch)
+            self._offered.update(names)
+            self._loop.post(partial(self._loop.when_reached, event, partial(self._start, tasks)))
+
+    def poll(self, timeout: timedelta | None = None) -> list[Result]:
+        """Returns the results that have come since the last call. Each transfer has exactly one.
+
+        With a `timeout`, it waits up to that long for the first.
+        """
+        self._check()
+        with (loop := self._loop).changed:
+            if timeout:
+                loop.changed.wait_for(lambda: loop.results or loop.stopped, timeout.total_seconds())
+            results, loop.results = loop.results, []
+        for transfer, *_ in results:
+            del self._tasks[transfer]
+            if isinstance(transfer, Offer):
+                self._offered.remove(transfer.name)
+        return results
+
+    def cancel(self, *transfers: Transfer) -> None:
+        """Ends transfers early. It does nothing for one whose result has come.
+
+        The blocks of an offer or a save may be overwritten as soon as this returns. Those of a
+        fetch or a load may still be written to until its result has been polled.
+        """
+        self._check()
+        for task in filter(None, map(self._tasks.get, transfers)):
+            task.is_cancelled = True
+            self._loop.post(partial(_abort_if_cancelled, task))
+
+    def stats(self) -> dict[str, Any]:
+        """Counts this endpoint's transfers, peers and bytes, and the tokens in its read queue."""
+        sessions = [*self._receivers.copy().values(), *self._senders.copy()]
+        peers = [each.peer for each in sessions if each.peer and not each.error]
+        return {
+            "transfers": len(self._tasks),
+            "read_queue": self._reads.queued_tokens if self._reads else 0,
+            "peers": len({peer.name for peer in peers}),
+            "links": {peer.name: link.transport for peer in peers if (link := peer.link)},
+            **{name: self._loop.counts[name] for name in _COUNTS},
+        }
+
+    def close(self) -> None:
+        """Abandons all transfers. When it returns, no copy touches the cache any more."""
+        if os.getpid() == self._pid:
+            self._resources.close()
+
+    def __enter__(self) -> Endpoint:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _assemble(self, greeter: Greeter, held: ExitStack) -> None:
+        """Makes the loop's parts. `held` gets what must be closed after the loop has stopped."""
+        loop, geometry, form = self._loop, self._geometry, self._form
+
+        def worker(name: str) -> Worker:
+            held.callback((made := Worker(f"kv-{name}", greeter.enter_thread)).close, loop.timeout)
+            return made
+
+        closer, leases = worker("close"), Leases(loop)
+        self._reads = StoreReads(loop, form.store, worker("read")) if form else None
+        self._receivers = Receivers(loop, closer, greeter)
+        self._senders = Senders(loop, closer, geometry, leases, self._reads)
+        fetches = Fetches(loop, geometry, self._receivers)
+        self._starters: dict[type, Callable[[Task], None]] = {
+            Offer: leases.start,
+            Fetch: fetches.start,
+        }
+        loop.parts += fetches, self._receivers, leases, self._senders
+        if form and self._reads:
+            greeter.stored_piece_bytes = form.wire.largest_piece
+            inward, outward = Staging(form, loop.copier), Staging(form, loop.copier)
+            held.callback(inward.close)
+            held.callback(outward.close)
+            gather, scatter = form.plans()
+            loads = Loads(loop, self._reads, inward, scatter, self._receivers, geometry.worker)
+            saves = Saves(loop, outward, gather, worker("write"))
+            self._starters |= {Load: loads.start, Save: saves.start}
+            loop.parts += self._reads, loads, saves
+        greeter.open(lambda peer: loop.post(partial(self._senders.add, peer)))
+
+    def _start(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._starters[type(task.transfer)](task)
+            _abort_if_cancelled(task)
+
+    def _task_of(self, transfer: Transfer) -> Task:
+        if type(transfer) not in self._starters:
+            has_kind = isinstance(transfer, Load | Save)
+            raise ValueError(f"{transfer!r} {'needs a store' if has_kind else 'is not a transfer'}")
+        name, tokens = transfer.name, transfer.tokens
+        if not isinstance(name, str) or len(name) > _LONGEST_NAME:
+            raise ValueError(f"{transfer!r} needs a name of at most {_LONGEST_NAME} characters")
+        if not (
+            isinstance(tokens, range) and tokens.step == 1 and 0 <= tokens.start <= tokens.stop
+        ):
+            raise ValueError(f"{transfer!r} needs a range of tokens that goes up by 1")
+        keys, addresses = (), ()
+        if isinstance(transfer, Load | Save) and self._form:
+            size = self._form.wire.cell_tokens
+            if isinstance(transfer, Save) and tokens:
+                tokens = range(tokens.start // size * size, tokens.stop // size * size)
+            keys = _listed(transfer, transfer.keys)
+            if len(keys) < (needed := cells_of(tokens, size).stop):
+                raise ValueError(f"{transfer!r} has {len(keys)} keys, and needs the first {needed}")
+        if isinstance(transfer, Fetch | Load):
+            addresses = _listed(
+                transfer, transfer.sources if isinstance(transfer, Fetch) else transfer.via
+            )
+            if not all(isinstance(each, str) for each in addresses):
+                raise ValueError(f"{transfer!r} has an address that is not text")
+        if isinstance(transfer, Offer) and not isinstance(transfer.lease, timedelta):
+            raise ValueError(f"{transfer!r} needs a datetime.timedelta for its lease")
+        return Task(transfer, self._checked_blocks(transfer, tokens), keys, addresses)
+
+    def _checked_blocks(self, transfer: Transfer, tokens: range) -> np.ndarray[Any, Any]:
+        cells, count = cells_of(tokens, self._geometry.block_tokens), self._geometry.blocks
+        blocks = np.array(transfer.blocks[: cells.stop])
+        if not cells:
+            return np.zeros(1, np.int64)
+        if blocks.shape != (cells.stop,) or blocks.dtype.kind not in "iu":
+            raise ValueError(f"{transfer!r} needs the numbers of its first {cells.stop} blocks")
+        used = blocks[cells.start :]
+        if used.min() < 0 or used.max() >= count:
+            raise ValueError(f"{transfer!r} names a block that is not among the cache's {count}")
+        return blocks.astype(np.int64, copy=False)
+
+    def _check(self) -> None:
+        if os.getpid() != self._pid:
+            raise ValueError("a forked child cannot use its parent's KV endpoint")
+        if stopped := self._loop.stopped:
+            raise (HetcclError if self._loop.crash else ValueError)(stopped) from self._loop.crash
+
+
+def _listed(transfer: Transfer, given: Sequence[Any]) -> tuple[Any, ...]:
+    if isinstance(given, str | bytes):
+        raise ValueError(f"{transfer!r} has one key or address in place of a list of them")
+    return tuple(given)
+
+
+def _abort_if_cancelled(task: Task) -> None:
+    if task.is_cancelled and task.abort:
+        task.abort(CANCELLED)

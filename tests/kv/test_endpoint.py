@@ -1,0 +1,306 @@
+"""Offers and fetches between CPU endpoints, all in the test's process."""
+
+import json
+import re
+import threading
+import time
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+import torch
+from support.scenarios import paged
+from support.scenarios.paged import TOKENS, WIDE_MODEL, Form, carry_out, results_of, succeed
+
+from hetccl import kv
+from hetccl.kv.engine.copiers import HostCopier
+
+ALL, WIDE = range(TOKENS), Form(model=WIDE_MODEL)
+FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+BRIEF = timedelta(seconds=0.3)
+slow = pytest.mark.slow
+
+
+def offer(cache, request=0, tokens=ALL, **options):
+    return kv.Offer(str(request), cache.blocks(request), tokens, **options)
+
+
+def fetch(cache, sources, request=0, tokens=ALL):
+    return kv.Fetch(str(request), cache.blocks(request), tokens, [each.address for each in sources])
+
+
+def workers(form, shards=1, stages=1):
+    places = [(rank, stage) for stage in range(stages) for rank in range(shards)]
+    return [replace(form, shard=(rank, shards), stage=(stage, stages)) for rank, stage in places]
+
+
+def hand_over(start, senders, receivers):
+    """Has one server fetch four requests from another. Returns the stats of the fetching one."""
+    holders = [start(form, 0, 1, 2, 3) for form in senders]
+    sources, readers = [endpoint for _, endpoint in holders], list(map(start, receivers))
+    offers = [[offer(cache, n) for n in range(4)] for cache, _ in holders]
+    for source, own in zip(sources, offers, strict=True):
+        source.submit(own)
+    for cache, endpoint in readers:
+        requests = list(enumerate(paged.RANGES))
+        succeed(carry_out(endpoint, *(fetch(cache, sources, *each) for each in requests)))
+        for request in requests:
+            cache.expect(*request)
+        cache.check()
+    for (cache, source), own in zip(holders, offers, strict=True):
+        succeed(results_of(source, *own))
+        cache.check()
+    return [endpoint.stats() for _, endpoint in readers]
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver"),
+    [
+        (Form("transposed", 32, torch.float32), Form("bth", 12, FN, is_scaled=True)),
+        pytest.param(Form(), Form(), marks=slow),
+        pytest.param(Form("hbt", 7), Form("apart", 48), marks=slow),
+        pytest.param(Form("transposed"), Form("transposed", 32), marks=slow),
+        pytest.param(Form("apart", 1), Form("transposed", 64), marks=slow),
+        pytest.param(Form(dtype=FN, is_scaled=True), Form(dtype=FNUZ), marks=slow),
+        pytest.param(Form(dtype=torch.int64), Form("bth", dtype=torch.int64), marks=slow),
+    ],
+)
+def test_the_two_ends_may_differ_in_page_format_block_size_and_dtype(start, sender, receiver):
+    (stats,) = hand_over(start, [sender], [receiver])
+    assert list(stats["links"].values()) == ["shm"]
+
+
+@pytest.mark.parametrize("transport", ["auto", pytest.param("tcp", marks=slow)])
+def test_long_runs_are_read_in_place_unless_a_transport_is_forced(start, monkeypatch, transport):
+    monkeypatch.setenv("HETCCL_TRANSPORT", transport)
+    (stats,) = hand_over(start, [WIDE], [replace(WIDE, block_tokens=40)])
+    assert list(stats["links"].values()) == ["tcp"] * (transport == "tcp")
+    assert stats["bytes_read_in_place"] == stats["bytes_received"] * (transport == "auto")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("senders", "receivers"),
+    [((3, 1), (1, 1)), ((1, 1), (3, 1)), ((2, 1), (3, 1)), ((2, 3), (1, 2))],
+)
+def test_servers_may_differ_in_parallelism_and_a_shared_head_comes_once(start, senders, receivers):
+    forms = workers(WIDE, *receivers)
+    for form, stats in zip(forms, hand_over(start, workers(WIDE, *senders), forms), strict=True):
+        token_bytes = sum(2 * len(form.heads(n)) * sum(WIDE_MODEL[n][1:]) for n in form.numbers)
+        # The four requests touch 13, 2, 11 and 1 blocks.
+        assert stats["bytes_received"] == 27 * 16 * token_bytes
+
+
+@slow
+def test_every_number_is_converted_as_torch_converts_it(start):
+    sent, received = paged.conversion_layers(paged.CONVERSIONS)
+    with kv.Endpoint(sent, model="") as source, kv.Endpoint(received, model="") as endpoint:
+        source.submit([kv.Offer("", [0], range(256))])
+        succeed(carry_out(endpoint, kv.Fetch("", [0], range(256), [source.address])))
+    paged.check_conversions(paged.CONVERSIONS, received)
+
+
+def test_a_fetch_waits_for_its_offer_and_gets_as_much_as_that_has(start):
+    (held, source), (cache, endpoint) = start(Form(), 0, 1), start()
+    source.submit([offer(held, 1)])
+    endpoint.submit([early := fetch(cache, [source], 0, range(20, 100))])
+    # Requests arrive in order, so the first is waiting once the second has been served.
+    succeed(carry_out(endpoint, fetch(cache, [source], 1)))
+    source.submit([offer(held, 0, range(70))])
+    (result,) = results_of(endpoint, early)
+    assert result[1:] == (range(20, 70), cache.blocks(0)[4:7], "the offer ends at token 70")
+    cache.expect(0, range(20, 70)), cache.expect(1)
+    cache.check()
+
+
+@slow
+def test_an_offer_lasts_until_every_worker_has_released_it_even_before_it_was_made(start):
+    (held, source) = start(WIDE, 0, 1)
+    (cache, first), (other, second) = map(start, workers(WIDE, 2))
+    source.submit([later := offer(held, 1)])
+    succeed(carry_out(first, fetch(cache, [source], 0, range(0)), fetch(cache, [source], 1)))
+    source.submit([lasting := offer(held, 0)])
+    succeed(carry_out(second, fetch(other, [source], 0), fetch(other, [source], 1, range(0))))
+    succeed(results_of(source, lasting, later))
+    other.expect(0)
+    other.check()
+
+
+@pytest.mark.parametrize("form", [WIDE, Form()], ids=["in place", "through slots"])
+@pytest.mark.parametrize("ending", ["cancelled", pytest.param("expired", marks=slow)])
+def test_blocks_that_are_reused_in_mid_read_are_never_taken_for_good(
+    start, monkeypatch, form, ending
+):
+    (held, source), (cache, endpoint) = start(form, 0), start(form)
+    lease, run, results = offer(held), HostCopier._run, []
+
+    def reuse_and_run(copier, words, pid=0):
+        # The first copy is the one that reads the offered blocks.
+        monkeypatch.setattr(HostCopier, "_run", run)
+        if ending == "cancelled":
+            source.cancel(lease)
+        else:
+            leases = source._senders.leases
+            expire = lambda: leases.expire(time.monotonic() + 500)  # noqa: E731
+            if pid:
+                source._loop.post(expire)
+                results.extend(results_of(source, lease))
+            else:
+                expire()
+        held.buffer.zero_()
+        run(copier, words, pid)
+
+    monkeypatch.setattr(HostCopier, "_run", reuse_and_run)
+    source.submit([lease])
+    (result,) = carry_out(endpoint, fetch(cache, [source]))
+    assert (result.tokens, result.bad_blocks) == (range(0), cache.blocks(0))
+    assert ending in result.error
+    assert ending in (results or results_of(source, lease))[0].error
+
+
+@slow
+def test_an_abandoned_offer_expires_and_a_late_fetch_is_told_so(start):
+    (held, source), (cache, endpoint) = start(Form(), 0), start()
+    (result,) = carry_out(source, offer(held, lease=timedelta(milliseconds=1)))
+    assert result[1:] == (range(0), [], "its lease has expired")
+    (result,) = carry_out(endpoint, fetch(cache, [source]))
+    assert result.error.endswith("the offer is over, as its lease has expired")
+    cache.check()
+
+
+@slow
+def test_nothing_writes_to_the_blocks_of_a_cancelled_fetch_after_its_result(start, monkeypatch):
+    (held, source), (cache, endpoint) = start(Form(), 0, 1), start()
+    gather, gathering, go = HostCopier.gather, threading.Event(), threading.Event()
+
+    def gather_later(*arguments):
+        gathering.set()
+        go.wait()
+        gather(*arguments)
+
+    source.submit([offer(held, 0), offer(held, 1)])
+    monkeypatch.setattr(HostCopier, "gather", gather_later)
+    endpoint.submit([unwanted := fetch(cache, [source], 0)])
+    gathering.wait()
+    endpoint.cancel(unwanted)
+    (result,) = results_of(endpoint, unwanted)
+    go.set()
+    assert result[1:] == (range(0), cache.blocks(0), "it was cancelled")
+    # This request's KV follows the other's on the link.
+    succeed(carry_out(endpoint, fetch(cache, [source], 1)))
+    cache.expect(1)
+    cache.check()
+
+
+@pytest.mark.parametrize(
+    ("other", "model", "cause"),
+    [
+        (Form(model=((6, 16, 8),)), "tiny", "layer 0 has .* 16 bfloat16 at one end, and .* 8 bf"),
+        pytest.param(Form(), "other", "they name different models", marks=slow),
+        pytest.param(Form(dtype=torch.int8), "tiny", "between bfloat16 and int8", marks=slow),
+        pytest.param(Form(shard=(0, 2)), "tiny", "no source has head 3 of layer 0", marks=slow),
+    ],
+)
+def test_caches_that_cannot_agree_are_both_named_and_the_offer_is_released(
+    start, other, model, cause
+):
+    (held, source), (cache, endpoint) = start(other, 0, model=model), start(Form(block_tokens=8))
+    source.submit([lease := offer(held)])
+    (result,) = carry_out(endpoint, fetch(cache, [source]))
+    both = f"This one has 'tiny' in blocks of 8 tokens .* has '{model}' in blocks of 16 tokens"
+    assert re.search(f"{cause}.*{both}", result.error)
+    assert result.bad_blocks == cache.blocks(0)
+    succeed(results_of(source, lease))
+    cache.check()
+
+
+@slow
+def test_a_peer_that_cannot_be_used_fails_only_its_own_fetches(start):
+    (held, source), (cache, endpoint) = start(Form(), 0), start()
+    (_, stranger), (_, closed) = start(Form(), 1, secret="another"), start()
+    closed.close()
+    older = json.dumps(["0.0.1", *json.loads(source.address)[1:]])
+    causes = {
+        stranger.address: "has another secret",
+        closed.address: "cannot connect to the KV endpoint at 127.0.0.1 port .*refused",
+        older: "it has hetccl 0.0.1",
+        "127.0.0.1:80": "is not the address of an endpoint",
+        "[1, 2]": "is not the address of an endpoint",
+    }
+    source.submit([offer(held)])
+    bad = [kv.Fetch("1", cache.blocks(1), ALL, [address]) for address in causes]
+    good, *failed = carry_out(endpoint, fetch(cache, [source]), *bad)
+    for result, cause in zip(failed, causes.values(), strict=True):
+        assert re.search(cause, result.error), result
+    succeed([good])
+    cache.expect(0)
+    cache.check()
+
+
+@slow
+def test_a_fetch_of_an_offer_that_never_comes_times_out(start):
+    (_, source), (cache, endpoint) = start(), start(timeout=BRIEF)
+    (result,) = carry_out(endpoint, fetch(cache, [source]))
+    # A busy machine may take that long to answer at all.
+    assert re.search("made no such offer in 0.3 s|has not answered|timed out", result.error)
+
+
+@slow
+def test_threads_do_not_grow_with_the_peers(start):
+    holders = [start(Form(), 0) for _ in range(6)]
+    cache, endpoint = start()
+    before = set(threading.enumerate())
+    for held, source in holders:
+        source.submit([offer(held)])
+        succeed(carry_out(endpoint, fetch(cache, [source])))
+    assert endpoint.stats()["peers"] == 6
+    for thread in set(threading.enumerate()) - before:
+        thread.join(paged.PATIENCE.total_seconds())
+        assert not thread.is_alive(), thread
+
+
+def test_a_bad_transfer_raises_and_none_of_its_batch_starts(start):
+    cache, endpoint = start()
+    blocks, good = cache.blocks(0), offer(cache, 1)
+    bad = {
+        "needs the numbers of its first 13 blocks": kv.Offer("", blocks[:12], ALL),
+        "needs the numbers": kv.Offer("", [0.0] * 13, ALL),
+        "not among the cache's 55": kv.Fetch("", [55], range(1), []),
+        "not among": kv.Fetch("", [0, -1], range(17), []),
+        "goes up by 1": kv.Offer("", blocks, range(0, 9, 2)),
+        "needs a name": kv.Offer(7, blocks, ALL),
+        "needs a datetime.timedelta": kv.Offer("", blocks, ALL, 60),
+        "in place of a list": kv.Fetch("", blocks, ALL, endpoint.address),
+        "needs a store": kv.Load("", blocks, ALL, []),
+        "is not a transfer": "1",
+        "already offered": offer(cache, 1),
+    }
+    for message, transfer in bad.items():
+        with pytest.raises(ValueError, match=message):
+            endpoint.submit([good, transfer])
+    assert endpoint.stats()["transfers"] == 0
+    endpoint.submit([good])
+    with pytest.raises(ValueError, match="already offered"):
+        endpoint.submit([offer(cache, 1)])
+    endpoint.close()
+    with pytest.raises(ValueError, match="was closed"):
+        endpoint.poll()
+
+
+def test_a_bad_cache_is_refused(start, monkeypatch):
+    pages = torch.zeros(4, 2, 16, 8)
+    bad = {
+        r"has \[2, 16, 8\]; give views": [kv.Layer(pages[0])],
+        "all layers share a block table": [kv.Layer(pages), kv.Layer(pages[:, :, :8])],
+        "not one rank's share of heads=4": [kv.Layer(pages, heads=4)],
+        "one for each of its 2 heads": [kv.Layer(pages, scales=([1, 2, 3], 1))],
+        "give one positive number": [kv.Layer(pages, pages, scales=(1, 0))],
+        "view it as its own kind of FP8": [kv.Layer(pages.byte(), scales=(0.5, 1))],
+        "one or more kv.Layer": [pages],
+    }
+    for message, layers in bad.items():
+        with pytest.raises(ValueError, match=message):
+            kv.Endpoint(layers, model="")
+    monkeypatch.delenv("HETCCL_SECRET")
+    with pytest.raises(ValueError, match="needs a secret"):
+        kv.Endpoint([kv.Layer(pages)], model="")
