@@ -1,4 +1,4 @@
-"""The file format of a KV block: a safetensors file with a tensor and a checksum for each layer.
+"""Format 1: a safetensors file with a whole block, as a tensor and a checksum for each layer.
 
 Layers are read with `pread`. If a file were mapped and then truncated, touching the mapping would
 kill the process.
@@ -12,53 +12,48 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import safetensors.torch
-import torch
 from torch import Tensor
 
+from .. import _core
 from .layout import Layout
+from .storage.block_io import Memory, move, os_error
+from .storage.header import FORMAT, BadBlock, check_size, parsing, read_header
 
-_FORMAT, _VERSION = "hetccl.kv", 1
-_LENGTH_BYTES = 8
+_VERSION = "1"
 _MOST_HEADER_BYTES_A_LAYER = 1024
 
 
-class BadBlock(Exception):
-    """A block's file cannot be used. `kind` is "torn", "corrupt", "foreign" or "newer"."""
-
-    def __init__(self, kind: str, cause: str) -> None:
-        super().__init__(cause)
-        self.kind = kind
-
-
 class Block(NamedTuple):
-    """A block file whose header has been checked, with each layer's file offset and checksum."""
+    """A block file whose header has been checked, with each layer's file offset and checksum.
 
-    path: str
+    `file` is a descriptor, or the path if the file is not kept open.
+    """
+
+    file: int | str
     key: str
     offsets: list[int]
     checksums: list[int]
-
-
-def bytes_of(kv: Tensor) -> memoryview:
-    return kv.view(-1).view(torch.uint8).numpy().data
 
 
 def _name(layer: int) -> str:
     return f"layer.{layer:04}"
 
 
-def _checksum(key: str, layer: int, data: memoryview) -> int:
+def _seed(key: str, layer: int) -> int:
     # The checksum covers the key and the layer too, so that valid bytes in the wrong place fail.
-    return zlib.crc32(data, zlib.crc32(f"{key}.{layer}".encode()))
+    return zlib.crc32(f"{key}.{layer}".encode())
 
 
 def encode(layout: Layout, key: str, layers: Sequence[Tensor]) -> bytes:
-    """Returns the contents of a block's file."""
-    checksums = [_checksum(key, layer, bytes_of(kv)) for layer, kv in enumerate(layers)]
+    """Returns the contents of a block's file. The layers are contiguous, and on the CPU."""
+    checksums = [
+        _core.crc32(_seed(key, n), kv.data_ptr(), kv.nbytes) for n, kv in enumerate(layers)
+    ]
     metadata = {
-        "format": _FORMAT,
-        "version": str(_VERSION),
+        "format": FORMAT,
+        "version": _VERSION,
         "fingerprint": layout.fingerprint,
         "key": key,
         "crc32": json.dumps(checksums),
@@ -66,43 +61,48 @@ def encode(layout: Layout, key: str, layers: Sequence[Tensor]) -> bytes:
     return safetensors.torch.save({_name(n): kv for n, kv in enumerate(layers)}, metadata)
 
 
-def inspect(path: str, layout: Layout, key: str) -> Block:
+def inspect(fd: int, layout: Layout, key: str) -> Block:
     """Reads and checks a block's header and size. Raises BadBlock or OSError."""
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        text = file.read(min(length, (layout.layers + 1) * _MOST_HEADER_BYTES_A_LAYER))
-        size = os.fstat(file.fileno()).st_size
-    first, layer_bytes = _LENGTH_BYTES + length, layout.block_tokens * layout._row_bytes
-    try:
-        header = json.loads(text)
-        metadata = header.get("__metadata__", {})
-        if metadata.get("format") == _FORMAT and int(metadata["version"]) > _VERSION:
-            raise BadBlock("newer", f"has format {metadata['version']}; upgrade hetccl")
-        found = [metadata.get(name) for name in ("format", "fingerprint", "key")]
-        if found != [_FORMAT, layout.fingerprint, key]:
-            raise BadBlock("foreign", "is not the block that its name says")
+    most_bytes = (layout.layers + 1) * _MOST_HEADER_BYTES_A_LAYER
+    header, first = read_header(fd, most_bytes, fingerprint=layout.fingerprint, key=key)
+    layer_bytes = layout.block_tokens * layout._row_bytes
+    with parsing():
         starts = [header[_name(layer)]["data_offsets"][0] for layer in range(layout.layers)]
-        checksums = json.loads(metadata["crc32"])
+        checksums = json.loads(header["__metadata__"]["crc32"])
         if sorted(starts) != [*range(0, len(checksums) * layer_bytes, layer_bytes)]:
             raise ValueError
-        block = Block(path, key, [first + int(start) for start in starts], [*map(int, checksums)])
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise BadBlock("corrupt", "has a damaged header") from None
-    if size != (whole := first + layout.layers * layer_bytes):
-        raise BadBlock("torn", f"has {size} bytes, and not {whole}")
+        block = Block(fd, key, [first + int(start) for start in starts], [*map(int, checksums)])
+    check_size(os.fstat(fd).st_size, first + layout.layers * layer_bytes)
     return block
 
 
-def read_layer(block: Block, layer: int, into: memoryview) -> None:
-    """Reads one layer of a block, and verifies its checksum.
+def read_layers(
+    blocks: Sequence[Block], layout: Layout, first: int, targets: Sequence[Tensor]
+) -> dict[int, BadBlock | OSError]:
+    """Reads the layers from `first` on into the starts of `targets`, which are on the CPU.
 
-    The file is opened for each read, because a long prompt can have more blocks than a process may
-    have file descriptors.
+    Returns what is wrong with each block that failed, by the block's index.
     """
-    fd = os.open(block.path, os.O_RDONLY)
-    try:
-        count = os.preadv(fd, [into], block.offsets[layer])
-    finally:
-        os.close(fd)
-    if count != len(into) or _checksum(block.key, layer, into) != block.checksums[layer]:
-        raise BadBlock("corrupt", f"has the wrong checksum in layer {layer}")
+    size, row_bytes, stop = layout.block_tokens, layout._row_bytes, first + len(targets)
+    tokens = len(blocks) * size
+    for rows in targets:
+        assert rows.is_cpu and rows.is_contiguous() and rows.nbytes >= tokens * row_bytes
+    pieces = np.array([(rows.data_ptr(), 0, row_bytes, row_bytes) for rows in targets])
+    moved = move(
+        [block.file for block in blocks],
+        Memory(pieces, np.zeros(1, np.int64), tokens, size),
+        np.arange(0, tokens, size),
+        [block.offsets[first:stop] for block in blocks],
+        [[_seed(block.key, layer) for layer in range(first, stop)] for block in blocks],
+    )
+    faults: dict[int, BadBlock | OSError] = {}
+    for index, found in enumerate(moved.checksums.tolist()):
+        error, stored = moved.errors[index], blocks[index].checksums[first:stop]
+        if error > 0:
+            faults[index] = os_error(error)
+        elif error:
+            faults[index] = BadBlock("torn", "was cut short while it was read")
+        elif found != stored:
+            layer = first + next(n for n, value in enumerate(found) if value != stored[n])
+            faults[index] = BadBlock("corrupt", f"has the wrong checksum in layer {layer}")
+    return faults

@@ -32,7 +32,8 @@ class ReadJob:
 class Reader:
     """A thread that reads one layer of one job at a time.
 
-    Jobs with a wanted layer still unread go first. Otherwise the oldest job goes first.
+    Jobs with a wanted layer still unread go first. Otherwise the oldest job goes first. A job's
+    files stay open from its first layer to its last.
     """
 
     def __init__(self, block_folder: BlockFolder) -> None:
@@ -77,7 +78,7 @@ class Reader:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._is_closed)
             for dropped in [each for each in self._queue if each.lease.is_closed]:
-                self._queue.pop(dropped)()
+                self._drop(dropped)
             if not self._queue:
                 return not self._is_closed
             read_job = min(self._queue, key=lambda each: each.read >= each.wanted)
@@ -88,15 +89,19 @@ class Reader:
             )
         except Exception as error:
             with self._changed:
-                self._queue.pop(read_job)()
+                self._drop(read_job)
             read_job.fail(error)
             return True
         with self._changed:
             read_job.read += 1
             self._deliver(read_job)
             if read_job.read == self._layout.layers:
-                self._queue.pop(read_job)()
+                self._drop(read_job)
         return True
+
+    def _drop(self, read_job: ReadJob) -> None:
+        self._block_folder.close(read_job.blocks)
+        self._queue.pop(read_job)()
 
     def _deliver(self, read_job: ReadJob) -> None:
         while read_job.delivered < min(read_job.read, read_job.wanted):

@@ -4,26 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from ..common.settings import parse_bytes, parse_path
-from .block_folder import MISSES, BlockFolder
+from ..common.settings import parse_path
+from .block_folder import BlockFolder
 from .errors import CacheMiss
 from .layout import Layout, Tokens, ids_of
-
-
-def size_of(name: str, given: int | str) -> int:
-    """Parses the argument `name` as a positive number of bytes, such as 1024 or "2G"."""
-    try:
-        nbytes = parse_bytes(str(given))
-    except ValueError as error:
-        raise ValueError(f"{name}={error}") from None
-    if not nbytes:
-        raise ValueError(f"{name}={given!r} leaves no room; give a size such as '2G'")
-    return nbytes
+from .storage.folder import size_of as size_of
 
 
 class Store:
@@ -39,16 +28,6 @@ class Store:
         self._block_folder = BlockFolder(
             self.folder, layout, None if limit is None else size_of("limit", limit)
         )
-        try:
-            # Parent folders are not made, since that would hide a volume that is not mounted.
-            self.folder.mkdir(exist_ok=True)
-        except OSError as error:
-            raise ValueError(
-                f"cannot make the KV store {self.folder}: {error.strerror}; name a folder, or a "
-                "new one inside a folder that exists"
-            ) from None
-        with suppress(OSError):
-            self._block_folder.quota.remove_orphans()
 
     def lookup(self, tokens: Tokens) -> int:
         """Returns how many of the first tokens have blocks. Blocks are verified only when read."""
@@ -59,16 +38,19 @@ class Store:
     def load(self, tokens: Tokens) -> list[Tensor]:
         """Returns each layer's KV on the CPU, for the longest prefix whose blocks are intact."""
         layout, keys = self.layout, self.layout._keys(ids_of(tokens))
-        count = self._block_folder.count(keys) * layout.block_tokens
+        folder, blocks = self._block_folder, []
+        count = folder.count(keys) * layout.block_tokens
         layers = torch.empty(layout.layers, count, *layout.shape, dtype=layout.dtype, device="cpu")
-        while count:
+        while count and not blocks:
             try:
-                blocks = self._block_folder.open(keys[: count // layout.block_tokens])
-                for layer, rows in enumerate(layers):
-                    self._block_folder.read(blocks, layer, rows)
-                break
+                blocks = folder.open(keys[: count // layout.block_tokens])
+                folder.read_layers(blocks, 0, list(layers))
             except CacheMiss as miss:
                 count = miss.tokens
+            except BaseException:
+                folder.close(blocks)
+                raise
+        folder.close(blocks)
         return list(layers[:, :count])
 
     def save(self, tokens: Tokens, layers: Sequence[Tensor]) -> int:
@@ -85,9 +67,4 @@ class Store:
 
     def stats(self) -> dict[str, int]:
         """Counts the bytes read and the blocks saved, evicted or found bad by this Store object."""
-        counts = self._block_folder.counts
-        return {
-            **{name: counts[name] for name in ("bytes_read", "blocks_saved", "blocks_unsaved")},
-            "blocks_evicted": self._block_folder.quota.evicted,
-            **{f"blocks_{kind}": counts[kind] for kind in MISSES},
-        }
+        return self._block_folder.files.stats()

@@ -1,4 +1,4 @@
-"""The block store, in one process and in several."""
+"""The `Store` of whole sequences, in one process and in several."""
 
 import dataclasses
 import errno
@@ -18,6 +18,8 @@ from support.harness import outcomes, run
 from support.scenarios.caches import LAYOUT, blocks_of, flip_a_bit, kv_of, prompt
 
 from hetccl import kv
+from hetccl.kv import block_folder
+from hetccl.kv.storage import locks
 
 TOKENS = prompt(43)
 BLOCK_BYTES = 40_000
@@ -38,7 +40,8 @@ def loaded(store, tokens):
 
 
 def stored_bytes(folder):
-    return sum(path.stat().st_size for path in Path(folder).glob("*/*"))
+    files = *Path(folder).glob("??/*"), *Path(folder).glob("drafts/*")
+    return sum(path.stat().st_size for path in files)
 
 
 @pytest.mark.parametrize("starts", [[0] * 5, [0, 1, 2, 2, 7]], ids=["the same", "overlapping"])
@@ -81,6 +84,25 @@ def test_a_long_layer_is_read_by_several_threads(tmp_path):
     assert loaded(store, tokens) == 13 * 8
 
 
+@pytest.mark.parametrize(("descriptors", "opens"), [(4096, 5), (8, 5 + 3)])
+def test_files_stay_open_within_the_limit_on_descriptors(descriptors, opens, tmp_path, monkeypatch):
+    store, read = filled(tmp_path), block_folder.blockfile.move
+    by_path = []
+
+    def noting(files, *rest):
+        by_path.extend(file for file in files if isinstance(file, str))
+        return read(files, *rest)
+
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (descriptors, descriptors))
+    monkeypatch.setattr(block_folder.blockfile, "move", noting)
+    before = {*os.listdir("/proc/self/fd")}
+    assert loaded(store, TOKENS) == 40 and 5 + len(by_path) == opens
+    flip_a_bit(blocks_of(store, TOKENS)[3], 7)
+    flip_a_bit(blocks_of(store, TOKENS)[1], -1)
+    assert loaded(store, TOKENS) == 8 and store.stats()["blocks_corrupt"] == 2
+    assert {*os.listdir("/proc/self/fd")} <= before and not block_folder._kept_open
+
+
 def test_safetensors_reads_a_block(tmp_path):
     tensors = safetensors.torch.load_file(blocks_of(filled(tmp_path), TOKENS)[1])
     assert tensors["layer.0003"].equal(kv_of(TOKENS)[3][8:16])
@@ -92,8 +114,20 @@ def test_a_store_of_format_1(tmp_path):
     assert loaded(store, prompt(14)) == 12
 
 
+def test_a_store_of_format_1_is_evicted_from_in_the_order_of_its_times(tmp_path):
+    folder = shutil.copytree(DATA / "stores" / "version-1", tmp_path / "store")
+    layout = kv.Layout("fixture", 3, (2, 4), torch.bfloat16, 4)
+    for age, path in enumerate(blocks_of(kv.Store(folder, layout), prompt(14))):
+        os.utime(path, (1000 - age,) * 2)
+    limit = stored_bytes(folder) * 5 // 4
+    store, other = kv.Store(folder, layout, limit), prompt(4, seed=1)
+    assert store.lookup(prompt(14)) == 12
+    assert store.save(other, kv_of(other, layout)) == 1
+    assert (loaded(store, prompt(14)), loaded(store, other)) == (8, 4)
+
+
 def newer(path, others):
-    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
+    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"3"'))
 
 
 DAMAGE = {
@@ -209,7 +243,7 @@ def test_a_child_that_is_forked_during_a_save_does_not_keep_the_lock(tmp_path, m
     monkeypatch.setattr(
         os, "pwrite", lambda fd, *rest: inherited.append(os.dup(fd)) or write(fd, *rest)
     )
-    monkeypatch.setattr(kv.quota, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "_LOCK_SECONDS", 0.1)
     assert loaded(filled(tmp_path), TOKENS) == 40
     for fd in inherited:
         os.close(fd)
@@ -225,14 +259,14 @@ def killed_in_mid_write(launch, folder):
 
 def killed_with_the_lock(launch, folder):
     store = filled(folder, TOKENS[:16])
-    os.pwrite = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    os.rename = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     store.save(TOKENS, kv_of(TOKENS))
 
 
 @pytest.mark.parametrize("writer", [killed_in_mid_write, killed_with_the_lock])
 def test_a_killed_writer_leaves_a_store_that_opens_whole(writer, tmp_path):
     (code,) = outcomes(writer, [{}], tmp_path, init=False)[1]
-    assert code < 0 and len([*tmp_path.glob("drafts/*")]) == (writer is killed_in_mid_write)
+    assert code < 0 and [*tmp_path.glob("drafts/*")]
     store = kv.Store(tmp_path, LAYOUT)
     assert store.lookup(TOKENS) == loaded(store, TOKENS) == 16
     assert not [*tmp_path.glob("drafts/*")]

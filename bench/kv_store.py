@@ -1,0 +1,199 @@
+"""The KV store's two targets, each beside its baseline in the same run. See docs/kv-store.md.
+
+    python bench/kv_store.py load            loading, against a plain read of the same files
+    python bench/kv_store.py load --cold     the same, with the files dropped from the page cache
+    python bench/kv_store.py evict           the longest save while evicting among 1,000,000 blocks
+
+The files are made in a temporary folder inside --folder, and deleted afterwards.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hetccl import kv
+from hetccl.kv.storage import BlockStore
+
+# Llama-8B's KV, in vLLM's pages.
+LAYERS, HEADS, WIDTH, PAGE_TOKENS = 32, 8, 256, 16
+TOKEN_BYTES = LAYERS * HEADS * WIDTH * 2
+# As many as a store reads with.
+THREADS = 8
+
+
+def timed(call: Callable[[], object]) -> tuple[float, float]:
+    """Returns the seconds that a call takes, on the clock and of all threads on the CPU."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    call()
+    return time.perf_counter() - wall, time.process_time() - cpu
+
+
+def block_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("??/**/*.safetensors"))
+
+
+def plain_read(files: Sequence[Path], ends: Sequence[int], into: torch.Tensor) -> None:
+    """Reads each file with one system call, into its own range of `into`."""
+    memory = into.numpy().data
+
+    def read(first: int) -> None:
+        for index in range(first, len(files), THREADS):
+            fd = os.open(files[index], os.O_RDONLY)
+            count = os.readv(fd, [memory[ends[index] : ends[index + 1]]])
+            os.close(fd)
+            assert count == ends[index + 1] - ends[index]
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(read, range(THREADS)))
+
+
+def compare(
+    name: str, folder: Path, load: Callable[[], object], allocates: bool, flags: argparse.Namespace
+) -> None:
+    """Times `load` and the plain read in turns, and prints the medians."""
+    files = block_files(folder)
+    ends = [0, *np.cumsum([path.stat().st_size for path in files]).tolist()]
+    kept = torch.zeros(0 if allocates else ends[-1], dtype=torch.uint8)
+
+    def plain() -> None:
+        plain_read(files, ends, torch.empty(ends[-1], dtype=torch.uint8) if allocates else kept)
+
+    def trial(call: Callable[[], object]) -> tuple[float, float]:
+        for path in files:
+            with path.open("rb") as file:
+                os.fdatasync(file)
+                if flags.cold:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return timed(call)
+
+    trials = np.array([(trial(load), trial(plain)) for _ in range(flags.repeats + 1)][1:])
+    (ours, our_cpu), (theirs, their_cpu) = ends[-1] / 1e9 / np.median(trials, axis=0)
+    wall, cpu = np.median(trials[:, 1] / trials[:, 0], axis=0)
+    print(
+        f"{name:34}{ours:7.2f}{theirs:7.2f}{wall:6.2f}x{our_cpu:10.2f}{their_cpu:7.2f}{cpu:6.2f}x"
+    )
+
+
+def load_pages(
+    folder: Path, name: str, savers: int, tokens_first: bool, flags: argparse.Namespace
+) -> None:
+    store = BlockStore(folder, name, [(HEADS, WIDTH, torch.int16)] * LAYERS, flags.block_tokens)
+    keys, count = range(flags.tokens // flags.block_tokens), flags.tokens // PAGE_TOKENS
+    shape = (PAGE_TOKENS, HEADS) if tokens_first else (HEADS, PAGE_TOKENS)
+    # Each layer is the same random numbers from another place on.
+    numbers = torch.randint(1 << 15, (count + LAYERS, *shape, WIDTH), dtype=torch.int16)
+    numbers = numbers.transpose(1, 2) if tokens_first else numbers
+    saved = [numbers[layer : layer + count] for layer in range(LAYERS)]
+    caches, table = [torch.zeros_like(each) for each in saved], torch.randperm(count)
+    for rank in range(savers):
+        own = [each.chunk(savers, 1)[rank] for each in saved]
+        store.save(keys, own, table, shard=(rank, savers))
+
+    def load() -> None:
+        assert store.load(keys, caches, table) == len(keys)
+
+    compare(name, folder, load, False, flags)
+    assert all(map(torch.equal, caches, saved))
+
+
+def load_sequence(folder: Path, flags: argparse.Namespace) -> None:
+    layout = kv.Layout("bench", LAYERS, (HEADS, WIDTH), torch.int16, flags.block_tokens)
+    store, tokens = kv.Store(folder, layout), torch.arange(flags.tokens)
+    numbers = torch.randint(1 << 15, (flags.tokens + LAYERS, HEADS, WIDTH), dtype=torch.int16)
+    saved = [numbers[layer : layer + flags.tokens] for layer in range(LAYERS)]
+    store.save(tokens, saved)
+    compare("Store, into new memory", folder, lambda: store.load(tokens), True, flags)
+    assert all(map(torch.equal, store.load(tokens), saved))
+
+
+def loading(folder: Path, flags: argparse.Namespace) -> None:
+    flags.tokens -= flags.tokens % (flags.block_tokens * PAGE_TOKENS)
+    cache = "dropped from the page cache before each read" if flags.cold else "in the page cache"
+    print(f"# {flags.tokens * TOKEN_BYTES / 1e9:.2f} GB in blocks of {flags.block_tokens} tokens,")
+    print(f"# {cache}. Medians of {flags.repeats} turns.")
+    print(f"{'':34}{'GB/s':>7}{'plain':>7}{'':7}{'GB/CPU s':>10}{'plain':>7}")
+    for name, savers, tokens_first in (
+        ("BlockStore, into scattered pages", 1, False),
+        ("  saved by 4 ranks", 4, False),
+        ("  pages with the tokens first", 1, True),
+    ):
+        load_pages(folder / "store", name, savers, tokens_first, flags)
+        shutil.rmtree(folder / "store")
+    load_sequence(folder / "store", flags)
+
+
+def report(name: str, trials: Sequence[tuple[float, float]]) -> None:
+    wall, cpu = np.array(trials).T * 1e3
+    figures = statistics.median(wall), np.percentile(wall, 99.9), wall.max(), cpu.max()
+    print(f"{name:38}" + "".join(f"{each:10.2f}" for each in figures), flush=True)
+
+
+def evicting(folder: Path, flags: argparse.Namespace) -> None:
+    space, most = os.statvfs(folder), int(1.2 * flags.blocks) + flags.saves
+    if (space.f_files and space.f_favail < most) or space.f_bavail * space.f_frsize < most * 4096:
+        raise SystemExit(f"{folder} lacks the inodes or the space for {most} small files")
+    layers, page = [(1, 8, torch.uint8)], [torch.ones(1000, 1, 1, 8, dtype=torch.uint8)]
+    store = BlockStore(folder / "store", "bench", layers, 1)
+    prompts = [range(n, min(n + 1000, flags.blocks)) for n in range(0, flags.blocks, 1000)]
+    store.save([0], page)
+    nbytes = block_files(store.folder)[0].stat().st_size
+    wall, cpu = timed(lambda: [store.save(keys, page) for keys in prompts])
+    print(f"# Saving {flags.blocks} blocks of {nbytes} B took {wall:.0f} s, {cpu:.0f} s of CPU.")
+    os.sync()
+    # A store begins to evict at 95% of its limit.
+    store = BlockStore(store.folder, "bench", layers, 1, int(flags.blocks * nbytes / 0.95))
+    (others := folder / "plain").mkdir()
+
+    def plain_write(number: int) -> None:
+        (others / "draft").write_bytes(bytes(nbytes))
+        (others / "draft").rename(others / str(number))
+
+    def run(name: str) -> None:
+        before, ours, theirs = store.stats(), [], []
+        for key in range(first := flags.blocks + before["blocks_saved"], first + flags.saves):
+            ours.append(timed(lambda key=key: store.save([key], page)))  # type: ignore[misc]
+            theirs.append(timed(lambda key=key: plain_write(key)))  # type: ignore[misc]
+        done = {count: value - before[count] for count, value in store.stats().items()}
+        assert done["blocks_saved"] == flags.saves
+        report(f"{name}: {done['blocks_evicted']} evicted", ours)
+        report("  a plain write and rename", theirs)
+
+    print(f"# {flags.saves} saves of one block in each row, in ms.")
+    print(f"{'':38}{'median':>10}{'99.9%':>10}{'longest':>10}{'most CPU':>10}")
+    run("no block used")
+    # Eviction now finds only used blocks for a long way, which is its worst case.
+    for keys in prompts[: len(prompts) // 4]:
+        store.save(keys, page, skip=len(keys))
+    run("oldest quarter used")
+    listing = timed(lambda: sorted(path.stat().st_mtime_ns for path in block_files(store.folder)))
+    report("one listing of the folder", [listing])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("what", choices=["load", "evict"])
+    parser.add_argument("--folder", help="where to make the files (default: the temporary folder)")
+    parser.add_argument("--tokens", type=int, default=8192, help="load: the prompt's length")
+    parser.add_argument("--block-tokens", type=int, default=64, help="load: a block's length")
+    parser.add_argument("--repeats", type=int, default=9, help="load: the turns of each reader")
+    parser.add_argument("--cold", action="store_true", help="load: empty the page cache each time")
+    parser.add_argument("--blocks", type=int, default=1_000_000, help="evict: the blocks stored")
+    parser.add_argument("--saves", type=int, default=20_000, help="evict: the saves timed")
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=flags.folder) as folder:
+        (loading if flags.what == "load" else evicting)(Path(folder), flags)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,236 @@
+"""A store's limit: the journal, eviction, and writers that are killed."""
+
+import itertools
+import os
+import random
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support.harness import run
+from support.scenarios.caches import flip_a_bit
+from support.scenarios.paged_store import Rank, files_of, ranks_of, store_in
+
+from hetccl.kv.storage import journal, locks
+from hetccl.kv.storage.journal import Journal
+
+LAYERS = [(2, 40, torch.uint8)]
+# The size of a whole block's file.
+BLOCK = 1000
+
+
+@pytest.fixture(autouse=True)
+def short_segments(monkeypatch):
+    monkeypatch.setattr(journal, "_SEGMENT_RECORDS", 7)
+
+
+def limited(folder, blocks):
+    return store_in(folder, blocks and blocks * BLOCK, LAYERS)
+
+
+def save(store, keys):
+    return store.save(list(keys), [torch.zeros(len(keys), 2, 8, 40, dtype=torch.uint8)])
+
+
+def present(store, keys):
+    return [key for key in keys if store.lookup([key])]
+
+
+def sizes(folder):
+    files = folder.glob("??/**/*.safetensors")
+    return {str(path.relative_to(folder)): path.stat().st_size for path in files}
+
+
+def assert_accounted(folder, blocks):
+    """Every file has a record, and the records add up to a total within the limit."""
+    usage = Journal(str(folder)).glance()
+    records = list(Journal(str(folder)).read(usage.queue))
+    assert sizes(folder).items() <= {(record.name, record.nbytes) for record in records}
+    assert sum(record.nbytes for record in records) == usage.total <= blocks * BLOCK
+
+
+def test_a_save_does_bounded_work_even_if_every_block_has_been_used(tmp_path):
+    store = limited(tmp_path, 200)
+    for first in (0, 95):
+        save(store, range(first, first + 95))
+    assert {*sizes(tmp_path).values()} == {BLOCK} and not store.stats()["blocks_evicted"]
+    for first in (0, 95):
+        save(store, range(first, first + 95))
+    consider, considered = store._files._evictor._consider, []
+    store._files._evictor._consider = lambda *given: considered.append(0) or consider(*given)
+    store._files._evictor._list = None
+    for key in range(190, 220):
+        considered.clear()
+        assert save(store, [key]) == 1 and len(considered) <= 64
+    assert len(sizes(tmp_path)) == 190 and store.stats()["blocks_evicted"] == 30
+    assert len(os.listdir(tmp_path / "journal")) <= 190 // 7 + 2
+    assert_accounted(tmp_path, 200)
+
+
+def test_used_blocks_stay_and_a_prompt_goes_from_its_end(tmp_path):
+    store, loaded, continued = limited(tmp_path, 60), ["a", "b"], ["c", "d"]
+    Rank(store, loaded).save(), save(store, continued), save(store, range(40))
+    assert Rank(store, loaded).load() == 2
+    Rank(store, [*continued, "e"]).save(skip=2)
+    save(store, range(100, 135))
+    assert present(store, range(40)) == [*range(17)]
+    assert present(store, "abcde") == [*"abcde"]
+
+
+def test_writers_go_on_while_another_process_evicts(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(locks, "_LOCK_SECONDS", 0)
+    store = limited(tmp_path, 40)
+    save(store, range(20)), save(store, range(20, 38))
+    with locks.locked(f"{tmp_path}/evicting"):
+        assert [save(store, [key]) for key in "abc"] == [1, 1, 0]
+    assert "held the store's lock" in caplog.text
+    unlink, other, saved = os.unlink, limited(tmp_path, None), []
+
+    def after_a_save(path):
+        if path.endswith(".safetensors") and not saved:
+            saved.append(save(other, ["meanwhile"]))
+        unlink(path)
+
+    monkeypatch.setattr(os, "unlink", after_a_save)
+    assert save(store, ["c"]) == 1 and saved == [1]
+    assert_accounted(tmp_path, 40)
+
+
+def test_a_lower_limit_is_kept_and_parts_leave_no_folders(tmp_path):
+    for rank in ranks_of(limited(tmp_path, None), [*range(50)], 2):
+        rank.save()
+    store = limited(tmp_path, 4)
+    assert save(store, "abc") == 3 and present(store, "abc") == [*"abc"]
+    assert_accounted(tmp_path, 4)
+    assert all(any(path.iterdir()) for path in tmp_path.glob("??/*") if path.is_dir())
+
+
+def as_the_release_writes(folder):
+    """Adds a block, and changes only the total in `usage`."""
+    (folder / "ab").mkdir(exist_ok=True)
+    (path := folder / "ab" / f"{'ab' * 32}.safetensors").write_bytes(bytes(BLOCK))
+    os.utime(path, (1, 1))
+    with (folder / "usage").open("r+b", buffering=0) as usage:
+        os.pwrite(usage.fileno(), b"%20d" % (int(usage.read(20)) + BLOCK), 0)
+
+
+MISHAPS = {
+    "an older writer": as_the_release_writes,
+    "no usage": lambda folder: (folder / "usage").unlink(),
+    "a damaged usage": lambda folder: flip_a_bit(folder / "usage", 39),
+    "no journal": lambda folder: shutil.rmtree(folder / "journal"),
+    "a short segment": lambda folder: os.truncate(folder / "journal/1", 200),
+    "a damaged record": lambda folder: flip_a_bit(folder / "journal/0", 128 + 9),
+    "deleted blocks": lambda folder: [shutil.rmtree(path) for path in folder.glob("[0-7]?")],
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS.values(), ids=MISHAPS)
+def test_the_limit_holds_after_a_mishap(mishap, tmp_path):
+    store = limited(tmp_path, 20)
+    for rank in ranks_of(store, [*range(8)], 2):
+        rank.save()
+    mishap(tmp_path)
+    for first in range(100, 124, 3):
+        assert save(store, range(first, first + 3)) == 3
+        assert sum(sizes(tmp_path).values()) <= 20 * BLOCK
+    assert len(present(store, range(100, 124))) == len(sizes(tmp_path)) == 19
+    assert_accounted(tmp_path, 20)
+
+
+def test_a_record_cannot_name_a_file_that_is_not_a_block(tmp_path, caplog):
+    store, notes = limited(tmp_path / "store", 4), tmp_path / "notes"
+    notes.write_text("not the store's")
+    save(store, "abc")
+    Journal(str(store.folder)).append(range(0), [journal.Record(1 << 62, BLOCK, "../notes")])
+    assert save(store, "def") == 3 and notes.exists() and "listed again" in caplog.text
+
+
+def test_a_block_that_cannot_be_deleted_does_not_stop_eviction(tmp_path, caplog):
+    store = limited(tmp_path, 4)
+
+    def make_undeletable(key):
+        [path] = files_of(store, key)
+        path.unlink(), path.mkdir(), os.utime(path, (1, 1))
+
+    save(store, "abc"), make_undeletable("c")
+    assert save(store, "de") == 2 and present(store, "abde") == [*"de"]
+    assert "cannot be evicted" in caplog.text
+    make_undeletable("d"), make_undeletable("e")
+    assert save(store, "fg") == 0 and "leaves no room" in caplog.text
+
+
+def killed_at_each_step(launch, folder):
+    """Kills a writer before each call that changes the folder. Returns how many there are."""
+    journal._SEGMENT_RECORDS = 3
+    first = limited(folder / "first", 8)
+    for rank in ranks_of(first, [*range(5)], 2):
+        rank.save()
+    Rank(first, [4]).load()
+    for step in itertools.count():
+        copy = shutil.copytree(first.folder, folder / str(step))
+        if not (child := os.fork()):
+            calls = itertools.count()
+
+            def fatal(call, step=step, calls=calls):
+                def maybe(*given, **named):
+                    if next(calls) == step:
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    return call(*given, **named)
+
+                return maybe
+
+            try:
+                for name in ("pwrite", "rename", "unlink", "mkdir", "rmdir", "utime"):
+                    setattr(os, name, fatal(getattr(os, name)))
+                Rank(limited(copy, 8), [*"abc"], (0, 2)).save()
+                (copy / "usage").write_bytes((copy / "usage").read_bytes()[:20])
+                Rank(limited(copy, 8), [*"abc"], (1, 2)).save()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        store = limited(copy, 8)
+        assert_accounted(copy, 8)
+        assert not os.listdir(copy / "drafts")
+        for key in (*range(5), *"abc"):
+            assert store.lookup([key]) == Rank(store, [key]).load()
+        assert Rank(store, [*range(100, 107)]).save() == 7
+        assert_accounted(copy, 8)
+        if code != -signal.SIGKILL:
+            assert code == 0
+            return step
+
+
+@pytest.mark.slow
+def test_a_writer_may_be_killed_at_any_step(tmp_path):
+    assert run(killed_at_each_step, [{}], tmp_path, init=False, limit=120)[0] > 40
+
+
+def shares_a_folder(launch, folder):
+    journal._SEGMENT_RECORDS = 7
+    store = limited(folder, 30)
+
+    def work(seed):
+        chance = random.Random(seed)
+        for _ in range(40):
+            prompt = chance.randrange(20)
+            keys = [(prompt, index) for index in range(chance.randint(1, 6))]
+            for rank in ranks_of(store, keys, chance.choice([1, 2])):
+                rank.save()
+            Rank(store, keys).load()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, [2 * launch.rank, 2 * launch.rank + 1]))
+    return store.stats()
+
+
+@pytest.mark.slow
+def test_processes_and_threads_share_one_limit(tmp_path):
+    every = run(shares_a_folder, [{}] * 3, tmp_path, init=False)
+    for kind in ("unsaved", "torn", "corrupt", "foreign", "unreadable"):
+        assert not any(stats[f"blocks_{kind}"] for stats in every)
+    assert sum(stats["blocks_evicted"] for stats in every)
+    assert_accounted(tmp_path, 30)
