@@ -11,19 +11,20 @@ from collections.abc import Callable
 from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..c10d.gathering import member_of
+from ..common.log import warn_once
 from ..executor.captured import uncapturable
 from . import exchange, layouts
 from .deep_ep_events import EventHandle, EventOverlap
 from .delivery import Batches, Quantising, Wanted, row_format_for
 from .fixed_buffers import FixedBuffers
-from .fp8 import BLOCK, Fp8
+from .fp8 import BLOCK, FORMATS, Fp8
 from .fused_route import low_latency_route
 from .group import Handle
 from .high_throughput import ThroughputRoute
@@ -37,12 +38,15 @@ from .rows import Holes
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "install"]
 
 _MEGATRON = "megatron.core.transformer.moe.fused_a2a"
+_VLLM = "vllm.model_executor.layers.fused_moe.all2all_utils"
 _BATCHED = layouts.Arrangement("batched", padding=Holes.SKIP)
 _UNSUPPORTED = {
     "enable_shrink": "a lost rank fails the group",
     "use_nvfp4": "it has no NVFP4",
     "use_logfmt": "it has no LogFMT",
 }
+# The names of DeepEP's second API. vLLM looks for the first of them to choose between the APIs.
+_ELASTIC_NAMES = "ElasticBuffer", "EPHandle"
 # The accepted dtypes of expert ids. int64 holds all of their values, so converting cannot turn an
 # invalid id into -1, as it could with uint64.
 _ID_DTYPES = (
@@ -57,7 +61,7 @@ _ID_DTYPES = (
 
 
 def install(replace: bool = False) -> None:
-    """Makes `import deep_ep` give this module's classes. Call it before importing Megatron.
+    """Makes `import deep_ep` give this module's classes. Call it before importing Megatron or vLLM.
 
     If the real DeepEP is installed, this raises unless `replace` is true.
     """
@@ -67,10 +71,18 @@ def install(replace: bool = False) -> None:
         raise ValueError("DeepEP is installed; to use hetccl in its place, pass replace=True")
     if _MEGATRON in sys.modules:
         raise ValueError("Megatron has already looked for deep_ep; call this before importing it")
+    if _VLLM in sys.modules:
+        warn_once("vLLM may have looked for deep_ep already; call install() before importing it")
     for name in ("deep_ep.utils", "deep_ep"):
         sys.modules[name] = module = module_from_spec(ModuleSpec(name, None, is_package=True))
         vars(module).update({each: globals()[each] for each in __all__ if each != "install"})
-    vars(module)["utils"] = sys.modules["deep_ep.utils"]
+    vars(module).update(utils=sys.modules["deep_ep.utils"], __getattr__=_absent)
+
+
+def _absent(name: str) -> NoReturn:
+    """Refuses a name that the module `deep_ep` lacks, so that `hasattr` says False."""
+    cure = "; use Buffer, as vLLM's deepep_high_throughput and deepep_low_latency do"
+    raise AttributeError(f"hetccl's deep_ep has no {name}{cure if name in _ELASTIC_NAMES else ''}")
 
 
 class Config:
@@ -158,6 +170,36 @@ class Buffer:
     def clean_low_latency_buffer(self, *shape: int, **named: int) -> None:
         """Does nothing, since hetccl's buffers need no cleaning."""
 
+    def get_local_buffer_tensor(
+        self, dtype: torch.dtype, size: torch.Size | None = None, offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """Returns an empty tensor, which callers may zero. hetccl does not lend out its buffers."""
+        if offset or (size is not None and torch.Size(size).numel()):
+            raise ValueError(
+                f"on {self._peers.name()}, get_local_buffer_tensor cannot take size={size} and "
+                f"offset={offset}, as hetccl does not lend out its buffers; allocate a tensor"
+            )
+        return torch.empty(size or 0, dtype=dtype, device=self._peers.device)
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """Writes a 0 for each rank, since none is ever masked. Raises if the group has failed."""
+        self._peers.check()
+        mask_status.zero_()
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        """Has no mask to clean. Raises if the group has failed, since cleaning cannot mend that."""
+        self._peers.check()
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Refuses to mask a rank. Unmasking one changes nothing."""
+        if mask:
+            raise ValueError(
+                f"on {self._peers.name()}, low_latency_update_mask_buffer cannot mask rank "
+                f"{rank_to_mask}, as a lost rank fails the group; make a new Buffer without it"
+            )
+        self._peers.check()
+
     def get_dispatch_layout(
         self, topk_idx: Tensor, num_experts: int, previous_event: EventOverlap | None = None,
         async_finish: bool = False, allocate_on_comm_stream: bool = False,
@@ -180,7 +222,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:  # fmt: skip
         self._begin(previous_event, Buffer.num_sms)
-        tokens = x if isinstance(x, Tensor) else Fp8(*x)
+        tokens = x if isinstance(x, Tensor) else self._quantised(*x)
         values = tokens if isinstance(tokens, Tensor) else tokens.values
         dtype = values.dtype if values is tokens else None
         if handle:
@@ -352,6 +394,17 @@ class Buffer:
         topk_idx = self._from_host(topk_idx)
         self._check(topk_idx, len(topk_idx), "topk_idx")
         return topk_idx.long()
+
+    def _quantised(self, values: Tensor, scales: Tensor) -> Fp8:
+        # Scales travel as float32. Integers hold exponents, and would lose their meaning.
+        is_number = scales.is_floating_point() and scales.element_size() > 1
+        if values.dtype not in FORMATS or not is_number or scales.dim() != 2:
+            raise ValueError(
+                f"on {self._peers.name()}, x is {values.dtype} with scales of {scales.dtype} "
+                f"{list(scales.shape)}; dispatch takes e4m3 values with rows of float32 scales, so "
+                "quantise to other formats after it"
+            )
+        return Fp8(values, scales)
 
     def _from_host(self, routing: Tensor) -> Tensor:
         """Ids or weights on the rank's device, if the router left them on the CPU."""

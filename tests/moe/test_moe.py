@@ -2,6 +2,7 @@
 
 import sys
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -204,7 +205,12 @@ def test_the_buffer_takes_vllms_calls_and_a_gloo_group():
     run(expert_clients.like_vllm, layout("aab"), init=False)
 
 
-def test_an_installed_deep_ep_is_replaced_only_when_asked(monkeypatch):
+@pytest.mark.slow
+def test_each_call_of_vllms_managers_is_answered_or_refused_by_name():
+    run(expert_clients.like_vllms_managers, layout("ab"))
+
+
+def test_an_installed_deep_ep_is_replaced_only_when_asked(monkeypatch, caplog):
     real = ModuleType("deep_ep")
     real.__spec__ = ModuleSpec("deep_ep", None)
     for name in ("deep_ep", "deep_ep.utils"):
@@ -212,8 +218,14 @@ def test_an_installed_deep_ep_is_replaced_only_when_asked(monkeypatch):
     with pytest.raises(ValueError, match="replace=True"):
         deep_ep.install()
     assert sys.modules["deep_ep"] is real
+    monkeypatch.setitem(sys.modules, deep_ep._VLLM, real)
     deep_ep.install(replace=True)
-    assert sys.modules["deep_ep"].utils.EventOverlap is deep_ep.EventOverlap
+    assert "vLLM may have looked" in caplog.text
+    installed = sys.modules["deep_ep"]
+    assert installed.utils.EventOverlap is deep_ep.EventOverlap
+    assert find_spec("deep_ep") and not hasattr(installed, "ElasticBuffer")
+    with pytest.raises(AttributeError, match="hetccl's deep_ep has no ElasticBuffer; use Buffer"):
+        installed.ElasticBuffer()
 
 
 @pytest.mark.slow

@@ -1,12 +1,15 @@
 """The calls that Megatron and vLLM make to DeepEP, run against hetccl's `deep_ep.Buffer`."""
 
 import os
+import weakref
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import hetccl
+from hetccl.errors import HetcclError
 from hetccl.moe import deep_ep
 from support.scenarios import raises_within
 from support.scenarios.experts import (
@@ -119,6 +122,101 @@ def like_vllm(launch):
     close(summed, given[2] * (given[1] >= 0), 1e-6)
     buffer.destroy()
     dist.destroy_process_group()
+
+
+def like_vllms_managers(rank):
+    """The arguments of vLLM 0.36's managers, two micro-batches at once, and its fault handling."""
+    shared = {"group": dist.group.WORLD, "num_nvl_bytes": 1 << 30, "explicitly_destroy": True}
+    low_latency = {
+        **shared, "num_rdma_bytes": 0, "low_latency_mode": True, "num_qps_per_rank": 4,
+        "allow_nvlink_for_low_latency_mode": True, "allow_mnnvl": False,
+    }  # fmt: skip
+    with pytest.raises(ValueError, match="enable_shrink"):
+        deep_ep.Buffer(**low_latency, enable_shrink=True)
+    buffer = deep_ep.Buffer(**low_latency, enable_shrink=False)
+    assert weakref.ref(buffer)() is buffer
+    gain = gains().chunk(dist.get_world_size())[rank]
+    batches = [batch(rank, kind, dtype=torch.bfloat16) for kind in ("random", "idle rank")]
+    tokens, ids, weights = batches[0]
+    fp8, scales = tokens.to(torch.float8_e4m3fn), torch.ones(len(tokens), 2)
+    for words, call in {
+        "use_nvfp4": lambda: buffer.low_latency_dispatch(
+            tokens, ids, MOST, EXPERTS, use_nvfp4=True, x_global_scale=scales[0, 0]
+        ),
+        "update_mask_buffer cannot mask rank 1": lambda: buffer.low_latency_update_mask_buffer(
+            1, True
+        ),
+        "get_local_buffer_tensor cannot": lambda: buffer.get_local_buffer_tensor(torch.int8, (4,)),
+        "x is torch.int8": lambda: buffer.dispatch((tokens.char(), scales)),
+        "scales of torch.uint8": lambda: buffer.dispatch((fp8, scales.byte())),
+        "scales of torch.int32": lambda: buffer.dispatch((fp8, scales.int())),
+    }.items():
+        with pytest.raises(ValueError, match=words):
+            call()
+
+    flags = {"async_finish": False, "return_recv_hook": True}
+    unquantised = {"use_fp8": False, "round_scale": False, "use_ue8m0": False}
+    dispatched = [
+        buffer.low_latency_dispatch(*each[:2], MOST, EXPERTS, **unquantised, **flags)
+        for each in batches
+    ]
+    combined = []
+    for (rows, _, handle, _, hook), given in zip(dispatched, batches, strict=True):
+        hook()
+        outputs, out = expert(rows, gain[:, None]), torch.empty_like(given[0])
+        combined.append(
+            buffer.low_latency_combine(
+                outputs, *given[1:], handle, zero_copy=False, out=out, **flags
+            )
+        )
+    buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+    buffer.low_latency_clean_mask_buffer()
+    buffer.low_latency_update_mask_buffer(1, False)
+    buffer.low_latency_query_mask_buffer(mask := torch.ones(buffer.group_size, dtype=torch.int32))
+    assert not mask.any()
+    for (out, _, hook), given in zip(combined, batches, strict=True):
+        hook()
+        close(out, dense(*given, gains()), 0.03)
+
+    buffer = deep_ep.Buffer(**shared, num_rdma_bytes=0, low_latency_mode=False, num_qps_per_rank=1)
+    deep_ep.Buffer.set_num_sms(20)
+    streams = {"previous_event": buffer.capture(), "allocate_on_comm_stream": False}
+    dispatched = []
+    for tokens, ids, weights in batches:
+        by_rank, by_node, by_expert, is_in, _ = buffer.get_dispatch_layout(
+            topk_idx=ids, num_experts=EXPERTS, async_finish=False, **streams
+        )
+        dispatched.append(buffer.dispatch(
+            x=tokens, handle=None, num_tokens_per_rank=by_rank, num_tokens_per_rdma_rank=by_node,
+            is_token_in_rank=is_in, num_tokens_per_expert=by_expert, topk_idx=ids,
+            topk_weights=weights, expert_alignment=1, config=deep_ep.Buffer.get_dispatch_config(2),
+            async_finish=True, **streams,
+        ))  # fmt: skip
+    for (rows, local, weights, listed, handle, event), given in zip(
+        dispatched, batches, strict=True
+    ):
+        event.current_stream_wait()
+        assert local.dtype == torch.int64 and local.min() == -1
+        assert listed == [int((local == each).sum()) for each in range(len(gain))]
+        outputs = (expert(rows[:, None], gain[local]) * weights[..., None]).sum(1).bfloat16()
+        out, _, event = buffer.combine(
+            x=outputs, handle=handle, topk_weights=None, async_finish=False,
+            config=deep_ep.Buffer.get_combine_config(2), **streams,
+        )  # fmt: skip
+        assert event.event is None
+        close(out, dense(*given, gains()), 0.03)
+
+    dist.barrier()
+    buffer._peers._groups.fail("failed on purpose")
+    for call in (
+        buffer.low_latency_clean_mask_buffer,
+        lambda: buffer.low_latency_query_mask_buffer(mask),
+        lambda: buffer.low_latency_update_mask_buffer(1, False),
+    ):
+        with pytest.raises(HetcclError):
+            call()
+    dist.barrier()
+    buffer.destroy()
 
 
 def high_throughput_dispatch(buffer, tokens, ids, weights):
