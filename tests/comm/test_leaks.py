@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from support.doubles.nics import with_nics
 from support.harness import each_with, layout, on_doubles, outcomes, run
-from support.scenarios import Suite, faults, meet
+from support.scenarios import Suite, eventually, faults, meet
 
 import hetccl
 
@@ -23,10 +23,7 @@ def holdings():
 
 
 def returns_to(before):
-    deadline = time.monotonic() + 5
-    while holdings() != before and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert holdings() == before
+    assert eventually(lambda: holdings() == before), (before, holdings())
 
 
 def made_and_destroyed(launch):

@@ -1,5 +1,6 @@
 """Groups that take their buffers from the process's pool, and pass them on."""
 
+import operator
 import os
 import signal
 import time
@@ -18,7 +19,7 @@ from support.harness import (
     run,
     running_late,
 )
-from support.scenarios import Suite, device, leases, meet, poison, same, synchronize
+from support.scenarios import Suite, device, eventually, leases, meet, poison, same, synchronize
 from support.scenarios.faults import freeze_for, raised_by, survivors_of
 from support.scenarios.leases import Started, reserved, slot_of
 
@@ -54,7 +55,7 @@ def makes_groups(rank, count):
         mock.patch.object(backend, "stream", side_effect=AssertionError("a stream is made")),
     ):
         groups = [dist.new_group() for _ in range(count)]
-    assert all(now <= earlier for now, earlier in zip(held(), before, strict=True))
+    assert eventually(lambda: all(map(operator.le, held(), before))), (before, held())
     meet()
     Suite(groups[-1]).all_reduce(LONG)
     assert reserved() > 0

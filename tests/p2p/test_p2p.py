@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from support import scenarios
 from support.harness import SMALL_BUFFERS, each_with, layout, run
-from support.scenarios import Suite, meet, poison, same, transfers, values
+from support.scenarios import Suite, eventually, meet, poison, same, transfers, values
 
 from hetccl import _core
 
@@ -161,7 +161,7 @@ def many_futures(rank):
         return
     before = threading.active_count()
     futures = [dist.irecv(poison(3), 0, tag=tag).get_future() for tag in range(200)]
-    assert threading.active_count() <= before + 1
+    assert eventually(lambda: threading.active_count() <= before + 1)
     # The last message comes first, and its callback then waits for the future that ends last.
     both = futures[-1].then(lambda done: done.value()[0] + futures[0].wait()[0])
     meet()

@@ -68,6 +68,19 @@ def meet(name="before the fault", ranks=None):
         time.sleep(0.01)
 
 
+def eventually(condition):
+    """Whether a condition comes true within 10 s.
+
+    Counts of threads and descriptors need this, since serving a peer takes one of each for a while.
+    """
+    deadline = time.monotonic() + 10
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
 def check_reduced(got, contributions, op):
     dtype, ranks = got.dtype, len(contributions)
     wide = torch.stack(contributions).to(torch.float64 if dtype.is_floating_point else torch.int64)
