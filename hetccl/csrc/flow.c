@@ -8,8 +8,6 @@
 #include <sys/socket.h>
 
 enum { MOST_COPIES_BYTES = 512 << 10 };
-/* On the first socket, a stripe of up to this size is copied, and does not hold its slot. */
-enum { SHORT_STRIPE_BYTES = 128 << 10 };
 /* The mender decides whether a peer that closed its socket has gone. If it has not run for this
  * long, a thread may be holding the GIL while it waits for this very link, so the link ends. */
 #define HANG_UP_NS (1500 * MILLISECOND)

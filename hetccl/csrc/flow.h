@@ -10,6 +10,8 @@
 #include "pump.h"
 
 enum { SEND, RECEIVE };
+/* On the first socket, a stripe of up to this size is copied, and does not hold its slot. */
+enum { SHORT_STRIPE_BYTES = 128 << 10 };
 
 /* The header that precedes each stripe on the wire. */
 typedef struct {

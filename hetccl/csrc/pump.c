@@ -281,6 +281,33 @@ void pump_hand_over(Link *link, Descriptor descriptor) {
     if (!pushed && !link->is_inline) link_ring_doorbell(link);
 }
 
+bool pump_sends_at_once(const Link *link, size_t bytes) {
+    const Pump *pump = link->pump;
+    if (!pump || !pump->sockets) return false;
+    return link->is_inline ? bytes <= SHORT_STRIPE_BYTES
+                           : bytes < LEND_BYTES && bytes < pump->least_stripe_bytes;
+}
+
+void pump_hand_over_from(Link *link, Descriptor descriptor, const char *source) {
+    Mover *mover = &movers[SEND][0];
+    const char **lent = &link->lent[link->sent % RING_SLOTS];
+    char *slot = link_tx_slot(link);
+    if (pthread_mutex_trylock(&mover->lock)) {
+        *lent = NULL;
+        memcpy(slot, source, descriptor.length);
+        return pump_hand_over(link, descriptor);
+    }
+    /* The message has one stripe, so no thread reads it without this lock. */
+    *lent = source;
+    link_fill(link, descriptor);
+    send_all(link->pump, &(bool){false});
+    bool is_held = link->tx->drained.value != link->sent;
+    if (is_held) memcpy(slot, source, descriptor.length);
+    *lent = NULL;
+    pthread_mutex_unlock(&mover->lock);
+    if (is_held && !link->is_inline) link_ring_doorbell(link);
+}
+
 /* An inline link's turn to send. Adds what it waits for to `watched`. */
 static void send_inline(Pump *pump, bool *moved, struct pollfd *watched, nfds_t *count) {
     Flow *flow = &pump->flows[SEND][0];

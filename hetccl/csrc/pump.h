@@ -49,6 +49,13 @@ bool pump_push(Pump *pump);
  * message itself, since waking a pump would take longer. */
 void pump_hand_over(Link *link, Descriptor descriptor);
 
+/* The same for a message that is still at `source`, which the caller may change afterwards. If this
+ * thread can send it at once, the pump's copy for resending is the only one made. */
+void pump_hand_over_from(Link *link, Descriptor descriptor, const char *source);
+
+/* Whether `pump_hand_over_from` can save a copy of a message of that size. */
+bool pump_sends_at_once(const Link *link, size_t bytes);
+
 /* Moves what it can on the inline links in a guard's list. If nothing moves and the counter is
  * short of `target`, it waits up to `ns` for a socket. Only one thread may call this at a time. */
 void pump_progress(Link *links, Counter *counter, uint32_t target, int64_t ns);

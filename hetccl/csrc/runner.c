@@ -119,6 +119,13 @@ static bool bypasses_cache(const Task *task, const Step *step, int64_t bytes) {
     return true;
 }
 
+/* Whether a step only copies local data, unchanged, to be one whole message on a link. */
+static bool only_sends(const Step *step, const Operand *operands) {
+    const Operand *source = operands, *target = operands + 1;
+    return step->sources == 1 && step->targets == 1 && !step->divide && source->link < 0 &&
+           !source->scaled && !source->halved && !target->halved && !target->offset && target->last;
+}
+
 static Cause run_fold(Guard *guard, Task *task, const Step *step, int64_t chunk,
                       const Interrupt *interrupt) {
     const Program *program = task->program;
@@ -135,6 +142,7 @@ static Cause run_fold(Guard *guard, Task *task, const Step *step, int64_t chunk,
     bool halved[operand_count], any_halved = false;
     uint32_t flags[operand_count];
     int placed = 0;
+    bool skips_slot = false;
     for (int64_t i = 0; i < operand_count; i++) {
         const Operand *operand = &operands[i];
         Link *link = operand->link < 0 ? NULL : program->links[operand->link];
@@ -160,6 +168,8 @@ static Cause run_fold(Guard *guard, Task *task, const Step *step, int64_t chunk,
             link->lent[link->sent % RING_SLOTS] =
                 local_place(task, &operands[operand->lender], chunk);
             link->lending = true;
+        } else if (pump_sends_at_once(link, (size_t)bytes) && only_sends(step, operands)) {
+            skips_slot = true;
         } else {
             link->lent[link->sent % RING_SLOTS] = NULL;
             link->drafting = !operand->last;
@@ -183,10 +193,13 @@ static Cause run_fold(Guard *guard, Task *task, const Step *step, int64_t chunk,
         uint32_t length = (uint32_t)(offsets[i] + part_bytes(&operands[i], bytes));
         uint32_t stamp = message_stamp(task, channel_of(step, operands, i));
         ADD(link->counts.bytes[i < step->sources], length);
+        Descriptor descriptor = {length | flags[i], stamp, 0, 0, 0};
         if (i < step->sources)
             link_release(link);
+        else if (skips_slot)
+            pump_hand_over_from(link, descriptor, places[0]);
         else
-            pump_hand_over(link, (Descriptor){length | flags[i], stamp, 0, 0, 0});
+            pump_hand_over(link, descriptor);
     }
     return OK;
 }

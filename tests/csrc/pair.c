@@ -86,11 +86,18 @@ Cause end_send(End *end, uint32_t length, int64_t tag) {
     Cause cause =
         guard_wait_link(&end->guard, link, &link->tx->drained, link_room_target(link), NULL);
     if (cause) return cause;
-    char pattern[PERIOD], *slot = link_tx_slot(link);
+    Descriptor descriptor = {.length = length, .tag = tag};
+    /* Half of the messages that need no slot go without one. */
+    char *own = tag & 2 && pump_sends_at_once(link, length) ? malloc(length + 1) : NULL;
+    char pattern[PERIOD], *message = own ? own : link_tx_slot(link);
     make_pattern(pattern, length, tag);
     for (uint32_t at = 0; at < length; at += PERIOD)
-        memcpy(slot + at, pattern, length - at < PERIOD ? length - at : PERIOD);
-    link_publish(link, (Descriptor){.length = length, .tag = tag});
+        memcpy(message + at, pattern, length - at < PERIOD ? length - at : PERIOD);
+    if (own)
+        pump_hand_over_from(link, descriptor, own);
+    else
+        link_publish(link, descriptor);
+    free(own);
     return OK;
 }
 

@@ -144,12 +144,15 @@ static void send_by_host(Peer *peer, Transfer *send, uint64_t bytes) {
     char *source = place_plus(send->data, send->moved).address;
     bool lends = link->pump && bytes >= LEND_BYTES && send->bytes > short_bytes(peer) &&
                  will_be_drained(peer, send) && !link->streamed;
+    Descriptor descriptor = {.length = (uint32_t)bytes};
+    if (!lends && pump_sends_at_once(link, bytes))
+        return pump_hand_over_from(link, descriptor, source);
     if (link->pump) link->lent[link->sent % RING_SLOTS] = lends ? source : NULL;
     if (lends)
         send->end = counter_mark(peer, &link->tx->drained, link->sent + 1);
     else
         copy_bytes(link_tx_slot(link), source, bytes, link->trades && bypass_pays(send->bytes));
-    pump_hand_over(link, (Descriptor){.length = (uint32_t)bytes});
+    pump_hand_over(link, descriptor);
 }
 
 /* Returns whether the send's next piece has gone. */
