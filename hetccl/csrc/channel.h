@@ -117,7 +117,7 @@ typedef struct Link {
     struct Link *next;    /* the next link in the guard's list */
     int lifeline;         /* a socket that hangs up when the other end goes, or -1 */
     atomic_bool streamed; /* a device stream waits on its counters */
-    atomic_bool is_booked; /* a device's collectives use it; see queue_book */
+    atomic_bool is_booked; /* a device's collectives use it; see booking.h */
     LinkCounts counts;
     Intake intake;
 } Link;

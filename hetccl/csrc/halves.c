@@ -12,14 +12,12 @@ bool half_launch(Stream *stream, const HalfKernel *kernel, const Ports *ports) {
 static uint64_t number_messages(const Capture *capture, Link *link, size_t channel,
                                 uint32_t messages, uint64_t bytes) {
     if (capture) {
-        uint32_t first = (uint32_t)capture->channels[channel].messages;
-        capture->channels[channel].messages += messages;
-        capture->channels[channel].bytes += bytes;
+        uint32_t first = capture_messages(capture, channel, messages, bytes);
         return relative(first, (uint32_t)capture->channels[channel].base, 0);
     }
     if (channel_receives(channel))
-        return queue_book((Booking){link, 0, messages, 0, 0, bytes}).received;
-    return queue_book((Booking){link, messages, 0, 1, bytes, 0}).sent;
+        return book_messages((Booking){link, 0, messages, 0, 0, bytes}).received;
+    return book_messages((Booking){link, messages, 0, 1, bytes, 0}).sent;
 }
 
 static Counter *awaited_counter(const Link *link, bool receives) {

@@ -7,8 +7,6 @@
  */
 #include "queue.h"
 
-#include <string.h>
-
 /* Each wait or write of a stream costs the host and the device a microsecond or two. From this many
  * in a row, one kernel that makes them all is quicker. */
 enum { FEWEST_FOR_A_KERNEL = 6 };
@@ -189,19 +187,14 @@ void queue_watch(const Queue *queue, const Task *task, Opening opening) {
         call_log_watch(queue->guard->log, task->number, opening);
 }
 
-void queue_watch_replay(Guard *guard, uint32_t number, const Opening *openings, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        Opening opening = openings[i];
-        if (!opening.link) continue;
-        opening.message += opening.receives ? opening.link->received : opening.link->sent;
-        call_log_watch(guard->log, number + (uint32_t)i, opening);
-    }
-}
-
 static void watch_first_hand_over(Walk *walk) {
     const HandOver *first = walk->hand_overs;
-    Opening opening = {link_of(walk, first->channel), first->number,
-                       channel_receives(first->channel), false, false, walk->senders};
+    Opening opening = {link_of(walk, first->channel),
+                       first->number,
+                       channel_receives(first->channel),
+                       false,
+                       false,
+                       walk->senders};
     for (size_t channel = 1; channel < 2 * walk->script->program->link_count; channel += 2)
         opening.needs_peer |= walk->cursors[channel].awaited != walk->cursors[channel].first;
     queue_watch(walk->queue, walk->task, opening);
@@ -385,63 +378,6 @@ static bool queue_batch(Walk *walk, size_t first, size_t end, int64_t chunk) {
     return end_phase(walk) && queue->flush(queue->context, chunk) && hand_over_slots(walk);
 }
 
-Booking queue_book(Booking wanted) {
-    Link *link = wanted.link;
-    link->streamed = true;
-    STORE(link->is_booked, true);
-    ADD(link->counts.calls, wanted.calls);
-    ADD(link->counts.bytes[0], wanted.bytes_sent);
-    ADD(link->counts.bytes[1], wanted.bytes_received);
-    Booking first = {.link = link,
-                     .sent = atomic_fetch_add(&link->sent, wanted.sent),
-                     .received = atomic_fetch_add(&link->received, wanted.received)};
-    if (wanted.sent) link_ring_doorbell(link);
-    return first;
-}
-
-/* Sets the cursors to the numbers of the task's first messages. Returns its senders, as an Opening
- * has them. */
-static uint64_t number_messages(const Task *task, const Capture *capture, Cursor *cursors) {
-    const Program *program = task->program;
-    uint32_t totals[2 * program->link_count + 1];
-    uint64_t bytes[2 * program->link_count + 1], senders = 0;
-    memset(totals, 0, sizeof totals);
-    memset(bytes, 0, sizeof bytes);
-    for (const Step *step = program->steps; step < program->steps + program->step_count; step++) {
-        const Operand *operands = operands_of(task, step);
-        for (int64_t i = 0; i < step->sources + step->targets; i++) {
-            if (operands[i].link < 0) continue;
-            size_t channel = channel_of(step, operands, i);
-            int64_t chunks = step->end_chunk - step->first_chunk;
-            int64_t count = task->counts ? task->counts[step->block] : step->count * chunks;
-            bytes[channel] +=
-                (uint64_t)part_bytes(&operands[i], count * (int64_t)program->arithmetic.itemsize);
-            if (!operands[i].last) continue;
-            totals[channel] += (uint32_t)(task->counts ? task->flows[channel].messages : chunks);
-        }
-    }
-    Booking booked = {0};
-    for (size_t channel = 0; channel < 2 * program->link_count; channel++) {
-        uint32_t first, base = 0;
-        Link *link = program->links[channel / 2];
-        if (channel_receives(channel) && totals[channel]) senders |= link_peer_bit(link);
-        if (capture) {
-            base = (uint32_t)capture->channels[channel].base;
-            first = (uint32_t)capture->channels[channel].messages;
-            capture->channels[channel].messages += totals[channel];
-            capture->channels[channel].bytes += bytes[channel];
-        } else if (channel_receives(channel)) {
-            first = booked.received;
-        } else {
-            booked = queue_book((Booking){link, totals[channel], totals[channel + 1], 1,
-                                          bytes[channel], bytes[channel + 1]});
-            first = booked.sent;
-        }
-        cursors[channel] = (Cursor){first, first, first, first, base, false};
-    }
-    return senders;
-}
-
 static bool is_short(const Task *task) {
     const Program *program = task->program;
     int64_t count = 0;
@@ -464,22 +400,6 @@ static bool finish(const Walk *walk) {
     return !queue->stream.failed;
 }
 
-void queue_bases(TableWriter *writer, uint64_t bases, uint32_t number, const Booking *bookings,
-                 size_t count) {
-    uint64_t at = bases;
-    const uint64_t fixed[FIRST_CHANNEL_BASE] = {FIRST_PROGRESS, number, call_stamp(0, number)};
-    for (int base = 0; base < FIRST_CHANNEL_BASE; base++, at += 8)
-        table_add_store(writer, at, fixed[base]);
-    for (size_t index = 0; index < count; index++, at += 4 * 8) {
-        Booking first = queue_book(bookings[index]);
-        uint64_t slot_bytes = (uint64_t)first.link->slot_bytes << 32;
-        table_add_store(writer, at, slot_bytes | first.sent);
-        table_add_store(writer, at + 8, first.link->tx->drained.value);
-        table_add_store(writer, at + 16, slot_bytes | first.received);
-    }
-    table_launch(writer);
-}
-
 bool queue_run(Queue *queue, const Script *script, Task *task) {
     const Program *program = script->program;
     const Capture *capture = queue->capture;
@@ -492,7 +412,13 @@ bool queue_run(Queue *queue, const Script *script, Task *task) {
         writer.table.alarm = capture->alarm;
         writer.table.progress = FIRST_PROGRESS + capture->earlier_calls;
     }
-    uint64_t senders = number_messages(task, capture, cursors);
+    uint32_t firsts[2 * program->link_count + 1];
+    uint64_t senders = book_task(task, capture, firsts);
+    for (size_t channel = 0; channel < 2 * program->link_count; channel++) {
+        uint32_t first = firsts[channel];
+        uint32_t base = capture ? (uint32_t)capture->channels[channel].base : 0;
+        cursors[channel] = (Cursor){first, first, first, first, base, false};
+    }
     bool is_fused =
         capture || (script->suits_tables && script->may_spin && !queue->by_host && is_short(task));
     Walk walk = {queue, script, task, cursors, hand_overs, 0, &writer, is_fused, senders, false};

@@ -3,8 +3,7 @@
  * hetccl/planner/batches.py says what a batch is, and hetccl/executor/script.py builds the arrays.
  */
 #pragma once
-#include "program.h"
-#include "table.h"
+#include "booking.h"
 
 /* Each takes a counter's address and a value. The last takes two addresses, and may be missing.
  * `set` also gets the number of sets that follow at once, so that they can all share one event. */
@@ -39,18 +38,6 @@ typedef struct {
     bool suits_tables;        /* whether tables can have every fold, wait and hand-over */
 } Script;
 
-/* Where a call lies in a graph that captures it. */
-typedef struct {
-    uint64_t bases, alarm;  /* as in Table */
-    uint32_t earlier_calls; /* the group's, that have tables */
-    /* For each of the call's channels: its base, and the graph's earlier messages and bytes on it.
-     * queue_run adds the call's own. */
-    struct {
-        uint64_t base, messages, bytes;
-    } *channels;
-    Opening *opening; /* for queue_run to fill in, with a message that counts from the base */
-} Capture;
-
 typedef struct {
     Guard *guard;
     const Signals *signals;
@@ -69,25 +56,5 @@ typedef struct {
 /* Stops early, and returns false, if a call, a step or the guard fails. */
 bool queue_run(Queue *queue, const Script *script, Task *task);
 
-/* A link's messages in one call, or in one replay of a graph. */
-typedef struct {
-    Link *link;
-    uint32_t sent, received;
-    uint64_t calls, bytes_sent, bytes_received; /* for the statistics */
-} Booking;
-
-/* Reserves numbers for messages on a link, and returns the first in each direction.
- *
- * This is done before any step is enqueued. A long plan can fill the driver's queue, which then
- * drains only if pumps and proxies already expect the messages. */
-Booking queue_book(Booking wanted);
-
 /* Tells the watchdog how it can see that the stream has reached a call. */
 void queue_watch(const Queue *queue, const Task *task, Opening opening);
-/* The same for a replay's calls, before queue_bases. `number` is that of the first. */
-void queue_watch_replay(Guard *guard, uint32_t number, const Opening *openings, size_t count);
-
-/* Reserves numbers for a replay's messages, and has `writer` set the bases from which its tables
- * count. `number` is that of the last call before the replay. */
-void queue_bases(TableWriter *writer, uint64_t bases, uint32_t number, const Booking *bookings,
-                 size_t count);

@@ -79,7 +79,7 @@ def await_eager_transfers(me: PeerInfo, receives_too: bool) -> None:
 
 
 class _Booking(NamedTuple):
-    """A replay's messages, calls and bytes on one link, as a Booking of csrc/queue.h has them."""
+    """A replay's messages, calls and bytes on one link, as a Booking of csrc/booking.h has them."""
 
     sent: int = 0
     received: int = 0

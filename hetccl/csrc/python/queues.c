@@ -160,11 +160,11 @@ FUNCTION(queue_bases) {
                               &each->link, &each->sent, &each->received, &each->calls,
                               &each->bytes_sent, &each->bytes_received))
             return NULL;
-    queue_watch_replay(guard, number + 1, openings, (size_t)bytes / sizeof *openings);
+    watch_replay(guard, number + 1, openings, (size_t)bytes / sizeof *openings);
     Stream stream = {.handle = handle};
     TableWriter writer;
     table_init(&writer, &stream, launch, 0, 0);
-    WITHOUT_GIL(queue_bases(&writer, bases, number, bookings, (size_t)count));
+    WITHOUT_GIL(book_replay(&writer, bases, number, bookings, (size_t)count));
     return stream_outcome(&stream, true);
 }
 
