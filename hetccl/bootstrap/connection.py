@@ -20,7 +20,7 @@ PlainSocket = socket.socket
 
 MAX_MESSAGE_BYTES = 1 << 20
 _LENGTH = struct.Struct("!I")
-SLICE_SECONDS = 0.1
+RECV_SECONDS = 0.1
 
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -105,7 +105,7 @@ class Carrier(Protocol):
 
 
 class Bytes(Protocol):
-    """The methods of a socket that a connection needs. `recv` times out after SLICE_SECONDS."""
+    """The methods of a socket that a connection needs. `recv` times out after RECV_SECONDS."""
 
     def sendall(self, data: bytes, /) -> None: ...
 
@@ -217,4 +217,4 @@ def _prepare(sock: socket.socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
             sock.setsockopt(socket.IPPROTO_TCP, option, 120)
-    sock.settimeout(SLICE_SECONDS)
+    sock.settimeout(RECV_SECONDS)

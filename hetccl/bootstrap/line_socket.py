@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from .connection import SLICE_SECONDS, Carrier, Connection
+from .connection import RECV_SECONDS, Carrier, Connection
 from .line import Line
 
 # The bytes travel in records. A record's header has its length, and the number of bytes that its
@@ -68,7 +68,7 @@ class LineSocket:
     def recv(self, count: int) -> bytes:
         with self._changed:
             self._carry()
-            if not self._changed.wait_for(lambda: self._inbox or self.is_exhausted, SLICE_SECONDS):
+            if not self._changed.wait_for(lambda: self._inbox or self.is_exhausted, RECV_SECONDS):
                 raise TimeoutError("timed out")
             return self.take(count)
 

@@ -18,9 +18,10 @@ from . import address as addresses
 from .auth import Challenge, Dropped, key_of, prove
 from .connection import Connection, Message, own
 from .line_socket import HealingConnection, LineSocket
-from .mender import Mender, on_new_thread
+from .mender import Mender
 from .paths import Path, connect
 from .peer_info import Contact, Interface
+from .redial_threads import on_new_thread
 
 Handler = Callable[[Connection, Message], None]
 

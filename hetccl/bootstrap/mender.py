@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from .. import _core
 from ..common.log import log
@@ -23,26 +22,15 @@ from .peer_info import Contact
 from .rail_watch import WATCH_SECONDS, RailWatch
 from .reach import Reach
 from .redial import Redial
+from .redial_threads import CALL_BACK_SECONDS, RedialThreads
 
-# The end that did not open a line waits this long, so that usually only the opener dials. Both wait
-# if the peer has hung up, since this rank is often about to close its end too.
-_DEFERENCE_SECONDS = 0.03
-_CALL_BACK_SECONDS = 0.2
 _TEST_SECONDS = 0.3
 # How long closing waits for the peers to hear the last goodbyes, and for their hosts to get them.
 _GOODBYE_SECONDS, _DELIVERY_SECONDS = 1.0, 5.0
 
 
-def on_new_thread(name: str, work: Callable[[], None]) -> None:
-    """Starts `work` on a thread, or else runs it. Python starts none at exit, when calls go on."""
-    try:
-        threading.Thread(target=work, name=name, daemon=True).start()
-    except RuntimeError:
-        work()
-
-
 class Mender:
-    """A rank's lines. One thread watches them all, and each peer with a broken one has another."""
+    """A rank's lines, and the thread that watches them all."""
 
     def __init__(
         self,
@@ -62,8 +50,7 @@ class Mender:
         self._lock = threading.RLock()
         self._lines: dict[str, Line] = {}
         self._by_fd: dict[int, Line] = {}
-        # By peer: the lines that its thread is mending.
-        self._mending: dict[str, list[Line]] = {}
+        self._redials = RedialThreads(self, self._request_call)
         self._is_closed = False
         self._epoll = select.epoll()
         self._wake_reader, self._wake_writer = map(own, socket.socketpair())
@@ -82,7 +69,7 @@ class Mender:
         line.opening = {"from": self.me.as_json(), "rail": rail, "hello": hello}
         redial, start, opened = Redial(self, peer), time.monotonic(), threading.Event()
         line.on_open = opened.set
-        next_request = start + _CALL_BACK_SECONDS * (peer.network not in self._calling_back)
+        next_request = start + CALL_BACK_SECONDS * (peer.network not in self._calling_back)
 
         def while_waiting() -> None:
             nonlocal next_request
@@ -90,7 +77,7 @@ class Mender:
             if opened.is_set() or self._is_closed or time.monotonic() > start + timeout:
                 raise redial.error
             if time.monotonic() >= next_request:
-                next_request = time.monotonic() + _CALL_BACK_SECONDS
+                next_request = time.monotonic() + CALL_BACK_SECONDS
                 self._request_call(line)
 
         try:
@@ -154,12 +141,7 @@ class Mender:
             self._by_fd[fd] = line
 
     def mend(self, line: Line) -> None:
-        peer = line.peer
-        with self._lock:
-            if (lines := self._mending.get(peer.local_name)) is not None:
-                return None if line in lines else lines.append(line)
-            self._mending[peer.local_name] = [line]
-        on_new_thread("hetccl-redial", partial(self._keep_mending, peer))
+        self._redials.mend(line)
 
     def forget(self, line: Line) -> None:
         self._lines.pop(line.token, None)
@@ -175,6 +157,7 @@ class Mender:
 
     def close(self) -> None:
         self._is_closed = True
+        self._redials.close()
         self._wake_writer.send(b"\0")
         if self._thread.is_alive():
             self._thread.join()
@@ -214,62 +197,6 @@ class Mender:
     def _request_call(self, line: Line) -> None:
         request = {"token": line.token, "proposal": line.proposal, "opening": line.opening}
         self.ask_to_call_back(line.peer, request)
-
-    def _keep_mending(self, peer: Contact) -> None:
-        while True:
-            try:
-                return self._mend_all(peer)
-            except Exception:
-                log.exception("hetccl: mending a connection to %s met an error, and goes on", peer)
-                time.sleep(1)
-
-    def _mend_all(self, peer: Contact) -> None:
-        """Dials for a peer's lines, one after another, until none wants that."""
-        redial, next_request = Redial(self, peer), time.monotonic() + _CALL_BACK_SECONDS
-        while lines := self._still_to_mend(peer):
-            line = next((each for each in lines if each.is_opener), lines[0])
-            if (seconds := self._deference(line)) > 0:
-                time.sleep(seconds)
-                continue
-            closed = [each for each in lines[1:] if each.peer_hung_up]
-            if redial.attempt(line, partial(self._check_wanted, line), closed):
-                time.sleep(redial.pause * line.wants_dial)
-                continue
-            # A line that only wanted to go home still works where it is.
-            line.wants_home = False
-            broken = [each for each in lines if each.broken_at is not None]
-            for each in filter(redial.has_gone, broken):
-                each.end()
-            if time.monotonic() > next_request:
-                next_request = time.monotonic() + _CALL_BACK_SECONDS
-                for each in filter(lambda each: each.wants_dial, broken):
-                    self._request_call(each)
-            if line.wants_dial:
-                time.sleep(redial.pause)
-            elif not line.has_ended:
-                # The peer's own dial has mended the line, so the failures say nothing of the peer.
-                redial = Redial(self, peer)
-
-    def _deference(self, line: Line) -> float:
-        """How much longer to leave a line to the peer, who may be working through many."""
-        since = line.broken_at
-        if since is None or not line.path or (line.is_opener and not line.peer_hung_up):
-            return 0.0
-        if not line.is_opener:
-            since = max(since, self.reach.mended_at.get(line.peer.local_name, since))
-        return since + _DEFERENCE_SECONDS - time.monotonic()
-
-    def _still_to_mend(self, peer: Contact) -> list[Line]:
-        with self._lock:
-            lines = self._mending[peer.local_name]
-            lines[:] = [line for line in lines if line.wants_dial and not self._is_closed]
-            if not lines:
-                del self._mending[peer.local_name]
-            return lines.copy()
-
-    def _check_wanted(self, line: Line) -> None:
-        if self._is_closed or not line.wants_dial:
-            raise ConnectionAbortedError("the line needs no socket any more")
 
     def _run(self) -> None:
         rails, next_watch = RailWatch(self.reach.doubted), 0.0
