@@ -16,7 +16,7 @@ import numpy as np
 
 from ... import _core
 from ...bootstrap.connection import Message
-from ...bootstrap.mender import on_new_thread
+from ...bootstrap.redial_threads import on_new_thread
 from ...common.worker import Worker
 from ...device.memory import Place
 from ...planner.topology import Lane

@@ -90,6 +90,9 @@ class Session(ABC):
             with suppress(OSError):
                 peer.connection.socket.sendall(bytes(self._unsent))
             peer.connection.close()
+            if not self.loop.stopped:
+                # Otherwise a thread would redial a vanished host for ever, to say goodbye.
+                peer.connection.line.close()
             if not peer.link:
                 peer.health.fail(HetcclError, reason)  # This ends a wait for the link.
             self.loop.copier.after(lambda: self._closer.submit(peer.resources.close, _warn_of))
