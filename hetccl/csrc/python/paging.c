@@ -52,18 +52,31 @@ static int add_links(Sleep *sleep, PyObject *links, bool sends) {
     return 0;
 }
 
+static bool has_changed(const Sleep *sleep) {
+    for (size_t i = 0; i < sleep->count && i < MOST_SLEEP_COUNTERS; i++)
+        if (sleep->counters[i]->value != sleep->seen[i]) return true;
+    return false;
+}
+
+static void yield_then_sleep(const Sleep *sleep, int64_t yielding_ns, int64_t ns) {
+    int64_t start = now_ns(), waited = 0;
+    for (; waited < yielding_ns && waited < ns && try_yield(); waited = now_ns() - start)
+        if (has_changed(sleep)) return;
+    if (waited < ns) sleep_run(sleep, ns - waited, sleep->count > 1 ? 200 * MICROSECOND : ns);
+}
+
 FUNCTION(links_sleep) {
     void *bell;
     unsigned seen;
     PyObject *sending, *receiving;
-    int64_t ns;
-    PARSE("O&IO!O!O&", as_address, &bell, &seen, &PyList_Type, &sending, &PyList_Type, &receiving,
-          as_ns, &ns);
+    int64_t yielding_ns, ns;
+    PARSE("O&IO!O!O&O&", as_address, &bell, &seen, &PyList_Type, &sending, &PyList_Type, &receiving,
+          as_ns, &yielding_ns, as_ns, &ns);
     Sleep sleep = {.count = 1, .counters = {bell}, .seen = {seen}};
     int found = add_links(&sleep, sending, true);
     if (!found) found = add_links(&sleep, receiving, false);
     if (found < 0) return NULL;
-    if (!found) WITHOUT_GIL(sleep_run(&sleep, ns, sleep.count > 1 ? 200 * MICROSECOND : ns));
+    if (!found) WITHOUT_GIL(yield_then_sleep(&sleep, yielding_ns, ns));
     Py_RETURN_NONE;
 }
 

@@ -135,6 +135,7 @@ class DeviceCopier(HostCopier):
         self._backend, self._scratch = backend, torch.empty(0, device="cpu")
         self._stream = resources.enter_context(backend.copying_stream())
         self.kernel = _kernel_of(backend)
+        self._has_new_copies = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -170,13 +171,17 @@ class DeviceCopier(HostCopier):
             self._on_scratch(plan, blocks, tokens, part, gathers=False)
 
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
+        self._has_new_copies = True
         self._stream.copy(target, source, nbytes)
 
-    def _own_event(self) -> Event:
-        return self._stream.record_event()
+    def _own_event(self) -> Event | None:
+        # Calls are made in order, so an earlier call's event covers the copies before it.
+        has_new_copies, self._has_new_copies = self._has_new_copies, False
+        return self._stream.record_event() if has_new_copies else None
 
     def _run(self, words: tuple[int, ...], pid: int = 0) -> None:
         assert self.kernel
+        self._has_new_copies = True
         self.kernel(words[-1] - words[-2], THREADS, words)
 
     def _parts(self, plan: Plan, span: range) -> Iterator[tuple[range, Place]]:
@@ -195,6 +200,7 @@ class DeviceCopier(HostCopier):
             self._run(self._words(plan, *ends, tokens, span, self._scratch.data_ptr()))
         else:
             assert blocks.on_device is not None
+            self._has_new_copies = True
             copy_with_torch(plan, blocks.on_device, tokens, span, self._scratch, gathers)
 
 

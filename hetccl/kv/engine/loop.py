@@ -22,6 +22,8 @@ from .transfers import CANCELLED, Fetch, Load, Result, Task, cells_of
 _TICK_SECONDS = 0.05
 # An event wakes no thread. The pause between its polls is a part of the time already waited.
 _LEAST_PAUSE, _MOST_PAUSE, _PAUSE_SHARE = 20e-6, 1e-3, 1 / 8
+# A neighbour usually answers within this time, so the thread stays awake for that long.
+_SPIN_SECONDS = 400e-6
 
 
 class Part(Protocol):
@@ -147,7 +149,8 @@ class Loop:
             pause = _TICK_SECONDS
             if self._batches or self.copier.is_busy:
                 pause = min(max(_LEAST_PAUSE, (now - moved_at) * _PAUSE_SHARE), _MOST_PAUSE)
-            _core.links_sleep(self._bell.address, seen, self.sending, self.receiving, pause)
+            spin = moved_at + _SPIN_SECONDS - now
+            _core.links_sleep(self._bell.address, seen, self.sending, self.receiving, spin, pause)
 
     def _run_posted(self) -> bool:
         for _ in range(count := len(self._posted)):
