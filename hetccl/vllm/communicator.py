@@ -139,6 +139,6 @@ def _all2all_manager(backend: str) -> Any:
     if backend in _DEEP_EP and buffer.__module__.startswith("hetccl."):
         return _DEEP_EP[backend]
     raise ValueError(
-        f"--all2all-backend {backend} cannot cross domains; choose allgather_reducescatter, or call "
-        f"hetccl.moe.deep_ep.install() in each worker and choose {' or '.join(_DEEP_EP)}"
+        f"--all2all-backend {backend} cannot cross domains; choose allgather_reducescatter, or "
+        f"call hetccl.moe.deep_ep.install() in each worker and choose {' or '.join(_DEEP_EP)}"
     )

@@ -30,7 +30,7 @@ def register() -> None:
 
 
 def _take_over_groups() -> None:
-    """Changes the platform that vLLM has detected, since only one outside platform may be active."""
+    """Changes the platform that vLLM has detected, since it allows only one outside platform."""
     from vllm.platforms import current_platform
 
     platform = type(current_platform)

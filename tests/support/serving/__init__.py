@@ -22,6 +22,8 @@ from hetccl.common.constants import REDIRECTING
 # Importing vLLM takes most of a server's start, so it is done once, and servers are forked.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([f"{__name__}.preloaded"])
+# With tensor parallelism vLLM compiles a few small functions, which takes longer than any test.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 # No request may go to a proxy that the environment names.
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 LIMIT = 300
@@ -149,7 +151,7 @@ class Service(Program):
             return json.loads(reply.read() or "null")
 
     def is_up(self):
-        assert self.process.is_alive(), self.log()[-6000:]
+        assert self.process.is_alive(), self.log()[-20000:]
         with contextlib.suppress(OSError):
             self.call("/health")
             return True
@@ -174,6 +176,9 @@ class Service(Program):
             reply, headers = json.load(response), dict(response.headers)
         choice, usage = reply["choices"][0], reply["usage"]
         found = choice["logprobs"]
+        if params := reply.get("kv_transfer_params"):
+            # Given this, a decode server would report the prefill server's hit in place of its own.
+            params.pop("remote_prefill_cached_tokens", None)
         return Answer(
             choice["message"]["content"] if is_chat else choice["text"],
             choice["token_ids"],
@@ -181,7 +186,7 @@ class Service(Program):
             usage["prompt_tokens"],
             usage["prompt_tokens_details"]["cached_tokens"],
             headers,
-            reply.get("kv_transfer_params"),
+            params,
         )
 
 
@@ -192,7 +197,6 @@ def serve_flags(room=2048, block_size=32):
         f"--max-model-len={min(room, 4096)}", f"--block-size={block_size}",
         f"--num-gpu-blocks-override={room // block_size + 1}",
         f"--kv-cache-memory-bytes={2 * room * TOKEN_BYTES}", "--enable-prompt-tokens-details",
-        "--enable-server-load-tracking",
         '--kernel-config={"enable_jit_warmup": false}',
     ]  # fmt: skip
 
@@ -226,6 +230,10 @@ class Server(Service):
         """Calls a method of preloaded.Worker."""
         return self.call("/collective_rpc", {"method": method, "args": arguments})["results"]
 
+    def stat(self, name):
+        """One of the endpoints' or the store's numbers, summed over the workers."""
+        return sum(worker[name] for worker in self.each_worker("kv_stats"))
+
     def metric(self, name):
         with self.open("/metrics") as reply:
             lines = reply.read().decode().splitlines()
@@ -239,7 +247,7 @@ class Server(Service):
 class Router(Service):
     def __init__(self, log, prefill, decode, *flags):
         servers = ["--prefill", *(s.url for s in prefill), "--decode", *(s.url for s in decode)]
-        super().__init__(["hetccl", "route", *servers, *flags], log)
+        super().__init__(["hetccl", "route", *servers, f"--patience={LIMIT}", *flags], log)
 
     def sees(self):
         """Whether each prefill server, and then each decode server, is up."""

@@ -1,10 +1,11 @@
-"""What the fork server imports for all servers, and the worker class through which tests look in."""
+"""What the fork server imports for all servers, and the worker class that the tests call."""
 
 import gc
 import os
 from importlib import import_module
 
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.llama import LlamaForCausalLM
@@ -33,6 +34,10 @@ class Worker(CPUWorker):
         side = get_kv_transfer_group().worker
         return side.endpoint.stats() | (side.store.stats() if side.store else {})
 
+    def cancel_transfers(self):
+        side = get_kv_transfer_group().worker
+        side.endpoint.cancel(*side._transfers.values())
+
     def run_function(self, name):
         """Calls `module:function` in this worker."""
         module, function = name.split(":")
@@ -48,4 +53,6 @@ for _name in (
     import_module(_name)
 # Given only the class's name, vLLM would start another Python to inspect it.
 ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+# An idle worker would spin for a second after each step, and take a core from the other servers.
+SpinCondition.__init__.__defaults__ = (0,)
 gc.freeze()

@@ -1,0 +1,252 @@
+"""An HTTP server that takes each completion to a prefill server, and then to a decode server."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from typing import Any, TypeVar
+
+import aiohttp
+from aiohttp import web
+
+from ..common.log import log, warn_once
+from .fleet import Fleet, NoServerError, Server, now
+from .params import Description, Params
+
+T = TypeVar("T")
+
+# The router has no tokenizer, so it estimates the length of a text.
+_BYTES_PER_TOKEN = 4
+_LONGEST_BODY = 256 << 20
+_RETRY_SECONDS = 0.5
+_PASSED_HEADERS = ("Authorization", "X-Request-Id")
+# A prefill server computes the prompt, and one token that nobody reads.
+_FOR_PREFILL = {"max_tokens": 1, "stream": False, "n": 1}
+_NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options")
+_PROBE = {"prompt": [0], "max_tokens": 1, "kv_transfer_params": {"describe": True}}
+
+
+class _ServerFailedError(Exception):
+    """A server died, fell silent or had an error of its own, so another may do better."""
+
+
+class Router:
+    """Routes requests, and watches the servers. `patience` is how long one may be silent."""
+
+    def __init__(self, fleet: Fleet, patience: float) -> None:
+        self._fleet, self._patience = fleet, patience
+        self.app = web.Application(client_max_size=_LONGEST_BODY)
+        self.app.cleanup_ctx.append(self._connections)
+        self.app.router.add_post("/v1/completions", self._complete)
+        self.app.router.add_post("/v1/chat/completions", self._complete)
+        self.app.router.add_get("/v1/models", self._models)
+        self.app.router.add_get("/health", self._health)
+
+    async def _connections(self, app: web.Application) -> AsyncIterator[None]:
+        # A server may close an idle connection just as it is reused, which would look like a death.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        no_limit = aiohttp.ClientTimeout()
+        async with aiohttp.ClientSession(connector=connector, timeout=no_limit) as self._session:
+            servers = self._fleet.prefill + self._fleet.decode
+            watchers = [asyncio.create_task(self._watch(server)) for server in servers]
+            yield
+            for watcher in watchers:
+                watcher.cancel()
+
+    async def _watch(self, server: Server) -> None:
+        """Asks a quiet server for one token. vLLM's /health would not notice a frozen engine."""
+        while True:
+            if not server.description or now() - server.heard_at > self._patience / 4:
+                asked_at = now()
+                try:
+                    description = await asyncio.wait_for(self._probe(server), self._patience)
+                    self._fleet.mark_up(server, description)
+                except asyncio.TimeoutError:
+                    # A busy server may keep the probe in its queue while it answers others.
+                    if server.heard_at < asked_at:
+                        self._fleet.mark_down(server, f"it was silent for {self._patience:g} s")
+                        for call in server.calls:
+                            call.cancel()
+                except aiohttp.ClientError as error:
+                    self._fleet.mark_down(server, str(error))
+                except ValueError as error:
+                    warn_once(f"{server.url} cannot be used: {error}")
+                    self._fleet.mark_down(server, str(error))
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _probe(self, server: Server) -> Description:
+        key = os.environ.get("VLLM_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        url = f"{server.url}/v1/completions"
+        async with self._session.post(url, json=_PROBE, headers=headers) as reply:
+            if not reply.ok:
+                cure = "; set VLLM_API_KEY for the router" if reply.status == 401 else ""
+                raise ValueError(f"it answers {reply.status} {reply.reason}{cure}")
+            params = _params_in(await reply.json())
+        if params is None:
+            raise ValueError("it has no HetcclConnector; see its --kv-transfer-config")
+        description = Description.model_validate(params)
+        is_prefill = server in self._fleet.prefill
+        if not (description.is_producer if is_prefill else description.is_consumer):
+            role = "kv_producer" if is_prefill else "kv_consumer"
+            raise ValueError(f"its kv_role must be {role} or kv_both")
+        return description
+
+    async def _health(self, request: web.Request) -> web.Response:
+        state = {
+            role: {server.url: server.description is not None for server in servers}
+            for role, servers in (("prefill", self._fleet.prefill), ("decode", self._fleet.decode))
+        }
+        return web.json_response(state, status=200 if any(state["decode"].values()) else 503)
+
+    async def _models(self, request: web.Request) -> web.StreamResponse:
+        for server in self._fleet.decode:
+            if server.description:
+                try:
+                    return await self._relay(request, server, None, {})
+                except _ServerFailedError:
+                    continue
+        return _error(503, "no decode server is up")
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        try:
+            body = json.loads(await request.read())
+        except (ValueError, RecursionError) as error:
+            return _error(400, f"the body is not JSON: {error}")
+        if not isinstance(body, dict):
+            return _error(400, "the body is not a JSON object")
+        # These name addresses that the servers would connect to, so only the router may give them.
+        body.pop("kv_transfer_params", None)
+        if isinstance(body.get("vllm_xargs"), dict):
+            body["vllm_xargs"].pop("kv_transfer_params", None)
+        length, failed, why = _length(body), list[Server](), "no decode server is up"
+        while True:
+            try:
+                async with self._fleet.decoder(length, failed) as decoder:
+                    params, route = await self._prefill(request, body, length, decoder)
+                    route["X-Hetccl-Decode"] = str(self._fleet.decode.index(decoder))
+                    return await self._relay(request, decoder, body | params, route)
+            except NoServerError:
+                return _error(503, why)
+            except _ServerFailedError as error:
+                failed.append(decoder)
+                why = f"no other decode server is up, and the last one failed: {error}"
+
+    async def _prefill(
+        self, request: web.Request, body: dict[str, Any], length: int, decoder: Server
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns what to add to the decoder's request, and the headers that say who prefilled."""
+        if _is_batch(body) or body.get("use_beam_search"):
+            return {}, {}  # A reply can name the KV of only one sequence.
+        short = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
+        failed: list[Server] = []
+        while True:
+            async with self._fleet.prefiller(length, decoder, failed) as chosen:
+                if chosen is None:
+                    warn_once("with no prefill server up, decode servers compute their own prompts")
+                    return {}, {}
+                server, reader = chosen
+                via = reader.description.workers if reader is decoder and reader.description else []
+                asked = {
+                    "kv_transfer_params": Params(do_remote_decode=True, read_via=via).model_dump()
+                }
+                try:
+                    async with await self._send(
+                        request, server, short | _FOR_PREFILL | asked
+                    ) as reply:
+                        # If the request is refused, the decode server will say why.
+                        params = (
+                            _params_in(await self._await(server, reply.json()))
+                            if reply.ok
+                            else None
+                        )
+                except _ServerFailedError:
+                    failed.append(server)
+                    continue
+            if params is None:
+                return {}, {}
+            return {"kv_transfer_params": params}, {
+                "X-Hetccl-Prefill": str(self._fleet.prefill.index(server)),
+                "X-Hetccl-Path": "decode" if via else "prefill",
+            }
+
+    async def _relay(
+        self, request: web.Request, server: Server, body: Any, headers: Mapping[str, str]
+    ) -> web.StreamResponse:
+        """Passes a reply on as it comes. Until its first bytes, another server can take over."""
+        async with await self._send(request, server, body) as reply:
+            data = await self._await(server, reply.content.readany())
+            response = web.StreamResponse(status=reply.status, headers=headers)
+            response.headers["Content-Type"] = reply.headers.get("Content-Type", "text/plain")
+            try:
+                await response.prepare(request)
+                while data:
+                    await response.write(data)
+                    data = await self._await(server, reply.content.readany())
+            except (_ServerFailedError, ConnectionError):
+                # To end the reply in the usual way would pass it off as whole.
+                if request.transport:
+                    request.transport.abort()
+            return response
+
+    async def _send(self, request: web.Request, server: Server, body: Any) -> Any:
+        headers = {
+            name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers
+        }
+        url = server.url + request.path
+        call = self._session.request(request.method, url, json=body, headers=headers)
+        reply = await self._await(server, call)
+        if reply.status >= 500 and reply.status != 501:
+            reply.close()
+            # The fault may lie with the request, so the watcher decides whether the server is down.
+            server.heard_at -= self._patience
+            log.warning("hetccl: %s answered %s %s", server.url, reply.status, reply.reason)
+            raise _ServerFailedError(f"{reply.status} {reply.reason}")
+        return reply
+
+    async def _await(self, server: Server, awaited: Awaitable[T]) -> T:
+        """Waits for something from `server`, unless the server dies or falls silent."""
+        call: Any = asyncio.ensure_future(awaited)
+        server.calls.add(call)
+        try:
+            await asyncio.wait([call])
+        finally:
+            server.calls.remove(call)
+            call.cancel()
+        if call.cancelled():
+            raise _ServerFailedError("it fell silent")
+        try:
+            result: T = call.result()
+        except (aiohttp.ClientError, ValueError) as error:
+            self._fleet.mark_down(server, str(error))
+            raise _ServerFailedError(type(error).__name__) from error
+        server.heard_at = now()
+        return result
+
+
+def _params_in(reply: Any) -> Any:
+    return reply.get("kv_transfer_params") if isinstance(reply, dict) else None
+
+
+def _is_batch(body: dict[str, Any]) -> bool:
+    prompt = body.get("prompt")
+    return isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+
+
+def _length(body: dict[str, Any]) -> int:
+    prompt = body.get("prompt") or body.get("messages")
+    if isinstance(prompt, list) and isinstance(prompt[0] if prompt else None, int):
+        return len(prompt)
+    return len(json.dumps(prompt)) // _BYTES_PER_TOKEN + 1
+
+
+def _error(status: int, message: str) -> web.Response:
+    """An error in the form of OpenAI's."""
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+def serve(fleet: Fleet, patience: float, host: str, port: int) -> None:
+    """Runs a router until SIGINT or SIGTERM. A client that hangs up cancels its request."""
+    web.run_app(Router(fleet, patience).app, host=host, port=port, handler_cancellation=True)

@@ -1,0 +1,120 @@
+"""A trainer updates running servers."""
+
+import os
+import re
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from support import CHECKOUT
+from support.serving import LIMIT, Program, Server, connector_flag, free_port, model_folder
+from support.serving.prompts import token_ids
+
+UPDATES = '--weight-transfer-config={"backend": "hetccl"}'
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    """Two servers with one store. The second is a pipeline over two domains."""
+    folder = tmp_path_factory.mktemp("weights")
+    flags = UPDATES, connector_flag("both", store=folder / "store")
+    with (
+        Server(folder / "first", *flags) as first,
+        Server(folder / "second", *flags, "--pipeline-parallel-size=2", domains="ab") as second,
+    ):
+        yield first.ready(), second.ready()
+
+
+def run_to_the_end(programs):
+    with ExitStack() as stack:
+        for program in [stack.enter_context(program) for program in programs]:
+            program.process.join(LIMIT)
+            assert program.process.exitcode == 0, program.log()[-6000:]
+
+
+def test_an_fsdp_trainer_updates_two_servers_and_their_stored_kv_is_not_used(servers, tmp_path):
+    first, second = servers
+    prompt = token_ids(1, 70)
+    before = first.ask(prompt)
+    first.forget()
+    assert second.ask(prompt).cached == 64
+
+    command = [CHECKOUT / "examples/vllm_trainer.py", model_folder(), first.url, second.url]
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [
+        Program(command, tmp_path / name, RANK=str(rank), HETCCL_DOMAIN=name, **world)
+        for rank, name in enumerate(["x", "y"])
+    ]
+    # The example fails unless each server's tokens are the trainer's.
+    run_to_the_end(ranks)
+    sayings = re.findall(r"the trainer says (.*), and", ranks[0].log())
+    assert len(sayings) == 4 and len(set(sayings)) == 2 and "Paris" not in sayings[-1], sayings
+
+    after = first.ask(prompt)
+    assert after.cached == 0 and after.logprobs != pytest.approx(before.logprobs, abs=1e-2)
+    first.forget()
+    from_the_store = second.ask(prompt)
+    assert from_the_store.cached == 64
+    from_the_store.check(after)
+
+
+def test_failed_updates_are_reported_and_a_whole_one_mends_them(servers, single, tmp_path):
+    first, second = servers
+    prompt = token_ids(2, 70)
+    first.ask(prompt)
+    run_to_the_end([Program([Path(__file__), model_folder(), first.url], tmp_path / "log")])
+    # There was no pause, so only the connector can have emptied vLLM's own cache.
+    offering = first.ask(prompt, kv_transfer_params={"do_remote_decode": True})
+    assert offering.cached == 0
+    offering.check(single.ask(prompt))
+
+    assert second.ask(prompt, kv_transfer_params=offering.params).cached == 0
+    assert "version of the weights is different here" in second.log()
+    first.forget()
+
+
+def send_badly_and_then_well(folder, url):
+    from requests import HTTPError
+    from transformers import AutoModelForCausalLM
+    from vllm.distributed.weight_transfer.base import ModuleSource
+    from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
+    from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+
+    from hetccl.errors import PeerError
+    from hetccl.vllm.trainer import TrainerInitInfo
+
+    os.environ["no_proxy"] = "127.0.0.1"
+    model = AutoModelForCausalLM.from_pretrained(folder)
+
+    def connect(source, url=url):
+        info = TrainerInitInfo("127.0.0.1", 2, 0, 8 << 20, timedelta(seconds=LIMIT), rank=0)
+        client = HTTPVLLMWeightSyncClient(url)
+        return WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
+
+    with pytest.raises(HTTPError, match="404"):
+        connect(ModuleSource(model), f"{url}/nowhere")
+
+    sender = connect(ModuleSource(torch.nn.Linear(2, 2)))
+    with pytest.raises((PeerError, HTTPError)):
+        sender.send_weights()
+    with pytest.raises(RuntimeError, match="call trainer_init again"):
+        sender.send_weights()
+
+    class Short(ModuleSource):
+        def iter_full(self):
+            return iter(list(super().iter_full())[:40])
+
+    with pytest.raises(ValueError, match="but it yielded None"):
+        connect(Short(model)).send_weights()
+
+    sender = connect(ModuleSource(model))
+    sender.send_weights()
+    sender.shutdown()
+
+
+if __name__ == "__main__":
+    import sys
+
+    send_badly_and_then_well(*sys.argv[1:])
