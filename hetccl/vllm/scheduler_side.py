@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
@@ -15,6 +16,7 @@ from .. import kv
 from ..common.log import log, warn_once
 from . import weight_version
 from .keys import Keys
+from .lookups import Lookups
 from .messages import Introduction, Report, Step
 from .options import Options
 from .params import Description, Offered, Params
@@ -32,6 +34,7 @@ class _Request:
     # The prefill server's offer, until it has been fetched or released.
     offered: Offered | None
     keys: Keys
+    lookup: Future[int] | None = None
     # What vLLM's own cache had at the last look-up, and whether the rest is to be fetched.
     local: int = 0
     will_fetch: bool = False
@@ -58,7 +61,8 @@ class SchedulerSide:
             raise ValueError("the workers have different checkpoints; give all hosts the same one")
         self._role, self._options, self._manager = config.kv_transfer_config, options, manager
         self._workers = [worker.address for worker in workers]
-        self._store = workers[0].open_store(options)
+        store = workers[0].open_store(options)
+        self._lookups = Lookups(store.lookup, options.timeout_seconds) if store else None
         self._block_size = manager.kv_cache_config.kv_cache_groups[0].block_size
         self._requests: dict[str, _Request] = {}
         self._jobs: dict[int, _Job] = {}
@@ -105,10 +109,13 @@ class SchedulerSide:
         if state.will_fetch and state.offered:
             found = state.offered.tokens
             state.saved = found if state.offered.is_stored else 0
-        elif self._store:
-            size = self._store.block_tokens
-            keys = state.keys.of_blocks(request.num_tokens, size)
-            found = state.saved = self._store.lookup(keys) * size
+        elif self._lookups:
+            size = self._options.store_block_tokens
+            if state.lookup is None:
+                state.lookup = self._lookups.start(state.keys.of_blocks(request.num_tokens, size))
+            if (blocks := self._lookups.blocks(state.lookup)) is None:
+                return None
+            found = state.saved = blocks * size
         else:
             return 0
         # The model must compute the last token, for its logits.
@@ -132,14 +139,14 @@ class SchedulerSide:
         """Starts to read `external` tokens into the request's `blocks`."""
         if (state := self._requests.get(request.request_id)) is None:
             return
-        state.computed = 0
+        state.computed, state.lookup = 0, None
         name, table = request.request_id, [block.block_id for block in blocks]
         tokens = range(state.local, state.local + external)
         if external and state.will_fetch and (offered := state.offered):
             self._step.reads[name] = kv.Fetch(offered.name, table, tokens, sources=offered.workers)
             state.offered = None
-        elif external and self._store:
-            size = self._store.block_tokens
+        elif external:
+            size = self._options.store_block_tokens
             keys = state.keys.of_blocks(tokens.stop + -tokens.stop % size, size)
             via = state.params.read_via
             self._step.reads[name] = kv.Load(name, table, tokens, keys=keys, via=via)
@@ -165,9 +172,9 @@ class SchedulerSide:
         return step
 
     def _save(self, state: _Request) -> None:
-        if self._store is None or self._is_mixed:
+        if not self._options.store or self._is_mixed:
             return
-        size = self._store.block_tokens
+        size = self._options.store_block_tokens
         if tokens := range(state.saved // size * size, state.computed // size * size):
             name, keys = state.request.request_id, state.keys.of_blocks(tokens.stop, size)
             table, blocks = self._blocks(name, tokens)
@@ -195,7 +202,7 @@ class SchedulerSide:
             nonce=secrets.token_hex(16),
             digest=state.keys.of_prefix(tokens),
             tokens=tokens,
-            is_stored=self._store is not None,
+            is_stored=bool(self._options.store),
         )
         table, blocks = self._blocks(request.request_id, range(tokens))
         lease = timedelta(seconds=self._options.lease_seconds)
@@ -206,7 +213,7 @@ class SchedulerSide:
         return Description(
             workers=self._workers,
             room=(self._manager.block_pool.num_gpu_blocks - 1) * self._block_size,
-            has_store=self._store is not None,
+            has_store=bool(self._options.store),
             is_producer=self._role.is_kv_producer,
             is_consumer=self._role.is_kv_consumer,
         )
@@ -247,7 +254,7 @@ class SchedulerSide:
             log.info("hetccl: the weights' version is now %s", version)
             self._step.version, self._is_mixed = version, True
             for state in self._requests.values():
-                state.keys, state.saved = Keys(state.request, version), 0
+                state.keys, state.lookup, state.saved = Keys(state.request, version), None, 0
 
     def expect_new_weights(self) -> None:
         self._is_unsure = self._weights_can_change

@@ -1,6 +1,7 @@
 """The parts of the plug-in for vLLM that run without vLLM. tests/serving has the rest."""
 
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from support.harness import layout, run
 from hetccl.cli.main import main
 from hetccl.vllm import buckets
 from hetccl.vllm.identity import identity_of
+from hetccl.vllm.lookups import Lookups
 from hetccl.vllm.options import Options
 
 SHAPES = [(), (3,), (0, 4), (700,), (5, 7), (1,), (9, 11), (130,)]
@@ -81,6 +83,18 @@ def test_a_model_is_known_by_its_contents_and_not_by_its_path(tmp_path):
     assert len({identity("here", **change) for change in changes}) == len(changes)
     with pytest.raises(ValueError, match="give it a name of its own"):
         identity_of(SimpleNamespace(model=tmp_path))
+
+
+def test_a_store_that_hangs_holds_up_no_step_and_then_no_request(monkeypatch):
+    clock, entered, mended = [0], threading.Event(), threading.Event()
+    monkeypatch.setattr("hetccl.vllm.lookups.monotonic", lambda: clock[0])
+    lookups = Lookups(lambda keys: entered.set() or (mended.wait(60) and len(keys)), timeout=30)
+    first, second = lookups.start([b"a"]), lookups.start([b"a", b"b"])
+    assert entered.wait(60) and lookups.blocks(first) is lookups.blocks(second) is None
+    clock[0] = 31
+    assert lookups.blocks(second) == lookups.blocks(lookups.start([b"c"])) == 0
+    mended.set()
+    assert second.result(60) == lookups.blocks(second) == 2
 
 
 @pytest.mark.parametrize("given", [{"stor": "x"}, {"store": ""}, {"lease_seconds": float("nan")}])

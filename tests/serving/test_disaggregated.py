@@ -1,5 +1,6 @@
 """Separate prefill and decode servers, with a store and a router."""
 
+import http.client
 import json
 import signal
 import urllib.error
@@ -142,6 +143,26 @@ def test_a_preempted_request_goes_on_from_the_store(cluster, single):
     wait_until(lambda: small.metric("num_preemptions_total") > preemptions, "the metric")
 
 
+def test_a_frozen_prefill_server_holds_up_only_its_own_request(cluster, single):
+    prefill, decoder = cluster.prefill, cluster.decoders[0]
+    stuck, other = token_ids("stuck", 20), token_ids("other", 9)
+    cluster.forget()
+    params = prefill.ask(stuck, 1, **OFFER).params
+    prefill.signal(signal.SIGSTOP)
+    try:
+        client = http.client.HTTPConnection(decoder.url.removeprefix("http://"))
+        body = json.dumps({"prompt": stuck, "kv_transfer_params": params})
+        client.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        wait_until(lambda: decoder.stat("transfers"), "the fetch to start")
+        decoder.ask(other, 2).check(single.ask(other, 2))
+        # The client gives up, and its request's blocks are freed.
+        client.close()
+        decoder.forget()
+    finally:
+        prefill.signal(signal.SIGCONT)
+    prefill.forget()
+
+
 @pytest.mark.parametrize("path", ["prefill", "decode"])
 def test_a_damaged_block_is_computed_and_stored_again(cluster, single, path):
     decoder, prompt = cluster.decoders[0], token_ids(f"damaged {path}", 3 * BLOCK + 5)
@@ -191,7 +212,7 @@ def test_two_salts_share_no_block(cluster):
     "change",
     [
         {"tokens": "7"},
-        {"tokens": 10**30},
+        {"tokens": 10**15},
         {"workers": []},
         {"workers": ["nonsense"]},
         {"nonce": None},
@@ -258,7 +279,7 @@ def test_a_decoder_is_frozen_killed_and_restarted(cluster, single, tmp_path):
 
 def test_prefill_at_tensor_parallel_3_with_decode_at_1(cluster, single, tmp_path):
     flag = connector_flag("both", store=cluster.store, store_block_tokens=BLOCK)
-    with Server(tmp_path / "log", flag, "--tensor-parallel-size=3", block_size=96) as wide:
+    with Server(tmp_path / "log", flag, "--tensor-parallel-size=3", block_size=128) as wide:
         prompt, decoder = token_ids("wide", 77), cluster.decoders[1]
         _, answer = hand_over(wide.ready(), decoder, prompt)
         answer.check(single.ask(prompt))

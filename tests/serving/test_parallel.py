@@ -57,7 +57,6 @@ def other_verbs():
     )
     assert communicator.get_symmetric_memory_buffer("any", (1,), own.dtype, own.device) is None
     assert not communicator.supports_sharded_sequential_sampling
-    return "right"
 
 
 def test_tensor_parallelism_over_two_domains(single, tmp_path):
@@ -67,7 +66,7 @@ def test_tensor_parallelism_over_two_domains(single, tmp_path):
         assert {each["communicator"] for each in stats} == {"MixedCommunicator"}
         # Domain b's one rank sends its part of two all-reduces in each of the 30 layers.
         assert stats[2]["crossed"] >= tokens * 60 * HIDDEN_BYTES
-        assert server.each_worker("run_function", f"{__name__}:other_verbs") == ["right"] * 3
+        assert server.each_worker("run_function", f"{__name__}:other_verbs") == [None] * 3
 
 
 def test_pipeline_parallelism_over_two_domains(single, tmp_path):

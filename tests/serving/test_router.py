@@ -56,7 +56,9 @@ def routed(prefill=1, decode=2, room=1000, most_tokens=1000):
             started = [await stack.enter_async_context(TestServer(each.app)) for each in servers]
             urls = [str(each.make_url("")) for each in started]
             fleet = Fleet(urls[:prefill], urls[prefill:], "auto", 1000, most_tokens)
-            client = TestClient(TestServer(Router(fleet, PATIENCE).app), timeout=aiohttp.ClientTimeout())
+            client = TestClient(
+                TestServer(Router(fleet, PATIENCE).app), timeout=aiohttp.ClientTimeout()
+            )
             await stack.enter_async_context(client)
             await until(lambda: all(each.description for each in fleet.prefill + fleet.decode))
             await test(client, fleet, *servers)
@@ -91,7 +93,13 @@ async def test_a_request_is_shortened_for_prefill_and_loses_its_own_params(clien
     await ask(client, 2, kv_transfer_params={"read_via": ["elsewhere"]}, **own)
     [short], [whole] = p.requests, d.requests
     assert short.pop("kv_transfer_params")["read_via"] == []
-    assert short == {"prompt": [7, 7], "max_tokens": 1, "n": 1, "stream": False, "cache_salt": "salt"}
+    assert short == {
+        "prompt": [7, 7],
+        "max_tokens": 1,
+        "n": 1,
+        "stream": False,
+        "cache_salt": "salt",
+    }
     assert whole == {"prompt": [7, 7], **own, "kv_transfer_params": {"from": p.name}}
 
 

@@ -1,6 +1,5 @@
 """A trainer updates running servers."""
 
-import os
 import re
 from contextlib import ExitStack
 from datetime import timedelta
@@ -31,7 +30,7 @@ def run_to_the_end(programs):
     with ExitStack() as stack:
         for program in [stack.enter_context(program) for program in programs]:
             program.process.join(LIMIT)
-            assert program.process.exitcode == 0, program.log()[-6000:]
+            assert program.process.exitcode == 0, program.errors()
 
 
 def test_an_fsdp_trainer_updates_two_servers_and_their_stored_kv_is_not_used(servers, tmp_path):
@@ -66,11 +65,14 @@ def test_failed_updates_are_reported_and_a_whole_one_mends_them(servers, single,
     first.ask(prompt)
     run_to_the_end([Program([Path(__file__), model_folder(), first.url], tmp_path / "log")])
     # There was no pause, so only the connector can have emptied vLLM's own cache.
-    offering = first.ask(prompt, kv_transfer_params={"do_remote_decode": True})
-    assert offering.cached == 0
-    offering.check(single.ask(prompt))
+    answer = first.ask(prompt)
+    assert answer.cached == 0
+    answer.check(single.ask(prompt))
 
-    assert second.ask(prompt, kv_transfer_params=offering.params).cached == 0
+    # The other server has not had this update.
+    prompt = token_ids(3, 20)
+    params = first.ask(prompt, 1, kv_transfer_params={"do_remote_decode": True}).params
+    assert second.ask(prompt, 1, kv_transfer_params=params).cached == 0
     assert "version of the weights is different here" in second.log()
     first.forget()
 
@@ -85,7 +87,6 @@ def send_badly_and_then_well(folder, url):
     from hetccl.errors import PeerError
     from hetccl.vllm.trainer import TrainerInitInfo
 
-    os.environ["no_proxy"] = "127.0.0.1"
     model = AutoModelForCausalLM.from_pretrained(folder)
 
     def connect(source, url=url):

@@ -61,7 +61,7 @@ def wait_until(is_true, what):
 
 def _main(command, settings, log):
     os.setsid()
-    os.environ.update(settings)
+    os.environ.update(settings, HETCCL_SECRET="the tests' secret", no_proxy="127.0.0.1")
     with open(log, "a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
@@ -97,6 +97,10 @@ class Program:
 
     def log(self):
         return self._log.read_text() if self._log.exists() else ""
+
+    def errors(self):
+        lines = [line for line in self.log().splitlines() if "Error" in line or "error" in line]
+        return "\n".join([*lines[:20], f"See {self._log}"])
 
     def signal(self, number):
         os.killpg(self.process.pid, number)
@@ -151,7 +155,7 @@ class Service(Program):
             return json.loads(reply.read() or "null")
 
     def is_up(self):
-        assert self.process.is_alive(), self.log()[-20000:]
+        assert self.process.is_alive(), self.errors()
         with contextlib.suppress(OSError):
             self.call("/health")
             return True
@@ -218,7 +222,6 @@ class Server(Service):
         settings = {
             "VLLM_WORKER_MULTIPROC_METHOD": "fork",
             "VLLM_SERVER_DEV_MODE": "1",
-            "HETCCL_SECRET": "the tests' secret",
             **({REDIRECTING: "1", "WORKER_DOMAINS": domains} if domains else {}),
             **settings,
         }

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import traceback
 from importlib import import_module
 
 from vllm.distributed import get_pp_group, get_tp_group
@@ -39,9 +40,12 @@ class Worker(CPUWorker):
         side.endpoint.cancel(*side._transfers.values())
 
     def run_function(self, name):
-        """Calls `module:function` in this worker."""
+        """Calls `module:function` in this worker. Returns its traceback if it raises."""
         module, function = name.split(":")
-        return getattr(import_module(module), function)()
+        try:
+            return getattr(import_module(module), function)()
+        except BaseException:
+            return traceback.format_exc()
 
 
 for _name in (
