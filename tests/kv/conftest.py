@@ -15,6 +15,7 @@ def start(monkeypatch):
         monkeypatch.delenv(name)
     for name, value in paged.SETTINGS.items():
         monkeypatch.setenv(name, value)
+    paged.use_small_buffers(monkeypatch.setattr)
     with ExitStack() as held:
         # On a busy machine, torch's threads would spend most of the test waiting for each other.
         held.callback(torch.set_num_threads, torch.get_num_threads())

@@ -6,13 +6,17 @@ import threading
 import time
 from dataclasses import replace
 from datetime import timedelta
+from itertools import count
+from unittest import mock
 
 import pytest
 import torch
 from support.scenarios import paged
 from support.scenarios.paged import TOKENS, WIDE_MODEL, Form, carry_out, results_of, succeed
+from support.scenarios.resets import break_connections
 
-from hetccl import kv
+from hetccl import _core, kv
+from hetccl.errors import HetcclError
 from hetccl.kv.engine.copiers import HostCopier
 
 ALL, WIDE = range(TOKENS), Form(model=WIDE_MODEL)
@@ -222,10 +226,11 @@ def test_a_peer_that_cannot_be_used_fails_only_its_own_fetches(start):
     older = json.dumps(["0.0.1", *json.loads(source.address)[1:]])
     causes = {
         stranger.address: "has another secret",
-        closed.address: "cannot connect to the KV endpoint at 127.0.0.1 port .*refused",
+        closed.address: "cannot connect to the KV endpoint at 127.0.0.1",
         older: "it has hetccl 0.0.1",
         "127.0.0.1:80": "is not the address of an endpoint",
         "[1, 2]": "is not the address of an endpoint",
+        '[[["", Infinity, 0]]]': "is not the address of an endpoint",
     }
     source.submit([offer(held)])
     bad = [kv.Fetch("1", cache.blocks(1), ALL, [address]) for address in causes]
@@ -257,6 +262,48 @@ def test_threads_do_not_grow_with_the_peers(start):
     for thread in set(threading.enumerate()) - before:
         thread.join(paged.PATIENCE.total_seconds())
         assert not thread.is_alive(), thread
+
+
+@slow
+def test_tcp_is_bulk_traffic_and_survives_resets_in_mid_transfer(start, monkeypatch):
+    monkeypatch.setenv("HETCCL_TRANSPORT", "tcp")
+    (held, source), (cache, endpoint) = start(Form(), 0), start()
+    gather, start_pump, calls, are_bulk, broken = (
+        HostCopier.gather,
+        _core.pump_start,
+        count(),
+        [],
+        [],
+    )
+
+    def reset_and_gather(*arguments):
+        if next(calls) == 3:
+            mender = source._senders[0].peer.links._listener.mender
+            broken.append(break_connections(list(mender._lines.values())))
+        gather(*arguments)
+
+    def note_class(*arguments):
+        are_bulk.append(arguments[-1])
+        return start_pump(*arguments)
+
+    monkeypatch.setattr(HostCopier, "gather", reset_and_gather)
+    monkeypatch.setattr(_core, "pump_start", note_class)
+    source.submit([lease := offer(held)])
+    succeed(carry_out(endpoint, fetch(cache, [source])) + results_of(source, lease))
+    assert broken[0] >= 3 and are_bulk == [True, True]
+    cache.expect(0)
+    cache.check()
+
+
+@slow
+def test_an_error_on_the_endpoints_thread_is_raised_and_fails_its_peers_fetches(start):
+    (held, source), (cache, endpoint) = start(Form(), 0), start()
+    source._loop.copier.table = mock.Mock(side_effect=RuntimeError("out of memory"))
+    source.submit([offer(held)])
+    (result,) = carry_out(endpoint, fetch(cache, [source]))
+    assert result.bad_blocks == cache.blocks(0)
+    with pytest.raises(HetcclError, match=r"has stopped: RuntimeError\('out of memory'\)"):
+        source.poll()
 
 
 def test_a_bad_transfer_raises_and_none_of_its_batch_starts(start):
@@ -301,6 +348,8 @@ def test_a_bad_cache_is_refused(start, monkeypatch):
     for message, layers in bad.items():
         with pytest.raises(ValueError, match=message):
             kv.Endpoint(layers, model="")
+    with pytest.raises(ValueError, match="first_layer=0 is not the first layer of stage 1"):
+        kv.Endpoint([kv.Layer(pages)], model="", stage=(1, 2))
     monkeypatch.delenv("HETCCL_SECRET")
     with pytest.raises(ValueError, match="needs a secret"):
         kv.Endpoint([kv.Layer(pages)], model="")

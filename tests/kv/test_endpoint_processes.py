@@ -3,19 +3,22 @@
 import os
 import re
 import signal
+import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from support.doubles import needs_vendor
+from support.doubles import needs_vendor, streams
 from support.doubles.fibers import with_fused_kernels
 from support.doubles.nics import with_nics
 from support.doubles.nvrtc import needs_compiler
-from support.harness import layout, on_doubles, outcomes, run, running_late, store_of
+from support.harness import each_with, layout, on_doubles, outcomes, run, running_late, store_of
 from support.scenarios import paged
-from support.scenarios.paged import TOKENS, WIDE_MODEL, Form, carry_out, succeed
+from support.scenarios.paged import TOKENS, WIDE_MODEL, Form, carry_out, keys_of, succeed
 
 from hetccl import kv
+from hetccl.kv.engine.copiers import DeviceCopier
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -24,6 +27,7 @@ exhaustive = pytest.mark.exhaustive
 def gpus(devices, transport="auto", has_kernels=True):
     """Two ranks on doubles that run late, so that only streams and events order their work."""
     ranks = running_late(on_doubles(layout("ab", transport=transport), devices))
+    ranks = each_with(ranks, {"DOUBLES_HCCS": "1"})
     architectures = ["gfx942" if "rocm" in each else "sm_90" for each in devices.split()]
     return with_fused_kernels(ranks, " ".join(architectures)) if has_kernels else ranks
 
@@ -86,14 +90,89 @@ def test_devices_save_and_load_on_both_read_paths(tmp_path, has_kernels):
     ],
 )
 def test_every_form_on_every_kind_of_device(devices, transport, has_kernels):
-    run(paged.fetch_between, gpus(devices, transport, has_kernels), paged.UNLIKE, init=False)
+    ranks = gpus(devices, transport, has_kernels)
+    run(paged.fetch_between, ranks, paged.UNLIKE, init=False, limit=300)
 
 
 @exhaustive
-@pytest.mark.parametrize("has_kernels", [True, False])
-def test_a_device_converts_every_number_as_torch_does(has_kernels):
-    ranks = gpus("cuda:0 cuda:1", has_kernels=has_kernels)
-    run(paged.converts_every_number, ranks, paged.CONVERSIONS, init=False)
+def test_the_scenario_for_real_gpus(tmp_path):
+    run(paged.on_two_devices_of_one_host, gpus("cuda:0 cuda:0"), tmp_path, init=False, limit=300)
+
+
+@exhaustive
+def test_torchs_operations_convert_as_the_kernel_does():
+    ranks = gpus("cuda:0 cuda:1", has_kernels=False)
+    run(paged.converts_every_number, ranks, paged.CONVERSIONS, init=False, limit=300)
+
+
+class Gates:
+    """Holds streams up until the host asks about them. Work that nobody awaits thus never runs."""
+
+    def __init__(self):
+        self._closed, self.open_on_query = defaultdict(list), True
+        record, query = streams.Event.record, streams.Event.query
+        synchronize = streams.Stream.synchronize
+
+        def recording(event, stream):
+            event.stream = stream
+            record(event, stream)
+
+        def querying(event):
+            if not (is_done := query(event)) and self.open_on_query:
+                self.open(event.stream)
+            return is_done
+
+        def synchronizing(stream):
+            self.open(stream)
+            synchronize(stream)
+
+        streams.Event.record, streams.Event.query = recording, querying
+        streams.Stream.synchronize = synchronizing
+
+    def hold_current_stream(self):
+        self._closed[streams.thread.stream].append(gate := threading.Event())
+        streams.wait_until(streams.thread.stream, gate.is_set)
+
+    def open(self, *chosen):
+        for stream in chosen or list(self._closed):
+            for gate in self._closed.pop(stream, ()):
+                gate.set()
+
+
+def keep_the_streams_order(launch, folder):
+    worker = paged.Worker(launch, form := Form(model=((1, 4, 4),)))
+    cache, tokens, gates = worker.cache, range(192), Gates()
+    copy, has_copied = DeviceCopier.copy, threading.Event()
+
+    def copy_late(*arguments):
+        gates.hold_current_stream()
+        copy(*arguments)
+        has_copied.set()
+
+    DeviceCopier.copy = copy_late
+    with cache.open(store=paged.store_for(folder, form)) as endpoint:
+        cache.expect(0)
+        computed = cache.mirror.to(endpoint.device)
+        gates.hold_current_stream()
+        cache.buffer.copy_(computed)
+        succeed(carry_out(endpoint, kv.Save("", cache.blocks(0), tokens, keys_of(0))))
+        cache.buffer.zero_(), cache.mirror.zero_()
+        succeed(carry_out(endpoint, kv.Load("", cache.blocks(0), tokens, keys_of(0))))
+        cache.expect(0, tokens)
+        cache.check()
+        gates.open_on_query = False
+        has_copied.clear()
+        endpoint.submit([kv.Load("", cache.blocks(1), tokens, keys_of(0))])
+        has_copied.wait()
+    cache.buffer.copy_(cache.mirror)
+    gates.open()
+    streams.synchronize()
+    cache.check()
+
+
+def test_an_endpoint_copies_after_the_callers_work_and_before_a_result_or_its_close(tmp_path):
+    ranks = running_late(on_doubles(layout("a"), "cuda:0"))
+    run(keep_the_streams_order, ranks, tmp_path, init=False)
 
 
 def outlive_a_peer(launch, form):

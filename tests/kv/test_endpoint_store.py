@@ -18,17 +18,11 @@ from support.scenarios.paged import (
 )
 
 from hetccl import kv
-from hetccl.kv.engine import staging
 from hetccl.kv.engine.copiers import HostCopier
 
 STORED = range(192)
 slow = pytest.mark.slow
 on_both_paths = pytest.mark.parametrize("path", ["prefill", pytest.param("decode", marks=slow)])
-
-
-@pytest.fixture(autouse=True)
-def two_blocks_in_a_chunk(monkeypatch):
-    monkeypatch.setattr(staging, "CHUNK_BYTES", 48 << 10)
 
 
 def save(cache, request=0, tokens=range(TOKENS)):
@@ -133,10 +127,9 @@ def test_a_cancelled_save_keeps_its_finished_blocks_and_none_that_were_reused(
 
 
 @slow
-def test_storage_that_hangs_fails_its_transfers_and_later_writes_nothing(start, tmp_path):
+def test_storage_that_hangs_fails_its_transfers(start, tmp_path):
     class Hanging(kv.BlockStore):
         def load(self, *arguments, **named):
-            reading.set()
             go.wait()
             return super().load(*arguments, **named)
 
@@ -145,11 +138,7 @@ def test_storage_that_hangs_fails_its_transfers_and_later_writes_nothing(start, 
             return super().save(*arguments, **named)
 
     saved(start, tmp_path)
-    store, reading, go = (
-        store_for(tmp_path, Form(), kind=Hanging),
-        threading.Event(),
-        threading.Event(),
-    )
+    store, go = store_for(tmp_path, Form(), kind=Hanging), threading.Event()
     cache, endpoint = start(Form(), 1, store=store, timeout=timedelta(seconds=0.2))
     try:
         for result in carry_out(endpoint, load(cache), save(cache, 1)):

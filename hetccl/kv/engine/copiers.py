@@ -88,7 +88,7 @@ class HostCopier:
     def advance(self) -> bool:
         """Makes the calls that are due, in order. Returns whether there were any."""
         waiting, has_called = self._waiting, False
-        while waiting and not (waiting[0][0] and not waiting[0][0].query()):
+        while waiting and ((event := waiting[0][0]) is None or event.query()):
             waiting.popleft()[1]()
             has_called = True
         return has_called
@@ -196,8 +196,8 @@ class DeviceCopier(HostCopier):
         self, plan: Plan, blocks: Table, tokens: range, span: range, gathers: bool
     ) -> None:
         if self.kernel:
-            ends = (blocks, None) if gathers else (None, blocks)
-            self._run(self._words(plan, *ends, tokens, span, self._scratch.data_ptr()))
+            source, target = (blocks, None) if gathers else (None, blocks)
+            self._run(self._words(plan, source, target, tokens, span, self._scratch.data_ptr()))
         else:
             assert blocks.on_device is not None
             self._has_new_copies = True

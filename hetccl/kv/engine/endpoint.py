@@ -34,7 +34,7 @@ from .saving import Saves
 from .sender import Senders
 from .staging import Staging, StoredForm
 from .store_reads import StoreReads
-from .transfers import CANCELLED, Fetch, Load, Offer, Result, Save, Task, Transfer, cells_of
+from .transfers import CANCELLED, Blocks, Fetch, Load, Offer, Result, Save, Task, Transfer, cells_of
 
 _LONGEST_NAME = 1000
 _COUNTS = "bytes_sent", "bytes_received", "bytes_read_in_place", "host_staged_bytes"
@@ -216,7 +216,8 @@ class Endpoint:
             isinstance(tokens, range) and tokens.step == 1 and 0 <= tokens.start <= tokens.stop
         ):
             raise ValueError(f"{transfer!r} needs a range of tokens that goes up by 1")
-        keys, addresses = (), ()
+        keys: tuple[Any, ...] = ()
+        addresses: tuple[str, ...] = ()
         if isinstance(transfer, Load | Save) and self._form:
             size = self._form.wire.cell_tokens
             if isinstance(transfer, Save) and tokens:
@@ -234,7 +235,7 @@ class Endpoint:
             raise ValueError(f"{transfer!r} needs a datetime.timedelta for its lease")
         return Task(transfer, self._checked_blocks(transfer, tokens), keys, addresses)
 
-    def _checked_blocks(self, transfer: Transfer, tokens: range) -> np.ndarray[Any, Any]:
+    def _checked_blocks(self, transfer: Transfer, tokens: range) -> Blocks:
         cells, count = cells_of(tokens, self._geometry.block_tokens), self._geometry.blocks
         blocks = np.array(transfer.blocks[: cells.stop])
         if not cells:

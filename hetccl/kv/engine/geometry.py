@@ -104,6 +104,10 @@ class Geometry:
                 raise ValueError(f"{name}={index, count} is not a rank and a size that is larger")
         if not (layers and all(isinstance(each, Layer) for each in layers)):
             raise ValueError("an endpoint needs a list of one or more kv.Layer")
+        if first_layer < 0 or (stage[0] and not first_layer):
+            raise ValueError(
+                f"first_layer={first_layer} is not the first layer of stage {stage[0]}"
+            )
         if not isinstance(model, str):
             raise ValueError(f"model={model!r} is not text")
         shares = {

@@ -88,7 +88,7 @@ def contact_at(given: str) -> Contact:
         interfaces = tuple(Interface(str(ip), int(port), int(bits)) for ip, port, bits in listed)
         if list(map(type, fields)) == [str, str, str, str, int, str]:
             return Contact(1, *fields, interfaces=interfaces)
-    except (TypeError, ValueError, RecursionError):
+    except (TypeError, ValueError, OverflowError, RecursionError):
         pass
     raise ValueError(f"{given[:200]!r} is not the address of an endpoint")
 
@@ -182,7 +182,7 @@ class Greeter:
             group, infos, rank, False, {1 - rank: choice}, backend, self._door.listener, health,
             self._is_bulk,
         )  # fmt: skip
-        links.least_slot_bytes = _least_slot_bytes(*geometries, stored)
+        links.least_slot_bytes = _least_slot_bytes(geometries[0], geometries[1], stored)
         name, invites = name_of(infos[1 - rank]), can_read and access.are_neighbours(*infos)
         with ExitStack() as held:
             self._links[group] = links

@@ -141,7 +141,7 @@ def _by_factor(sources: Iterable[Plane], targets: Iterable[Plane]) -> list[Pair]
     """Divides the planes where their heads' factors differ."""
     pairs = []
     for source, target in zip(sources, targets, strict=True):
-        factors = np.float32(source.scales) / np.float32(target.scales)  # type: ignore[arg-type]
+        factors = np.divide(source.scales, target.scales, dtype=np.float32)
         first = 0
         for factor, run in groupby(factors.tolist()):
             count = len(list(run))

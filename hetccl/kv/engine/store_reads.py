@@ -76,7 +76,7 @@ class StoreReads:
     def __init__(self, loop: Loop, store: BlockStore, worker: Worker) -> None:
         self._loop, self.store, self._worker = loop, store, worker
         self._queue: list[StoreRead] = []
-        # When each call that the thread has been given, and has not finished, became its oldest.
+        # The calls that the thread has been given and has not finished, and when it last moved on.
         self._calls, self._moved_at = 0, 0.0
 
     @property
@@ -110,8 +110,8 @@ class StoreReads:
         keys = read.keys[read.next - read.cells.start :][: min(form.chunk_cells, len(read.unread))]
 
         def load() -> None:
-            place = {"first_layer": form.first_layer, "shard": form.shard}
-            counts[0] = self.store.load(keys, buffer.caches, **place)  # type: ignore[arg-type]
+            first, shard = form.first_layer, form.shard
+            counts[0] = self.store.load(keys, buffer.caches, first_layer=first, shard=shard)
 
         def then(error: Exception | None) -> None:
             self._loop.post(partial(self._on_read, read, buffer, len(keys), counts[0], error))
@@ -132,6 +132,6 @@ class StoreReads:
             read.staging.give(buffer)
         if error:
             read.cut_short(f"reading the store raised {error!r}")
-        elif count < wanted or not wanted:
+        elif count < wanted:
             token = read.next * self.store.block_tokens
             read.cut_short(f"the store has no intact block for token {token}")

@@ -4,6 +4,7 @@ A cache is one buffer, with a mirror on the CPU of what that should hold. A chec
 the two, so it also notices a write outside the tokens that were asked for.
 """
 
+import itertools
 import math
 import os
 import random
@@ -11,11 +12,13 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
+from unittest import mock
 
 import torch
 
 from hetccl import kv
 from hetccl.device.registry import open_backend
+from hetccl.kv.engine import access, copiers, handshake, receiver, staging
 from support.doubles import streams
 from support.harness import store_of
 
@@ -133,6 +136,16 @@ class Cache:
             yield views if value else views[:1]
 
 
+def use_small_buffers(patch=setattr):
+    """Makes slots and turns so small that a request takes many, and that they divide its cells."""
+    patch(handshake, "_LEAST_SLOT_BYTES", 16 << 10)
+    patch(handshake.PairLinks, "_slot_bytes", lambda links, *_: links.least_slot_bytes)
+    patch(copiers, "_SCRATCH_BYTES", 10 << 10)
+    patch(staging, "CHUNK_BYTES", 48 << 10)
+    for name in ("_HOST_TURN_BYTES", "_DEVICE_TURN_BYTES"):
+        patch(receiver, name, 100 << 10)
+
+
 def results_of(endpoint, *transfers):
     """Waits for the results of transfers, which must be all that the endpoint has under way."""
     found, deadline = {}, time.monotonic() + 2 * PATIENCE.total_seconds()
@@ -168,9 +181,13 @@ class Worker:
     With `is_shareable`, a double's cache lies in an allocation of the driver's, as real ones do.
     """
 
+    _numbers = itertools.count()
+
     def __init__(self, launch, form, is_shareable=True):
         os.environ.update(SETTINGS)
-        self._store, self._rank, self.held = store_of(launch, "kv"), launch.rank, ExitStack()
+        use_small_buffers()
+        self._store = store_of(launch, f"worker {next(self._numbers)}")
+        self._rank, self.held = launch.rank, ExitStack()
         _, backend = open_backend(os.environ["HETCCL_DEVICE"], 0, None)
         self._is_real = backend.device.type != "cpu"
 
@@ -268,6 +285,41 @@ def both_read_paths(launch, forms, folder):
         stats = endpoint.stats()
         worker.swap("loaded")
         return store.stats()["bytes_read"], stats
+
+
+def outlives_its_source(launch):
+    """Rank 0 exits while rank 1 has its cache mapped. Returns the error of rank 1's next fetch."""
+    worker = Worker(launch, Form(model=WIDE_MODEL))
+    cache, tokens = worker.cache, range(TOKENS)
+    with worker.held, cache.open() as endpoint:
+        peer = worker.swap("address", endpoint.address)
+        if not launch.rank:
+            cache.hold(0)
+            succeed(carry_out(endpoint, kv.Offer("0", cache.blocks(0), tokens)))
+            worker.swap("fetched")
+            os._exit(0)
+        succeed(carry_out(endpoint, kv.Fetch("0", cache.blocks(0), tokens, [peer])))
+        worker.swap("fetched")
+        (result,) = carry_out(endpoint, kv.Fetch("1", cache.blocks(1), tokens, [peer]))
+        endpoint.close()
+        cache.expect(0)
+        cache.check()
+        return result.error
+
+
+def on_two_devices_of_one_host(launch, folder):
+    """All that two neighbours do, in one job, since a process is slow to start on a real GPU."""
+    in_place = fetch_between(launch, UNLIKE)
+    with mock.patch.object(access, "are_neighbours", return_value=False):
+        through_slots = fetch_between(launch, UNLIKE[1:])
+    for stats, links in [(in_place, []), (through_slots, ["ipc"])]:
+        for each in stats:
+            assert [*each["links"].values()] == links, each
+            assert each["bytes_read_in_place"] == (0 if links else each["bytes_received"]), each
+            assert each["host_staged_bytes"] == 0, each
+    converts_every_number(launch, CONVERSIONS)
+    both_read_paths(launch, UNLIKE[1], folder)
+    assert "the KV endpoint at" in outlives_its_source(launch)
 
 
 def converts_every_number(launch, pairs):
