@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,9 +44,8 @@ def block_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("??/**/*.safetensors"))
 
 
-def plain_read(files: Sequence[Path], ends: Sequence[int], into: torch.Tensor) -> None:
-    """Reads each file with one system call, into its own range of `into`."""
-    memory = into.numpy().data
+def plain_read(files: Sequence[Path], ends: Sequence[int], memory: memoryview) -> None:
+    """Reads each file with one system call, into its own range of `memory`."""
 
     def read(first: int) -> None:
         for index in range(first, len(files), THREADS):
@@ -67,7 +67,8 @@ def compare(
     kept = torch.zeros(0 if allocates else ends[-1], dtype=torch.uint8)
 
     def plain() -> None:
-        plain_read(files, ends, torch.empty(ends[-1], dtype=torch.uint8) if allocates else kept)
+        # The new memory is numpy's, as a Store's is.
+        plain_read(files, ends, (np.empty(ends[-1], np.uint8) if allocates else kept.numpy()).data)
 
     def trial(call: Callable[[], object]) -> tuple[float, float]:
         for path in files:
@@ -85,25 +86,42 @@ def compare(
     )
 
 
-def load_pages(
-    folder: Path, name: str, savers: int, tokens_first: bool, flags: argparse.Namespace
-) -> None:
-    store = BlockStore(folder, name, [(HEADS, WIDTH, torch.int16)] * LAYERS, flags.block_tokens)
-    keys, count = range(flags.tokens // flags.block_tokens), flags.tokens // PAGE_TOKENS
-    shape = (PAGE_TOKENS, HEADS) if tokens_first else (HEADS, PAGE_TOKENS)
+class Case(NamedTuple):
+    """How a BlockStore's KV was saved, and what it is loaded into."""
+
+    name: str
+    is_paged: bool
+    savers: int = 1
+    tokens_first: bool = False
+
+
+CASES = (
+    Case("BlockStore, into whole blocks", is_paged=False),
+    Case("  saved by 4 ranks", is_paged=False, savers=4),
+    Case("  into scattered 16-token pages", is_paged=True),
+    Case("  into such pages, tokens first", is_paged=True, tokens_first=True),
+)
+
+
+def load_blocks(folder: Path, case: Case, flags: argparse.Namespace) -> None:
+    store = BlockStore(folder, "bench", [(HEADS, WIDTH, torch.int16)] * LAYERS, flags.block_tokens)
+    page_tokens = PAGE_TOKENS if case.is_paged else flags.block_tokens
+    keys, count = range(flags.tokens // flags.block_tokens), flags.tokens // page_tokens
+    shape = (page_tokens, HEADS) if case.tokens_first else (HEADS, page_tokens)
     # Each layer is the same random numbers from another place on.
     numbers = torch.randint(1 << 15, (count + LAYERS, *shape, WIDTH), dtype=torch.int16)
-    numbers = numbers.transpose(1, 2) if tokens_first else numbers
+    numbers = numbers.transpose(1, 2) if case.tokens_first else numbers
     saved = [numbers[layer : layer + count] for layer in range(LAYERS)]
-    caches, table = [torch.zeros_like(each) for each in saved], torch.randperm(count)
-    for rank in range(savers):
-        own = [each.chunk(savers, 1)[rank] for each in saved]
-        store.save(keys, own, table, shard=(rank, savers))
+    caches = [torch.zeros_like(each) for each in saved]
+    table = torch.randperm(count) if case.is_paged else None
+    for rank in range(case.savers):
+        own = [each.chunk(case.savers, 1)[rank] for each in saved]
+        store.save(keys, own, table, shard=(rank, case.savers))
 
     def load() -> None:
         assert store.load(keys, caches, table) == len(keys)
 
-    compare(name, folder, load, False, flags)
+    compare(case.name, folder, load, False, flags)
     assert all(map(torch.equal, caches, saved))
 
 
@@ -123,12 +141,8 @@ def loading(folder: Path, flags: argparse.Namespace) -> None:
     print(f"# {flags.tokens * TOKEN_BYTES / 1e9:.2f} GB in blocks of {flags.block_tokens} tokens,")
     print(f"# {cache}. Medians of {flags.repeats} turns.")
     print(f"{'':34}{'GB/s':>7}{'plain':>7}{'':7}{'GB/CPU s':>10}{'plain':>7}")
-    for name, savers, tokens_first in (
-        ("BlockStore, into scattered pages", 1, False),
-        ("  saved by 4 ranks", 4, False),
-        ("  pages with the tokens first", 1, True),
-    ):
-        load_pages(folder / "store", name, savers, tokens_first, flags)
+    for case in CASES:
+        load_blocks(folder / "store", case, flags)
         shutil.rmtree(folder / "store")
     load_sequence(folder / "store", flags)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,7 +41,7 @@ class Store:
         layout, keys = self.layout, self.layout._keys(ids_of(tokens))
         folder, blocks = self._block_folder, []
         count = folder.count(keys) * layout.block_tokens
-        layers = torch.empty(layout.layers, count, *layout.shape, dtype=layout.dtype, device="cpu")
+        layers = _empty(layout, count)
         while count and not blocks:
             try:
                 blocks = folder.open(keys[: count // layout.block_tokens])
@@ -68,3 +69,12 @@ class Store:
     def stats(self) -> dict[str, int]:
         """Counts the bytes read and the blocks saved, evicted or found bad by this Store object."""
         return self._block_folder.files.stats()
+
+
+def _empty(layout: Layout, tokens: int) -> Tensor:
+    shape = layout.layers, tokens, *layout.shape
+    if not tokens:
+        return torch.empty(shape, dtype=layout.dtype, device="cpu")
+    # numpy asks for huge pages, and torch does not. Page faults would take longer than the read.
+    memory = np.empty(layout.layers * tokens * layout._row_bytes, np.uint8)
+    return torch.from_numpy(memory).view(layout.dtype).view(shape)

@@ -208,6 +208,13 @@ def test_every_bad_block_of_a_load_is_reported(tmp_path, caplog):
     assert Rank(store, KEYS).save() == 3
 
 
+def test_pages_that_overlap_cost_the_store_no_block(tmp_path, caplog):
+    store = saved(tmp_path)
+    caches = (rank := Rank(store, KEYS)).caches(0)
+    assert store.load(KEYS, [*caches[:3], caches[0]], rank.table) == 0
+    assert "its pages overlap" in caplog.text and rank.load() == 6
+
+
 @pytest.mark.slow
 def test_a_change_to_any_byte_is_detected(tmp_path):
     store = saved(tmp_path, keys=KEYS[:1], layers=[(2, 3, torch.uint8), (1, 5, torch.uint8)])

@@ -30,7 +30,7 @@ class Pages:
         self._block_tokens, self._page_tokens = block_tokens, caches[0].shape[2]
         # Whether the core can read and write these pages in place.
         self.is_direct = all(
-            cache.device.type == "cpu" and (cache.stride(3) == 1 or cache.shape[3] == 1)
+            cache.is_cpu and (cache.stride(3) == 1 or cache.shape[3] == 1)
             for cache in caches
         )
 
@@ -39,13 +39,13 @@ class Pages:
 
     def memory(self, rows: NDArray[np.intp]) -> Memory:
         """Describes some pieces for the core. `rows` counts through every head of every tensor."""
-        pieces: list[tuple[int, ...]] = []
-        for cache in self._caches:
-            address, size = cache.data_ptr(), cache.element_size()
-            page, head, token, _ = (stride * size for stride in cache.stride())
-            _, heads, _, width = cache.shape
-            pieces += ((address + n * head, page, token, width * size) for n in range(heads))
-        return Memory(np.array(pieces)[rows], self._table, self._page_tokens, self._block_tokens)
+        fields = [(c.data_ptr(), c.element_size(), *c.shape, *c.stride()) for c in self._caches]
+        address, size, _, heads, _, width, page, head, token, _ = np.array(fields, np.int64).T
+        layers = np.stack([address, page * size, token * size, width * size], axis=1)
+        layer = np.searchsorted(heads.cumsum(), rows, "right")
+        pieces = layers[layer]
+        pieces[:, 0] += (rows - (heads.cumsum() - heads)[layer]) * (head * size)[layer]
+        return Memory(pieces, self._table, self._page_tokens, self._block_tokens)
 
     def on_host(self, count: int) -> Pages:
         """Returns empty host memory for `count` blocks, as one page."""
@@ -105,7 +105,7 @@ def checked_table(
     pages: Table | None, caches: Sequence[Tensor], tokens: range, is_written: bool
 ) -> NDArray[np.int64]:
     """Returns a copy of the block table, once every page of `tokens` is known to exist."""
-    page_tokens, count = caches[0].shape[2], min(len(cache) for cache in caches)
+    page_tokens, count = caches[0].shape[2], min(cache.shape[0] for cache in caches)
     entries = range(tokens.start // page_tokens, -(-tokens.stop // page_tokens))
     if pages is None:
         pages = np.arange(count)
