@@ -107,17 +107,22 @@ def test_a_lower_limit_is_kept_and_parts_leave_no_folders(tmp_path):
     assert all(any(path.iterdir()) for path in tmp_path.glob("??/*") if path.is_dir())
 
 
-def as_the_release_writes(folder):
-    """Adds a block, and changes only the total in `usage`."""
+def as_the_release_writes(folder, evicts=False):
+    """Adds a block, and writes only the total in `usage`. Evicting leaves that total as it was."""
+    evicted = [*folder.glob("??/*/*")][: 2 * evicts]
+    nbytes = sum(path.stat().st_size for path in evicted) or BLOCK
+    for path in evicted:
+        path.unlink()
     (folder / "ab").mkdir(exist_ok=True)
-    (path := folder / "ab" / f"{'ab' * 32}.safetensors").write_bytes(bytes(BLOCK))
+    (path := folder / "ab" / f"{'ab' * 32}.safetensors").write_bytes(bytes(nbytes))
     os.utime(path, (1, 1))
     with (folder / "usage").open("r+b", buffering=0) as usage:
-        os.pwrite(usage.fileno(), b"%20d" % (int(usage.read(20)) + BLOCK), 0)
+        os.pwrite(usage.fileno(), b"%20d" % (int(usage.read(20)) + BLOCK * (not evicts)), 0)
 
 
 MISHAPS = {
     "an older writer": as_the_release_writes,
+    "an older writer that evicts": lambda folder: as_the_release_writes(folder, evicts=True),
     "no usage": lambda folder: (folder / "usage").unlink(),
     "a damaged usage": lambda folder: flip_a_bit(folder / "usage", 39),
     "no journal": lambda folder: shutil.rmtree(folder / "journal"),

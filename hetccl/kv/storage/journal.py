@@ -54,7 +54,8 @@ class Usage(NamedTuple):
         return cls(total, range(head, tail))
 
     def write(self, fd: int) -> None:
-        text = b"%20d" % (self.total or 0)
+        # hetccl 0.1 pads with spaces, so it spoils the checksum even if it writes the same total.
+        text = b"%020d" % (self.total or 0)
         if self.queue is not None:
             text += b"%20d%20d" % (self.queue.start, self.queue.stop)
             text += b"%20d" % zlib.crc32(text)
