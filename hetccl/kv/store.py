@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..common.settings import parse_path
 from .block_folder import BlockFolder
+from .blockfile import Block
 from .errors import CacheMiss
 from .layout import Layout, Tokens, ids_of
 from .storage.folder import size_of as size_of
@@ -39,7 +40,7 @@ class Store:
     def load(self, tokens: Tokens) -> list[Tensor]:
         """Returns each layer's KV on the CPU, for the longest prefix whose blocks are intact."""
         layout, keys = self.layout, self.layout._keys(ids_of(tokens))
-        folder, blocks = self._block_folder, []
+        folder, blocks = self._block_folder, list[Block]()
         count = folder.count(keys) * layout.block_tokens
         layers = _empty(layout, count)
         while count and not blocks:

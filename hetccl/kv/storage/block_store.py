@@ -152,14 +152,15 @@ class BlockStore:
 
         That is nearly always so, and the core then reads them all without Python's help.
         """
-        now, intact, waiting = time.time_ns(), len(digests), [*range(len(digests))]
+        now, intact = time.time_ns(), len(digests)
+        waiting: list[int] = [*range(intact)]
         while waiting:
             first = waiting[0]
             if (cover := self._find(digests[first], part)) is None:
                 name = self._parts.name(digests[first], self._parts.whole)
                 self._files.report(name, os_error(errno.ENOENT), first * self.block_tokens)
                 return first
-            unlike = set()
+            unlike: set[int] = set()
             for stored, pieces in cover:
                 names = [self._parts.name(digests[index], stored) for index in waiting]
                 faults = self._file_of(stored).read(

@@ -30,8 +30,7 @@ class Pages:
         self._block_tokens, self._page_tokens = block_tokens, caches[0].shape[2]
         # Whether the core can read and write these pages in place.
         self.is_direct = all(
-            cache.is_cpu and (cache.stride(3) == 1 or cache.shape[3] == 1)
-            for cache in caches
+            cache.is_cpu and (cache.stride(3) == 1 or cache.shape[3] == 1) for cache in caches
         )
 
     def first_tokens(self, blocks: Sequence[int]) -> NDArray[np.int64]:

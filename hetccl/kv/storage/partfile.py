@@ -106,7 +106,7 @@ class PartFile:
             content = np.fromfile(path, np.uint8, self.nbytes)
         except OSError:
             return False
-        pieces = np.split(content, self._offsets)[1:]
+        pieces = [piece.data for piece in np.split(content, self._offsets)[1:]]
         seeds = _seeds([digest], self._pieces)[0].tolist()
         found = np.array([*map(zlib.crc32, pieces, seeds)], "<u4")
         return found.tobytes() == content[self._table_at : self._kv_at].tobytes()
