@@ -86,6 +86,11 @@ def receive(
         yield oldest()
 
 
+def confirm(group: Any) -> None:
+    """Raises if a broadcast has failed. A GPU goes on with undefined data until the next call."""
+    group.barrier().wait()
+
+
 def _divide(weights: Sequence[Weight], bucket_bytes: int) -> list[list[Weight]]:
     """Divides the weights into buckets, in order. A longer weight has a bucket to itself."""
     buckets: list[list[Weight]] = []

@@ -127,7 +127,7 @@ class WeightSender(base.TrainerWeightTransferEngine):  # type: ignore[misc]
         try:
             device = torch.device(stats(bridge)["device"])
             buckets.send(bridge, device, weights, self._bucket_bytes, tensors)
-            bridge.barrier().wait()
+            buckets.confirm(bridge)
             _check(replies)
         except BaseException as error:
             self._bridge = None
@@ -148,7 +148,8 @@ class WeightSender(base.TrainerWeightTransferEngine):  # type: ignore[misc]
 
         def call(client: Any, reply: Future[None]) -> None:
             try:
-                reply.set_result(ask(client))
+                ask(client)
+                reply.set_result(None)
             except BaseException as error:
                 reply.set_exception(error)
 

@@ -66,8 +66,7 @@ class WeightReceiver(base.WeightTransferEngine):  # type: ignore[misc]
             weights = [buckets.Weight(*weight) for weight in update.weights]
             for bucket in buckets.receive(self._bridge, self.device, weights, update.bucket_bytes):
                 self.model.load_weights(bucket)
-            # A GPU would load undefined data from a failed bridge, and only the next call raises.
-            self._bridge.barrier().wait()
+            buckets.confirm(self._bridge)
         except BaseException:
             self._bridge.abort()
             self._bridge = None

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
@@ -36,7 +37,7 @@ def broadcast_weights(rank):
     if rank == 0:
         return buckets.send(group, device, listed(), 1024, named_weights())
     got = list(buckets.receive(group, device, listed(), 1024))
-    torch.testing.assert_close(dict(sum(got, [])), dict(named_weights()), rtol=0, atol=0)
+    torch.testing.assert_close(dict(chain(*got)), dict(named_weights()), rtol=0, atol=0)
     return list(map(len, got))
 
 

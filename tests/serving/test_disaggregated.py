@@ -119,7 +119,7 @@ def test_only_what_a_decoder_lacks_is_sent_and_what_it_generates_is_stored(clust
 
 
 def test_a_preempted_request_goes_on_from_the_store(cluster, single):
-    """Two prompts fill the small server's four pages, so one must give way to the other's tokens."""
+    """Two prompts fill the small server's four pages, so one must give way to the other."""
     prefill, small = cluster.prefill, cluster.decoders[1]
     prompts = [token_ids(f"preempted {n}", 125) for n in range(2)]
     cluster.forget()

@@ -71,7 +71,8 @@ def test_tensor_parallelism_over_two_domains(single, tmp_path):
 
 def test_pipeline_parallelism_over_two_domains(single, tmp_path):
     flags = "--pipeline-parallel-size=2", "--max-num-batched-tokens=48", "--max-num-seqs=8"
-    with Server(tmp_path / "log", *flags, domains="ab", HETCCL_TRANSPORT="tcp") as server:
+    settings = {"HETCCL_TRANSPORT": "tcp", "VLLM_PP_LAYER_PARTITION": "19,11"}
+    with Server(tmp_path / "log", *flags, domains="ab", **settings) as server:
         tokens = check_chats(server.ready(), single)
         # A stage sends each token's hidden state and residual.
         assert server.each_worker("group_stats")[0]["pp"]["crossed"] >= tokens * 2 * HIDDEN_BYTES
