@@ -4,7 +4,6 @@ import platform
 import re
 import signal
 import socket
-import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -23,7 +22,7 @@ from support.scenarios import (
     same,
     values,
 )
-from support.scenarios.rdma_scenarios import with_warnings
+from support.scenarios.rdma_scenarios import on_own_hosts, with_warnings
 
 from hetccl.errors import HetcclError
 from hetccl.planner.topology import Lane
@@ -32,18 +31,6 @@ from hetccl.planner.topology import Lane
 def forced(domains, devices=None, **settings):
     ranks = layout(domains, transport="rdma", **settings)
     return each_with(on_doubles(ranks, devices) if devices else ranks, SMALL_BUFFERS)
-
-
-def on_own_hosts(launch, *arguments):
-    """With `auto`, only ranks of different hosts take rdma."""
-    from hetccl.bootstrap import address, listener
-
-    address.network_identity = listener.network_identity = lambda: f"host{launch.rank}"
-    # They still meet over loopback, which ranks of several hosts would be refused.
-    sys.modules["hetccl.discovery.domains"].ip_address = lambda _: type(
-        "", (), {"is_loopback": False}
-    )
-    return with_warnings(launch, *arguments)
 
 
 def long_messages(rank):

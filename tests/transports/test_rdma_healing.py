@@ -9,10 +9,12 @@ import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from hetccl.backends.cuda import CudaBackend
 from hetccl.transports.rdma import handshake, sharing
 from support.doubles import nvrtc
 from support.doubles.nics import UNUSED_GID, outage, with_nics
@@ -29,8 +31,9 @@ from support.scenarios import (
     values,
 )
 from support.scenarios.rail_faults import links, listen, repairs, repeat, through_an_outage
+from support.scenarios.rdma_scenarios import pose_as_own_host
 from support.scenarios.resets import breaking_connections
-from test_rdma import forced, on_own_hosts
+from test_rdma import forced
 from test_rdma_in_place import ROOMY
 
 from hetccl.c10d.own_group import OwnGroups, wait_for
@@ -44,7 +47,9 @@ def hurried(launch, function, *arguments):
     sharing.TICK_SECONDS, handshake._GRACE_SECONDS = 0.02, 1.0
     # The CUDA double poses as a Hopper, which needs no flush unless its host is an Arm.
     platform.machine = lambda: "aarch64"
-    return on_own_hosts(launch, function, *arguments)[0]
+    pose_as_own_host(launch)
+    launch.init()
+    return function(launch.rank, *arguments)
 
 
 def heal(function, ranks, *arguments, **options):
@@ -198,6 +203,7 @@ def test_messages_are_lent_and_land_over_tcp(tmp_path):
 
 def waits_for_a_rail(rank, folder):
     """The only rail is down for a second, and later for longer than the timeout."""
+    CudaBackend.export_ipc = Mock(side_effect=RuntimeError("no IPC"))
     suite, lines = Suite(), listen()
     suite.all_reduce(100_003)
     meet()
@@ -227,7 +233,7 @@ def waits_for_a_rail(rank, folder):
     ("devices", "settings", "why"),
     [
         ("cpu cpu", {"transport": "rdma"}, "has HETCCL_TRANSPORT=rdma"),
-        ("cpu cuda:0", {}, "rank 1's slots are in device memory"),
+        ("cpu cuda:0", {}, "no other process can map rank 1's slots .*no IPC"),
     ],
 )
 def test_a_link_that_may_not_use_tcp_waits_for_a_rail(devices, settings, why, tmp_path):

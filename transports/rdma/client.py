@@ -24,13 +24,15 @@ from pathlib import Path
 from typing import Any
 
 from hetccl.bootstrap.connection import own
+from hetccl.common.log import warn_once
 from hetccl.common.repairs import Repair
 
 from .proxy import messages
 from .proxy.messages import Message, VerbsError
 
 _REPLY_SECONDS = 60.0
-_SLICE_SECONDS = 0.1
+# How often a request that waits for its reply calls its `check`.
+_CHECK_SECONDS = 0.1
 _EXIT_SECONDS = 5.0
 
 
@@ -113,7 +115,7 @@ class Proxy(ABC):
     def _reply(self, number: int, seconds: float, check: Callable[[], None]) -> Any:
         deadline = time.monotonic() + seconds
         try:
-            while not wait([self._replies[number]], _SLICE_SECONDS).done:
+            while not wait([self._replies[number]], _CHECK_SECONDS).done:
                 check()
                 if time.monotonic() > deadline:
                     self.kill()
@@ -146,6 +148,8 @@ class Proxy(ABC):
         if "failure" in message:
             if on_failure := self.failure_handlers.get(message["link"]):
                 on_failure(message["failure"])
+        elif "warning" in message:
+            warn_once(message["warning"])
         elif "repair" in message:
             if on_repair := self.repair_handlers.get(message["link"]):
                 on_repair(message["repair"], message["text"], message["rails"])
@@ -168,7 +172,7 @@ class ProxyProcess(Proxy):
             self._child.kill()
 
     def _start(self, control: socket.socket) -> None:
-        self._child = messages.spawn(self.python, control)
+        self._child = messages.spawn(messages.proxy_command(self.python), control)
 
     def _outcome(self) -> str:
         assert self._child

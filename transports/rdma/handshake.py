@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from hetccl import _core
-from hetccl.backend import RdmaBackend
+from hetccl.backend import IpcBackend, RdmaBackend
 from hetccl.bootstrap.peer_info import PeerInfo
 from hetccl.common.log import warn_once
 from hetccl.common.repairs import Repair
@@ -24,9 +24,10 @@ from hetccl.link.link import Link, LinkError, Meeting
 from hetccl.planner.topology import Lane
 
 from .carrier import ProxyCarrier
+from .exports import export
 from .options import Options
 from .probe import order_for
-from .proxy.messages import DMA_BUF, HOST, POINTER, UNREACHED, VerbsError
+from .proxy.messages import DMA_BUF, HOST, POINTER, UNREACHED, Message, VerbsError
 from .proxy.port_state import as_it_is_now
 from .rails import Rails
 from .sharing import SharedProxy
@@ -75,6 +76,8 @@ class Handshake:
         self._number = -1
         # Why the link's messages may not go over TCP, and whether it may start with no rail.
         self._no_detour, self._may_start_bare = "", False
+        # How the detour reaches slots in device memory.
+        self._export: Message | None = None
         # Holds the lifeline's connection, which must stay open for the proxy's farewell.
         self._lifeline = ExitStack()
         self._ports: list[dict[str, Any]] = []
@@ -85,7 +88,7 @@ class Handshake:
         meeting, problems = self._meeting, []
         with open(os.memfd_create("hetccl"), "r+b", buffering=0) as memory:
             self._together(lambda: self._allocate(memory.fileno()))
-            self._no_detour = max(self._together(self._why_no_detour))
+            self._no_detour = max(self._together(self._prepare_detour))
             for rails in fabrics:
                 try:
                     proven, failed = self._test(rails, memory.fileno())
@@ -129,14 +132,25 @@ class Handshake:
         )
         lifeline.hand_over(ProxyCarrier(proxy, self._number))
 
-    def _why_no_detour(self) -> str:
-        """Why this end keeps the link's messages off TCP when no rail is left, or ""."""
-        rank = self._meeting.me.rank
+    def _prepare_detour(self) -> str:
+        """Returns why this end keeps the link's messages off TCP when no rail is left, or ""."""
+        rank, backend, block = self._meeting.me.rank, self._meeting.backend, self._tx.base
         if self._options.forbids_tcp:
             return f"rank {rank} has {self._options.forbids_tcp}"
-        if self._route != HOST:
-            return f"rank {rank}'s slots are in device memory (HETCCL_IB_ROUTE=host moves them)"
-        return ""
+        if block is None:
+            return ""
+        # The handle is made now, since the driver may not answer once a stream waits for the link.
+        cause = "its backend is no IpcBackend"
+        try:
+            if isinstance(backend, IpcBackend):
+                self._export = export(backend, rank, backend.handle(block), block.nbytes)
+                return ""
+        except (RuntimeError, OSError) as error:
+            cause = str(error)
+        return (
+            f"no other process can map rank {rank}'s slots in device memory ({cause}; "
+            "HETCCL_IB_ROUTE=host moves them)"
+        )
 
     def _on_repair(self, repair: Repair, what_happened: str, working: list[int]) -> None:
         meeting = self._meeting
@@ -250,6 +264,7 @@ class Handshake:
                 slot_bytes=meeting.slot_bytes,
                 route=self._route,
                 start=start,
+                export=self._export,
                 flushes=flushes,
                 is_relaxed=self._options.is_relaxed,
                 is_bulk=meeting.is_bulk,

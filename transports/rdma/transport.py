@@ -22,6 +22,7 @@ from hetccl.link.link import Link, LinkError, Meeting
 
 from . import ports
 from .examination import examine
+from .exports import export
 from .handshake import CLOSE_SECONDS, Handshake, spin_seconds
 from .options import NAMES, Options, is_disabled_by_nccl
 from .ports import INFINIBAND
@@ -153,6 +154,7 @@ class RdmaTransport(Transport):
                     route=advert.route,
                     start=start,
                     nbytes=segment.nbytes,
+                    export=export(backend, me.rank, segment.handle, segment.nbytes),
                     is_relaxed=self._options.is_relaxed,
                     devices=sorted({port.device for port in advert.ports}),
                 )

@@ -7,8 +7,12 @@ from collections import Counter
 from contextlib import nullcontext
 
 import torch.distributed as dist
+from hetccl.transports.rdma import sharing
 
-from . import Suite, meet
+from support.doubles import nics
+
+from . import Suite, device, in_place, meet, same, values
+from .rdma_scenarios import children, proxies
 
 
 def links():
@@ -18,6 +22,11 @@ def links():
 def repairs():
     """How many repairs of each kind this rank's links have had."""
     return sum((Counter(link.repairs.counts) for link in links()), Counter())
+
+
+def copiers():
+    """The process ids of the copiers that this rank's proxy has started."""
+    return [pid for proxy in proxies() for pid in children(proxy, b"copier_main.py")]
 
 
 def listen():
@@ -73,3 +82,34 @@ def through_an_outage(rank, outage, count=300_001, seconds=30):
     longest = max(longest, repeat(call, lambda: repairs()["failbacks"], seconds))
     suite.broadcast(4 * count, root=1)
     return longest, repairs(), [line for line in lines if "link to" in line and " has " in line]
+
+
+def device_memory_over_tcp(rank, folder, synchronize, tick_seconds):
+    """The only rail fails, and later returns. Rank 0 has a device, and `synchronize` waits for it.
+
+    Returns the seconds that the first call without a rail took.
+    """
+    sharing.TICK_SECONDS = tick_seconds
+    suite, lines, count = Suite(), listen(), 1_500_001
+    suite.all_reduce(count)
+    tensor = values(rank, count).to(device())
+    meet()
+    with nics.outage(folder, "lost", "mlx5_0") if rank else nullcontext():
+        meet("the outage begins")
+        start = time.monotonic()
+        dist.all_reduce(tensor)
+        if rank == 0:
+            synchronize()
+        same(tensor, values(0, count) + values(1, count))
+        seconds = time.monotonic() - start
+        meet("a call has gone over TCP")
+        # The broadcasts use no slots, and the short calls make links that start without a rail.
+        assert in_place.every_verb(rank)["broadcast"] == ""
+        Suite(async_op=True).everything(1001)
+        assert all(k.transport == "rdma" and (rank or k.direct) for k in links())
+        before = repairs()["failbacks"]
+        meet("the outage ends")
+    repeat(lambda: suite.all_reduce(count), lambda: repairs()["failbacks"] > before)
+    suite.all_reduce(count)
+    assert any("goes over TCP until a rail returns" in line for line in lines), lines
+    return seconds

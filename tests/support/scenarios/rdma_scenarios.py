@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -24,11 +25,15 @@ from support.scenarios import (
 
 def proxies():
     """The process ids of the RDMA proxies that this process has started."""
+    return children(os.getpid(), b"start.py")
+
+
+def children(pid, script):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
             parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
-            if int(parent) == os.getpid() and b"start.py" in (process / "cmdline").read_bytes():
+            if int(parent) == pid and script in (process / "cmdline").read_bytes():
                 found.append(int(process.name))
         except OSError:
             continue
@@ -55,6 +60,22 @@ def with_warnings(launch, function=None, *arguments):
     launch.init()
     result = function(launch.rank, *arguments) if function else Suite().everything(1001)
     return result, hetccl.stats(), warnings
+
+
+def pose_as_own_host(launch):
+    """With `auto`, only ranks of different hosts take rdma."""
+    from hetccl.bootstrap import address, listener
+
+    address.network_identity = listener.network_identity = lambda: f"host{launch.rank}"
+    # They still meet over loopback, which ranks of several hosts would be refused.
+    sys.modules["hetccl.discovery.domains"].ip_address = lambda _: type(
+        "", (), {"is_loopback": False}
+    )
+
+
+def on_own_hosts(launch, *arguments):
+    pose_as_own_host(launch)
+    return with_warnings(launch, *arguments)
 
 
 def lives_only_with_its_links(launch):

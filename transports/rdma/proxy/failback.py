@@ -11,7 +11,7 @@ from . import port_state
 from .dialogue import Dialogue
 from .events import Clock, Waits
 from .failover import PATIENCE_TICKS
-from .flow import PROBE
+from .flow import PROBE, Flow
 from .lifeline import Lifeline
 from .messages import Message
 from .rail import Rail
@@ -31,10 +31,10 @@ class Failback(Dialogue):
     kind = "return"
 
     def __init__(
-        self, lifeline: Lifeline, rails: RailSet, clock: Clock, scout: Scout, has_detour: bool
+        self, lifeline: Lifeline, flow: Flow, rails: RailSet, clock: Clock, scout: Scout
     ) -> None:
         super().__init__(lifeline)
-        self._rails, self._clock, self._scout, self._has_detour = rails, clock, scout, has_detour
+        self._flow, self._rails, self._clock, self._scout = flow, rails, clock, scout
         # By index: the ticks at which the rail was found missing, was last tried, and last
         # returned; and the least pause that its failures have earned it.
         self._missing_since: dict[int, int] = {}
@@ -51,10 +51,11 @@ class Failback(Dialogue):
             if index not in self._missing_since:
                 self._missing_since[index] = self._tried_at[index] = now
                 relapsed = now < self._returned_at.get(index, -_PROBATION_TICKS) + _PROBATION_TICKS
-                self._penalty[index] = self._penalty.get(index, 0) * 2 * relapsed or 1
+                doubled = min(self._penalty.get(index, 0) * 2, _MOST_PAUSE_TICKS)
+                self._penalty[index] = doubled * relapsed or 1
             pause = _LEAST_PAUSE_TICKS
             # A link that is standing still has nothing to lose.
-            if self._rails.carrying or self._has_detour:
+            if self._flow.rails:
                 pause = max(pause * self._penalty[index], (now - self._missing_since[index]) // 10)
             if now >= self._tried_at[index] + min(pause, _MOST_PAUSE_TICKS):
                 due.append(index)

@@ -1,7 +1,7 @@
 """Moves a link's messages to the rails that work, so that each message is delivered once.
 
-The two proxies run a *check* when a queue pair fails, when an acknowledgement is late, and when a
-rail has returned. Each does the same:
+The two proxies run a *check* when a queue pair fails, when an acknowledgement is late, when a rail
+has returned, and when the detour of a link without rails opens or closes. Each does the same:
 
 1. It stops posting, and sends a *fence* on each rail. A fence is a marker: once it is acknowledged
    or has arrived, so has everything before it on that rail.
@@ -21,12 +21,13 @@ from collections.abc import Callable, Sequence
 from pyverbs.pyverbs_error import PyverbsError
 
 from . import port_state
+from .detour import Detour
 from .dialogue import Dialogue
 from .events import Clock, Waits
 from .flow import FENCE, Flow
 from .lifeline import Lifeline
 from .messages import VerbsError
-from .rail import Path, Rail
+from .rail import Rail
 from .rail_set import RailSet
 
 # How late an acknowledgement is before a check begins. A check that finds every rail working costs
@@ -51,15 +52,14 @@ class Failover(Dialogue):
         lifeline: Lifeline,
         flow: Flow,
         rails: RailSet,
+        detour: Detour,
         clock: Clock,
         on_move: Callable[[Sequence[Rail], Sequence[Rail]], None],
     ) -> None:
         """`on_move` is told of the rails that a check has lost, and of those that it has gained."""
         super().__init__(lifeline)
         self._flow, self._rails, self._clock, self._on_move = flow, rails, clock, on_move
-        # What carries messages when no rail does: the detour, if the link may take it.
-        self.last_resort: Sequence[Path] = []
-        self.is_wanted = False
+        self._detour, self.is_wanted = detour, False
         # Why a NIC refused a work request, until a check has found the rail.
         self.refusal = ""
         self._patience = PATIENCE_TICKS
@@ -115,8 +115,12 @@ class Failover(Dialogue):
             causes = "; ".join(rail.failure for rail in tried if rail.failure)
             raise VerbsError(f"a NIC acknowledged a message, and then lost it: {causes}")
 
-        indices = [rail.index for rail in kept]
-        theirs = yield from self._exchange(rails=indices, counts=flow.restart_receiving())
+        theirs = yield from self._exchange(
+            rails=[rail.index for rail in kept],
+            counts=flow.restart_receiving(),
+            obstacle=self._detour.announce(),
+        )
+        last_resort = self._detour.agree(theirs["obstacle"])
         _fail_others(kept, theirs["rails"])
         rails.carrying = [rail for rail in kept if rail.index in theirs["rails"]]
         rails.carrying.sort(key=lambda rail: rail.index)
@@ -129,7 +133,7 @@ class Failover(Dialogue):
         self._on_move(lost, [rail for rail in rails.carrying if rail not in before])
         flow.rewind(*theirs["counts"])
         try:
-            flow.go_on(rails.carrying or self.last_resort)
+            flow.go_on(rails.carrying or last_resort)
         except PyverbsError as error:
             self.refusal = f"the NIC refused a work request: {error}"
 

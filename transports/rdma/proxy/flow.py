@@ -103,14 +103,13 @@ class Flow:
 
     def on_rank(self, filled: int, read: int) -> None:
         """Acts on the number of slots that the rank has filled, and read, since the last call."""
-        if filled:
-            self._filled += filled
-            if not self.is_bulk:
-                self._post(self._filled)
-        if read:
-            self._owed += read
-            if self._owed >= _LEAST_CREDIT and not self._crediting:
-                self._credit()
+        # Both are counted first, since a NIC may refuse a request, and the rank tells only once.
+        self._filled += filled
+        self._owed += read
+        if filled and not self.is_bulk:
+            self._post(self._filled)
+        if read and self._owed >= _LEAST_CREDIT and not self._crediting:
+            self._credit()
 
     @property
     def has_chunk(self) -> bool:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .detour import Detour
+from .blocks import STARTING
+from .detour import Buffers, Detour
 from .events import Clock, Events, Waits
 from .failback import Failback
 from .failover import Failover
 from .flow import Flow
-from .in_place import InPlace
 from .lifeline import Lifeline
 from .messages import Message
-from .rail import Layout, Rail
+from .rail import Rail
 from .rail_set import RailSet
 from .scout import Scout
 
@@ -28,6 +28,8 @@ class Services(NamedTuple):
     guarded: Callable[[Callable[[], None]], None]
     # Tells the rank of a repair: its kind, what happened, and which rails now carry messages.
     record: Callable[[str, str, list[int]], None]
+    # Has the rank log a warning.
+    warn: Callable[[str], None]
     # Has the proxy's other links check their rails, if they use one of these NICs.
     warn_others: Callable[[set[str]], None]
     # Ends the link, whose peer has gone.
@@ -38,24 +40,18 @@ class Healer:
     """One link's lifeline, checks and returns, from the link's start until the rank closes it."""
 
     def __init__(
-        self,
-        order: Message,
-        flow: Flow,
-        rails: RailSet,
-        layout: Layout,
-        in_place: InPlace,
-        services: Services,
+        self, order: Message, flow: Flow, rails: RailSet, buffers: Buffers, services: Services
     ) -> None:
         """`order["no_detour"]` says why messages may not go over TCP, or is "" if they may."""
         self._flow, self._rails, self._services = flow, rails, services
-        self._no_detour: str = order["no_detour"]
-        events, clock, scout = services[:3]
+        (events, clock, scout), layout = services[:3], buffers.layout
         most_payload = max(layout.slot_bytes, layout.rx_offer - layout.tx_offer)
         self.lifeline = Lifeline(events, most_payload, self._on_frame, services.guarded)
-        self.failover = Failover(self.lifeline, flow, rails, clock, self._on_move)
-        self._failback = Failback(self.lifeline, rails, clock, scout, not self._no_detour)
-        self._detour = Detour(rails.ports[0], layout, flow, in_place, self.lifeline)
-        self.failover.last_resort = [] if self._no_detour else [self._detour]
+        self._detour = Detour(rails.ports[0], buffers, flow, self.lifeline, order["no_detour"])
+        self.failover = Failover(self.lifeline, flow, rails, self._detour, clock, self._on_move)
+        self._failback = Failback(self.lifeline, flow, rails, clock, scout)
+        # Whether the link has been started without a rail, and has yet to say so.
+        self._is_bare = not rails.carrying
         self.peer_has_gone = self._has_left = self._has_failed = False
         self._parting: Waits = iter(())
 
@@ -81,10 +77,8 @@ class Healer:
         return not is_over and not (has_rails and self.lifeline.is_connected)
 
     def start(self) -> None:
-        self._flow.go_on(self._rails.carrying or self.failover.last_resort)
-        if not self._rails.carrying:
-            self._record("failovers", "has found all of its rails down")
-        # A rail may have failed since its test.
+        self._flow.go_on(self._rails.carrying)
+        # A rail may have failed since its test, and a link that has none needs a check.
         self.advance()
 
     def on_tick(self) -> None:
@@ -98,6 +92,8 @@ class Healer:
             for _ in self._parting:
                 return
             return self._services.end()
+        if not self._rails.carrying and self._detour.prepare() and not self.failover.is_running:
+            self.failover.is_wanted = True
         # A return can make a check due.
         self._failback.advance()
         self.failover.advance()
@@ -128,22 +124,36 @@ class Healer:
         elif dialogue := dialogues.get(frame["kind"]):
             dialogue.inbox.append(frame)
             self.advance()
-        elif not (self._has_left or self._no_detour):
+        elif not (self._has_left or self._detour.ban):
             self._detour.on_frame(frame, data)
 
     def _on_move(self, lost: Sequence[Rail], gained: Sequence[Rail]) -> None:
-        if lost:
+        """Tells the rank what a check has changed. The flow still has its earlier paths."""
+        obstacle, has_no_rail = self._detour.obstacle, not self._rails.carrying
+        if self._is_bare:
+            self._is_bare = False
+            self._record("failovers", "has found all of its rails down")
+        elif lost:
             self._record("failovers", "has lost a rail", f": {lost[0].failure}")
             self._services.warn_others({rail.port["device"] for rail in lost})
+        elif has_no_rail and not (obstacle or self._flow.rails):
+            self._record("failovers", "has no rail")
+        if has_no_rail and obstacle != self._detour.ban and not obstacle.endswith(STARTING):
+            self._services.warn(
+                f"{obstacle}, so links without an RDMA rail cannot go over TCP, and wait for a "
+                "rail until the timeout; with HETCCL_IB_ROUTE=host they need no such process"
+            )
         if gained:
             self._record("failbacks", f"has taken back the rail {gained[0].port['path']}")
 
     def _record(self, repair: str, event: str, cause: str = "") -> None:
-        carrying = [rail.index for rail in self._rails.carrying]
+        carrying, obstacle = [rail.index for rail in self._rails.carrying], self._detour.obstacle
         if carrying:
             now = f"uses {len(carrying)} of its {len(self._rails.ports)} RDMA rails"
-        elif self._no_detour:
-            now = f"waits for a rail until the timeout, and avoids TCP because {self._no_detour}"
+        elif obstacle.endswith(STARTING):
+            now = f"will go over TCP in a few seconds, as {obstacle}"
+        elif obstacle:
+            now = f"waits for a rail until the timeout, and avoids TCP because {obstacle}"
         else:
             now = "goes over TCP until a rail returns"
         self._services.record(repair, f"{event}, and {now}{cause}", carrying)

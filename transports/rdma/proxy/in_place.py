@@ -19,6 +19,7 @@ from ctypes import c_uint32, c_uint64
 from hetccl._core import IS_LENT, IS_OFFER, LANDS, OFFSET_BITS, RING_SLOTS
 from hetccl.device.memory import HostMemory
 
+from .blocks import Block
 from .messages import DMA_BUF, HOST, MOST_RAILS, Message, VerbsError
 from .rail import Layout, Path
 from .verbs import Memory, Nic, explained
@@ -30,8 +31,12 @@ _LENGTH_MASK = IS_LENT - 1
 class Segment:
     """A segment's memory regions, by the name of their NIC."""
 
-    def __init__(self, order: Message, fds: Sequence[int], nics: Sequence[Nic]) -> None:
+    def __init__(
+        self, order: Message, fds: Sequence[int], nics: Sequence[Nic], block: Block
+    ) -> None:
         """`fds` has the segment's memfd or dma-buf, unless it is registered by its address."""
+        self.number: int = order["segment"]
+        self.block = block
         route, self.start, self.nbytes = order["route"], order["start"], order["nbytes"]
         if route == HOST:
             self._mapping = HostMemory(os.fstat(fds[0]).st_size, fds[0])
@@ -45,6 +50,7 @@ class Segment:
                 )
                 for nic in nics
             }
+            held.callback(block.close)
             self.close = held.pop_all().close
 
 
@@ -79,7 +85,7 @@ class InPlace:
         self, layout: Layout, segments: Mapping[int, Segment], devices: Sequence[str]
     ) -> None:
         """`devices` has the name of each rail's NIC."""
-        self._segments, self._devices = segments, devices
+        self.segments, self._devices = segments, devices
         # By slot: the number of the last message that was taken from it, and its flagged length.
         self._taken: dict[int, tuple[int, int]] = {}
         # The name of the tensor that this end offered last.
@@ -126,9 +132,14 @@ class InPlace:
                 self._theirs.messages += bool(flags & LANDS)
         self._taken.clear()
 
+    @property
+    def offered_segment(self) -> int:
+        """The number of the segment that holds the tensor that this end offered last."""
+        return self._offered >> OFFSET_BITS
+
     def has_offered(self, address: int, nbytes: int) -> bool:
         """Whether a range lies in the tensor that this end offered last."""
-        is_registered = self._offered >> OFFSET_BITS in self._segments
+        is_registered = self.offered_segment in self.segments
         return is_registered and 0 <= address - self._ours.address <= self._ours.nbytes - nbytes
 
     def write(self, rail: Path, slot: int, aim: tuple[int, int, int]) -> None:
@@ -139,7 +150,7 @@ class InPlace:
         (lkey, here), (rkey, there) = rail.slot_ends(slot)
         if self._source:
             segment, here = self._source
-            lkey = segment.regions[rail.port["device"]].lkey
+            lkey = rail.key_of(segment)
         if self._landing is not None:
             rkey, there = self._theirs.keys[rail.index], self._landing
         rail.write_between(
@@ -158,7 +169,7 @@ class InPlace:
 
     def _find(self, name: int, nbytes: int) -> tuple[Segment, int]:
         """The segment that holds a named range, and the address at which NICs see the range."""
-        segment, offset = self._segments.get(name >> OFFSET_BITS), name & _OFFSET_MASK
+        segment, offset = self.segments.get(name >> OFFSET_BITS), name & _OFFSET_MASK
         if not segment or offset + nbytes > segment.nbytes:
             raise VerbsError(f"{nbytes} bytes of a tensor are not in registered memory")
         return segment, segment.start + offset

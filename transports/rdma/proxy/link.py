@@ -17,6 +17,8 @@ from pyverbs.pyverbs_error import PyverbsError
 from hetccl import _core
 from hetccl.device.memory import PAGE, HostMemory
 
+from .blocks import Block
+from .detour import Buffers
 from .flow import FENCE, Flow, Handler
 from .healer import Healer, Services
 from .in_place import InPlace, Segment
@@ -51,6 +53,7 @@ class ProxyLink:
         nics: Sequence[Nic],
         segments: Mapping[int, Segment],
         completions: Completions,
+        slots_block: Block,
     ) -> None:
         """`fds` has the link's host memory, then any dma-buf. `nics` has the NIC of each rail."""
         self.number, self._flushes = order["link"], order["flushes"]
@@ -66,7 +69,7 @@ class ProxyLink:
         tx, rx, stride, descriptor_bytes = _core.relay_descriptors(self.relay)
         slots = range(rings.start, rings.start + rings_bytes, order["slot_bytes"])
         page = range(host.address, host.address + PAGE)
-        self._layout = layout = Layout(
+        layout = Layout(
             tx_slots=slots[: _core.RING_SLOTS],
             rx_slots=slots[_core.RING_SLOTS :],
             tx_descriptors=page[tx::stride][: _core.RING_SLOTS],
@@ -78,7 +81,15 @@ class ProxyLink:
             rx_offer=page[_RX_OFFER],
         )
         lengths = [ctypes.c_uint32.from_address(at) for at in layout.tx_descriptors]
-        self._in_place = in_place = InPlace(layout, segments, [nic.name for nic in nics])
+        in_place = InPlace(layout, segments, [nic.name for nic in nics])
+        # A second relay can look at the page, and takes no news away from the first.
+        onlooker = _core.relays_new((_core.relay_new(host.address, order["side"], False, host),))
+        self._buffers = Buffers(
+            layout,
+            slots_block,
+            in_place,
+            lambda: any(failed for *_, failed in _core.relays_news(onlooker)),
+        )
         self.flow = Flow(self.relay, lengths, self._flushes, order["is_bulk"], in_place)
         self.healer: Healer | None = None
         self.ended = False
@@ -113,6 +124,7 @@ class ProxyLink:
             }
             self.rails = RailSet(order, nics, layout, regions, completions, self._handlers)
             held.callback(self.rails.close)
+            held.callback(slots_block.close)
             for index, (nic, port) in enumerate(zip(nics, order["ports"], strict=True)):
                 # A rail keeps its room in the completion queue while it is down.
                 held.enter_context(nic.room_for_a_rail())
@@ -190,7 +202,7 @@ class ProxyLink:
             # The rail may still be retrying its test write, which would overwrite a message.
             rails.drop(rail)
         self._proofs.clear()
-        self.healer = Healer(order, self.flow, rails, self._layout, self._in_place, services)
+        self.healer = Healer(order, self.flow, rails, self._buffers, services)
         return self.healer
 
     def on_error(self, rail: Rail, status: int) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
@@ -17,11 +19,14 @@ from hetccl import _core
 from hetccl._core import relays_glance, relays_news
 
 from . import messages
+from .blocks import Block, DeviceBlock
+from .copier import Copier
 from .events import Clock, Events
 from .healer import Healer, Services
+from .helper import Helper
 from .in_place import Segment
 from .link import ProxyLink
-from .messages import Message, VerbsError
+from .messages import HOST, Message, VerbsError
 from .precedence import Precedence
 from .rail import Rail
 from .rail_set import Completions
@@ -30,7 +35,7 @@ from .trial import find_route, try_out
 from .verbs import RAILS_A_NIC, Memory, Nic
 
 # The longest that steady traffic can delay a request from the rank, or a peer's departure.
-_SLICE_SECONDS = 0.002
+_POLLING_SECONDS = 0.002
 _RANKS_DOORBELL_BYTES = 8
 
 
@@ -42,6 +47,10 @@ class Loop:
         self._events = Events()
         self._clock, self._has_ticked = Clock(self._events, self._on_tick), False
         self._scout = Scout(self._events, self._clock)
+        # By command, which names a device.
+        self._copiers: dict[tuple[str, ...], Copier] = {}
+        # The messages for which the rank's socket has had no room.
+        self._untold: deque[bytes] = deque()
         self._nics: list[Nic] = []
         self._links: dict[int, ProxyLink] = {}
         self._segments: dict[int, Segment] = {}
@@ -54,6 +63,10 @@ class Loop:
         self._precedence = Precedence([])
         self._doorbell = -1
         self._events.watch(control.fileno(), self._serve_request)
+
+    @property
+    def _helpers(self) -> list[Helper]:
+        return [self._scout, *self._copiers.values()]
 
     def serve(self) -> None:
         """Greets the rank, and then runs until the rank closes the control socket."""
@@ -70,7 +83,8 @@ class Loop:
                 nic.close()
             for healer in self._healers.values():
                 healer.lifeline.close()
-            self._scout.close()
+            for helper in self._helpers:
+                helper.close()
             self._clock.close()
             self._events.close()
             if self._doorbell >= 0:
@@ -141,9 +155,9 @@ class Loop:
                 other.healer.failover.is_wanted = True
 
     def _work(self) -> None:
-        """Polls for one time slice or, if the links go idle first, sleeps until an event."""
+        """Polls for a short while or, if the links go idle first, sleeps until an event."""
         start = moved_at = now = time.monotonic()
-        while now - start < _SLICE_SECONDS:
+        while now - start < _POLLING_SECONDS:
             moved = self.step()
             now = time.monotonic()
             if moved:
@@ -161,21 +175,40 @@ class Loop:
         if self._has_ticked:
             self._has_ticked = False
             busy = (link.healer and link.healer.needs_clock for link in self._started)
-            self._clock.run(self._scout.is_running or any(busy))
+            has_helper = any(helper.is_running for helper in self._helpers)
+            self._clock.run(has_helper or bool(self._untold) or any(busy))
         _core.relays_sleep(self._relays, self._events.fd)
         self._clock.run(True)
 
     def _on_tick(self) -> None:
         self._has_ticked = True
-        self._scout.on_tick()
+        self._tell_what_fits()
+        for helper in self._helpers:
+            helper.on_tick()
         for link in self._started:
             assert link.healer
             if link.healer.needs_clock:
                 self._guarded(link, link.healer.on_tick)
 
     def _tell(self, message: Message) -> None:
-        with suppress(ConnectionError):
-            messages.send(self._control, message)
+        """Never blocks, since the rank may hold the GIL while it waits for the links."""
+        self._untold.append(json.dumps(message).encode())
+        self._tell_what_fits()
+
+    def _tell_what_fits(self) -> None:
+        with suppress(ConnectionError, BlockingIOError):
+            while self._untold:
+                self._control.send(self._untold[0], socket.MSG_DONTWAIT)
+                self._untold.popleft()
+
+    def _block(self, order: Message) -> Block:
+        """The memory of an order to open a link or register a segment, for the detour."""
+        # Device memory has no export only if the link may not take the detour.
+        if order["route"] == HOST or not (export := order["export"]):
+            return Block()
+        if (command := tuple(export["command"])) not in self._copiers:
+            self._copiers[command] = Copier(self._events, self._clock, command)
+        return DeviceBlock(self._copiers[command], export, order["start"])
 
     def _nic(self, name: str, rails: int) -> Nic:
         """An open handle on the NIC whose completion queue has room for `rails` more rails."""
@@ -218,6 +251,9 @@ class Loop:
             reply = {"result": getattr(self, f"_on_{order['verb']}")(order, fds)}
         except (VerbsError, PyverbsError, OSError) as error:
             reply = {"error": str(error)}
+            # The rank ends a lifeline that cannot go on, which would look like the peer's death.
+            if order["verb"] == "resume" and (link := self._links.get(order["link"])):
+                self._fail(link, str(error))
         finally:
             for fd in fds:
                 os.close(fd)
@@ -245,7 +281,7 @@ class Loop:
 
     def _on_open(self, order: Message, fds: list[int]) -> list[Message]:
         nics = [self._nic(port["device"], len(order["ports"])) for port in order["ports"]]
-        link = ProxyLink(order, fds, nics, self._segments, self._completions)
+        link = ProxyLink(order, fds, nics, self._segments, self._completions, self._block(order))
         self._links[link.number] = link
         return [rail.address for rail in link.rails.open.values()]
 
@@ -271,6 +307,7 @@ class Loop:
             self._scout,
             partial(self._guarded, link),
             record,
+            lambda text: self._tell({"warning": text}),
             partial(self._warn_others, link),
             partial(self._end, link, failed=False),
         )
@@ -289,7 +326,7 @@ class Loop:
 
     def _on_register(self, order: Message, fds: list[int]) -> None:
         nics = [self._nic(device, 0) for device in order["devices"]]
-        self._segments[order["segment"]] = Segment(order, fds, nics)
+        self._segments[order["segment"]] = Segment(order, fds, nics, self._block(order))
 
     def _on_deregister(self, order: Message, fds: list[int]) -> None:
         self._segments.pop(order["segment"]).close()

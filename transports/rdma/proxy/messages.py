@@ -35,13 +35,16 @@ class VerbsError(Exception):
     errno: int | None = None
 
 
-def spawn(python: str, control: socket.socket) -> subprocess.Popen[bytes]:
-    """Starts a proxy process, which takes over `control`. It ends if the calling thread does."""
-    script, folder = Path(__file__).with_name("start.py"), Path(_core.__file__).parent
+def proxy_command(python: str) -> list[str]:
+    return [python, str(Path(__file__).with_name("start.py")), str(Path(_core.__file__).parent)]
+
+
+def spawn(command: Sequence[str], control: socket.socket) -> subprocess.Popen[bytes]:
+    """Starts a process, which takes over `control`. It ends if the calling thread does."""
     with control:
-        # A new session keeps Ctrl-C from the proxy, so that the rank decides what happens.
+        # A new session keeps Ctrl-C from the process, so that the rank decides what happens.
         return subprocess.Popen(
-            [python, str(script), str(folder), str(control.fileno())],
+            [*command, str(control.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[control.fileno()],
             start_new_session=True,

@@ -7,13 +7,16 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hetccl import _core
 
 from . import work
 from .messages import Message
 from .verbs import QUEUE_DEPTH, Nic, QueuePair
+
+if TYPE_CHECKING:
+    from .in_place import Segment
 
 # A memory region's key, and an address in that region.
 End = tuple[int, int]
@@ -82,6 +85,10 @@ class Path(ABC):
 
     @abstractmethod
     def offer_ends(self) -> tuple[End, End]: ...
+
+    @abstractmethod
+    def key_of(self, segment: Segment) -> int:
+        """The key with which this path reads a segment."""
 
     @abstractmethod
     def signal(self, immediate: int) -> None:
@@ -175,6 +182,9 @@ class Rail(Path):
     def offer_ends(self) -> tuple[End, End]:
         here = self._page_key, self._layout.tx_offer
         return here, (self._theirs["page_key"], self._theirs["offer"])
+
+    def key_of(self, segment: Segment) -> int:
+        return int(segment.regions[self.port["device"]].lkey)
 
     def _aim(self, slot: int, here: End, there: End, nbytes: int, immediate: int) -> None:
         stripe, notice = self._requests.stripes[slot], self._requests.notices[slot]

@@ -7,12 +7,9 @@ rail is down.
 
 from __future__ import annotations
 
-import socket
-import subprocess
-from contextlib import suppress
-
 from . import messages
 from .events import Clock, Events
+from .helper import Helper
 from .messages import Message
 
 # How long an answer holds, and how long an idle scout is kept.
@@ -22,22 +19,16 @@ _FRESH_TICKS, _IDLE_TICKS = 5, 100
 _Route = tuple[str, int, str]
 
 
-class Scout:
+class Scout(Helper):
     """The proxy's handle on its scout. All links share the answers."""
 
     def __init__(self, events: Events, clock: Clock) -> None:
+        super().__init__(events, clock, _IDLE_TICKS)
         self.python = ""
-        self._events, self._clock = events, clock
-        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         # The routes to try, of which the scout has been sent the first.
         self._asked: dict[_Route, Message] = {}
         # By route: whether it was found, and at which tick.
         self._answers: dict[_Route, tuple[bool, int]] = {}
-        self._used_at = 0
-
-    @property
-    def is_running(self) -> bool:
-        return self._child is not None
 
     def finds_route(self, port: Message) -> bool | None:
         """Whether the port's peer can be addressed, or None until the scout has answered."""
@@ -54,35 +45,19 @@ class Scout:
         return None
 
     def on_tick(self) -> None:
-        if not self._asked and self._clock.ticks > self._used_at + _IDLE_TICKS:
-            self.close()
-
-    def close(self) -> None:
-        if self._child:
-            (process, control), self._child = self._child, None
-            self._events.unwatch(control.fileno())
-            control.close()
-            process.kill()
-            process.wait()
+        if not self._asked:
+            super().on_tick()
 
     def _ask(self) -> None:
         try:
-            if not self._child:
-                ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-                self._child = messages.spawn(self.python, theirs), ours
-                self._events.watch(ours.fileno(), self._hear)
+            if not self.is_running:
+                self._spawn(messages.proxy_command(self.python))
         except OSError:
             return self._answer(False)
-        order = {"verb": "route", "request": 1, "fds": 0, "port": next(iter(self._asked.values()))}
-        # If the scout has died, `_hear` is about to find that out.
-        with suppress(ConnectionError):
-            messages.send(self._child[1], order)
+        port = next(iter(self._asked.values()))
+        self._send({"verb": "route", "request": 1, "fds": 0, "port": port})
 
-    def _hear(self) -> None:
-        assert self._child
-        reply, _ = messages.receive(self._child[1])
-        if reply is None:
-            self.close()
+    def _on_reply(self, reply: Message | None) -> None:
         if self._asked and (reply is None or reply["request"]):
             self._answer(reply is not None and "error" not in reply)
 
