@@ -242,9 +242,9 @@ def test_a_link_that_may_not_use_tcp_waits_for_a_rail(devices, settings, why, tm
         assert re.search(f"waits for a rail until the timeout, and avoids TCP .*{why}", line)
 
 
-def begins_without_a_rail(rank, folder):
+def begins_without_a_rail(rank, folder, fault):
     suite = Suite()
-    with nullcontext() if rank else outage(folder, "lost", "mlx5_1"):
+    with nullcontext() if rank else outage(folder, fault, "mlx5_1"):
         meet()
         suite.all_reduce(3_000_001)
         before = set(Path(folder, f"sysfs{rank}/stripes").read_text().split())
@@ -255,8 +255,9 @@ def begins_without_a_rail(rank, folder):
 
 
 @slow
-def test_a_rail_that_was_down_when_the_link_was_made_is_taken_later(tmp_path):
-    assert heal(begins_without_a_rail, two_hosts(tmp_path, 2), tmp_path) == [(1, 2)] * 2
+@pytest.mark.parametrize("fault", ["lost", "refused"])
+def test_a_rail_that_was_down_when_the_link_was_made_is_taken_later(fault, tmp_path):
+    assert heal(begins_without_a_rail, two_hosts(tmp_path, 2), tmp_path, fault) == [(1, 2)] * 2
 
 
 def first_call_in_a_flap(rank, folder):

@@ -158,11 +158,14 @@ class ProxyLink:
     def prove(self, indices: Sequence[int], is_flush: bool) -> None:
         """Posts a test write on each of the given rails, or else a flush if the link has those."""
         for rail in map(self.rails.open.__getitem__, indices):
-            if is_flush:
-                self._proofs[rail] = int(rail.flush_as(PROVEN))
-            else:
-                rail.prove()
-                self._proofs[rail] = 1
+            try:
+                if is_flush:
+                    self._proofs[rail] = int(rail.flush_as(PROVEN))
+                else:
+                    rail.prove()
+                    self._proofs[rail] = 1
+            except PyverbsError as error:
+                self._proofs[rail] = f"the NIC refused a test write {rail.port['path']}: {error}"
 
     def problems(self) -> list[str | None]:
         """For each rail: why it failed, "" if it has not, or None while that is unknown."""

@@ -138,7 +138,7 @@ class QP:
         self._receives.append(request.wr_id)
 
     def post_send(self, request):
-        if self._refuses:
+        if self._refuses or faults.outage(self._pd.context.name) == faults.REFUSED:
             raise PyverbsError("Failed to post send")
         while request:
             if len(self._queued) == self._wanted.cap.max_send_wr or not self._listener:

@@ -25,6 +25,8 @@ DENIED = "denied"
 UNFLUSHED = "unflushed"
 # A write is acknowledged and never delivered, and its queue pair then fails.
 SWALLOWED = "swallowed"
+# No request can be posted.
+REFUSED = "refused"
 
 
 def outage(nic):
