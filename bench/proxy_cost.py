@@ -97,7 +97,7 @@ class Bench:
             "link": number, "side": True, "slot_bytes": MESSAGE_BYTES, "route": POINTER,
             "start": PAGE, "flushes": self._case.flushes, "rails": range(self._case.rails),
             "ports": [{"device": "none", "path": ""}] * self._case.rails, "no_detour": "",
-            "barred": [],
+            "barred": [], "export": None,
             "is_bulk": False, "is_last_try": True, "is_relaxed": True, "keeps_awake": True,
         }  # fmt: skip
         pair = SimpleNamespace(post_send=id, post_recv=id, address={}, connect=id)
