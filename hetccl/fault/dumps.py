@@ -7,8 +7,8 @@ dumps in the same format.
 from __future__ import annotations
 
 import json
-import math
 import time
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from ..common.constants import VERSION
 FORMAT, FORMAT_VERSION = "hetccl-dump", 2
 MOST_BYTES = 64 << 20
 _MICROSECOND = 1e-6
+_drafts = count()
 
 
 class Times(NamedTuple):
@@ -126,9 +127,13 @@ def write(folder: Path, job: str, me: Contact, groups: list[dict[str, Any]]) -> 
     folder.mkdir(parents=True, exist_ok=True)
     path = path_of(folder, job, me.rank)
     # Write and then rename, so that a rank killed halfway leaves its previous dump intact.
-    draft = path.with_suffix(".draft")
-    draft.write_text(json.dumps(dump), "utf-8")
-    draft.replace(path)
+    # Each draft has its own name, since a signal handler may write a dump in the middle of another.
+    draft = path.with_suffix(f".{next(_drafts)}.draft")
+    try:
+        draft.write_text(json.dumps(dump), "utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
     path_of(folder, job, me.rank, is_partial=True).unlink(missing_ok=True)
     return path
 
@@ -136,6 +141,8 @@ def write(folder: Path, job: str, me: Contact, groups: list[dict[str, Any]]) -> 
 def read(path: Path) -> Dump:
     """Reads a dump. Raises ValueError, with the reason, if the file is not a complete dump."""
     try:
+        if not path.is_file():
+            raise ValueError("it is not a regular file")
         if path.stat().st_size > MOST_BYTES:
             raise ValueError(f"it is over {MOST_BYTES >> 20} MiB")
         dump = json.loads(path.read_bytes())
@@ -160,7 +167,8 @@ def read(path: Path) -> Dump:
 
 
 def _finite(number: Any) -> float:
-    if not math.isfinite(value := float(number)):
+    # The core's numbers have 64 bits. A larger one could overflow in the doctor's sums.
+    if not abs(value := float(number)) < 2**64:
         raise ValueError(f"it has {value} in place of a number")
     return value
 

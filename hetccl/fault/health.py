@@ -1,7 +1,8 @@
 """A group's health: whether it has failed, and why.
 
 The first cause is kept. It ends every wait, and every later call raises it. A symptom, such as a
-lost link, ends the waits at once but is reported only if no better cause arrives in time.
+lost link, ends the waits at once but is reported only if no better cause arrives in time. A
+PeerError ends the waits at once too, but is raised only after a ruling; see rulings.py.
 """
 
 from __future__ import annotations
@@ -20,9 +21,12 @@ from ..common.failure import Failure
 from ..common.latch import Latch
 from ..common.log import warn_once
 from ..errors import CallTimeoutError, HetcclError, MismatchError, PeerError
+from . import rulings
 
 # A lost link shows only that something went wrong. The control tree has this long to say what.
 EXPLANATION_SECONDS = 1.0
+# How long the control tree's thread may take to make a ruling that is due.
+_RULING_SECONDS = 0.2
 
 
 class Observer(Protocol):
@@ -60,6 +64,8 @@ class Health:
         self._observer = observer
         self._lock = threading.RLock()
         self._explained = Latch()
+        # A ruling may replace the failure until this is set. Callers wait for that until the time.
+        self._is_final, self._final_at = Latch(), 0.0
         # The failure to report at time `_due`, if no better cause has come by then.
         self._fallback: Failure | None = None
         self._due = math.inf
@@ -101,6 +107,7 @@ class Health:
             f"process {os.getpid()} is a forked child of {self.me}, and cannot use its parent's "
             "group; make the call in the parent"
         )
+        self._is_final = Latch(True)
         self.failure, self.is_inherited = Failure.of(HetcclError, cause, ()), True
 
     def check(self) -> None:
@@ -111,8 +118,11 @@ class Health:
         """Fails the group for a cause that this rank has found, and tells the peers."""
         self.accept(Failure.of(kind, cause, ranks), is_news=True)
 
-    def accept(self, failure: Failure, is_news: bool) -> None:
-        """Makes `failure` the group's, unless it has one. With `is_news`, tells the peers."""
+    def accept(self, failure: Failure, is_news: bool, is_announced: bool = False) -> None:
+        """Makes `failure` the group's, unless it has one. With `is_news`, tells the peers.
+
+        `is_announced` says that it comes from a notice on which the control tree's root will rule.
+        """
         with self._lock:
             if self.failure:
                 return
@@ -120,12 +130,25 @@ class Health:
             # since the program already knows.
             if (failure.error, failure.ranks, is_news) != ("PeerError", [self.me.rank], True):
                 self._unheard_at = time.monotonic() + EXPLANATION_SECONDS
+            blames_peers = failure.error == "PeerError" and self.me.rank not in failure.ranks
+            if blames_peers and (is_news or is_announced):
+                self._final_at = time.monotonic() + rulings.PATIENCE_SECONDS + _RULING_SECONDS
+            else:
+                self._is_final.set()
             self.failure = failure
         _core.guard_fail(self.guard)
         try:
             self._observer.on_failure(failure, is_news)
         finally:
             self._explained.set()
+
+    def take_ruling(self, failure: Failure) -> None:
+        """Makes `failure` the group's, in place of one that was waiting for a ruling."""
+        self.accept(failure, is_news=False)
+        with self._lock:
+            if not self._is_final.is_set:
+                self.failure = failure
+                self._is_final.set()
 
     def suspect(self, failure: Failure, seconds: float) -> bool:
         """Ends all waits now, but reports `failure` only if no better cause comes in `seconds`.
@@ -175,6 +198,9 @@ class Health:
             self._explained.wait(0.02)
         # The caller may exit on this error, so first let the peers be told and the dump be written.
         self._explained.wait(EXPLANATION_SECONDS)
+        if not self._is_final.wait(max(0.0, self._final_at - time.monotonic())):
+            with self._lock:
+                self._is_final.set()
         self._unheard_at = math.inf
         return self.failure.raised(self._prefix())
 

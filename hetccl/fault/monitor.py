@@ -22,6 +22,7 @@ from .splits import balance
 # Collectives that cannot end on any rank until every rank has begun them.
 _MADE_BY_ALL = ("all_reduce(", "all_gather(", "reduce_scatter(", "barrier(")
 _CALLS_IN_A_GOODBYE = 8
+_MOST_NAMED = 4
 _STAGGER_SECONDS = 0.05
 
 
@@ -87,14 +88,17 @@ class Monitor:
     def on_notice(self, notice: Message) -> None:
         kind, health = notice["type"], self.health
         if kind in ("died", "exited"):
-            rank = notice["rank"]
-            if rank in health.peer_infos and rank not in health.left:
-                cause = f"{health.peer_infos[rank]} {kind}; its own output may say why"
-                health.accept(Failure.of(PeerError, cause, [rank]), is_news=False)
+            if failure := self._loss_of([notice["rank"]], kind):
+                health.accept(failure, is_news=False, is_announced=kind == "died")
+        elif kind == "deaths ruled":
+            if failure := self._loss_of(notice["ranks"], "died"):
+                health.take_ruling(failure)
         elif notice.get("group") != self.name:
             return
         elif kind == "failed":
-            health.accept(Failure.read(notice), is_news=False)
+            health.accept(Failure.read(notice), is_news=False, is_announced=True)
+        elif kind == "failure ruled":
+            health.take_ruling(Failure.read(notice))
         elif kind == "left" and notice["rank"] != health.me.rank:
             self._on_left(notice)
         elif kind in ("timed out", "roll call"):
@@ -128,6 +132,17 @@ class Monitor:
         # Python cannot start a thread at exit. The health then reports the plain timeout.
         with suppress(RuntimeError):
             caller.start()
+
+    def _loss_of(self, ranks: Sequence[int], verb: str) -> Failure | None:
+        """The failure that the end of those world ranks causes, if any of them is a member."""
+        members = self.health.peer_infos
+        if not (lost := [r for r in ranks if r in members and r not in self.health.left]):
+            return None
+        names = [str(members[rank]) for rank in lost[:_MOST_NAMED]]
+        names += [f"{len(lost) - _MOST_NAMED} more"] * (len(lost) > _MOST_NAMED)
+        whose = "their" if len(lost) > 1 else "its"
+        cause = f"{' and '.join(names)} {verb}; {whose} own output may say why"
+        return Failure.of(PeerError, cause, lost)
 
     def _call_roll(self, lead: str, stuck: int, suspects: Sequence[int]) -> None:
         """Asks every member for its last call, and fails the group naming those at fault."""

@@ -3,7 +3,7 @@
 Two kinds of message travel on it. A *notice*, such as a group's failure, floods the whole tree. A
 *report* climbs towards the root. The connections heal, so one ends only when a rank has gone. A
 rank that leaves says goodbye with an "exited" notice, and one that went without that has died.
-Either way, that rank's children find a new parent.
+Either way, that rank's children find a new parent. The earliest rank that is left is the *root*.
 """
 
 from __future__ import annotations
@@ -21,12 +21,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from ..bootstrap.address import refuses
 from ..bootstrap.connection import MAX_MESSAGE_BYTES, Connection, Message, encode, own, take_message
 from ..bootstrap.line_socket import HealingConnection, LineSocket
 from ..bootstrap.listener import Listener
 from ..bootstrap.peer_info import Contact
 from ..common.log import log
 from . import goodbyes
+from .rulings import Docket
 
 FAN_OUT = 4
 HOUSEKEEPING_SECONDS = 0.2
@@ -92,6 +94,12 @@ def neighbours_of(index: int, size: int) -> list[int]:
     return [*[(index - 1) // FAN_OUT] * bool(index), *children]
 
 
+def seems_gone(other: Contact, listener: Listener) -> bool:
+    """Whether a listener refuses one dial. That is quick, but alone is no proof of a death."""
+    always_refuses = other.network in listener.mender.reach.refusing
+    return not always_refuses and refuses(other.address, other.port, other.network)
+
+
 def _ancestors_of(index: int) -> Iterator[int]:
     while index:
         index = (index - 1) // FAN_OUT
@@ -114,6 +122,7 @@ class Tree:
         self._reach = listener.mender.reach
         self._gone = self._reach.gone
         self._probed: set[int] = set()
+        self._docket, self._is_root = Docket(), False
         self._closing = False
         self._healer: threading.Thread | None = None
         # A byte written to the second socket wakes the tree's thread from its poll.
@@ -142,6 +151,8 @@ class Tree:
         """Takes every rank's address. The tree needs them in order to heal around a lost rank."""
         self._index_of = {contact.rank: index for index, contact in enumerate(everyone)}
         self._everyone = everyone
+        if everyone[0].rank == self._me.rank:
+            self._become_root()
 
     def ask_to_call_back(self, peer: Contact, request: Message) -> None:
         """Sends a request to the mender of a rank that this one cannot dial. It may be lost."""
@@ -179,6 +190,8 @@ class Tree:
             for neighbour in self._neighbours:
                 if neighbour is not origin:
                     neighbour.pass_on(notice, may_wait=origin is not None)
+            if self._docket.note(notice):
+                self._wake()
         self._observer.on_notice(notice)
 
     def report(self, report: Message) -> None:
@@ -189,6 +202,8 @@ class Tree:
 
     def close(self) -> None:
         """Says goodbye, and closes every connection."""
+        if self._is_root:
+            self._rule(by=math.inf)
         self.announce({"type": "exited", "rank": self._me.rank})
         # Wait for a new parent, or the goodbye would not reach the rest of the tree.
         if self._healer and self._everyone:
@@ -223,7 +238,7 @@ class Tree:
             self._neighbours.append(neighbour)
             self.ever_joined.add(rank)
             if is_parent:
-                self._parent = neighbour
+                self._parent, self._is_root = neighbour, False
             neighbour.socket.listen(self._wake)
             for notice in self._notices.values():
                 neighbour.pass_on(notice, may_wait=True)
@@ -245,28 +260,53 @@ class Tree:
             if onward and onward is not origin and not onward.socket.backlog:
                 onward.send(message)
 
-    def _heal(self) -> None:
+    def _become_root(self) -> None:
+        self._is_root = True
+        self._wake()
+
+    def _rule(self, by: float) -> float:
+        """Announces the rulings that are due by a time. Returns when the next are due."""
+        with self._lock:
+            rulings = self._docket.rule() if self._docket.due(self._is_root) <= by else []
+        for ruling in rulings:
+            _despite_errors(partial(self.announce, ruling))
+        with self._lock:
+            return self._docket.due(self._is_root)
+
+    def _heal(self, parent_has_exited: bool) -> None:
         """Finds a new parent: the nearest ancestor that is left, or else any earlier rank.
 
         A parent always comes earlier in the job than its child, so no loop can form.
         """
         # At the end of a job all ranks leave at about the same time. Waiting a moment saves them
         # from reconnecting.
-        time.sleep(0.05)
+        time.sleep(0.05 * parent_has_exited)
         while not self._everyone:
             if self._closing:
                 return
             time.sleep(0.05)
         own_index = self._index_of[self._me.rank]
         candidates = deque(dict.fromkeys([*_ancestors_of(own_index), *range(own_index)]))
-        while candidates and not self._closing:
-            index = candidates.popleft()
+        # A dial takes over a second to be sure that a rank has gone, and a lost host takes many
+        # ranks with it. So ranks that refuse are tried last, and are meanwhile taken for gone.
+        refusing: deque[int] = deque()
+        while not self._closing:
+            if not candidates:
+                self._become_root()
+                if not refusing:
+                    return
+            queue = candidates or refusing
+            other = self._everyone[index := queue.popleft()]
+            if other.rank in self._gone:
+                continue
+            if queue is candidates and seems_gone(other, self._listener):
+                refusing.append(index)
+                continue
             with suppress(OSError):
                 try:
-                    if self._everyone[index].rank not in self._gone:
-                        return self.attach(self._everyone[index], _HEAL_SECONDS)
+                    return self.attach(other, _HEAL_SECONDS)
                 except TimeoutError:
-                    candidates.append(index)  # The rank may only be busy.
+                    queue.append(index)  # The rank may only be busy.
 
     def _probe_neighbours_of(self, dead: int) -> None:
         """Probes a dead rank's other neighbours, each on a thread of its own.
@@ -296,7 +336,7 @@ class Tree:
         poller = select.poll()
         poller.register(self._wake_reader, select.POLLIN)
         while not self._closing:
-            due = min(next_housekeeping, self._send_due_goodbyes())
+            due = min(next_housekeeping, self._rule(time.monotonic()), self._send_due_goodbyes())
             if poller.poll(max(0.0, due - time.monotonic()) * 1000):
                 self._wake_reader.recv(4096)
                 for neighbour in self._neighbours.copy():
@@ -350,7 +390,8 @@ class Tree:
             neighbour.socket.close()
             if neighbour is self._parent:
                 self._parent = None
-                healer = threading.Thread(target=self._heal, name="hetccl-heal", daemon=True)
+                heal = partial(self._heal, parent_has_exited=neighbour.rank in self._gone)
+                healer = threading.Thread(target=heal, name="hetccl-heal", daemon=True)
                 healer.start()
                 self._healer = healer
         if neighbour.greeted and neighbour.rank not in self._gone:
