@@ -41,7 +41,7 @@ class Job:
         for dump in sorted(found, key=lambda dump: dump.time):
             earlier = self.dumps.get(dump.rank)
             # A partial dump does not say why a group failed.
-            if not (dump.is_partial and earlier and _has_failure(earlier)):
+            if not (dump.is_partial and earlier and has_failure(earlier)):
                 self.dumps[dump.rank] = dump
         # By group, and then by rank.
         self.groups: dict[str, dict[int, GroupState]] = defaultdict(dict)
@@ -55,6 +55,8 @@ class Job:
             name: {n: call for state in by.values() for n, call in state.calls.items() if call}
             for name, by in self.groups.items()
         }
+        # The ranks that are known to have made further calls after writing their dumps.
+        self.outdated = {rank for group in self.groups for rank in self._outdated_in(group)}
 
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self.dumps[rank].host}" if rank in self.dumps else f"rank {rank}"
@@ -70,8 +72,14 @@ class Job:
             if call.startswith(_MADE_BY_ALL) and "count=0," not in call
         )
 
+    def _outdated_in(self, group: str) -> list[int]:
+        states = self.groups[group]
+        ended = max(s.waiting_in - 1 if s.waiting_in else s.last for s in states.values())
+        made_by_all = max((number for number in self.meetings(group) if number <= ended), default=0)
+        return [rank for rank, state in states.items() if state.last < made_by_all]
 
-def _has_failure(dump: Dump) -> bool:
+
+def has_failure(dump: Dump) -> bool:
     return any(state.failure for state in dump.groups.values())
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...fault.dumps import Dump, GroupState
-from .jobs import Job, spans_of, spell_ranks
+from .jobs import Job, has_failure, spans_of, spell_ranks
 
 # A dump of a running job finds ranks in the middle of calls. A wait there is a stall only if it
 # has lasted this long, and twice as long as all but a few of the rank's earlier waits.
@@ -32,7 +32,7 @@ def diagnose(job: Job) -> Finding | None:
     failures = [s.failure for d in job.dumps.values() for s in d.groups.values() if s.failure]
     # A launcher that ends a job signals its ranks one by one, and some see others die first.
     terminated = {rank for rank, dump in job.dumps.items() if dump.is_terminated}
-    ended = [each for each in failures if each[0] == "PeerError" and terminated & {*each[2]}]
+    ended = [each for each in failures if _follows_sigterm(job, each, terminated)]
     failures = [each for each in failures if each not in ended]
     told = [Finding(ranks, [f"{error}: {cause}"]) for error, cause, ranks in failures]
     direct = [
@@ -40,11 +40,32 @@ def diagnose(job: Job) -> Finding | None:
         for finding, failure in zip(told, failures, strict=True)
         if "Timeout" not in failure[0] and not _is_an_effect(job, failure)
     ]
+    # A dump has the first death that its rank heard of, and there may have been several.
+    if len(lost := _without_dumps(job, direct)) > 1 and direct[0] in lost:
+        culprits = sorted({rank for each in lost for rank in each.culprits})
+        direct = [Finding(culprits, [reason for each in lost for reason in each.reasons])]
     if ended and terminated != job.ranks:
         told.append(Finding(sorted(terminated), [f"{spell_ranks(terminated)} got SIGTERM"]))
     return next(_mismatches(job), None) or next(
         iter(direct or _stall(job, bool(failures)) or told), None
     )
+
+
+def _follows_sigterm(job: Job, failure: tuple[str, str, list[int]], terminated: set[int]) -> bool:
+    """Whether `failure` only says that a rank has gone which had had SIGTERM."""
+    error, cause, ranks = failure
+    signalled = [job.dumps[rank] for rank in terminated.intersection(ranks)]
+    # A rank that has reported an exception or an abort of its own was not ended by the signal.
+    is_own = any(s.failure == failure for dump in signalled for s in dump.groups.values())
+    return error == "PeerError" and bool(signalled) and (not is_own or "SystemExit" in cause)
+
+
+def _without_dumps(job: Job, findings: list[Finding]) -> list[Finding]:
+    """The distinct findings whose culprits have all left no dump of any failure."""
+    failed = {rank for rank, dump in job.dumps.items() if has_failure(dump)}
+    lost = (each for each in findings if each.culprits and failed.isdisjoint(each.culprits))
+    first_of_each = {tuple(each.culprits): each for each in reversed(list(lost))}
+    return [first_of_each[culprits] for culprits in sorted(first_of_each)]
 
 
 def _is_an_effect(job: Job, failure: tuple[str, str, list[int]]) -> bool:
@@ -82,7 +103,7 @@ def _stall(job: Job, has_failed: bool) -> list[Finding]:
     is_stalled = has_failed
     for group, states in job.groups.items():
         for rank, what, awaited, seconds in _waits(job, group, states):
-            if awaited:
+            if awaited and rank not in job.outdated:
                 waiters[what, awaited].append(rank)
                 is_stalled |= seconds is None or seconds >= patience[rank]
     if not (waiters and is_stalled):
@@ -136,6 +157,8 @@ def _waits(
 def _why_idle(job: Job, rank: int) -> str:
     if not (dump := job.dumps.get(rank)):
         return f"rank {rank} left no dump: it died, is frozen, or its file was not gathered"
+    if rank in job.outdated:
+        return f"{job.name(rank)} has only an earlier dump: it died, is frozen, or wrote no new one"
     if any(state.stream_is_behind for state in dump.groups.values()):
         return f"{job.name(rank)} had made the call, but its device had not reached it"
     if dump.is_partial:

@@ -8,7 +8,7 @@ from ...cluster.units import spell_bandwidth
 from ..flags import check_outputs
 from ..terminal import say
 from . import timeline
-from .jobs import MOST_NAMED, Job, dump_files, read_jobs, some
+from .jobs import MOST_NAMED, Job, dump_files, read_jobs, some, spell_ranks
 from .lateness import late_ranks
 from .postmortem import diagnose
 from .request import request_dumps
@@ -32,6 +32,11 @@ def examine(folder: Path, requests: bool, timeline_file: Path | None) -> int:
         say(f"Job {name}: dumps from {len(job.dumps)} of {len(job.ranks)} ranks")
         lines = [*_failure(job), *_late_ranks(job), *_slow_links(job)]
         say(*lines or ["  No rank has failed, is stalled or is habitually late."])
+        if untimed := [rank for rank, dump in job.dumps.items() if dump.clock is None]:
+            say(
+                f"  The dumps of {spell_ranks(untimed)} are of version 1, which has no times for "
+                "lateness, links or a timeline."
+            )
         status |= bool(lines)
     if timeline_file:
         timeline.write(timeline_file, jobs)
