@@ -33,12 +33,13 @@ def shrink(*, timeout: timedelta | None = None, min_size: int | None = None) -> 
     """
     world = _world("shrink")
     _check_count("min_size", min_size)
+    if min_size and min_size > world.size():
+        raise ValueError(
+            f"min_size={min_size} is more than the world's {world.size()} ranks; pass a lower one"
+        )
     usual = world.communicator.health.timeout
     seconds = usual if timeout is None else _seconds(timeout)
-    succession = Succession.of(world)
-    errors = [each.health.error() for each in world.job.assembled_groups() if each.health.failed]
-    late = succession.agreement.formed.blamed_for_timeouts(errors)
-    succession.replace(world, Terms(seconds, usual, late, min_size))
+    Succession.of(world).replace(world, Terms(seconds, usual, min_size=min_size))
 
 
 def grow(

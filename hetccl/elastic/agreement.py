@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..bootstrap.connection import Connection, Message
 from ..bootstrap.door import Door
@@ -27,6 +28,7 @@ from ..bootstrap.store_server import ENDLESS_SECONDS, receive_value, send_value
 from ..common.constants import SLICE_SECONDS
 from ..common.failure import Failure
 from ..errors import CallTimeoutError, HetcclError
+from ..fault.tree import seems_gone
 from .roster import Member, Roster
 
 # Long enough for a dial to find that a process on another host has gone.
@@ -37,6 +39,8 @@ _MOST_NAMED = 8
 _ROUNDS_OF_A_START = 6
 # A newcomer keeps knocking while it waits. One that has stopped for this long is forgotten.
 _KNOCK_SECONDS = 3.0
+# A start gets this long, however little patience the caller has with absent members.
+_LEAST_START_SECONDS = 10.0
 
 
 class LeftOutError(HetcclError):
@@ -60,12 +64,26 @@ class Terms:
     seconds: float
     # The timeout of the next world's calls.
     world_timeout: float
-    # The keys of members that have already run into a timeout, and are not waited for again.
+    # The keys of members that an error has already blamed, and that are not waited for again.
     suspects: Collection[str] = ()
     # The fewest members that may go on. None asks for a quorum instead.
     min_size: int | None = None
     # Newcomers are admitted until the world has this many members.
     max_size: float = 0
+
+    @property
+    def start_seconds(self) -> float:
+        """The timeout for starting a world, whose members have all just answered."""
+        return max(self.seconds, _LEAST_START_SECONDS)
+
+
+class _Knock(NamedTuple):
+    """A newcomer's latest request for admission."""
+
+    door: Contact
+    at: float
+    # Whether it must be the only newcomer, so that a bad setting can be traced to one process.
+    is_alone: bool
 
 
 class Agreement:
@@ -79,8 +97,10 @@ class Agreement:
         self._state = _State.ABSENT
         # The keys of the members that are known to have ended.
         self._gone: set[str] = set()
-        # The waiting newcomers by key, in the order of their arrival, each with its last knock.
-        self._newcomers: dict[str, tuple[Contact, float]] = {}
+        # The keys of the members that the last world has reported dead.
+        self.reported_dead: Collection[str] = ()
+        # The waiting newcomers by key, in the order of their arrival.
+        self._knocks: dict[str, _Knock] = {}
         # For the leader whose offer was taken: what went wrong here at the start, or "".
         self._outcome: Future[str] | None = None
         door.listener.handlers.update(
@@ -96,30 +116,29 @@ class Agreement:
         return self._state is _State.READY
 
     def newcomers(self) -> list[Contact]:
-        """The processes that are waiting at this door to be admitted."""
+        """The processes that are waiting at this door, and may be admitted together."""
         with self._lock:
             since, members = time.monotonic() - _KNOCK_SECONDS, set(self.roster.keys)
-            self._newcomers = {
-                key: (door, at)
-                for key, (door, at) in self._newcomers.items()
-                if at > since and key not in members
+            self._knocks = {
+                key: knock
+                for key, knock in self._knocks.items()
+                if knock.at > since and key not in members
             }
-            return [door for door, _ in self._newcomers.values()]
+            knocks = list(self._knocks.values())
+        return [k.door for k in knocks if not k.is_alone] or [k.door for k in knocks[:1]]
 
-    def knock(self, host: Contact, seconds: float, check: Callable[[], None]) -> bool:
+    def knock(
+        self, host: Contact, is_alone: bool, seconds: float, check: Callable[[], None]
+    ) -> bool:
         """Asks `host` for admission, and returns whether an offer has come within `seconds`."""
         with self._lock:
             if self.roster.members:
                 return True
             self._state = _State.READY
-        hello: Message = {"to": "knock", "door": self.door.me.as_json()}
+        hello: Message = {"to": "knock", "door": self.door.me.as_json(), "is_alone": is_alone}
         with self.door.dial(host, _ANSWER_SECONDS, check, **hello) as connection:
             connection.receive()
         return self._await_offer(seconds)
-
-    def note_deaths(self, ranks: Collection[int]) -> None:
-        """Takes the ranks that the last world found dead, which saves dialing them."""
-        self._gone.update(key for rank, key in enumerate(self.formed.keys) if rank in ranks)
 
     def agree(self, terms: Terms) -> None:
         """Returns once `roster` is a new one, which this process should now try to start.
@@ -131,6 +150,9 @@ class Agreement:
             self._state = _State.READY
         while not (self._follow(terms, deadline) or self._lead(terms, deadline)):
             self._await_offer(SLICE_SECONDS)
+        # The leader may have been in `grow`, or have had another min_size.
+        if len(self.roster.members) < (terms.min_size or 0):
+            raise self._too_few({*self.roster.keys}, terms)
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -206,14 +228,15 @@ class Agreement:
                 return False
             if not self._are_enough(present, terms):
                 # The suspects may yet come.
-                if time.monotonic() < deadline:
+                most = len({*roster.keys} - self._gone)
+                if time.monotonic() < deadline and most >= (terms.min_size or 0):
                     return False
                 raise self._too_few(present, terms)
             self.roster = roster.followed_by(present, admitted, terms.world_timeout)
             self._state = _State.STARTING
             offer = {"roster": self.roster.to_json(), "gone": sorted(self._gone)}
         for member in self.roster.members[1:]:
-            arguments = member, self.roster, offer, terms.seconds
+            arguments = member, self.roster, offer, terms.start_seconds
             threading.Thread(
                 target=self._offer, args=arguments, name="hetccl-offer", daemon=True
             ).start()
@@ -240,7 +263,7 @@ class Agreement:
         }
         named = ", ".join(map(str, list(missing.values())[:_MOST_NAMED]))
         cause = (
-            f"hetccl: {self.me} found only {len(present)} members ready within "
+            f"hetccl: {self.me} found only {len(present)} members ready, with a timeout of "
             f"{terms.seconds:g} s. {len(missing)} are missing ({named}), and {problem}"
         )
         return Failure.of(CallTimeoutError, cause, missing).raised()
@@ -251,7 +274,10 @@ class Agreement:
 
     def _ask(self, door: Contact) -> _State:
         """Asks a process whether it is ready. Takes its roster, if that is newer."""
-        if self.door.knows_gone(door):
+        # A world's report is no proof. It is also made of members that have ended that world, and
+        # gone on behind a cut in the network. But their doors are open.
+        is_reported = door.local_name in self.reported_dead and door.local_name not in self._gone
+        if self.door.knows_gone(door) or (is_reported and seems_gone(door, self.door.listener)):
             self._gone.add(door.local_name)
         if door.local_name in self._gone:
             return _State.GONE
@@ -321,7 +347,7 @@ class Agreement:
     def _note_newcomer(self, connection: Connection, hello: Message) -> None:
         door = Contact.read(hello["door"])
         with self._lock:
-            self._newcomers[door.local_name] = door, time.monotonic()
+            self._knocks[door.local_name] = _Knock(door, time.monotonic(), hello["is_alone"])
         connection.send()
 
 
@@ -336,5 +362,5 @@ def _is_given_up(member: Member, state: _State, terms: Terms, deadline: float) -
         return member.key in terms.suspects or time.monotonic() > deadline
     if state is _State.STARTING:
         # Its offer is on the way, or else its start will run into the timeout.
-        return time.monotonic() > deadline + terms.seconds + _ANSWER_SECONDS
+        return time.monotonic() > deadline + terms.start_seconds + _ANSWER_SECONDS
     return state is _State.GONE

@@ -23,6 +23,7 @@ _KNOCK_EVERY_SECONDS, _READ_EVERY_SECONDS = 0.5, 0.05
 def join(place: MeetingPlace, seconds: float, device_id: torch.device | None) -> None:
     """Waits for admission, and starts the world that admits this process."""
     deadline, problem = time.monotonic() + seconds, "the meeting place holds no invitation"
+    is_alone = False
     while time.monotonic() < deadline:
         if not (invitation := Invitation.read(place)):
             time.sleep(_READ_EVERY_SECONDS)
@@ -32,11 +33,18 @@ def join(place: MeetingPlace, seconds: float, device_id: torch.device | None) ->
         # A member that dies can leave this process with an offer that the others never got.
         with suppress(LeftOutError), ExitStack() as unless_admitted:
             unless_admitted.callback(succession.close)
-            if problem := _knock(succession, place, deadline):
+            if problem := _knock(succession, place, is_alone, deadline):
                 continue
             problem = "the world changed as it was admitting this process"
             timeout = succession.agreement.roster.timeout
-            succession.start(Terms(timeout, timeout))
+            try:
+                succession.start(Terms(timeout, timeout))
+            except ValueError as error:
+                if succession.agreement.roster.newcomers == 1:
+                    raise
+                # The bad setting may be another newcomer's.
+                is_alone, problem = True, f"its last start failed: {error}"
+                continue
             unless_admitted.pop_all()
             return
     raise CallTimeoutError(
@@ -50,16 +58,16 @@ def _require(invitation: Invitation, place: MeetingPlace) -> None:
         raise ConnectionAbortedError("the invitation has changed")
 
 
-def _knock(succession: Succession, place: MeetingPlace, deadline: float) -> str:
+def _knock(succession: Succession, place: MeetingPlace, is_alone: bool, deadline: float) -> str:
     """Knocks until an offer comes, and then returns "". Otherwise returns what is in the way."""
     agreement, problem = succession.agreement, "another job has taken over the meeting place"
     while time.monotonic() < deadline:
         invitation = Invitation.read(place)
         if not invitation or invitation.secret != agreement.door.secret:
             break
-        host = invitation.door
+        host, check = invitation.door, partial(_require, invitation, place)
         try:
-            if agreement.knock(host, _KNOCK_EVERY_SECONDS, partial(_require, invitation, place)):
+            if agreement.knock(host, is_alone, _KNOCK_EVERY_SECONDS, check):
                 return ""
             problem = (
                 f"rank 0, on {host.host}, knows of it, but the world has reached its max_size or "

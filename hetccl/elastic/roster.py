@@ -37,6 +37,8 @@ class Roster(NamedTuple):
     first_size: int
     # The world's timeout, in seconds.
     timeout: float
+    # How many of the members were not in the roster before.
+    newcomers: int = 0
 
     @property
     def keys(self) -> list[str]:
@@ -50,7 +52,7 @@ class Roster(NamedTuple):
         taken = {member.number for member in kept}
         free = (number for number in count() if number not in taken)
         members = (*kept, *map(Member, free, newcomers))
-        return Roster(self.epoch + 1, members, self.first_size, timeout)
+        return Roster(self.epoch + 1, members, self.first_size, timeout, len(members) - len(kept))
 
     def has_quorum(self, present: Collection[str], gone: Collection[str]) -> bool:
         """Whether `present` has most of the members that may be alive, or half with the first.
@@ -61,10 +63,12 @@ class Roster(NamedTuple):
         votes = sum(key in present for key in alive)
         return 2 * votes > len(alive) or (2 * votes == len(alive) > 0 and alive[0] in present)
 
-    def blamed_for_timeouts(self, errors: Iterable[BaseException]) -> set[str]:
-        """The keys of the members that any timeout among this world's `errors` names."""
-        late = {rank for e in errors if isinstance(e, CallTimeoutError) for rank in e.ranks}
-        return {key for rank, key in enumerate(self.keys) if rank in late}
+    def keys_of(self, ranks: Collection[int]) -> set[str]:
+        return {key for rank, key in enumerate(self.keys) if rank in ranks}
+
+    def blamed_for_timeout(self, error: BaseException | None) -> set[str]:
+        """The keys of the members that an error of this world names, if it is a timeout."""
+        return self.keys_of(error.ranks if isinstance(error, CallTimeoutError) else ())
 
     def to_json(self) -> dict[str, Any]:
         members = [(member.number, member.door.as_json()) for member in self.members]

@@ -6,10 +6,12 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +25,8 @@ from ..comm.job import Job, Place
 from ..common import exiting
 from ..common.constants import NAME
 from ..common.log import log
+from ..common.torch_internals import clear_dtensor_caches, name_next_group
+from ..errors import HetcclError
 from .agreement import Agreement, Terms, store_name
 from .invitation import Invitation, MeetingPlace
 from .roster import Member, Roster
@@ -31,6 +35,7 @@ from .roster import Member, Roster
 # likeliest cause, and the others can then go on without it.
 _TRIES, _NEWCOMERS_TRIES = 3, 2
 _REPOST_SECONDS = 5.0
+_NAMES_IN_A_WORLD = 10**9
 
 
 class Succession:
@@ -106,13 +111,17 @@ class Succession:
         world.dependents.remove(self)
         # The old control tree must last until every member has come, since a member that waits in
         # a group without the dead rank hears of the failure only through the tree.
-        job = world.job
+        job, roster = world.job, self.agreement.formed
         job.hold_door()
         try:
-            self.agreement.note_deaths(job.dead_ranks())
-            _spread_failure(world)
+            late = roster.blamed_for_timeout(_spread_failure(world))
+            self.agreement.reported_dead = dead = roster.keys_of(job.dead_ranks())
+            for group in job.assembled_groups():
+                # Destroying a group waits for its calls, and so perhaps for a frozen rank.
+                if group.busy:
+                    group.health.set_timeout(min(group.health.timeout, terms.seconds))
             dist.destroy_process_group()
-            self.agreement.agree(terms)
+            self.agreement.agree(replace(terms, suspects=late | dead))
             self.start(terms)
         except BaseException:
             self.close()
@@ -130,7 +139,7 @@ class Succession:
             old, roster = agreement.formed, agreement.roster
             try:
                 with agreement.starting():
-                    started = self._start_job(roster, terms.seconds)
+                    started = self._start_job(roster, terms)
                 break
             except (ValueError, RuntimeError) as error:
                 failures[keys := tuple(roster.keys)] += 1
@@ -139,24 +148,32 @@ class Succession:
                 if is_own or failures[keys] == (_NEWCOMERS_TRIES if is_newcomer else _TRIES):
                     raise
                 log.warning("hetccl: %s will try again, since: %s", agreement.me, error)
-                suspects = roster.blamed_for_timeouts([error])
+                suspects = roster.blamed_for_timeout(error)
             agreement.agree(replace(terms, suspects=suspects, max_size=0))
         started.communicator.health.set_timeout(terms.world_timeout)
-        self._make_default(started, is_newcomer)
+        self._make_default(started, roster, is_newcomer)
         _log_change(old, roster, agreement.me)
 
-    def _start_job(self, roster: Roster, seconds: float) -> Started:
-        me, ranks = self.agreement.me, range(len(roster.members))
+    def _start_job(self, roster: Roster, terms: Terms) -> Started:
+        me, ranks, seconds = self.agreement.me, range(len(roster.members)), terms.start_seconds
         self._drop_store()
         door, leader = self.agreement.door, roster.members[0].door
-        self._store = PeerStore(door, leader, store_name(roster), seconds, server_rank=0)
+        client = partial(PeerStore, door, leader, store_name(roster), server_rank=0)
+        self._store = client(seconds)
         place = self._place or Place(me.number, max(roster.first_size, me.number + 1))
         rank = roster.members.index(me)
         job = Job(self._store, ranks, rank, seconds, self._device, True, place)
         self._store.hang_up()
+        # From here on it is the world's default store.
+        self._store = client(terms.world_timeout)
         return Started(job, job.make_group(ranks, seconds, self._pg_options))
 
-    def _make_default(self, started: Started, is_newcomer: bool) -> None:
+    def _make_default(self, started: Started, roster: Roster, is_newcomer: bool) -> None:
+        # A DeviceMesh and a compiled graph find their groups by name, and torch would use the same
+        # names again. They would then work on this world's groups as if those were the old ones.
+        name_next_group(roster.epoch * _NAMES_IN_A_WORLD)
+        # Meshes of one shape are equal, though this rank's place in them may have changed.
+        clear_dtensor_caches(started.communicator.device)
         # torch wraps the hook at every call, to put the rank before each line of a traceback.
         hook, group = sys.excepthook, started.communicator
         dist.init_process_group(
@@ -180,21 +197,29 @@ class Succession:
             self.agreement.door.stores.retire(self._store.name)
 
 
-def _spread_failure(world: Group) -> None:
-    """Gives the failure to every group of the job, since a peer may be waiting in any of them."""
+def _spread_failure(world: Group) -> HetcclError | None:
+    """Gives the failure to every group of the job, since a peer may be waiting in any of them.
+
+    Returns the error, if there is one.
+    """
     healths = [group.health for group in world.job.assembled_groups()]
-    # A subgroup's failure may be an old one, unless the caller is handling an error now.
-    causes = [world.communicator.health, *(healths if exiting.error_in_hand() else ())]
-    if not (cause := next((health for health in causes if health.failed), None)):
-        return
+    cause = world.communicator.health
+    if not cause.failed:
+        # A subgroup's failure may be an old one, unless the caller is handling it now.
+        in_hand = "".join(traceback.format_exception(exiting.error_in_hand()))
+        causes = [each for each in healths if each.failure and each.failure.cause in in_hand]
+        if not causes:
+            return None
+        cause = causes[0]
     # This waits until the cause is known.
-    cause.error()
+    error = cause.error()
     assert cause.failure
     world.job.fail_every_group(cause.failure)
     for health in healths:
         # The same notice may have come before, from a peer. Reading an error keeps it unlogged.
         health.accept(cause.failure, is_news=False)
         health.error()
+    return error
 
 
 def _log_change(old: Roster, new: Roster, me: Member) -> None:

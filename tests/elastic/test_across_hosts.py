@@ -1,5 +1,6 @@
 """Shrinking and growing between hosts, which are network namespaces."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -105,6 +106,34 @@ def cut_in_two(launch, hosts, folder):
 @pytest.mark.exhaustive
 def test_only_the_larger_side_of_a_cut_goes_on_and_the_other_joins_later(hosts, tmp_path):
     run(cut_in_two, layout("aba"), hosts, tmp_path, init=False)
+
+
+def cut_off_in_a_later_world(launch, hosts, folder):
+    """When the cut ends, rank 1 finds that the others' listeners of that world have closed."""
+    hosts.init(launch, STORE)
+    elastic.shrink()
+    dist.barrier()
+    world = dist.group.WORLD
+    meet(folder, "ready", launch, 3)
+    if launch.rank == 1:
+        command("ip link set wire0 down")
+    meet(folder, "cut", launch, 3)
+    if launch.rank != 1:
+        elastic.shrink(timeout=timedelta(seconds=1))
+        while world.job.door.listener._thread.is_alive():
+            time.sleep(0.05)
+    meet(folder, "shrunk", launch, 3)
+    if launch.rank == 1:
+        command("ip link set wire0 up")
+        while world.job.dead_ranks() != {0, 2}:
+            time.sleep(0.05)
+        raised_by(HetcclError, "gone on without member 1", elastic.shrink, within=30)
+    meet(folder, "done", launch, 3)
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_was_cut_off_does_not_go_on_alone_after_the_cut(hosts, tmp_path):
+    run(cut_off_in_a_later_world, layout("aba"), hosts, tmp_path, init=False)
 
 
 def without_the_stores_interface(launch, hosts, folder):

@@ -73,6 +73,15 @@ def test_a_spare_waits_at_a_store_until_there_is_room():
     assert sorted(run(with_a_spare, layout("abab"), init=False)) == [0, 1, 2, 3]
 
 
+def grow_until_refused(place, refused):
+    has_ended = [False]
+    while not has_ended[0]:
+        elastic.grow(place)
+        time.sleep(0.05)
+        has_ended = [refused.check(["2"])]
+        dist.broadcast_object_list(has_ended)
+
+
 def unwelcome(launch, place, kind, words):
     refused = store_of(launch, "refused")
     if launch.rank == 2:
@@ -80,12 +89,7 @@ def unwelcome(launch, place, kind, words):
         assert not dist.is_initialized()
         return refused.set("2", "")
     init_on_rank_0s_store(launch, 2)
-    has_ended = [False]
-    while not has_ended[0]:
-        elastic.grow(place)
-        time.sleep(0.05)
-        has_ended = [refused.check(["2"])]
-        dist.broadcast_object_list(has_ended)
+    grow_until_refused(place, refused)
     return check_world([0, 1], launch.rank)
 
 
@@ -106,6 +110,28 @@ def test_a_newcomer_with_a_wrong_setting_is_refused_and_the_world_goes_on(
     ranks = layout("abc", secret="shared")
     ranks[2] |= setting
     run(unwelcome, ranks, tmp_path / "join.json", kind, words, init=False)
+
+
+def beside_a_bad_newcomer(launch, place):
+    refused = store_of(launch, "refused")
+    if launch.rank == 2:
+        raised_by(ValueError, "WIRE_DTYPE", elastic.join, place, within=60)
+        return refused.set("2", "")
+    if launch.rank == 1:
+        elastic.join(place)
+    else:
+        init_on_rank_0s_store(launch, 1)
+        until_rank_0_hears_of(2, place)
+        grow_to(2, place)
+    grow_until_refused(place, refused)
+    return check_world([0, 1], launch.rank)
+
+
+@exhaustive
+def test_one_newcomers_wrong_setting_does_not_keep_another_out(tmp_path):
+    ranks = layout("abc")
+    ranks[2]["HETCCL_WIRE_DTYPE"] = "bf16"
+    run(beside_a_bad_newcomer, ranks, tmp_path / "join.json", init=False)
 
 
 def dies_while_growing(launch, place, victim):

@@ -200,6 +200,36 @@ def test_a_minority_goes_on_only_if_min_size_allows_it(min_size):
     run(alone, layout("aab"), min_size, init=False)
 
 
+def too_few_are_left(launch, min_sizes):
+    launch.init()
+    lose(launch, 2, range(3))
+    if min_size := min_sizes[launch.rank]:
+        raised_by(CallTimeoutError, "min_size is 3", elastic.shrink, min_size=min_size, within=20)
+    else:
+        shrink_until_it_works()
+        check_world([0], 0)
+
+
+@pytest.mark.parametrize(
+    "min_sizes", [pytest.param((3, 3), marks=slow), pytest.param((None, 3), marks=exhaustive)]
+)
+def test_a_min_size_that_cannot_be_reached_raises_at_once(min_sizes):
+    results_without({2}, too_few_are_left, layout("aab"), min_sizes)
+
+
+def loses_one_after_another(launch):
+    launch.init()
+    for victim in range(launch.size - 1):
+        assert lose(launch, victim, range(victim, launch.size)).ranks == (0,)
+        elastic.shrink()
+        check_world(list(range(victim + 1, launch.size)), launch.rank)
+
+
+@exhaustive
+def test_a_world_shrinks_down_to_one_rank():
+    results_without({0, 1, 2}, loses_one_after_another, layout("aabb"))
+
+
 def leaves_while_another_is_late(rank, seconds):
     if rank == 1:
         return dist.destroy_process_group()
@@ -244,6 +274,7 @@ def bad_arguments(rank, folder):
     for words, call in {
         "timeout=5 is not": lambda: elastic.shrink(timeout=5),
         "min_size=0 is neither": lambda: elastic.shrink(min_size=0),
+        "min_size=2 is more than": lambda: elastic.shrink(min_size=2),
         "max_size='2' is neither": lambda: elastic.grow(folder / "join", max_size="2"),
         "meeting_place=7 is neither": lambda: elastic.grow(7),
         "meeting_place='' is neither": lambda: elastic.join(""),
