@@ -85,7 +85,10 @@ def grow_until_refused(place, refused):
 def unwelcome(launch, place, kind, words):
     refused = store_of(launch, "refused")
     if launch.rank == 2:
-        raised_by(kind, words, elastic.join, place, timeout=timedelta(seconds=1.5), within=30)
+        while not place.exists():
+            time.sleep(0.02)
+        timeout = timedelta(seconds=1.5 if kind is CallTimeoutError else 60)
+        raised_by(kind, words, elastic.join, place, timeout=timeout, within=60)
         assert not dist.is_initialized()
         return refused.set("2", "")
     init_on_rank_0s_store(launch, 2)
