@@ -52,6 +52,7 @@ class _State(enum.Enum):
 
     READY = enum.auto()  # It is waiting for an offer.
     STARTING = enum.auto()  # It has taken an offer, and is trying to start that world.
+    ARRIVING = enum.auto()  # It has come, and is ending its last world's groups.
     ABSENT = enum.auto()  # It is doing something else, or did not answer.
     GONE = enum.auto()  # Its host refuses connections to its door.
 
@@ -140,6 +141,11 @@ class Agreement:
             connection.receive()
         return self._await_offer(seconds)
 
+    def arrive(self) -> None:
+        """Has the others wait for this process, whose old groups a silent member may hold up."""
+        with self._lock:
+            self._state = _State.ARRIVING
+
     def agree(self, terms: Terms) -> None:
         """Returns once `roster` is a new one, which this process should now try to start.
 
@@ -199,8 +205,9 @@ class Agreement:
             asked = [each for each in earlier if each.key not in passed][: len(passed) + 1]
             if not asked:
                 return False
+            overdue = time.monotonic() - deadline
             states = zip(asked, self._ask_all([each.door for each in asked]), strict=True)
-            passed |= {m.key for m, state in states if _is_given_up(m, state, terms, deadline)}
+            passed |= {m.key for m, state in states if _is_given_up(m, state, terms, overdue)}
             if asked[0].key not in passed:
                 self._await_offer(SLICE_SECONDS + pause(time.monotonic() - start, len(earlier)))
         return True
@@ -210,12 +217,13 @@ class Agreement:
         roster, present, start = self.roster, {self._key}, time.monotonic()
         awaited = list(roster.members[roster.keys.index(self._key) + 1 :])
         while awaited and self._is_ready and self.roster is roster:
+            overdue = time.monotonic() - deadline
             states = self._ask_all([each.door for each in awaited])
             asked, awaited = awaited, []
             for member, state in zip(asked, states, strict=True):
                 if state is _State.READY:
                     present.add(member.key)
-                elif not _is_given_up(member, state, terms, deadline):
+                elif not _is_given_up(member, state, terms, overdue):
                     awaited.append(member)
             if awaited:
                 self._await_offer(pause(time.monotonic() - start, len(roster.members)))
@@ -229,7 +237,7 @@ class Agreement:
             if not self._are_enough(present, terms):
                 # The suspects may yet come.
                 most = len({*roster.keys} - self._gone)
-                if time.monotonic() < deadline and most >= (terms.min_size or 0):
+                if start < deadline and most >= (terms.min_size or 0):
                     return False
                 raise self._too_few(present, terms)
             self.roster = roster.followed_by(present, admitted, terms.world_timeout)
@@ -356,11 +364,15 @@ def store_name(roster: Roster) -> str:
     return f"world/{roster.epoch}"
 
 
-def _is_given_up(member: Member, state: _State, terms: Terms, deadline: float) -> bool:
-    """Whether the next world should be made without a member that is in this state."""
+def _is_given_up(member: Member, state: _State, terms: Terms, overdue: float) -> bool:
+    """Whether the next world should be made without a member that is in this state.
+
+    `overdue` is how long after the deadline it was asked. The answers may be seconds old by now, if
+    another member was silent.
+    """
     if state is _State.ABSENT:
-        return member.key in terms.suspects or time.monotonic() > deadline
-    if state is _State.STARTING:
-        # Its offer is on the way, or else its start will run into the timeout.
-        return time.monotonic() > deadline + terms.start_seconds + _ANSWER_SECONDS
+        return member.key in terms.suspects or overdue > 0
+    if state in (_State.STARTING, _State.ARRIVING):
+        # It will soon be ready or make its offer, or else will run into a timeout of its own.
+        return overdue > terms.start_seconds + _ANSWER_SECONDS
     return state is _State.GONE

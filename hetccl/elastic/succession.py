@@ -114,12 +114,12 @@ class Succession:
         job, roster = world.job, self.agreement.formed
         job.hold_door()
         try:
+            self.agreement.arrive()
             late = roster.blamed_for_timeout(_spread_failure(world))
             self.agreement.reported_dead = dead = roster.keys_of(job.dead_ranks())
             for group in job.assembled_groups():
-                # Destroying a group waits for its calls, and so perhaps for a frozen rank.
-                if group.busy:
-                    group.health.set_timeout(min(group.health.timeout, terms.seconds))
+                # Destroying a group waits for its calls and messages, perhaps for a silent rank.
+                group.health.set_timeout(min(group.health.timeout, terms.seconds))
             dist.destroy_process_group()
             self.agreement.agree(replace(terms, suspects=late | dead))
             self.start(terms)

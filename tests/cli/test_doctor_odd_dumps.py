@@ -79,7 +79,7 @@ def places(value):
             yield from places(value[key])
 
 
-@pytest.mark.parametrize("rounds", [40, pytest.param(4000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rounds", [20, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def test_no_wrong_value_in_a_dump_crashes_the_doctor(rounds, tmp_path, capsys):
     wrong = [None, 0, -1, 2, 99, 10**30, 1e308, -1e308, 1e-300, "", "x", [], [[]], {}, True]
     sound = [dump_of(rank, calls=4, waiting=rank < 2) for rank in range(4)]

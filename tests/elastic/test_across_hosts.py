@@ -1,7 +1,9 @@
 """Shrinking and growing between hosts, which are network namespaces."""
 
+import subprocess
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -119,12 +121,18 @@ def cut_off_in_a_later_world(launch, hosts, folder):
         command("ip link set wire0 down")
     meet(folder, "cut", launch, 3)
     if launch.rank != 1:
-        elastic.shrink(timeout=timedelta(seconds=1))
-        while world.job.door.listener._thread.is_alive():
+        # Rank 2 comes in time, but while rank 0 is waiting for rank 1's answer.
+        time.sleep(0.2 * launch.rank)
+        elastic.shrink(timeout=timedelta(seconds=1.5))
+        # The cut outlasts the kernel's attempts to deliver the goodbyes.
+        Path("/proc/sys/net/ipv4/tcp_orphan_retries").write_text("1")
+        closing = "ss", "-Htn", "state", "fin-wait-1"
+        while world.job.door.listener.mender._thread.is_alive() or subprocess.check_output(closing):
             time.sleep(0.05)
     meet(folder, "shrunk", launch, 3)
     if launch.rank == 1:
         command("ip link set wire0 up")
+        raised_by(PeerError, "died|lost", keep_reducing, within=30)
         while world.job.dead_ranks() != {0, 2}:
             time.sleep(0.05)
         raised_by(HetcclError, "gone on without member 1", elastic.shrink, within=30)
@@ -133,7 +141,7 @@ def cut_off_in_a_later_world(launch, hosts, folder):
 
 @pytest.mark.exhaustive
 def test_a_rank_that_was_cut_off_does_not_go_on_alone_after_the_cut(hosts, tmp_path):
-    run(cut_off_in_a_later_world, layout("aba"), hosts, tmp_path, init=False)
+    run(cut_off_in_a_later_world, layout("aba"), hosts, tmp_path, init=False, limit=50)
 
 
 def without_the_stores_interface(launch, hosts, folder):
