@@ -1,9 +1,7 @@
 """Shrinking and growing between hosts, which are network namespaces."""
 
-import subprocess
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -24,6 +22,7 @@ from support.scenarios.resets import breaking_connections
 from hetccl import elastic
 from hetccl.bootstrap.mender import Mender
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
+from hetccl.fault.tree import _Neighbour
 
 STORE = "192.0.2.1"
 
@@ -121,13 +120,14 @@ def cut_off_in_a_later_world(launch, hosts, folder):
         command("ip link set wire0 down")
     meet(folder, "cut", launch, 3)
     if launch.rank != 1:
+        # The kernel would go on trying to deliver the goodbyes for minutes. A long cut loses them.
+        neighbours, send = world.job._services.control.tree._neighbours, _Neighbour.send
+        cut_off = [each for each in neighbours if each.rank == 1]
+        _Neighbour.send = lambda to, message: to in cut_off or send(to, message)
         # Rank 2 comes in time, but while rank 0 is waiting for rank 1's answer.
         time.sleep(0.2 * launch.rank)
         elastic.shrink(timeout=timedelta(seconds=1.5))
-        # The cut outlasts the kernel's attempts to deliver the goodbyes.
-        Path("/proc/sys/net/ipv4/tcp_orphan_retries").write_text("1")
-        closing = "ss", "-Htn", "state", "fin-wait-1"
-        while world.job.door.listener.mender._thread.is_alive() or subprocess.check_output(closing):
+        while world.job.door.listener.mender._thread.is_alive():
             time.sleep(0.05)
     meet(folder, "shrunk", launch, 3)
     if launch.rank == 1:

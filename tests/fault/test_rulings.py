@@ -14,8 +14,7 @@ from support.scenarios.regrouping import die, keep_reducing, results_without
 
 from hetccl.c10d.gathering import gather_json
 from hetccl.errors import PeerError
-from hetccl.fault import rulings
-from hetccl.fault.tree import Tree
+from hetccl.fault import rulings, tree
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -27,27 +26,27 @@ def meet(folder, name, rank, ranks):
     store.wait([str(each) for each in ranks])
 
 
-def pass_own_news_on_slowly():
-    """Makes each witness hear of its own loss before any other, as on a large cluster."""
-    announce = Tree.announce
+def tell_the_root_slowly():
+    """Makes rank 1, which is the parent of ranks 5 and 6, hear of their loss long before rank 0."""
+    send = tree._Neighbour.send
 
-    def slowly(tree, notice, origin=None):
-        if origin is None and notice["type"] in ("died", "failed"):
-            tree._observer.on_notice(notice)
-            time.sleep(0.2)
-        announce(tree, notice, origin)
+    def slowly(neighbour, message):
+        time.sleep(0.5 * (neighbour.rank == 0 and "notice" in message))
+        send(neighbour, message)
 
-    Tree.announce = slowly
+    tree._Neighbour.send = slowly
 
 
 def lost_at_once(launch, folder, victims, how, hosts=None):
     # A busy machine must not make a rank give up on the root.
     rulings.PATIENCE_SECONDS = 20
     hosts.init(launch, "192.0.2.1") if hosts else launch.init()
-    pass_own_news_on_slowly()
+    if launch.rank == 1:
+        tell_the_root_slowly()
     meet(folder, "ready", launch.rank, range(launch.size))
     rest = [rank for rank in range(launch.size) if rank not in victims]
     if launch.rank in victims:
+        time.sleep(0.15 * (launch.rank < 5))
         return die() if how == "killed" else dist.group.WORLD.abort()
     error = raised_by(PeerError, "died|aborted", keep_reducing, within=15)
     assert raised_by(PeerError, "died|aborted", dist.barrier).ranks == error.ranks
