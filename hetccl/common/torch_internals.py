@@ -5,6 +5,7 @@ Private methods that hetccl overrides, such as `ProcessGroup._allgather_base`, a
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -62,6 +63,35 @@ def is_on_record(group: dist.ProcessGroup) -> bool:
 def record_world_size(world: dist.ProcessGroup, size: int) -> None:
     """Updates torch's table of the world's ranks, which `reconfigure` leaves as it was."""
     distributed_c10d._world.pg_group_ranks[world] = {rank: rank for rank in range(size)}
+
+
+def name_next_group(number: int) -> None:
+    """Sets the counter from which torch takes the names of new groups."""
+    distributed_c10d._world.group_count = number
+
+
+def clear_dtensor_caches(device: torch.device) -> None:
+    """Makes DTensor forget its meshes, on this thread and on autograd's thread for the device."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return
+    from torch.distributed.tensor import DTensor, _redistribute
+
+    modules: list[Any] = [torch._C, _redistribute]
+
+    def clear(_: object = None) -> None:
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        _redistribute._gen_transform_infos.cache_clear()
+        # Older versions of torch lack these caches.
+        names = "_clear_DTensor_sharding_propagator_cache", "clear_redistribute_planner_cache"
+        for module, name in zip(modules, names, strict=True):
+            getattr(module, name, lambda: None)()
+
+    clear()
+    if device.type != "cpu":
+        with torch.inference_mode(False), torch.enable_grad():
+            probe = torch.zeros((), device=device, requires_grad=True)
+            probe.register_hook(clear)
+            probe.backward()
 
 
 def wait_tensor(tensor: torch.Tensor) -> None:
