@@ -12,11 +12,11 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -147,9 +147,22 @@ def loading(folder: Path, flags: argparse.Namespace) -> None:
     load_sequence(folder / "store", flags)
 
 
-def report(name: str, trials: Sequence[tuple[float, float]]) -> None:
-    wall, cpu = np.array(trials).T * 1e3
-    figures = statistics.median(wall), np.percentile(wall, 99.9), wall.max(), cpu.max()
+def waited() -> float:
+    """The seconds for which this thread has been ready to run, but had no core."""
+    return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+
+def timed_alone(call: Callable[[], object]) -> tuple[float, float, float]:
+    """As `timed`, and also returns the time on the clock without the waits for a core."""
+    start, before = time.perf_counter(), waited()
+    wall, cpu = timed(call)
+    waits = waited() - before
+    return wall, cpu, min(wall, time.perf_counter() - start - waits)
+
+
+def report(name: str, trials: Sequence[tuple[float, float, float]]) -> None:
+    wall, cpu, alone = np.array(trials).T * 1e3
+    figures = np.median(wall), np.percentile(wall, 99.9), wall.max(), alone.max(), cpu.max()
     print(f"{name:38}" + "".join(f"{each:10.2f}" for each in figures), flush=True)
 
 
@@ -176,21 +189,24 @@ def evicting(folder: Path, flags: argparse.Namespace) -> None:
     def run(name: str) -> None:
         before, ours, theirs = store.stats(), [], []
         for key in range(first := flags.blocks + before["blocks_saved"], first + flags.saves):
-            ours.append(timed(lambda key=key: store.save([key], page)))  # type: ignore[misc]
-            theirs.append(timed(lambda key=key: plain_write(key)))  # type: ignore[misc]
+            ours.append(timed_alone(partial(store.save, [key], page)))
+            theirs.append(timed_alone(partial(plain_write, key)))
         done = {count: value - before[count] for count, value in store.stats().items()}
         assert done["blocks_saved"] == flags.saves
         report(f"{name}: {done['blocks_evicted']} evicted", ours)
         report("  a plain write and rename", theirs)
 
     print(f"# {flags.saves} saves of one block in each row, in ms.")
-    print(f"{'':38}{'median':>10}{'99.9%':>10}{'longest':>10}{'most CPU':>10}")
+    print("# 'unqueued' is the longest without its waits for a core, which other programs cause.")
+    print(f"{'':38}{'median':>10}{'99.9%':>10}{'longest':>10}{'unqueued':>10}{'most CPU':>10}")
     run("no block used")
     # Eviction now finds only used blocks for a long way, which is its worst case.
     for keys in prompts[: len(prompts) // 4]:
         store.save(keys, page, skip=len(keys))
     run("oldest quarter used")
-    listing = timed(lambda: sorted(path.stat().st_mtime_ns for path in block_files(store.folder)))
+    listing = timed_alone(
+        lambda: sorted(path.stat().st_mtime_ns for path in block_files(store.folder))
+    )
     report("one listing of the folder", [listing])
 
 

@@ -63,7 +63,7 @@ def test_a_save_does_bounded_work_even_if_every_block_has_been_used(tmp_path):
     store._files._evictor._list = None
     for key in range(190, 220):
         considered.clear()
-        assert save(store, [key]) == 1 and len(considered) <= 64
+        assert save(store, [key]) == 1 and len(considered) <= 32
     assert len(sizes(tmp_path)) == 190 and store.stats()["blocks_evicted"] == 30
     assert len(os.listdir(tmp_path / "journal")) <= 190 // 7 + 2
     assert_accounted(tmp_path, 200)

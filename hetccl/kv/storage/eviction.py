@@ -20,7 +20,7 @@ from .locks import locked
 # Eviction begins at this fraction of the limit, and the rest is room for writers to go on. Even if
 # every file has been used, a whole turn of the queue lets the folder grow by only 1/32.
 _FULL = 0.95
-_RECORDS_A_BLOCK, _LEAST_RECORDS = 32, 64
+_RECORDS_A_BLOCK = 32
 
 
 class Evictor:
@@ -44,7 +44,7 @@ class Evictor:
         """Does a bounded share of the evicting for new blocks, unless another process is at it."""
         if self._excess(self._journal.glance(), nbytes) > 0:
             with suppress(BlockingIOError), locked(self._lock, waits=False):
-                self._evict(nbytes, max(_LEAST_RECORDS, _RECORDS_A_BLOCK * blocks))
+                self._evict(nbytes, _RECORDS_A_BLOCK * blocks)
 
     def make_room(self, nbytes: int) -> None:
         """Evicts until `nbytes` more fit in the limit, or raises OSError."""
@@ -63,8 +63,8 @@ class Evictor:
                     raise OSError(errno.ENOSPC, f"its limit of {self._limit} bytes leaves no room")
                 # Readers could use every file again and again, so only one turn spares them.
                 spares = fruitless < len(usage.queue)
-                has_freed = self._evict(nbytes, _LEAST_RECORDS, spares)
-                fruitless = 0 if has_freed else fruitless + min(_LEAST_RECORDS, len(usage.queue))
+                has_freed = self._evict(nbytes, _RECORDS_A_BLOCK, spares)
+                fruitless = 0 if has_freed else fruitless + min(_RECORDS_A_BLOCK, len(usage.queue))
 
     def _excess(self, usage: Usage, nbytes: int) -> float:
         if not self._limit or usage.total is None or usage.queue is None:
