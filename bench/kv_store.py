@@ -13,6 +13,7 @@ import argparse
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -191,6 +192,9 @@ def evicting(folder: Path, flags: argparse.Namespace) -> None:
         for key in range(first := flags.blocks + before["blocks_saved"], first + flags.saves):
             ours.append(timed_alone(partial(store.save, [key], page)))
             theirs.append(timed_alone(partial(plain_write, key)))
+        for thread in threading.enumerate():
+            if thread.name == "hetccl-evict":
+                thread.join()
         done = {count: value - before[count] for count, value in store.stats().items()}
         assert done["blocks_saved"] == flags.saves
         report(f"{name}: {done['blocks_evicted']} evicted", ours)

@@ -5,7 +5,8 @@ import os
 import random
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from support.harness import run
 from support.scenarios.caches import flip_a_bit
 from support.scenarios.paged_store import Rank, files_of, ranks_of, store_in
 
-from hetccl.kv.storage import journal, locks
+from hetccl.kv.storage import eviction, journal, locks
 from hetccl.kv.storage.journal import Journal
 
 LAYERS = [(2, 40, torch.uint8)]
@@ -51,22 +52,32 @@ def assert_accounted(folder, blocks):
     assert sum(record.nbytes for record in records) == usage.total <= blocks * BLOCK
 
 
-def test_a_save_does_bounded_work_even_if_every_block_has_been_used(tmp_path):
-    store = limited(tmp_path, 200)
-    for first in (0, 95):
-        save(store, range(first, first + 95))
+def test_a_thread_evicts_and_saves_wait_for_it_only_at_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(eviction, "_FEW_FILES", 100)
+    store = limited(tmp_path, 100)
+    # The second time marks every block as used.
+    for _ in range(2):
+        save(store, range(50)), save(store, range(50, 95))
     assert {*sizes(tmp_path).values()} == {BLOCK} and not store.stats()["blocks_evicted"]
-    for first in (0, 95):
-        save(store, range(first, first + 95))
-    consider, considered = store._files._evictor._consider, []
-    store._files._evictor._consider = lambda *given: considered.append(0) or consider(*given)
-    store._files._evictor._list = None
-    for key in range(190, 220):
-        considered.clear()
-        assert save(store, [key]) == 1 and len(considered) <= 32
-    assert len(sizes(tmp_path)) == 190 and store.stats()["blocks_evicted"] == 30
-    assert len(os.listdir(tmp_path / "journal")) <= 190 // 7 + 2
-    assert_accounted(tmp_path, 200)
+    evictor, unlink, disk = store._files._evictor, os.unlink, threading.Event()
+
+    def slowly(path):
+        assert not path.endswith(".safetensors") or disk.wait(30)
+        unlink(path)
+
+    monkeypatch.setattr(os, "unlink", slowly)
+    evictor._list = None
+    assert [save(store, [key]) for key in range(95, 100)] == [1] * 5
+    assert len(sizes(tmp_path)) == 100 and evictor._thread.is_alive()
+    with ThreadPoolExecutor(1) as pool:
+        at_the_limit = pool.submit(save, store, [100])
+        assert not wait([at_the_limit], 0.02).done
+        disk.set()
+        assert at_the_limit.result() == 1
+    evictor._thread.join()
+    assert 93 <= len(sizes(tmp_path)) <= 94
+    assert len(os.listdir(tmp_path / "journal")) <= 95 // 7 + 2
+    assert_accounted(tmp_path, 100)
 
 
 def test_used_blocks_stay_and_a_prompt_goes_from_its_end(tmp_path):
@@ -216,6 +227,9 @@ def test_a_writer_may_be_killed_at_any_step(tmp_path):
 
 def shares_a_folder(launch, folder):
     journal._SEGMENT_RECORDS = 7
+    # One of the processes evicts as it saves, and the others on threads.
+    if launch.rank:
+        eviction._FEW_FILES = 0
     store = limited(folder, 30)
 
     def work(seed):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -17,10 +18,14 @@ from .drafts import remove_orphans
 from .journal import BLOCK_NAME, DamagedJournal, Journal, Record, Usage
 from .locks import locked
 
-# Eviction begins at this fraction of the limit, and the rest is room for writers to go on. Even if
-# every file has been used, a whole turn of the queue lets the folder grow by only 1/32.
+# Eviction begins at this fraction of the limit, and the rest is room for writers to go on.
 _FULL = 0.95
-_RECORDS_A_BLOCK = 32
+# Deleting a file can wait long for the disk, so a thread does it. It frees this much more of the
+# limit than it must, so that it seldom has to start.
+_AHEAD = 0.01
+# A limit of fewer files than this leaves too little room for a thread to get ahead of the writers.
+_FEW_FILES = 1280
+_RECORDS_A_TURN = 32
 
 
 class Evictor:
@@ -29,6 +34,7 @@ class Evictor:
     def __init__(self, folder: str, journal: Journal, limit: int | None) -> None:
         self._folder, self._journal, self._limit = folder, journal, limit
         self._lock, self.evicted = f"{folder}/evicting", 0
+        self._thread: threading.Thread | None = None
 
     def fits(self, usage: Usage, nbytes: int) -> bool:
         return usage.total is not None and not (self._limit and usage.total + nbytes > self._limit)
@@ -40,45 +46,68 @@ class Evictor:
             with locked(self._lock):
                 self._recount()
 
-    def do_share(self, nbytes: int, blocks: int) -> None:
-        """Does a bounded share of the evicting for new blocks, unless another process is at it."""
-        if self._excess(self._journal.glance(), nbytes) > 0:
-            with suppress(BlockingIOError), locked(self._lock, waits=False):
-                self._evict(nbytes, _RECORDS_A_BLOCK * blocks)
+    def start(self, files: int, file_bytes: int) -> None:
+        """Starts evicting if new files would fill the folder, unless another process is at it."""
+        nbytes = files * file_bytes
+        if not self._limit or self._excess(self._journal.glance(), nbytes) <= 0:
+            return
+        if self._limit < _FEW_FILES * file_bytes:
+            self._evict_ahead(nbytes)
+        elif not (self._thread and self._thread.is_alive()):
+            ahead = [nbytes + int(_AHEAD * self._limit)]
+            thread = threading.Thread(None, self._evict_ahead, "hetccl-evict", ahead, daemon=True)
+            # No thread can start once Python is exiting. Writers then evict at the limit.
+            with suppress(RuntimeError):
+                thread.start()
+                self._thread = thread
 
     def make_room(self, nbytes: int) -> None:
-        """Evicts until `nbytes` more fit in the limit, or raises OSError."""
-        with locked(self._lock):
+        """Evicts, or waits for another evictor, until `nbytes` more fit. Raises OSError if not."""
+
+        def fits() -> bool:
+            return self.fits(self._journal.glance(), nbytes)
+
+        with suppress(BlockingIOError), locked(self._lock, gives_up=fits):
             # Listing the folder is slow, so it is followed by enough evictions to make it rare.
-            is_listed, fruitless = self._recount(), 0
-            while True:
-                with self._journal.locked() as (_, usage):
-                    fits = self.fits(usage, nbytes)
-                if usage.queue is None or (fits and not is_listed):
-                    return
-                is_stuck = fruitless >= 2 * len(usage.queue)
-                if fits and (is_stuck or self._excess(usage, nbytes) <= 0):
-                    return
-                if is_stuck:
-                    raise OSError(errno.ENOSPC, f"its limit of {self._limit} bytes leaves no room")
-                # Readers could use every file again and again, so only one turn spares them.
-                spares = fruitless < len(usage.queue)
-                has_freed = self._evict(nbytes, _RECORDS_A_BLOCK, spares)
-                fruitless = 0 if has_freed else fruitless + min(_RECORDS_A_BLOCK, len(usage.queue))
+            if not self._evict_for(nbytes, is_ahead=self._recount()):
+                raise OSError(errno.ENOSPC, f"its limit of {self._limit} bytes leaves no room")
+
+    def _evict_ahead(self, nbytes: int) -> None:
+        try:
+            with suppress(BlockingIOError), locked(self._lock, gives_up=lambda: True):
+                self._evict_for(nbytes, is_ahead=True)
+        except OSError as error:
+            message = f"the KV store {self._folder} cannot evict: {error}"
+            warn_once(message, topic=f"evicting {self._folder}")
+
+    def _evict_for(self, nbytes: int, is_ahead: bool) -> bool:
+        """Evicts until `nbytes` more fit, and if `is_ahead` until they leave the folder not full.
+
+        Returns False if they cannot be made to fit.
+        """
+        fruitless = 0
+        while True:
+            with self._journal.locked() as (_, usage):
+                fits = self.fits(usage, nbytes)
+            if usage.queue is None or (self._excess(usage, nbytes) <= 0 if is_ahead else fits):
+                return True
+            if fruitless >= 2 * len(usage.queue):
+                return fits
+            # Readers could use every file again and again, so only one round spares them.
+            has_freed = self._evict(usage, nbytes, spares=fruitless < len(usage.queue))
+            fruitless = 0 if has_freed else fruitless + min(_RECORDS_A_TURN, len(usage.queue))
 
     def _excess(self, usage: Usage, nbytes: int) -> float:
         if not self._limit or usage.total is None or usage.queue is None:
             return 0
         return usage.total + nbytes - _FULL * self._limit
 
-    def _evict(self, nbytes: int, most_records: int, spares: bool = True) -> bool:
-        """Considers the records at the head until there is room. Returns whether any has left."""
-        before = self._journal.glance()
-        if before.queue is None:
-            return False
+    def _evict(self, before: Usage, nbytes: int, spares: bool) -> bool:
+        """Considers a few records at the head, as room requires. Returns whether any has left."""
+        assert before.queue is not None
         excess, head, freed, kept = self._excess(before, nbytes), before.queue.start, 0, []
         try:
-            for record in self._journal.read(before.queue[:most_records]):
+            for record in self._journal.read(before.queue[:_RECORDS_A_TURN]):
                 if freed >= excess:
                     break
                 if again := self._consider(record, spares):

@@ -144,8 +144,7 @@ class Folder:
         return counts | {"blocks_evicted": self._evictor.evicted}
 
     def _add(self, names: dict[int, str], now: int, file_bytes: int, write: Write) -> int:
-        if self._limit:
-            self._evictor.do_share(len(names) * file_bytes, len(names))
+        self._evictor.start(len(names), file_bytes)
         with ExitStack() as held:
             drafts = [new_draft(self.path, file_bytes, held) for _ in names]
             write([*names], [draft.fd for draft in drafts])

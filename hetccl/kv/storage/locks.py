@@ -6,7 +6,7 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _LOCK_SECONDS = 30.0
@@ -21,16 +21,16 @@ def try_lock(fd: int) -> bool:
 
 
 @contextmanager
-def locked(path: str, waits: bool = True) -> Iterator[int]:
+def locked(path: str, gives_up: Callable[[], bool] = lambda: False) -> Iterator[int]:
     """Holds the lock on a file, and gives its descriptor.
 
-    If the lock stays busy, this raises TimeoutError, or without `waits` BlockingIOError at once.
+    While the lock is busy, this raises BlockingIOError if `gives_up()`, and at last TimeoutError.
     """
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         deadline = time.monotonic() + _LOCK_SECONDS
         while not try_lock(fd):
-            if not waits:
+            if gives_up():
                 raise BlockingIOError
             if time.monotonic() > deadline:
                 cause = f"another writer has held the store's lock for {_LOCK_SECONDS:g} s"
