@@ -9,10 +9,12 @@ import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from hetccl.backends.cuda import CudaBackend
 from hetccl.transports.rdma import handshake, sharing
 from support.doubles import nvrtc
 from support.doubles.nics import UNUSED_GID, outage, with_nics
@@ -29,8 +31,9 @@ from support.scenarios import (
     values,
 )
 from support.scenarios.rail_faults import links, listen, repairs, repeat, through_an_outage
+from support.scenarios.rdma_scenarios import pose_as_own_host
 from support.scenarios.resets import breaking_connections
-from test_rdma import forced, on_own_hosts
+from test_rdma import forced
 from test_rdma_in_place import ROOMY
 
 from hetccl.c10d.own_group import OwnGroups, wait_for
@@ -44,7 +47,9 @@ def hurried(launch, function, *arguments):
     sharing.TICK_SECONDS, handshake._GRACE_SECONDS = 0.02, 1.0
     # The CUDA double poses as a Hopper, which needs no flush unless its host is an Arm.
     platform.machine = lambda: "aarch64"
-    return on_own_hosts(launch, function, *arguments)[0]
+    pose_as_own_host(launch)
+    launch.init()
+    return function(launch.rank, *arguments)
 
 
 def heal(function, ranks, *arguments, **options):
@@ -198,6 +203,7 @@ def test_messages_are_lent_and_land_over_tcp(tmp_path):
 
 def waits_for_a_rail(rank, folder):
     """The only rail is down for a second, and later for longer than the timeout."""
+    CudaBackend.export_ipc = Mock(side_effect=RuntimeError("no IPC"))
     suite, lines = Suite(), listen()
     suite.all_reduce(100_003)
     meet()
@@ -227,7 +233,7 @@ def waits_for_a_rail(rank, folder):
     ("devices", "settings", "why"),
     [
         ("cpu cpu", {"transport": "rdma"}, "has HETCCL_TRANSPORT=rdma"),
-        ("cpu cuda:0", {}, "rank 1's slots are in device memory"),
+        ("cpu cuda:0", {}, "no other process can map rank 1's slots .*no IPC"),
     ],
 )
 def test_a_link_that_may_not_use_tcp_waits_for_a_rail(devices, settings, why, tmp_path):
@@ -236,9 +242,9 @@ def test_a_link_that_may_not_use_tcp_waits_for_a_rail(devices, settings, why, tm
         assert re.search(f"waits for a rail until the timeout, and avoids TCP .*{why}", line)
 
 
-def begins_without_a_rail(rank, folder):
+def begins_without_a_rail(rank, folder, fault):
     suite = Suite()
-    with nullcontext() if rank else outage(folder, "lost", "mlx5_1"):
+    with nullcontext() if rank else outage(folder, fault, "mlx5_1"):
         meet()
         suite.all_reduce(3_000_001)
         before = set(Path(folder, f"sysfs{rank}/stripes").read_text().split())
@@ -249,8 +255,9 @@ def begins_without_a_rail(rank, folder):
 
 
 @slow
-def test_a_rail_that_was_down_when_the_link_was_made_is_taken_later(tmp_path):
-    assert heal(begins_without_a_rail, two_hosts(tmp_path, 2), tmp_path) == [(1, 2)] * 2
+@pytest.mark.parametrize("fault", ["lost", "refused"])
+def test_a_rail_that_was_down_when_the_link_was_made_is_taken_later(fault, tmp_path):
+    assert heal(begins_without_a_rail, two_hosts(tmp_path, 2), tmp_path, fault) == [(1, 2)] * 2
 
 
 def first_call_in_a_flap(rank, folder):
