@@ -413,6 +413,26 @@ def allocator_of(malloc: int, flags: int = 0, /) -> int:
 def rows_sum(
     dtype: str, out: int, stride: int, rows: int, width: int, /, *terms: tuple[int, ...]
 ) -> None: ...
+def block_io(
+    writes: bool,
+    threads: int,
+    files: int,
+    file_count: int,
+    pieces: int,
+    piece_count: int,
+    pages: int,
+    page_tokens: int,
+    block_tokens: int,
+    offsets: int,
+    checksums: int,
+    headers: int,
+    header_bytes: int,
+    /,
+) -> None:
+    """Moves KV between block files and pages. csrc/block_io.h explains the arguments."""
+
+def crc32(seed: int, address: int, size: int, vector_bits: int = 512, /) -> int:
+    """Returns what zlib.crc32 would, using vectors of at most `vector_bits` bits."""
 
 # A word's address, a value and a shift, as in csrc/p2p/copier.h.
 _Mark = tuple[int, int, int]

@@ -78,4 +78,4 @@ bool append_new(PyObject *list, PyObject *item);
 
 extern PyMethodDef link_functions[], guard_functions[], queue_functions[], relay_functions[],
     runner_functions[], sum_functions[], tensor_functions[], launch_functions[],
-    monitoring_functions[];
+    monitoring_functions[], block_functions[];

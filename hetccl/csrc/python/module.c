@@ -87,6 +87,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (tensors_init() || launch_init() || PyModule_AddFunctions(module, tensor_functions) ||
         PyModule_AddFunctions(module, launch_functions) ||
         PyModule_AddFunctions(module, link_functions) ||
+        PyModule_AddFunctions(module, block_functions) ||
         PyModule_AddFunctions(module, monitoring_functions) ||
         PyModule_AddIntMacro(module, LOGGED_CALLS) ||
         PyModule_AddIntConstant(module, "OPENING_BYTES", sizeof(Opening)) ||
