@@ -7,11 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.harness import layout, run
-from support.scenarios import Suite, meet, poison
+from support.scenarios import Suite, meet, meshes, poison
 from support.scenarios.faults import raised_by
-from support.scenarios.regrouping import barrier, check_world, grow_to
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from support.scenarios.regrouping import barrier, check_world
 
 import hetccl
 from hetccl import elastic
@@ -20,37 +18,9 @@ from hetccl.errors import CallTimeoutError, HetcclError
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
-def sharded_on_a_new_mesh():
-    """Checks a mesh of the whole world, and returns a tensor that is sharded on it."""
-    mesh, whole = init_device_mesh("cpu", (dist.get_world_size(),)), torch.arange(6.0)
-    # The result of an operation gets its mesh from a cache of DTensor's.
-    doubled = DTensor.from_local(whole, mesh, [Replicate()]) * 2
-    sharded = doubled.redistribute(placements=[Shard(0)])
-    assert sharded.to_local().equal(2 * whole.chunk(mesh.size())[dist.get_rank()])
-    assert sharded.full_tensor().equal(2 * whole)
-    return sharded
-
-
-def ranks_change_places(launch, place):
-    launch.init()
-    old = sharded_on_a_new_mesh()
-    dist.barrier()
-    if launch.rank == 0:
-        dist.destroy_process_group()
-        elastic.join(place)
-    else:
-        elastic.shrink()
-        grow_to(2, place)
-    assert dist.get_rank() == 1 - launch.rank
-    # In this world the old tensor's halves would be gathered in the wrong order.
-    raised_by(RuntimeError, "resolve the process group", old.full_tensor)
-    sharded_on_a_new_mesh()
-    dist.barrier()
-
-
 @slow
 def test_an_old_mesh_raises_and_a_new_one_of_its_shape_is_right(tmp_path):
-    run(ranks_change_places, layout("ab"), tmp_path / "join.json", init=False)
+    run(meshes.ranks_change_places, layout("ab"), tmp_path / "join.json", init=False)
 
 
 def after_an_old_timeout(launch):
