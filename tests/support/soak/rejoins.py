@@ -48,9 +48,12 @@ class Lives:
         while dist.get_world_size() < len(self._episode.places):
             try:
                 rounds = self._rounds(f"among {elastic.members()}")
-                while not elastic.grow(self._place):
+                # The calls come first, since the replacement is usually waiting already.
+                while True:
                     for _ in range(_ROUNDS_BETWEEN_GROWS):
                         self.seen["calls in a smaller world"] += rounds.play(is_safe=False)
+                    if elastic.grow(self._place):
+                        break
                     time.sleep(0.01)
             except PeerError:
                 elastic.shrink()
