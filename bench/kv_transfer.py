@@ -5,7 +5,7 @@
 
 Rank 1 fetches from rank 0, whose offers are already made. A fetch is timed from `submit` until its
 result, and a broadcast until the slower rank's device is idle. The cases take turns, and each is
-checked once. "through slots" is the way that KV takes if a rank cannot read its peer's cache.
+checked once. With --slots, KV takes the way that it does if a rank cannot read its peer's cache.
 NIXL reads the same pages as vLLM has it do, from descriptors that are prepared once.
 
 It then times the engine's own thread, for steps that each have 32 requests of 80 layers.
@@ -191,21 +191,15 @@ def medians(cache: Cache, cases: dict[str, Case], turns: int) -> dict[str, float
 def pages_beside_peers(options: argparse.Namespace, held: ExitStack) -> None:
     cache = Cache(max(options.tokens), options.device)
     group = dist.new_group(backend="hetccl")
-    direct, slotted = (held.enter_context(kv.Endpoint(cache.layers, model="8B")) for _ in range(2))
-    peers = swap((direct.address, slotted.address))
-    with mock.patch.object(access, "are_neighbours", return_value=False):
-        cache.check(fetches(cache, slotted, peers[1], BLOCK_TOKENS, 1), BLOCK_TOKENS)
-        dist.barrier()
-    nixl = Nixl(cache) if options.against else None
+    endpoint = held.enter_context(kv.Endpoint(cache.layers, model="8B"))
+    peer, nixl = swap(endpoint.address), Nixl(cache) if options.against else None
     for tokens in options.tokens:
         cases = {
-            "fetch": fetches(cache, direct, peers[0], tokens),
-            "fetch, as 8 requests": fetches(cache, direct, peers[0], tokens, 8),
-            "fetch, through slots": fetches(cache, slotted, peers[1], tokens),
+            "fetch": fetches(cache, endpoint, peer, tokens),
+            "fetch, as 8 requests": fetches(cache, endpoint, peer, tokens, 8),
         }
         if options.busy:
-            cases["fetch, busy"] = fetches(cache, direct, peers[0], tokens, 1, True)
-            cases["fetch, through slots, busy"] = fetches(cache, slotted, peers[1], tokens, 1, True)
+            cases["fetch, by a busy caller"] = fetches(cache, endpoint, peer, tokens, is_busy=True)
         if nixl:
             cases["NIXL"] = nixl.reads(tokens)
         for case in cases.values():
@@ -219,10 +213,9 @@ def pages_beside_peers(options: argparse.Namespace, held: ExitStack) -> None:
                 f"{nbytes / each / 1e9:.1f} GB/s, {seconds['broadcast'] / each:.0%} of a broadcast",
                 flush=True,
             )
-    for endpoint in (direct, slotted):
-        finish(endpoint)
-        if cache.rank:
-            print(endpoint.stats(), flush=True)
+    finish(endpoint)
+    if cache.rank:
+        print(endpoint.stats(), flush=True)
     dist.barrier()
 
 
@@ -262,6 +255,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, nargs="+", default=[2048], help="multiples of 128")
     parser.add_argument("--turns", type=int, default=11)
+    parser.add_argument("--slots", action="store_true", help="use a link, as between two hosts")
     parser.add_argument("--busy", action="store_true", help="add callers that spin in Python")
     parser.add_argument("--against", choices=["nixl"], help="needs the package nixl-cu13")
     options = parser.parse_args()
@@ -275,6 +269,8 @@ def main() -> None:
     dist.broadcast_object_list(secret)
     os.environ["HETCCL_SECRET"] = secret[0]
     with ExitStack() as held:
+        if options.slots:
+            held.enter_context(mock.patch.object(access, "are_neighbours", return_value=False))
         pages_beside_peers(options, held)
         engine_thread(options, held)
     dist.destroy_process_group()
