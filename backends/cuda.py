@@ -16,7 +16,7 @@ import torch
 from hetccl.bootstrap.address import boot_identity
 from hetccl.device.contract import Stream
 from hetccl.device.memory import PAGE, HostMemory, Place
-from hetccl.device.segments import Segments
+from hetccl.device.segments import Segment, Segments
 from hetccl.errors import HetcclError
 from hetccl.planner.topology import Library
 
@@ -128,6 +128,11 @@ class CudaBackend(GpuBackend):
     def segments(self) -> Segments | None:
         # Only the kernels can work on a peer's memory, for which torch has no tensor.
         return CudaSegments(self, self._driver) if self.driver_calls.kernels else None
+
+    def allocation_of(self, address: int) -> Segment:
+        with self.active():
+            start = int(checked(found := self._driver.cuMemGetAddressRange(address)))
+            return Segment(start, int(found[2]), self.export_ipc(start))
 
     def pool_allocator(self) -> Any:
         return plain_allocator()

@@ -102,6 +102,24 @@ def link_peek(link: Link, /) -> tuple[int, int, int, int, int, int] | None:
 def link_release(link: Link, /) -> None:
     """Gives the slot that link_peek gave back to the sender."""
 
+def link_room_ahead(link: Link, ahead: int, /) -> int | None:
+    """Like `link_room`, for the slot that is `ahead` slots further on. The link must not trade."""
+
+def link_peek_ahead(link: Link, ahead: int, /) -> tuple[int, int, int, int] | None:
+    """The same for `link_peek`. It gives the address, length, tag and total, or raises
+    ConnectionError if the link has failed."""
+
+def links_sleep(
+    bell: int, seen: int, sending: list[Link], receiving: list[Link], spin: float, limit: float, /
+) -> None:
+    """Waits until the counter `bell` is not `seen`, or one of the links can send or receive.
+
+    For the first `spin` seconds it only yields its core, if that has been quick.
+    """
+
+def pages_copy(copy: bytes, pid: int, /) -> None:
+    """Copies between paged caches, or raises OSError; see csrc/pages.h."""
+
 def link_closed(link: Link, /) -> bool:
     """Whether the peer has gone. Messages that it has already sent can still be read."""
 

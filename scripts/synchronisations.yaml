@@ -204,6 +204,24 @@ kv/copier.py:
     instead: None
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
 
+kv/engine/copiers.py:
+  - remove: self._backend.record_event()
+    instead: None
+    fails: test_an_endpoint_copies_after_the_callers_work_and_before_a_result_or_its_close
+  - remove: self._stream.record_event()
+    instead: None
+    fails: test_an_endpoint_copies_after_the_callers_work_and_before_a_result_or_its_close
+  - remove: event.query()
+    instead: 'True'
+    fails: test_an_endpoint_copies_after_the_callers_work_and_before_a_result_or_its_close
+  - remove: self._stream.synchronize()
+    fails: test_an_endpoint_copies_after_the_callers_work_and_before_a_result_or_its_close
+
+kv/engine/loop.py:
+  - remove: batch[0].query()
+    instead: 'True'
+    fails: test_an_endpoint_copies_after_the_callers_work_and_before_a_result_or_its_close
+
 kv/load_task.py:
   - remove: copier.record_event()
     before: ','

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 
+from ..errors import HetcclError
 from ..planner.topology import Library
 from .compiler import Compiler
 from .memory import PAGE, HostMemory, Place
@@ -23,7 +24,7 @@ from .native_call import DriverCalls, LibraryCalls, Signals
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-    from .segments import Segments
+    from .segments import Segment, Segments
 
 T = TypeVar("T")
 
@@ -174,6 +175,13 @@ class DeviceBackend(Backend):
     def compiler(self) -> Compiler | None:
         """The compiler for hetccl's own kernels, or None if the device runs only torch's."""
         return None
+
+    def allocation_of(self, address: int) -> Segment:
+        """The allocation that holds a tensor's address, with a handle by which peers can read it.
+
+        Raises HetcclError if they cannot.
+        """
+        raise HetcclError("its backend shares only memory that hetccl has allocated")
 
     def sample(self) -> AbstractContextManager[str]:
         """Holds a block that other ranks can try to map, and gives its handle, or "" for none."""

@@ -14,6 +14,7 @@ from support.doubles import VENDORS, needs_vendor, nvrtc
 from support.harness import each_with, layout, on_doubles, run
 
 from hetccl.errors import HetcclError
+from hetccl.kv.engine import copiers
 from hetccl.moe import kernels
 from hetccl.moe.rows import FORMATS
 
@@ -35,6 +36,7 @@ def builds(lanes, fp8_dtype):
     indexing = set(re.findall(r'fused\(\s*"(\w+)"', python))
     files = [CHECKOUT / "backends" / name for name in stage_kernels.FILES]
     yield files, stage_kernels.OPTIONS, set(stage_kernels.NAMES)
+    yield copiers.SOURCES, copiers.OPTIONS, {copiers.KERNEL}
     sending = set(re.findall(r'_Half\("(\w+)"', python))
     for name, launched in {"indices": indexing, "rows": moving, "low_latency": sending}.items():
         for dtype in [torch.float32] if name == "indices" else FORMATS:

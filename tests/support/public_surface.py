@@ -28,7 +28,10 @@ PUBLIC_NAMES = {
     ),
     "hetccl.elastic": "grow join members shrink",
     "hetccl.errors": "CallTimeoutError HetcclError MismatchError PeerError",
-    "hetccl.kv": "CacheMiss Connector Handover Layout NoRoomError Request Store",
+    "hetccl.kv": (
+        "CacheMiss Connector Endpoint Fetch Handover Layer Layout Load NoRoomError Offer Request "
+        "Result Save Store"
+    ),
     "hetccl.kv.scheduler": (
         "Engine balanced_ratios choose_path fill_batch place_decode place_in_groups place_prefill"
     ),

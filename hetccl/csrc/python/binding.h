@@ -69,6 +69,8 @@ typedef struct {
 /* An Interrupt's check, whose context is a Reentry: whether a signal handler has raised. */
 bool signal_raised(void *context);
 
+extern PyMethodDef paging_functions[];
+
 /* Returns a capsule around `size` zeroed bytes, and stores their address in `*out`. The capsule
  * holds a reference to `keep`. */
 PyObject *create(const char *type, size_t size, PyObject *keep, void *out);

@@ -93,6 +93,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddIntConstant(module, "OPENING_BYTES", sizeof(Opening)) ||
         PyModule_AddFunctions(module, guard_functions) ||
         PyModule_AddFunctions(module, queue_functions) ||
+        PyModule_AddFunctions(module, paging_functions) ||
         PyModule_AddFunctions(module, relay_functions) ||
         PyModule_AddFunctions(module, runner_functions) ||
         PyModule_AddFunctions(module, sum_functions) || PyModule_AddIntMacro(module, RING_SLOTS) ||

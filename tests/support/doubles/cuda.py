@@ -58,6 +58,10 @@ def install():
     def malloc(out, nbytes):
         c_void_p.from_address(out).value = memory.allocate(nbytes)
 
+    def address_range(address):
+        found = memory.range_of(address)
+        return (0, *found) if found else (SimpleNamespace(name="CUDA_ERROR_NOT_FOUND"), None, None)
+
     pools.MemPool.malloc = memory.allocate
     writer, launch = memory.writer, partial(launches.launch, memory)
     by_address = {
@@ -97,6 +101,7 @@ def install():
     }
     sys.modules["cuda.bindings.driver"] = _bindings(
         calls,
+        cuMemGetAddressRange=address_range,
         CUipcMemHandle=IpcHandle,
         CUdevice_attribute=Names(),
         CUmemRangeHandleType=Names(),

@@ -31,11 +31,16 @@ class Memory:
 
     def number_of(self, address):
         """A number that no other allocation has had. The caching allocator's blocks share 0."""
+        found = self.range_of(address)
+        return self._numbers[found[0]] if found else 0
+
+    def range_of(self, address):
+        """The start and size of the driver's allocation that holds an address, if there is one."""
         streams.check_card()
         for pointer, (_, mapping) in list(self._blocks.items()):
-            if 0 <= address - pointer < len(mapping) - self.block_offset:
-                return self._numbers[pointer]
-        return 0
+            if 0 <= address - pointer < (nbytes := len(mapping) - self.block_offset):
+                return pointer, nbytes
+        return None
 
     def open(self, handle):
         return self._map(os.open("/proc/{}/fd/{}".format(*json.loads(handle)), os.O_RDWR))
