@@ -1,5 +1,6 @@
 """Shrinking and growing between hosts, which are network namespaces."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -21,6 +22,7 @@ from support.scenarios.resets import breaking_connections
 from hetccl import elastic
 from hetccl.bootstrap.mender import Mender
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
+from hetccl.fault.tree import _Neighbour
 
 STORE = "192.0.2.1"
 
@@ -105,6 +107,41 @@ def cut_in_two(launch, hosts, folder):
 @pytest.mark.exhaustive
 def test_only_the_larger_side_of_a_cut_goes_on_and_the_other_joins_later(hosts, tmp_path):
     run(cut_in_two, layout("aba"), hosts, tmp_path, init=False)
+
+
+def cut_off_in_a_later_world(launch, hosts, folder):
+    """When the cut ends, rank 1 finds that the others' listeners of that world have closed."""
+    hosts.init(launch, STORE)
+    elastic.shrink()
+    dist.barrier()
+    world = dist.group.WORLD
+    meet(folder, "ready", launch, 3)
+    if launch.rank == 1:
+        command("ip link set wire0 down")
+    meet(folder, "cut", launch, 3)
+    if launch.rank != 1:
+        # The kernel would go on trying to deliver the goodbyes for minutes. A long cut loses them.
+        neighbours, send = world.job._services.control.tree._neighbours, _Neighbour.send
+        cut_off = [each for each in neighbours if each.rank == 1]
+        _Neighbour.send = lambda to, message: to in cut_off or send(to, message)
+        # Rank 2 comes in time, but while rank 0 is waiting for rank 1's answer.
+        time.sleep(0.2 * launch.rank)
+        elastic.shrink(timeout=timedelta(seconds=1.5))
+        while world.job.door.listener.mender._thread.is_alive():
+            time.sleep(0.05)
+    meet(folder, "shrunk", launch, 3)
+    if launch.rank == 1:
+        command("ip link set wire0 up")
+        raised_by(PeerError, "died|lost", keep_reducing, within=30)
+        while world.job.dead_ranks() != {0, 2}:
+            time.sleep(0.05)
+        raised_by(HetcclError, "gone on without member 1", elastic.shrink, within=30)
+    meet(folder, "done", launch, 3)
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_was_cut_off_does_not_go_on_alone_after_the_cut(hosts, tmp_path):
+    run(cut_off_in_a_later_world, layout("aba"), hosts, tmp_path, init=False, limit=50)
 
 
 def without_the_stores_interface(launch, hosts, folder):

@@ -69,6 +69,8 @@ typedef struct {
 /* An Interrupt's check, whose context is a Reentry: whether a signal handler has raised. */
 bool signal_raised(void *context);
 
+extern PyMethodDef paging_functions[];
+
 /* Returns a capsule around `size` zeroed bytes, and stores their address in `*out`. The capsule
  * holds a reference to `keep`. */
 PyObject *create(const char *type, size_t size, PyObject *keep, void *out);
@@ -78,4 +80,4 @@ bool append_new(PyObject *list, PyObject *item);
 
 extern PyMethodDef link_functions[], guard_functions[], queue_functions[], relay_functions[],
     runner_functions[], sum_functions[], tensor_functions[], launch_functions[],
-    monitoring_functions[];
+    monitoring_functions[], block_functions[];

@@ -87,11 +87,13 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (tensors_init() || launch_init() || PyModule_AddFunctions(module, tensor_functions) ||
         PyModule_AddFunctions(module, launch_functions) ||
         PyModule_AddFunctions(module, link_functions) ||
+        PyModule_AddFunctions(module, block_functions) ||
         PyModule_AddFunctions(module, monitoring_functions) ||
         PyModule_AddIntMacro(module, LOGGED_CALLS) ||
         PyModule_AddIntConstant(module, "OPENING_BYTES", sizeof(Opening)) ||
         PyModule_AddFunctions(module, guard_functions) ||
         PyModule_AddFunctions(module, queue_functions) ||
+        PyModule_AddFunctions(module, paging_functions) ||
         PyModule_AddFunctions(module, relay_functions) ||
         PyModule_AddFunctions(module, runner_functions) ||
         PyModule_AddFunctions(module, sum_functions) || PyModule_AddIntMacro(module, RING_SLOTS) ||
