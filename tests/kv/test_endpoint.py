@@ -1,6 +1,7 @@
 """Offers and fetches between CPU endpoints, all in the test's process."""
 
 import json
+import mmap
 import re
 import threading
 import time
@@ -9,6 +10,7 @@ from datetime import timedelta
 from itertools import count
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from support.scenarios import paged
@@ -219,21 +221,63 @@ def test_caches_that_cannot_agree_are_both_named_and_the_offer_is_released(
 
 
 @slow
+@pytest.mark.parametrize("shards", [[(0, 1), (0, 1)], [(0, 1), (1, 2)]])
+def test_sources_that_are_not_one_servers_workers_are_refused(start, shards):
+    """Tensor-parallel workers that leave `shard` out all claim to have the first heads."""
+    holders = [start(Form(shard=shard), 0) for shard in shards]
+    for held, source in holders:
+        source.submit([offer(held)])
+    cache, endpoint = start()
+    (result,) = carry_out(endpoint, fetch(cache, [source for _, source in holders]))
+    assert f"they are the workers {shards}" in result.error
+    cache.check()
+
+
+@slow
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_caches_and_requests_may_exceed_4_gib(start, monkeypatch, transport):
+    """The second request also has a block table that is too long for one message."""
+    monkeypatch.setenv("HETCCL_TRANSPORT", transport)
+    shape, no_reserve = (170_000, 8, 16, 128), 0x4000
+    held, pages = (
+        torch.frombuffer(
+            mmap.mmap(-1, 2 * int(np.prod(shape)), mmap.MAP_PRIVATE | no_reserve), dtype=torch.int16
+        ).view(shape)
+        for _ in range(2)
+    )
+    theirs, mine = [70_000, 140_000, 169_999, 3], [169_998, 5, 66_000, 132_000]
+    held[theirs] = torch.randint(1, 1 << 15, (4, *shape[1:]), dtype=torch.int16)
+    with (
+        kv.Endpoint([kv.Layer(held)], model="") as source,
+        kv.Endpoint([kv.Layer(pages)], model="") as endpoint,
+    ):
+        for skipped in (0, 160_000):
+            pages[mine], before = 0, [100_000] * skipped
+            name, tokens = str(skipped), range(16 * skipped, 16 * (skipped + 4))
+            source.submit([kv.Offer(name, before + theirs, tokens)])
+            succeed(carry_out(endpoint, kv.Fetch(name, before + mine, tokens, [source.address])))
+            assert pages[mine].equal(held[theirs])
+        assert endpoint.stats()["bytes_read_in_place"] == held[:4].nbytes * (transport == "auto")
+
+
+@slow
 def test_a_peer_that_cannot_be_used_fails_only_its_own_fetches(start):
     (held, source), (cache, endpoint) = start(Form(), 0), start()
     (_, stranger), (_, closed) = start(Form(), 1, secret="another"), start()
     closed.close()
-    older = json.dumps(["0.0.1", *json.loads(source.address)[1:]])
+    fields = json.loads(source.address)
+    older, remote = json.dumps(["0.0.1", *fields[1:]]), json.dumps([*fields[:2], "", *fields[3:]])
     causes = {
         stranger.address: "has another secret",
         closed.address: "cannot connect to the KV endpoint at 127.0.0.1",
         older: "it has hetccl 0.0.1",
+        remote: "loopback interface of another host",
         "127.0.0.1:80": "is not the address of an endpoint",
         "[1, 2]": "is not the address of an endpoint",
         '[[["", Infinity, 0]]]': "is not the address of an endpoint",
     }
     source.submit([offer(held)])
-    bad = [kv.Fetch("1", cache.blocks(1), ALL, [address]) for address in causes]
+    bad = [kv.Fetch("1", [b], range(1), [a]) for a, b in zip(causes, cache.blocks(1), strict=False)]
     good, *failed = carry_out(endpoint, fetch(cache, [source]), *bad)
     for result, cause in zip(failed, causes.values(), strict=True):
         assert re.search(cause, result.error), result
@@ -314,10 +358,14 @@ def test_a_bad_transfer_raises_and_none_of_its_batch_starts(start):
         "needs the numbers": kv.Offer("", [0.0] * 13, ALL),
         "not among the cache's 55": kv.Fetch("", [55], range(1), []),
         "not among": kv.Fetch("", [0, -1], range(17), []),
+        "in a list or an array on the CPU": kv.Offer("", None, ALL),
+        "would write twice to a block": kv.Fetch("", [blocks[0]] * 2, range(17), []),
+        "use the same tokens of block": fetch(cache, [], 1, range(199, 200)),
         "goes up by 1": kv.Offer("", blocks, range(0, 9, 2)),
         "needs a name": kv.Offer(7, blocks, ALL),
         "needs a datetime.timedelta": kv.Offer("", blocks, ALL, 60),
         "in place of a list": kv.Fetch("", blocks, ALL, endpoint.address),
+        "has None in place of a list": kv.Fetch("", blocks, ALL, None),
         "needs a store": kv.Load("", blocks, ALL, []),
         "is not a transfer": "1",
         "already offered": offer(cache, 1),
@@ -329,9 +377,46 @@ def test_a_bad_transfer_raises_and_none_of_its_batch_starts(start):
     endpoint.submit([good])
     with pytest.raises(ValueError, match="already offered"):
         endpoint.submit([offer(cache, 1)])
+    with pytest.raises(ValueError, match="timeout=5 is not"):
+        endpoint.poll(5)
     endpoint.close()
     with pytest.raises(ValueError, match="was closed"):
         endpoint.poll()
+
+
+def test_no_transfer_may_use_tokens_that_another_is_writing(start):
+    cache, endpoint = start()
+
+    def refuses(*transfers):
+        with pytest.raises(ValueError, match="use the same tokens of block"):
+            endpoint.submit(transfers)
+
+    # A fetch with no sources fails, but owns its blocks until its result has been polled.
+    first, second = (fetch(cache, [], 0, tokens) for tokens in (range(5, 20), range(20, 40)))
+    refuses(first, offer(cache, 0, range(6)))
+    endpoint.submit([first, second, lease := offer(cache, 0, range(40, 50))])
+    endpoint.cancel(first)
+    refuses(kv.Offer("again", cache.blocks(0)[1:], range(3, 4)))
+    refuses(fetch(cache, [], 0, range(39, 40)))
+    refuses(reuse := fetch(cache, [], 0, range(49, 70)))
+    endpoint.cancel(lease)
+    endpoint.submit([reuse])
+    results_of(endpoint, first, second, lease, reuse)
+    endpoint.submit([offer(cache), kv.Offer("twice", cache.blocks(0), ALL)])
+
+
+@slow
+def test_numbers_and_block_tables_may_be_numpys_or_torchs(start):
+    (held, source), cache = start(Form(), 0), paged.Cache(Form())
+    layers = [replace(layer, heads=np.int64(layer.heads)) for layer in cache.layers]
+    place, table = (np.int64(0), np.int64(1)), torch.tensor(cache.blocks(0))
+    with kv.Endpoint(layers, model="tiny", shard=place, first_layer=np.int32(0)) as endpoint:
+        endpoint.submit([transfer := kv.Fetch("0", table, ALL, [source.address])])
+        table.zero_()
+        source.submit([offer(held)])
+        succeed(results_of(endpoint, transfer))
+    cache.expect(0)
+    cache.check()
 
 
 def test_a_bad_cache_is_refused(start, monkeypatch):
@@ -341,6 +426,13 @@ def test_a_bad_cache_is_refused(start, monkeypatch):
         "all layers share a block table": [kv.Layer(pages), kv.Layer(pages[:, :, :8])],
         "not one rank's share of heads=4": [kv.Layer(pages, heads=4)],
         "one for each of its 2 heads": [kv.Layer(pages, scales=([1, 2, 3], 1))],
+        r"scales=\(2,\); give a pair": [kv.Layer(*pages.chunk(2, -1), scales=(2,))],
+        r"scales=\[1, 2, 3\]; give a pair": [kv.Layer(pages, scales=[1, 2, 3])],
+        "keys of layer 0 repeat their memory": [kv.Layer(pages[:1].expand(4, -1, -1, -1))],
+        "layer 0 repeat": [kv.Layer(pages.as_strided(pages.shape, (256, 128, 7, 1)))],
+        "keys of layer 0 and the values of layer 0 share": [kv.Layer(pages, pages[..., :4])],
+        "layer 0 and the keys of layer 1 share": [kv.Layer(pages[:3]), kv.Layer(pages[1:])],
+        "view its tokens as several blocks": [kv.Layer(torch.empty(1, 1, 1 << 20, 33))],
         "give one positive number": [kv.Layer(pages, pages, scales=(1, 0))],
         "view it as its own kind of FP8": [kv.Layer(pages.byte(), scales=(0.5, 1))],
         "one or more kv.Layer": [pages],

@@ -65,9 +65,16 @@ def test_a_device_without_kernels_uses_torchs_and_counts_what_it_stages():
 
 
 @needs_compiler
-@pytest.mark.parametrize("has_kernels", [True, pytest.param(False, marks=exhaustive)])
-def test_devices_save_and_load_on_both_read_paths(tmp_path, has_kernels):
-    ranks = gpus("cuda:0 cuda:1", has_kernels=has_kernels)
+@pytest.mark.parametrize(
+    ("devices", "has_kernels"),
+    [
+        ("cuda:0 cuda:1", True),
+        pytest.param("cuda:0 cuda:1", False, marks=exhaustive),
+        pytest.param("ascend:0 ascend:1", False, marks=[exhaustive, needs_vendor("torch_npu")]),
+    ],
+)
+def test_devices_save_and_load_on_both_read_paths(tmp_path, devices, has_kernels):
+    ranks = gpus(devices, has_kernels=has_kernels)
     (forwarded, _), (read, stats) = run(
         paged.both_read_paths, ranks, paged.UNLIKE[1], tmp_path, init=False
     )
@@ -103,6 +110,10 @@ def test_the_scenario_for_real_gpus(tmp_path):
 def test_torchs_operations_convert_as_the_kernel_does():
     ranks = gpus("cuda:0 cuda:1", has_kernels=False)
     run(paged.converts_every_number, ranks, paged.CONVERSIONS, init=False, limit=300)
+
+
+def test_two_endpoints_of_one_process_map_nothing_and_a_capture_is_refused():
+    run(paged.within_one_process, running_late(on_doubles(layout("a"), "cuda:0")), init=False)
 
 
 class Gates:

@@ -69,6 +69,32 @@ def test_shards_save_their_parts_in_a_wider_dtype_for_a_worker_with_other_scales
         start(form, store=store_for(tmp_path, Form()))
 
 
+def test_a_store_of_fp8_takes_no_cache_with_scales(start, tmp_path):
+    form = Form(dtype=torch.float8_e4m3fn, is_scaled=True)
+    with pytest.raises(ValueError, match=r"has the scale 0\.5, .* give the store torch\.bfloat16"):
+        start(form, store=store_for(tmp_path, form))
+
+
+@slow
+def test_fp8_is_stored_without_loss_as_itself_or_with_its_scales_applied(start, tmp_path):
+    codes = torch.arange(256, dtype=torch.uint8).view(1, 1, 32, 8)
+    codes[codes % 128 == 127] = 0  # The NaNs.
+    for scale, dtype in [(1, torch.float8_e4m3fn), (0.0123, torch.bfloat16), (777, torch.bfloat16)]:
+        store = kv.BlockStore(tmp_path, str(scale), [(1, 8, dtype)], 32)
+        pages = torch.cat([codes, torch.zeros_like(codes)])
+        layer = kv.Layer(pages.view(torch.float8_e4m3fn), scales=(scale, 1))
+        with kv.Endpoint([layer], model="", store=store) as endpoint:
+            succeed(carry_out(endpoint, kv.Save("", [0], range(32), ["key"])))
+            succeed(carry_out(endpoint, kv.Load("", [1], range(32), ["key"])))
+        assert pages[1].equal(codes[0])
+
+
+def test_a_save_cannot_take_a_stored_block_whose_start_is_still_being_loaded(start, tmp_path):
+    cache, endpoint = start(store=store_for(tmp_path, Form()))
+    with pytest.raises(ValueError, match="use the same tokens of block"):
+        endpoint.submit([load(cache, 0, range(10)), save(cache, 0, range(20, 32))])
+
+
 @on_both_paths
 def test_a_damaged_block_leaves_the_tokens_before_it_and_blocks_to_recompute(start, tmp_path, path):
     held, saver = start(Form(), 0, store=store_for(tmp_path, Form()))

@@ -25,10 +25,17 @@ class Access(NamedTuple):
 
 
 def are_neighbours(one: PeerInfo, other: PeerInfo) -> bool:
-    """Whether two endpoints share a host and a vendor, and have not asked for another transport."""
+    """Whether `one` may read the cache of `other`, and neither has asked for another transport."""
+    if one.device and other.device not in one.reaches:
+        return False
     allowed = {"auto", "ipc" if one.device else "shm"}
     is_allowed = {one.wants_transport, other.wants_transport} <= allowed
     return is_allowed and (one.network, one.vendor) == (other.network, other.vendor)
+
+
+def process_of(me: PeerInfo) -> str:
+    """Names this process among those of all hosts."""
+    return f"{me.network} {_pid_namespace()} {os.getpid()}"
 
 
 def invitation(backend: Backend, geometry: Geometry) -> dict[str, Any]:
@@ -88,9 +95,8 @@ def _mapped(
 
 
 def _holds_all(segment: Segment, plane: Plane, geometry: Geometry) -> bool:
-    lengths = geometry.blocks, plane.heads, geometry.block_tokens, plane.width
-    strides = plane.block, plane.head, plane.token, plane.element
-    last = sum((length - 1) * stride for length, stride in zip(lengths, strides, strict=True))
+    axes = zip(geometry.shape_of(plane), plane.strides, strict=True)
+    last = sum((length - 1) * stride for length, stride in axes)
     return segment.holds(plane.address) and segment.holds(plane.address + last)
 
 

@@ -150,6 +150,8 @@ class DeviceCopier(HostCopier):
         return self._backend.pinned(memory)
 
     def callers_event(self) -> Event:
+        if self._backend.capturing():
+            raise ValueError("a graph cannot capture a transfer; submit it after the capture")
         return self._backend.record_event()
 
     def table(self, array: Blocks) -> Table:
@@ -206,11 +208,12 @@ class DeviceCopier(HostCopier):
 
 def _kernel_of(backend: DeviceBackend) -> Kernel | None:
     if backend.device not in _kernels:
-        _kernels[backend.device] = None
+        kernel = None
         try:
             if compiler := backend.compiler():
                 source = b"".join(path.read_bytes() for path in SOURCES)
-                _kernels[backend.device] = compiler.load(source, OPTIONS)(KERNEL)
+                kernel = compiler.load(source, OPTIONS)(KERNEL)
         except HetcclError as error:
             warn_once(f"hetccl.kv uses torch's slower kernels, as its own cannot be built: {error}")
+        _kernels[backend.device] = kernel
     return _kernels[backend.device]

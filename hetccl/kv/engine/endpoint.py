@@ -24,11 +24,13 @@ from ...link.budget import Bytes, budget
 from ..storage import BlockStore
 from .copiers import DeviceCopier, HostCopier
 from .fetching import Fetches
-from .geometry import Geometry, Layer
+from .geometry import Geometry, Layer, whole
 from .handshake import Greeter
 from .leases import Leases
 from .loading import Loads
 from .loop import Loop
+from .overlap import require_no_overlap
+from .owners import Owners
 from .receiver import Receivers
 from .saving import Saves
 from .sender import Senders
@@ -61,7 +63,11 @@ class Endpoint:
         secret: str | None = None,
         timeout: timedelta = timedelta(seconds=30),
     ) -> None:
+        shard, stage = _place("shard", shard), _place("stage", stage)
+        first_layer = whole("first_layer", first_layer)
         self._geometry = geometry = Geometry.of(layers, model, shard, stage, first_layer)
+        require_no_overlap(geometry)
+        self._owners = Owners(geometry.blocks, geometry.block_tokens)
         self._form = StoredForm(store, geometry, shard) if store else None
         settings = Settings.from_environment(selection.transport_settings())
         if not (secret or settings.secret):
@@ -116,6 +122,7 @@ class Endpoint:
             raise ValueError("a transfer was submitted again before its result had been polled")
         if tasks:
             event = self._loop.copier.callers_event()
+            self._owners.add(tasks)
             self._tasks.update(batch)
             self._offered.update(names)
             self._loop.post(partial(self._loop.when_reached, event, partial(self._start, tasks)))
@@ -126,12 +133,14 @@ class Endpoint:
         With a `timeout`, it waits up to that long for the first.
         """
         self._check()
+        if not isinstance(timeout, timedelta | None):
+            raise ValueError(f"timeout={timeout!r} is not a datetime.timedelta")
         with (loop := self._loop).changed:
             if timeout:
                 loop.changed.wait_for(lambda: loop.results or loop.stopped, timeout.total_seconds())
             results, loop.results = loop.results, []
         for transfer, *_ in results:
-            del self._tasks[transfer]
+            self._owners.discard(self._tasks.pop(transfer))
             if isinstance(transfer, Offer):
                 self._offered.remove(transfer.name)
         return results
@@ -145,6 +154,8 @@ class Endpoint:
         self._check()
         for task in filter(None, map(self._tasks.get, transfers)):
             task.is_cancelled = True
+            if not task.writes:
+                self._owners.discard(task)
             self._loop.post(partial(_abort_if_cancelled, task))
 
     def stats(self) -> dict[str, Any]:
@@ -233,19 +244,25 @@ class Endpoint:
                 raise ValueError(f"{transfer!r} has an address that is not text")
         if isinstance(transfer, Offer) and not isinstance(transfer.lease, timedelta):
             raise ValueError(f"{transfer!r} needs a datetime.timedelta for its lease")
-        return Task(transfer, self._checked_blocks(transfer, tokens), keys, addresses)
+        return Task(transfer, self._checked_blocks(transfer, tokens), tokens, keys, addresses)
 
     def _checked_blocks(self, transfer: Transfer, tokens: range) -> Blocks:
         cells, count = cells_of(tokens, self._geometry.block_tokens), self._geometry.blocks
-        blocks = np.array(transfer.blocks[: cells.stop])
         if not cells:
             return np.zeros(1, np.int64)
+        try:
+            blocks = np.asarray(transfer.blocks[: cells.stop])
+        except (TypeError, ValueError):
+            blocks = np.zeros(0)
         if blocks.shape != (cells.stop,) or blocks.dtype.kind not in "iu":
-            raise ValueError(f"{transfer!r} needs the numbers of its first {cells.stop} blocks")
+            raise ValueError(
+                f"{transfer!r} needs the numbers of its first {cells.stop} blocks, in a list or an "
+                "array on the CPU"
+            )
         used = blocks[cells.start :]
         if used.min() < 0 or used.max() >= count:
             raise ValueError(f"{transfer!r} names a block that is not among the cache's {count}")
-        return blocks.astype(np.int64, copy=False)
+        return blocks.astype(np.int64)
 
     def _check(self) -> None:
         if os.getpid() != self._pid:
@@ -254,9 +271,15 @@ class Endpoint:
             raise (HetcclError if self._loop.crash else ValueError)(stopped) from self._loop.crash
 
 
+def _place(name: str, given: Sequence[int]) -> tuple[int, int]:
+    if not (isinstance(given, tuple | list) and len(given) == 2):
+        raise ValueError(f"{name}={given!r} is not a pair of a rank and a size")
+    return whole(name, given[0]), whole(name, given[1])
+
+
 def _listed(transfer: Transfer, given: Sequence[Any]) -> tuple[Any, ...]:
-    if isinstance(given, str | bytes):
-        raise ValueError(f"{transfer!r} has one key or address in place of a list of them")
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise ValueError(f"{transfer!r} has {given!r} in place of a list of keys or addresses")
     return tuple(given)
 
 

@@ -7,14 +7,17 @@ import time
 from functools import partial
 from typing import NamedTuple
 
+from ...bootstrap.connection import MAX_MESSAGE_BYTES
 from .geometry import Geometry, choose_sources, disagreement
 from .loop import Loop
 from .plans import Plan, Route
 from .receiver import Read, Receiver, Receivers
-from .transfers import Task
+from .transfers import Task, cells_of
 
 # The kernel pins another process's memory run by run. Below this, two plain copies are quicker.
 _LEAST_HOST_RUN_BYTES = 8 << 10
+# To read a source's cache, this end needs the source's block table, which must fit in a message.
+_MOST_DIRECT_BLOCKS = MAX_MESSAGE_BYTES // 24
 
 
 class _Supply(NamedTuple):
@@ -22,8 +25,9 @@ class _Supply(NamedTuple):
 
     receiver: Receiver
     route: int
-    plan: Plan
-    is_direct: bool
+    scatter: Plan
+    # The plan for copying straight from the source's cache, if that is the better way.
+    direct: Plan | None
 
 
 class Fetches:
@@ -83,7 +87,10 @@ class Fetches:
             if error or not unfinished:
                 end(error)
 
-        for receiver, route, plan, is_direct in supplies:
+        for receiver, route, plan, direct in supplies:
+            if direct and cells_of(task.tokens, direct.source_tokens).stop <= _MOST_DIRECT_BLOCKS:
+                plan = direct
+            is_direct = plan is direct
             reads.append((receiver, read := Read(plan, blocks, task.tokens, on_end, is_direct)))
             receiver.ask(read, "read", name=task.transfer.name, route=route, is_direct=is_direct)
 
@@ -105,15 +112,13 @@ class Fetches:
             if not pieces:
                 continue
             access, number = peer.access, next(self._routes)
-            route = Route.between(peer.geometry, me, pieces)
+            route, direct = Route.between(peer.geometry, me, pieces), None
             if access and not access.pid:
-                supply = Route.between(access.geometry, me, pieces).direct, True
+                direct = Route.between(access.geometry, me, pieces).direct
             elif access and route.direct.shortest_run() >= _LEAST_HOST_RUN_BYTES:
-                supply = route.direct, True
-            else:
-                supply = route.scatter, False
+                direct = route.direct
             receiver.send("select", route=number, pieces=pieces)
-            supplies.append(_Supply(receiver, number, *supply))
+            supplies.append(_Supply(receiver, number, route.scatter, direct))
         return supplies
 
     def _end(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,15 +15,17 @@ from torch import Tensor
 # The dtypes that can be converted to each other, in the order of `Format` in items.cu.
 FORMATS = "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"
 Scale = float | Sequence[float]
+# Copies count a block's elements in 32 bits, and one process_vm_readv takes up to eight blocks.
+_LARGEST_BLOCK_BYTES = 128 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
     """One layer of a paged cache. `keys` and `values` are views `[blocks, heads, tokens, dim]`.
 
-    The views may have any strides. A layer of MLA has no `values`. `heads` is the number of KV
-    heads in the whole model. A stored number, times its scale, is the true one. Each of the two
-    `scales` is one number, or one for each of this worker's heads.
+    The views may have any strides, but must not overlap. A layer of MLA has no `values`. `heads` is
+    the number of KV heads in the whole model. A stored number, times its scale, is the true one.
+    Each of the two `scales` is one number, or one for each of this worker's heads.
     """
 
     keys: Tensor
@@ -49,6 +52,10 @@ class Plane(NamedTuple):
     @property
     def itemsize(self) -> int:
         return int(getattr(torch, self.dtype).itemsize)
+
+    @property
+    def strides(self) -> tuple[int, int, int, int]:
+        return self.block, self.head, self.token, self.element
 
     def narrow(self, first: int, count: int) -> Plane:
         address, scales = self.address + first * self.head, self.scales[first : first + count]
@@ -144,6 +151,9 @@ class Geometry:
     def planes(self) -> list[Plane]:
         return [plane for share in self.layers.values() for plane in share.planes]
 
+    def shape_of(self, plane: Plane) -> tuple[int, int, int, int]:
+        return self.blocks, plane.heads, self.block_tokens, plane.width
+
     def planes_of(self, piece: Piece) -> list[Plane]:
         share = self.layers[piece.layer]
         if not share.held.start <= piece.first < piece.first + piece.heads <= share.held.stop:
@@ -156,6 +166,14 @@ class Geometry:
         layers = "; ".join(f"layers {run[0]} to {run[-1]} with {text}" for text, run in listed[:3])
         more = "; and more" * (len(listed) > 3)
         return f"{self.model!r} in blocks of {self.block_tokens} tokens ({layers}{more})"
+
+
+def whole(name: str, given: Any) -> int:
+    """One of the caller's numbers as an int, which a peer can be sent. Raises ValueError."""
+    try:
+        return operator.index(given)
+    except TypeError:
+        raise ValueError(f"{name} has {given!r}, which is not a whole number") from None
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -181,6 +199,12 @@ def choose_sources(me: Geometry, sources: Sequence[Geometry]) -> list[Pieces]:
 
     Of the sources that have the same head, different workers choose different ones.
     """
+    places = sorted((source.worker, source.workers) for source in sources)
+    if len(set(places)) < len(places) or len({workers for _, workers in places}) > 1:
+        raise ValueError(
+            f"the sources say that they are the workers {places}, as (number, count); name only "
+            "one server's, and give each its own shard and stage"
+        )
     chosen: list[list[Piece]] = [[] for _ in sources]
     order = sorted(range(len(sources)), key=lambda index: sources[index].worker)
 
@@ -216,8 +240,17 @@ def _share_of(number: int, layer: Layer, first: Tensor, rank: int, size: int) ->
             )
         if tensor.itemsize > 8:
             raise ValueError(f"layer {number} is {tensor.dtype}; give elements of at most 8 bytes")
+    if (nbytes := sum(each.nbytes // len(each) for each in tensors)) > _LARGEST_BLOCK_BYTES:
+        raise ValueError(
+            f"layer {number} has blocks of {nbytes} bytes, and the most is {_LARGEST_BLOCK_BYTES}; "
+            "view its tokens as several blocks"
+        )
+    if not (isinstance(layer.scales, tuple | list) and len(layer.scales) == 2):
+        raise ValueError(
+            f"layer {number} has scales={layer.scales!r}; give a pair, for the keys and the values"
+        )
     own = layer.keys.shape[1]
-    heads = own * size if layer.heads is None else layer.heads
+    heads = own * size if layer.heads is None else whole("heads", layer.heads)
     if heads < 1 or own != max(1, heads // size) or max(heads, size) % min(heads, size):
         raise ValueError(
             f"layer {number} has {own} heads, which is not one rank's share of heads={heads} among "

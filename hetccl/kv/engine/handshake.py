@@ -14,6 +14,7 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from ipaddress import ip_address
 from typing import Any
 
 from ...bootstrap import address
@@ -146,6 +147,11 @@ class Greeter:
         """Raises OSError, ValueError or HetcclError. `check` may raise to end a wait."""
         if contact.version != VERSION:
             raise ValueError(f"it has hetccl {contact.version}, and this endpoint has {VERSION}")
+        if contact.network != self._me.network and ip_address(contact.address).is_loopback:
+            raise ValueError(
+                "it listens on the loopback interface of another host or container; set "
+                "HETCCL_SOCKET_IFNAME there"
+            )
         group, listener = secrets.token_hex(12), self._door.listener
         connection = listener.dial_tcp(contact, None, self._timeout, check, to="kv", group=group)
         try:
@@ -176,7 +182,12 @@ class Greeter:
         geometries = list(map(Geometry.from_json, exchange("caches", self._geometry.as_json)))
         can_read, stored = exchange("needs", lambda: [self.can_read, self.stored_piece_bytes])[0]
         infos = try_mapping(infos, infos[rank], backend, exchange)
-        choice = selection.choose_transport(infos[rank], infos[1 - rank], selection.transports())
+        failures = {}
+        if len(set(exchange("processes", lambda: access.process_of(self._me)))) == 1:
+            failures["ipc"] = "a process cannot map its own device memory"
+            can_read &= not self._me.device
+        transports = selection.transports()
+        choice = selection.choose_transport(infos[rank], infos[1 - rank], transports, failures)
         health = Health(infos, infos[rank], self._timeout, _Unobserved())
         links = PairLinks(
             group, infos, rank, False, {1 - rank: choice}, backend, self._door.listener, health,

@@ -16,7 +16,7 @@ from ...common.log import log
 from ...device.contract import Event
 from ...device.memory import PAGE, HostMemory
 from .copiers import HostCopier
-from .transfers import CANCELLED, Fetch, Load, Result, Task, cells_of
+from .transfers import CANCELLED, Result, Task, cells_of
 
 # Deadlines are checked this often.
 _TICK_SECONDS = 0.05
@@ -99,7 +99,7 @@ class Loop:
     def _report(self, task: Task, stop: int, error: str | None) -> None:
         transfer, tokens, bad = task.transfer, task.tokens, []
         stop = max(tokens.start, min(stop, tokens.stop))
-        if isinstance(transfer, Fetch | Load):
+        if task.writes:
             cells = cells_of(range(stop, tokens.stop), self._block_tokens)
             bad = task.blocks[cells.start : cells.stop].tolist()
         if error and not (error == CANCELLED or self.stopped):

@@ -228,6 +228,8 @@ class Receivers(dict[str, Receiver]):
     def at(self, address: str) -> Receiver:
         if address not in self or self[address].error:
             self[address] = self._new(address)
+        # A fetch may have to wait for its other sources, and this one must not close meanwhile.
+        self[address].used_at = time.monotonic()
         return self[address]
 
     def advance(self) -> bool:

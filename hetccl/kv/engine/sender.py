@@ -69,7 +69,8 @@ class _OfferStream(_Stream):
             return self.fail(f"the offer has the tokens {offered}, and not token {wanted.start}")
         self._lease, self._tokens = lease, range(wanted.start, min(wanted.stop, offered.stop))
         lease.readers.add(self)
-        blocks = lease.task.blocks.tolist() if self._is_direct else None
+        needed = cells_of(self._tokens, self._plan.source_tokens).stop
+        blocks = lease.task.blocks[:needed].tolist() if self._is_direct else None
         self._rest = range(0) if self._is_direct else self._plan.wire.span_of(self._tokens)
         self._sender.send("granted", number=self.number, stop=self._tokens.stop, blocks=blocks)
 

@@ -18,7 +18,7 @@ from ...device.memory import HostMemory, Place
 from ...device.views import tensor_at
 from ..storage import BlockStore
 from .copiers import HostCopier
-from .geometry import FORMATS, Geometry, Plane, name_of
+from .geometry import FORMATS, Geometry, Plane, Share, name_of
 from .plans import Plan, Wire, aligned, pairs_of
 
 # A chunk is as many stored blocks as fit in this, and at least one. While the store works on one
@@ -27,7 +27,10 @@ CHUNK_BYTES, _BUFFERS = 32 << 20, 2
 
 
 class StoredForm:
-    """One worker's part of the stored blocks, as a wire of pieces `[heads, tokens, width]`."""
+    """One worker's part of the stored blocks, as a wire of pieces `[heads, tokens, width]`.
+
+    A store has no scales. It holds the true numbers, which mean the same to every server.
+    """
 
     def __init__(self, store: BlockStore, cache: Geometry, shard: tuple[int, int]) -> None:
         """Raises ValueError if the store is not for such a cache."""
@@ -37,13 +40,7 @@ class StoredForm:
             stored = store.layers[number] if 0 <= number < len(store.layers) else None
             if not stored or stored[:2] != (share.heads, sum(p.width for p in share.planes)):
                 raise ValueError(f"layer {number} has {share}, but the store has {stored}")
-            # FP8 is stored with the cache's scales, which do not suit another kind of FP8.
-            dtypes = {name_of(stored[2]), *(plane.dtype for plane in share.planes)}
-            if len(dtypes) > 1 and not (dtypes <= set(FORMATS) and stored[2].itemsize > 1):
-                raise ValueError(
-                    f"layer {number} has {share}, which cannot be stored as {stored[2]}; give the "
-                    "store the cache's dtype, or a float of 16 or 32 bits"
-                )
+            _require_storable(number, share, stored[2])
             self._shapes.append((len(share.held), *stored[1:]))
         sizes = [heads * width * dtype.itemsize for heads, width, dtype in self._shapes]
         self.wire = Wire(store.block_tokens, [aligned(n * store.block_tokens) for n in sizes])
@@ -55,10 +52,9 @@ class StoredForm:
         for (number, share), (heads, width, dtype), start in zip(
             cache.layers.items(), self._shapes, wire.starts, strict=True
         ):
-            size, planes = dtype.itemsize, []
+            size, planes, scales = dtype.itemsize, [], (1.0,) * heads
             strides = wire.cell_bytes, wire.cell_tokens * width * size, width * size, size
             for plane in share.planes:
-                scales = plane.scales if size == 1 else (1.0,) * heads
                 planes.append(Plane(name_of(dtype), start, *strides, heads, plane.width, scales))
                 start += plane.width * size
             layers[number] = share._replace(planes=tuple(planes))
@@ -78,6 +74,23 @@ class StoredForm:
             own = cells[:, start : start + heads * tokens * width * dtype.itemsize]
             views.append(own.view(dtype).unflatten(1, (heads, tokens, width)))
         return views
+
+
+def _require_storable(number: int, share: Share, dtype: torch.dtype) -> None:
+    dtypes = {name_of(dtype), *(plane.dtype for plane in share.planes)}
+    if dtype.itemsize > 1 and dtypes <= set(FORMATS):
+        return
+    if len(dtypes) > 1:
+        raise ValueError(
+            f"layer {number} has {share}, which cannot be stored as {dtype}; give the store the "
+            "cache's dtype, or a float of 16 or 32 bits"
+        )
+    # The true numbers may not fit in FP8, which is why the cache has scales.
+    if scales := {scale for plane in share.planes for scale in plane.scales} - {1}:
+        raise ValueError(
+            f"layer {number} has the scale {min(scales):g}, which a store of {dtype} cannot keep; "
+            "give the store torch.bfloat16, which holds scaled FP8 without loss"
+        )
 
 
 class Buffer:

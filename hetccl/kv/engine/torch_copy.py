@@ -51,9 +51,7 @@ def copy_with_torch(
 def _view(tensor: Tensor, offset: int, plane: Plane, blocks: int, tokens: int) -> Tensor:
     """A plane that begins `offset` bytes after a tensor does, as integers."""
     whole = tensor.view(_INTEGERS[itemsize := plane.itemsize])
-    strides = [
-        stride // itemsize for stride in (plane.block, plane.head, plane.token, plane.element)
-    ]
+    strides = [stride // itemsize for stride in plane.strides]
     start = int(whole.storage_offset()) + offset // itemsize
     return whole.as_strided((blocks, plane.heads, tokens, plane.width), strides, start)
 

@@ -77,6 +77,8 @@ class Task:
 
     transfer: Transfer
     blocks: Blocks
+    # The tokens whose places it reads or writes. A save's are whole stored blocks.
+    touched: range
     keys: tuple[Any, ...] = ()
     addresses: tuple[str, ...] = ()
     # The caller's thread sets this, and may then overwrite the blocks of an offer or a save. So a
@@ -89,6 +91,10 @@ class Task:
     @property
     def tokens(self) -> range:
         return self.transfer.tokens
+
+    @property
+    def writes(self) -> bool:
+        return isinstance(self.transfer, Fetch | Load)
 
 
 def cells_of(tokens: range, cell_tokens: int) -> range:

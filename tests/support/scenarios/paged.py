@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from unittest import mock
 
+import pytest
 import torch
 
 from hetccl import kv
 from hetccl.device.registry import open_backend
 from hetccl.kv.engine import access, copiers, handshake, receiver, staging
-from support.doubles import streams
+from support.doubles import graphs, streams
 from support.harness import store_of
 
 # For each layer: its KV heads, and the sizes of a head's key and value. The third is MLA.
@@ -320,6 +321,25 @@ def on_two_devices_of_one_host(launch, folder):
     converts_every_number(launch, CONVERSIONS)
     both_read_paths(launch, UNLIKE[1], folder)
     assert "the KV endpoint at" in outlives_its_source(launch)
+
+
+def within_one_process(launch):
+    """Two endpoints on one device, whose process cannot open its own IPC handles."""
+    one, other = (Worker(launch, form) for form in UNLIKE[0])
+    held, cache, tokens = one.cache, other.cache, range(TOKENS)
+    held.hold(0)
+    with one.held, other.held, held.open() as source, cache.open() as endpoint:
+        source.submit([kv.Offer("0", held.blocks(0), tokens)])
+        fetch = kv.Fetch("0", cache.blocks(0), tokens, [source.address])
+        succeed(carry_out(endpoint, fetch))
+        assert [*endpoint.stats()["links"].values()] == ["shm"]
+        cache.expect(0)
+        cache.check()
+        module = torch.cuda if cache.buffer.is_cuda else graphs
+        with module.graph(module.CUDAGraph()):
+            cache.buffer.zero_()
+            with pytest.raises(ValueError, match="a graph cannot capture a transfer"):
+                endpoint.submit([fetch])
 
 
 def converts_every_number(launch, pairs):
