@@ -33,11 +33,6 @@ def are_neighbours(one: PeerInfo, other: PeerInfo) -> bool:
     return is_allowed and (one.network, one.vendor) == (other.network, other.vendor)
 
 
-def process_of(me: PeerInfo) -> str:
-    """Names this process among those of all hosts."""
-    return f"{me.network} {_pid_namespace()} {os.getpid()}"
-
-
 def invitation(backend: Backend, geometry: Geometry) -> dict[str, Any]:
     """What a neighbour needs in order to read this cache, or the problem that prevents that."""
     if not isinstance(backend, DeviceBackend):

@@ -40,6 +40,8 @@ from .plans import ALIGNMENT
 
 # Python handles each message, so a slot should take much longer to copy than that does.
 _LEAST_SLOT_BYTES = 1 << 20
+# This and the process ID name a process among those of all hosts.
+_TOKEN = secrets.token_hex(12)
 
 
 class PairLinks(Links):
@@ -183,7 +185,7 @@ class Greeter:
         can_read, stored = exchange("needs", lambda: [self.can_read, self.stored_piece_bytes])[0]
         infos = try_mapping(infos, infos[rank], backend, exchange)
         failures = {}
-        if len(set(exchange("processes", lambda: access.process_of(self._me)))) == 1:
+        if len(set(exchange("processes", lambda: f"{_TOKEN} {os.getpid()}"))) == 1:
             failures["ipc"] = "a process cannot map its own device memory"
             can_read &= not self._me.device
         transports = selection.transports()
