@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import random
 import signal
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -299,3 +300,26 @@ def test_offers_of_a_server_that_abandons_them_or_dies(cluster, single, tmp_path
         prefill.forget()
         params = prefill.ask(prompts[1], 1, **OFFER).params
     decoder.ask(prompts[1], kv_transfer_params=params).check(single.ask(prompts[1]))
+
+
+@pytest.mark.exhaustive
+def test_a_crowd_of_requests_with_shared_prefixes_leaks_no_block(cluster, single, tmp_path):
+    choose, stems = random.Random(0), [token_ids(f"stem {n}", 160) for n in range(3)]
+    lengths = [1, 31, 32, 33, 63, 64, 65, 96, 127, 128, 129, 160]
+    prompts = [choose.choice(stems)[:length] for length in lengths * 2]
+    choose.shuffle(prompts)
+    expected = at_once(single.ask, prompts)
+
+    def ask_after_an_impatient_client(prompt):
+        client = http.client.HTTPConnection(router.url.removeprefix("http://"))
+        client.request("POST", "/v1/completions", json.dumps({"prompt": prompt}))
+        answer = router.ask(prompt)
+        client.close()
+        return answer
+
+    with cluster.router(tmp_path) as router:
+        router.ready()
+        for ask in (router.ask, ask_after_an_impatient_client):
+            for answer, right in zip(at_once(ask, prompts), expected, strict=True):
+                answer.check(right)
+            cluster.forget()
