@@ -140,7 +140,6 @@ class Router:
         """Returns what to add to the decoder's request, and the headers that say who prefilled."""
         if _is_batch(body) or body.get("use_beam_search"):
             return {}, {}  # A reply can name the KV of only one sequence.
-        short = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
         failed: list[Server] = []
         while True:
             async with self._fleet.prefiller(length, decoder, failed) as chosen:
@@ -149,19 +148,8 @@ class Router:
                     return {}, {}
                 server, reader = chosen
                 via = reader.description.workers if reader is decoder and reader.description else []
-                asked = {
-                    "kv_transfer_params": Params(do_remote_decode=True, read_via=via).model_dump()
-                }
                 try:
-                    async with await self._send(
-                        request, server, short | _FOR_PREFILL | asked
-                    ) as reply:
-                        # If the request is refused, the decode server will say why.
-                        params = (
-                            _params_in(await self._await(server, reply.json()))
-                            if reply.ok
-                            else None
-                        )
+                    params = await self._ask_for_offer(request, server, body, via)
                 except _ServerFailedError:
                     failed.append(server)
                     continue
@@ -171,6 +159,15 @@ class Router:
                 "X-Hetccl-Prefill": str(self._fleet.prefill.index(server)),
                 "X-Hetccl-Path": "decode" if via else "prefill",
             }
+
+    async def _ask_for_offer(
+        self, request: web.Request, server: Server, body: dict[str, Any], via: list[str]
+    ) -> Any:
+        """The params of a prefill server's reply. If it refuses, the decode server will say why."""
+        short = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
+        short["kv_transfer_params"] = Params(do_remote_decode=True, read_via=via).model_dump()
+        async with await self._send(request, server, short | _FOR_PREFILL) as reply:
+            return _params_in(await self._await(server, reply.json())) if reply.ok else None
 
     async def _relay(
         self, request: web.Request, server: Server, body: Any, headers: Mapping[str, str]

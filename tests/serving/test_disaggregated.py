@@ -87,7 +87,7 @@ def test_chats_get_a_single_servers_tokens(cluster, single, path, tmp_path):
                 chat.append(question(f"{path} {number} {turn}", facts=3))
             cluster.forget()
             read, computed = cluster.count("bytes_read"), cluster.computed_by_decoders()
-            answers = at_once(lambda chat: router.ask(chat, cache_salt=path), chats)
+            answers = at_once(lambda n: router.ask(chats[n], cache_salt=f"{path} {n}"), [0, 1])
             stored = [tokens // BLOCK * BLOCK for tokens in earlier]
             for chat, answer, least in zip(chats, answers, stored, strict=True):
                 answer.check(single.ask(chat))
@@ -170,6 +170,7 @@ def test_a_damaged_block_is_computed_and_stored_again(cluster, single, path):
     workers = decoder.ask([0], 1, kv_transfer_params={"describe": True}).params["workers"]
     params = {"do_remote_decode": True, "read_via": workers if path == "decode" else []}
     files = []
+    cluster.forget()
     for blocks in (1, 2, 3):
         known = cluster.files()
         cluster.prefill.ask(prompt[: blocks * BLOCK + 1], 1)

@@ -58,6 +58,14 @@ def test_an_fsdp_trainer_updates_two_servers_and_their_stored_kv_is_not_used(ser
     assert from_the_store.cached == 64
     from_the_store.check(after)
 
+    # Having had the same update, each server can fetch from the other.
+    for seed, (prefill, decoder) in enumerate([servers, servers[::-1]], 10):
+        prompt = token_ids(seed, 20)
+        expected = prefill.ask(prompt, 2, kv_transfer_params={"do_remote_decode": True})
+        fetched = decoder.ask(prompt, 2, kv_transfer_params=expected.params)
+        assert fetched.cached == 19
+        fetched.check(expected)
+
 
 def test_failed_updates_are_reported_and_a_whole_one_mends_them(servers, single, tmp_path):
     first, second = servers

@@ -250,7 +250,8 @@ class Server(Service):
 class Router(Service):
     def __init__(self, log, prefill, decode, *flags):
         servers = ["--prefill", *(s.url for s in prefill), "--decode", *(s.url for s in decode)]
-        super().__init__(["hetccl", "route", *servers, f"--patience={LIMIT}", *flags], log)
+        # So patient that no server is probed, or given up, while a test runs.
+        super().__init__(["hetccl", "route", *servers, "--patience=86400", *flags], log)
 
     def sees(self):
         """Whether each prefill server, and then each decode server, is up."""
