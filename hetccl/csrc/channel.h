@@ -25,7 +25,8 @@ typedef struct {
 } Counter;
 
 /* The header of the message in a slot. A device writes `length` and `stamp` with one 64-bit store.
- * Only the control link of send and receive uses the other fields; see p2p/control.c. */
+ * The other fields are for the control link of send and receive (p2p/control.c), and for the links
+ * of KV endpoints (kv/engine/sender.py). */
 typedef struct {
     uint32_t length; /* bytes */
     uint32_t stamp;  /* the call's number and signature; for send/receive, the kind of message */
