@@ -11,7 +11,7 @@ from importlib import import_module
 from .. import launch
 from ..common.constants import VERSION
 from ..common.text import escaped
-from . import check, doctor, run
+from . import check, doctor, route, run
 from .bench import options, ranks
 from .flags import Parser, check_outputs
 from .forecast import options as forecast
@@ -31,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     doctor.add_to(commands.add_parser("doctor", help=doctor.SUMMARY))
     forecast.add_plan(commands.add_parser("plan", help="show what a call will do, and why"))
     forecast.add_simulate(commands.add_parser("simulate", help="predict speeds, or rank layouts"))
+    route.add_to(commands.add_parser("route", help=route.SUMMARY))
     try:
         if arguments[:1] == ["run"]:
             run.run(arguments[1:])
@@ -41,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return check.run(flags, arguments)
         if flags.command == "doctor":
             return doctor.run(flags)
+        if flags.command == "route":
+            return route.run(flags)
         if flags.command == "plan":
             from .forecast.explain import explain
 

@@ -13,6 +13,7 @@ import runpy
 import sys
 import textwrap
 from importlib import import_module
+from importlib.util import find_spec
 from unittest import mock
 
 import torch.distributed as dist
@@ -39,6 +40,7 @@ PUBLIC_NAMES = {
     "hetccl.moe": "Dispatched Fp8 Group Handle InFlight",
     "hetccl.moe.deep_ep": "Buffer Config EventHandle EventOverlap install",
     "hetccl.prometheus": "Collector",
+    "hetccl.vllm.trainer": "TrainerInitInfo WeightSender",
 }
 # Of these classes, the manual makes only some members public.
 _LISTED_MEMBERS = {
@@ -52,7 +54,9 @@ _LISTED_MEMBERS = {
 # Users never construct these classes themselves, so their constructors are private.
 _MADE_BY_HETCCL = {"Handle", "InFlight", "LayerSplit", "Request", "TorchBackend"}
 _PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__len__"}
-_COMMANDS = ("", "run", "bench", "bench kv", "bench moe", "check", "doctor", "plan", "simulate")
+_COMMANDS = (
+    "", "run", "bench", "bench kv", "bench moe", "check", "doctor", "plan", "simulate", "route",
+)  # fmt: skip
 
 
 def describe():
@@ -110,6 +114,8 @@ def _broken_flags(command, was, now):
 
 def _names():
     for module_name, names in PUBLIC_NAMES.items():
+        if module_name.startswith("hetccl.vllm") and not find_spec("vllm"):
+            continue
         module = import_module(module_name)
         for name in names.split():
             if not hasattr(module, name):
