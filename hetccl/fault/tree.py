@@ -131,7 +131,7 @@ class Tree:
         self._thread = threading.Thread(target=self._run, name="hetccl-control", daemon=True)
 
     def start(self) -> None:
-        self._listener.handlers["tree"] = self._adopt
+        self._listener.handlers.update(tree=self._adopt, probe=self._answer_probe)
         self._reach.announce_refusing = lambda name: self.announce(
             {"type": "refusing", "network": name}
         )
@@ -308,10 +308,12 @@ class Tree:
                 except TimeoutError:
                     queue.append(index)  # The rank may only be busy.
 
-    def _probe_neighbours_of(self, dead: int) -> None:
+    def _probe_neighbours_of(self, dead: int, notice: Message) -> None:
         """Probes a dead rank's other neighbours, each on a thread of its own.
 
         A rank that died together with all its neighbours has nobody else to report its death.
+        And a live neighbour may be cut off from the tree until it has proved the death for itself,
+        which can take over a second. So each probe brings the `notice` of the first death.
         """
         if dead not in self._index_of:
             return
@@ -319,17 +321,22 @@ class Tree:
         for near in neighbours_of(self._index_of[dead], len(self._everyone)):
             other = self._everyone[near]
             if other.rank not in self._probed and not self._closing:
-                threading.Thread(target=self._probe, args=(other,), daemon=True).start()
+                threading.Thread(target=self._probe, args=(other, notice), daemon=True).start()
 
-    def _probe(self, other: Contact) -> None:
+    def _probe(self, other: Contact, notice: Message) -> None:
         try:
-            self._listener.dial(other, False, _PROBE_SECONDS, to=None).close()
+            self._listener.dial(other, False, _PROBE_SECONDS, to="probe", notice=notice).close()
         except ConnectionRefusedError:
             if other.rank not in self._gone and not self._closing:
                 self.announce({"type": "died", "rank": other.rank, "host": other.host})
-            self._probe_neighbours_of(other.rank)
+            self._probe_neighbours_of(other.rank, notice)
         except OSError:
             pass
+
+    def _answer_probe(self, connection: Connection, hello: Message) -> None:
+        # After this rank has left, a rank behind a cut may take others that have left for dead.
+        if not self._closing:
+            self.announce(hello["notice"])
 
     def _run(self) -> None:
         next_housekeeping = 0.0
@@ -395,8 +402,9 @@ class Tree:
                 healer.start()
                 self._healer = healer
         if neighbour.greeted and neighbour.rank not in self._gone:
-            self.announce({"type": "died", "rank": neighbour.rank, "host": neighbour.host})
-            probe = partial(self._probe_neighbours_of, neighbour.rank)
+            notice = {"type": "died", "rank": neighbour.rank, "host": neighbour.host}
+            self.announce(notice)
+            probe = partial(self._probe_neighbours_of, neighbour.rank, notice)
             inquest = threading.Timer(_PROBE_DELAY_SECONDS, probe)
             inquest.name, inquest.daemon = "hetccl-inquest", True
             inquest.start()

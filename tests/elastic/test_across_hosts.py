@@ -1,5 +1,8 @@
 """Shrinking and growing between hosts, which are network namespaces."""
 
+import math
+import socket
+import struct
 import time
 from datetime import timedelta
 
@@ -17,9 +20,10 @@ from support.scenarios.regrouping import (
     keep_reducing,
     results_without,
 )
-from support.scenarios.resets import breaking_connections
+from support.scenarios.resets import break_connections, breaking_connections, own_lines
 
 from hetccl import elastic
+from hetccl.bootstrap import redial
 from hetccl.bootstrap.mender import Mender
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
 from hetccl.fault.tree import _Neighbour
@@ -60,6 +64,27 @@ def replaced_on_another_host(launch, hosts, folder):
 @pytest.mark.slow
 def test_the_stores_host_is_replaced_over_tcp(hosts, tmp_path):
     results_without({0}, replaced_on_another_host, layout("aabab"), hosts, tmp_path)
+
+
+def dies_with_resets(launch, hosts, folder):
+    """Rank 3 is on the other host, has no neighbour but rank 0, and can never prove its death."""
+    redial.REFUSAL_SECONDS = math.inf
+    hosts.init(launch, STORE)
+    dist.barrier()
+    meet(folder, "ready", launch, 4)
+    if launch.rank == 0:
+        # A process that dies with unread bytes resets its connections, and does not close them.
+        linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+        break_connections(own_lines(), lambda sock: sock.setsockopt(*linger))
+        die()
+    raised_by(PeerError, "rank 0 on .* died", keep_reducing)
+    elastic.shrink()
+    check_world([1, 2, 3], launch.rank)
+
+
+@pytest.mark.slow
+def test_a_rank_that_only_sees_a_reset_is_told_of_the_death(hosts, tmp_path):
+    results_without({0}, dies_with_resets, layout("abcd"), hosts, tmp_path)
 
 
 def replaced_among_resets(launch, hosts, folder):
