@@ -142,6 +142,8 @@ class DecodeSide:
         if path == "auto":
             path = choose_path(message["queue"], resources.reader.queued_tokens)
         incoming = _Incoming(peer, number, ids, lease, message["hit"] if path == "decode" else 0)
+        # This goes before the read, whose "missed" would otherwise be raised by `start_load`.
+        peer.send_message("started", number, path=path)
         if incoming.read_here:
             send, fail = partial(self._send, incoming), partial(self._on_read_error, incoming)
             incoming.read_job = ReadJob(
@@ -150,7 +152,6 @@ class DecodeSide:
             resources.reader.add(incoming.read_job)
         with self._changed:
             self._incoming[peer, number] = incoming
-        peer.send_message("started", number, path=path)
         if peer.lost:
             self._forget(incoming)
 

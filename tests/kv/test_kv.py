@@ -37,6 +37,7 @@ from hetccl.c10d.gathering import gather_json
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
 from hetccl.fault.health import Health
 from hetccl.fault.monitor import Monitor
+from hetccl.kv.reader import Reader
 
 EXAMPLES = CHECKOUT / "examples"
 
@@ -112,6 +113,18 @@ def with_separate_and_full_stores(rank, folder):
 
 def test_a_full_store_that_the_decode_rank_does_not_share(tmp_path):
     assert run(with_separate_and_full_stores, layout("ab"), tmp_path)[1] == [100, 100]
+
+
+def misses_at_once(rank, folder):
+    add = Reader.add
+    if rank:
+        # The reader finds the block missing while the thread that gave it the job stands still.
+        Reader.add = lambda *given: (add(*given), time.sleep(0.2))
+    return with_separate_and_full_stores(rank, folder)
+
+
+def test_a_decode_ranks_quick_miss_is_not_raised_by_start_load(tmp_path):
+    assert run(misses_at_once, layout("ab"), tmp_path)[1] == [100, 100]
 
 
 def many_at_once(rank, folder, turns):
