@@ -31,17 +31,13 @@ class BlockFolder:
     A block that cannot be read is counted, logged and raised as a CacheMiss.
     """
 
-    def __init__(self, folder: Path, layout: Layout, limit: int | None) -> None:
+    def __init__(self, folder: Path, layout: Layout, limit: int | str | None) -> None:
         self.folder, self.layout, self.files = folder, layout, Folder(folder, limit)
         self._layer_bytes = layout.block_tokens * layout._row_bytes
 
     def count(self, keys: Sequence[str]) -> int:
         """Returns how many of the keys have a file, up to the first key that has none."""
-        absent = (index for index, key in enumerate(keys) if not self.files.has(_name(key)))
-        count = next(absent, len(keys))
-        if keys and not count:
-            self.files.warn_if_gone()
-        return count
+        return self.files.count_found(keys, lambda key: self.files.has(_name(key)))
 
     def open(self, keys: Sequence[str]) -> list[Block]:
         """Marks the blocks as just used, and checks their headers. Pass the result to `close`."""
@@ -66,11 +62,7 @@ class BlockFolder:
                 _kept_open.discard(fd)
                 os.close(fd)
 
-    def read(self, blocks: Sequence[Block], layer: int, rows: Tensor) -> None:
-        """Reads one layer of every block into the start of `rows`."""
-        self.read_layers(blocks, layer, [rows])
-
-    def read_layers(self, blocks: Sequence[Block], first: int, targets: Sequence[Tensor]) -> None:
+    def read(self, blocks: Sequence[Block], first: int, targets: Sequence[Tensor]) -> None:
         """Reads a layer into each target. After a CacheMiss, the blocks before it are in place."""
         faults = blockfile.read_layers(blocks, self.layout, first, targets)
         misses = [self._miss(blocks[index].key, index, fault) for index, fault in faults.items()]

@@ -22,7 +22,8 @@ from .peer import Peer
 from .prefill_side import PrefillSide
 from .request import Request
 from .resources import Resources
-from .store import Store, size_of
+from .storage.folder import size_of
+from .store import Store
 
 _PATHS = "auto", "prefill", "decode"
 # Slot memory for each communicator's collectives. It is small, since the connector only sends and

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +16,12 @@ from torch import Tensor
 
 Tokens = Sequence[int] | Tensor
 Ids = NDArray[np.int64]
+# Not every device can index FP8, so elements move as integers of their size.
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def ids_of(tokens: Tokens | Ids) -> Ids:
@@ -26,6 +32,12 @@ def ids_of(tokens: Tokens | Ids) -> Ids:
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"tokens are {ids.dtype} {list(ids.shape)}; give one sequence of ids")
     return ids.astype("<i8")
+
+
+def chained_hashes(ids: Ids, size: int, digest: bytes, prefix: bytes = b"") -> Iterator[bytes]:
+    """Hashes each whole block of `size` tokens after the previous hash, beginning with `digest`."""
+    for end in range(size, len(ids) + 1, size):
+        yield (digest := hashlib.sha256(prefix + digest + ids[end - size : end].tobytes()).digest())
 
 
 @dataclass(frozen=True)
@@ -53,8 +65,7 @@ class Layout:
     @cached_property
     def fingerprint(self) -> str:
         """A SHA-256 hash of all five fields, in hex."""
-        dtype = str(self.dtype).removeprefix("torch.")
-        fields = self.model, self.layers, self.shape, dtype, self.block_tokens
+        fields = self.model, self.layers, self.shape, name_of(self.dtype), self.block_tokens
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
     @cached_property
@@ -63,11 +74,8 @@ class Layout:
 
     def _keys(self, ids: Ids) -> list[str]:
         """Returns a key for each whole block: a hash of the layout and all tokens up to its end."""
-        digest, keys = bytes.fromhex(self.fingerprint), []
-        for end in range(self.block_tokens, len(ids) + 1, self.block_tokens):
-            digest = hashlib.sha256(digest + ids[end - self.block_tokens : end].tobytes()).digest()
-            keys.append(digest.hex())
-        return keys
+        first = bytes.fromhex(self.fingerprint)
+        return [digest.hex() for digest in chained_hashes(ids, self.block_tokens, first)]
 
     def _check(self, what: str, kv: Tensor) -> None:
         if not kv.dim() or kv.shape[1:] != self.shape or kv.dtype != self.dtype:

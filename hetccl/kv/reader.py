@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from ..common.worker import Worker
 from .arena import Lease
 from .block_folder import BlockFolder
 from .blockfile import Block
@@ -38,61 +39,54 @@ class Reader:
 
     def __init__(self, block_folder: BlockFolder) -> None:
         self._block_folder, self._layout = block_folder, block_folder.layout
-        self._changed, self._is_closed = threading.Condition(), False
+        self._lock, self._worker = threading.RLock(), Worker("kv-reader")
         # Maps each job to the callback that releases its hold on the lease.
         self._queue: dict[ReadJob, Callable[[], None]] = {}
-        self._thread = threading.Thread(target=self._run, name="hetccl-kv-reader", daemon=True)
-        self._thread.start()
 
     @property
     def queued_tokens(self) -> int:
         """The reading that remains, in tokens. A partly read job counts in proportion."""
         layers = self._layout.layers
-        with self._changed:
+        with self._lock:
             pieces = sum(len(read_job.keys) * (layers - read_job.read) for read_job in self._queue)
         return pieces * self._layout.block_tokens // layers
 
     def add(self, read_job: ReadJob) -> None:
-        with self._changed:
+        with self._lock:
             self._queue[read_job] = read_job.lease.held_until(lambda: None)
-            self._changed.notify()
+        self._worker.submit(self._read_all)
 
     def want(self, read_job: ReadJob, layers: int) -> None:
         """Asks for the job's first `layers` layers, and delivers any that have been read."""
-        with self._changed:
+        with self._lock:
             read_job.wanted = layers
             self._deliver(read_job)
 
     def close(self, timeout: float) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
-        self._thread.join(timeout)
+        self._worker.close(timeout)
 
-    def _run(self) -> None:
+    def _read_all(self) -> None:
         while self._step():
             pass
 
     def _step(self) -> bool:
-        """Reads one layer. Returns False once the reader is closed and has no jobs left."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._is_closed)
+        """Reads one layer. Returns False if no job is left."""
+        with self._lock:
             for dropped in [each for each in self._queue if each.lease.is_closed]:
                 self._drop(dropped)
             if not self._queue:
-                return not self._is_closed
+                return False
             read_job = min(self._queue, key=lambda each: each.read >= each.wanted)
         try:
             read_job.blocks = read_job.blocks or self._block_folder.open(read_job.keys)
-            self._block_folder.read(
-                read_job.blocks, read_job.read, read_job.lease.layers[read_job.read]
-            )
+            rows = read_job.lease.layers[read_job.read]
+            self._block_folder.read(read_job.blocks, read_job.read, [rows])
         except Exception as error:
-            with self._changed:
+            with self._lock:
                 self._drop(read_job)
             read_job.fail(error)
             return True
-        with self._changed:
+        with self._lock:
             read_job.read += 1
             self._deliver(read_job)
             if read_job.read == self._layout.layers:

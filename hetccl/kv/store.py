@@ -14,7 +14,6 @@ from .block_folder import BlockFolder
 from .blockfile import Block
 from .errors import CacheMiss
 from .layout import Layout, Tokens, ids_of
-from .storage.folder import size_of as size_of
 
 
 class Store:
@@ -27,9 +26,7 @@ class Store:
         self, folder: str | os.PathLike[str], layout: Layout, limit: int | str | None = None
     ) -> None:
         self.folder, self.layout = parse_path(folder).absolute(), layout
-        self._block_folder = BlockFolder(
-            self.folder, layout, None if limit is None else size_of("limit", limit)
-        )
+        self._block_folder = BlockFolder(self.folder, layout, limit)
 
     def lookup(self, tokens: Tokens) -> int:
         """Returns how many of the first tokens have blocks. Blocks are verified only when read."""
@@ -46,7 +43,7 @@ class Store:
         while count and not blocks:
             try:
                 blocks = folder.open(keys[: count // layout.block_tokens])
-                folder.read_layers(blocks, 0, list(layers))
+                folder.read(blocks, 0, list(layers))
             except CacheMiss as miss:
                 count = miss.tokens
             except BaseException:

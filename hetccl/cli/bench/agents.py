@@ -80,10 +80,10 @@ class ThrottledBlockFolder(BlockFolder):
         super().__init__(folder, layout, None)
         self._seconds_a_piece = layout.block_tokens * layout._row_bytes / rate
 
-    def read(self, blocks: Sequence[Block], layer: int, rows: Tensor) -> None:
+    def read(self, blocks: Sequence[Block], first: int, targets: Sequence[Tensor]) -> None:
         start = time.monotonic()
-        super().read(blocks, layer, rows)
-        self._wait(start, len(blocks))
+        super().read(blocks, first, targets)
+        self._wait(start, len(blocks) * len(targets))
 
     def write(self, keys: Sequence[str], first: int, layers: Sequence[Tensor]) -> int:
         start = time.monotonic()

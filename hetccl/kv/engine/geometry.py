@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..layout import name_of
+
 # The dtypes that can be converted to each other, in the order of `Format` in items.cu.
 FORMATS = "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"
 Scale = float | Sequence[float]
@@ -174,10 +176,6 @@ def whole(name: str, given: Any) -> int:
         return operator.index(given)
     except TypeError:
         raise ValueError(f"{name} has {given!r}, which is not a whole number") from None
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def disagreement(one: Geometry, other: Geometry) -> str | None:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from ...device.memory import HostMemory, Place
 from ...device.views import tensor_at
+from ..layout import name_of
 from ..storage import BlockStore
 from .copiers import HostCopier
-from .geometry import FORMATS, Geometry, Plane, Share, name_of
+from .geometry import FORMATS, Geometry, Plane, Share
 from .plans import Plan, Wire, aligned, pairs_of
 
 # A chunk is as many stored blocks as fit in this, and at least one. While the store works on one

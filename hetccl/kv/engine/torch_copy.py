@@ -7,11 +7,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..layout import INTEGERS
 from .geometry import Plane
 from .plans import Pair, Plan
-
-# Not every device can index FP8, so elements move as integers of their size.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def copy_with_torch(
@@ -50,7 +48,7 @@ def copy_with_torch(
 
 def _view(tensor: Tensor, offset: int, plane: Plane, blocks: int, tokens: int) -> Tensor:
     """A plane that begins `offset` bytes after a tensor does, as integers."""
-    whole = tensor.view(_INTEGERS[itemsize := plane.itemsize])
+    whole = tensor.view(INTEGERS[itemsize := plane.itemsize])
     strides = [stride // itemsize for stride in plane.strides]
     start = int(whole.storage_offset()) + offset // itemsize
     return whole.as_strided((blocks, plane.heads, tokens, plane.width), strides, start)
@@ -63,4 +61,4 @@ def _converted(elements: Tensor, pair: Pair) -> Tensor:
     numbers = elements.view(source).float() * pair.factor
     if target != torch.float32:
         numbers = numbers.clamp(-torch.finfo(target).max, torch.finfo(target).max)
-    return numbers.to(target).view(_INTEGERS[target.itemsize])
+    return numbers.to(target).view(INTEGERS[target.itemsize])

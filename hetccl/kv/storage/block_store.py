@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ...common.settings import parse_path
-from ..layout import Tokens, ids_of
+from ..layout import Tokens, chained_hashes, ids_of, name_of
 from .block_io import os_error
-from .folder import Folder, size_of, used_at
+from .folder import Folder, used_at
 from .header import FORMAT
 from .keys import Key, digests_of, encode
 from .pages import Pages, Table, check_caches, checked_table
@@ -48,31 +48,23 @@ class BlockStore:
         self.block_tokens = _whole("block_tokens", block_tokens, 1)
         if not self.layers:
             raise ValueError("layers is empty; give a (heads, width, dtype) for each layer")
-        shapes = [(*each[:2], str(each.dtype).removeprefix("torch.")) for each in self.layers]
+        shapes = [(*each[:2], name_of(each.dtype)) for each in self.layers]
         identity = json.dumps([FORMAT, 2, model, shapes, self.block_tokens])
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
         self.folder = parse_path(folder).absolute()
-        self._files = Folder(self.folder, None if limit is None else size_of("limit", limit))
+        self._files = Folder(self.folder, limit)
         self._parts = Parts(self.layers, self.block_tokens)
         self._file_of = lru_cache(256)(partial(PartFile, self.fingerprint, self._parts))
 
     def keys_of(self, tokens: Tokens, salt: Key = None) -> list[bytes]:
         """Returns a key for each whole block: a hash of `salt` and all tokens up to its end."""
-        ids, size, keys = ids_of(tokens), self.block_tokens, []
-        key = hashlib.sha256(b"\0" + encode(salt)).digest()
-        for end in range(size, len(ids) + 1, size):
-            keys.append(key := hashlib.sha256(b"\1" + key + ids[end - size : end].data).digest())
-        return keys
+        first = hashlib.sha256(b"\0" + encode(salt)).digest()
+        return list(chained_hashes(ids_of(tokens), self.block_tokens, first, b"\1"))
 
     def lookup(self, keys: Sequence[Key]) -> int:
         """Returns how many of the first keys have a whole block. Only `load` verifies blocks."""
-        digests = digests_of(self.fingerprint, keys)
-        for index, digest in enumerate(digests):
-            if self._find(digest, self._parts.whole) is None:
-                if not index:
-                    self._files.warn_if_gone()
-                return index
-        return len(digests)
+        digests, whole = digests_of(self.fingerprint, keys), self._parts.whole
+        return self._files.count_found(digests, lambda each: self._find(each, whole) is not None)
 
     def load(
         self,

@@ -52,7 +52,8 @@ def used_at(now: int, index: int) -> int:
 class Folder:
     """The files of a store, by their names within its folder."""
 
-    def __init__(self, path: Path, limit: int | None) -> None:
+    def __init__(self, path: Path, limit: int | str | None) -> None:
+        self._limit = None if limit is None else size_of("limit", limit)
         try:
             # Parent folders are not made, since that would hide a volume that is not mounted.
             path.mkdir(exist_ok=True)
@@ -61,8 +62,8 @@ class Folder:
                 f"cannot make the KV store {path}: {error.strerror}; name a folder, or a "
                 "new one inside a folder that exists"
             ) from None
-        self.path, self._limit, self._journal = str(path), limit, Journal(str(path))
-        self._evictor = Evictor(self.path, self._journal, limit)
+        self.path, self._journal = str(path), Journal(str(path))
+        self._evictor = Evictor(self.path, self._journal, self._limit)
         self._counts: Counter[str] = Counter()
         self._counting = threading.Lock()
         # A store may be read-only. If it is not, the first save meets the same error and warns.
@@ -84,9 +85,12 @@ class Folder:
             return self.has(name)
         return True
 
-    def warn_if_gone(self) -> None:
-        if not os.path.isdir(self.path):
+    def count_found(self, keys: Sequence[str], is_found: Callable[[str], bool]) -> int:
+        """Counts a prompt's blocks up to the first that is not found."""
+        count = next((index for index, key in enumerate(keys) if not is_found(key)), len(keys))
+        if keys and not count and not os.path.isdir(self.path):
             warn_once(f"the KV store {self.path} has gone, so every prompt is computed in full")
+        return count
 
     def save(
         self, names: dict[int, str], now: int, file_bytes: int, block_bytes: int, write: Write

@@ -9,12 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..layout import INTEGERS
 from .block_io import Memory
 from .parts import LayerShape, Part
 
 Table = Sequence[int] | NDArray[np.integer] | Tensor
-# Indexing moves integers of every size, but not every kind of FP8.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Pages:
@@ -78,7 +77,7 @@ class Pages:
 
 
 def _bits(cache: Tensor) -> Tensor:
-    return cache.detach().view(_INTEGERS.get(cache.element_size(), cache.dtype))
+    return cache.detach().view(INTEGERS.get(cache.element_size(), cache.dtype))
 
 
 def check_caches(caches: Sequence[Tensor], layers: Sequence[LayerShape], part: Part) -> None:
