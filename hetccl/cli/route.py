@@ -69,7 +69,9 @@ def _url(text: str) -> str:
     """A server's address. OpenAI's clients add /v1 to it, so that is accepted too."""
     try:
         parts = urlsplit(text)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+        # Paths are added to the URL, and /health shows it to any client.
+        is_plain = not any(mark in text for mark in "@?#")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
             return text.rstrip("/").removesuffix("/v1")
     except ValueError:
         pass

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
 from ..common.constants import NAME
@@ -46,6 +47,11 @@ class HetcclConnector(KVConnectorBase_V1):  # type: ignore[misc]
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
         return False
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Peers on the same host map the cache, which vLLM's extensible cache would not allow."""
+        return KVCacheAccess.LEGACY_IPC
 
     # The scheduler's hooks.
 

@@ -28,18 +28,26 @@ class Server:
     url: str
     # None while the server is down.
     description: Description | None = None
+    # When its engine last gave a token, and whether it has answered with an error since a probe.
     heard_at: float = -math.inf
+    is_suspect: bool = False
     tokens: int = 0
     requests: int = 0
     read_queue: int = 0
     # The calls that are waiting for the server, which are cancelled if it falls silent.
     calls: set[asyncio.Task[object]] = field(default_factory=set)
 
-    def engine(self, length: int) -> scheduler.Engine:
-        # A length is only an estimate, so an idle server is offered any request.
-        room = self.description.room if self.description else 0
-        free = room - self.tokens if self.requests else max(room, length)
+    def engine(self) -> scheduler.Engine:
+        free = max(0, self.room - self.tokens)
         return scheduler.Engine(self.tokens, self.requests, self.read_queue, free)
+
+    @property
+    def room(self) -> int:
+        return self.description.room if self.description else 0
+
+    @property
+    def has_store(self) -> bool:
+        return bool(self.description and self.description.has_store)
 
 
 class Fleet:
@@ -77,7 +85,11 @@ class Fleet:
             while True:
                 if not (up := _usable(self.decode, failed)):
                     raise NoServerError
-                if placed := scheduler.place_decode([length], [s.engine(length) for s in up]):
+                if length > max(server.room for server in up):
+                    # A request that can never fit must not hold up those behind it. The server will
+                    # refuse it, unless its length was overestimated.
+                    length = 0
+                if placed := scheduler.place_decode([length], [server.engine() for server in up]):
                     break
                 await self._changed.wait()
         async with self._load(up[placed[0]], length) as server:
@@ -91,7 +103,7 @@ class Fleet:
         placed: list[int] = []
         async with self._prefill_queue:
             while up := _usable(self.prefill, failed):
-                engines = [server.engine(length) for server in up]
+                engines = [server.engine() for server in up]
                 if placed := scheduler.place_prefill([length], engines, **self._limits):
                     break
                 await self._changed.wait()
@@ -102,7 +114,7 @@ class Fleet:
             path = self._path
             if path == "auto":
                 path = scheduler.choose_path(server.read_queue, decoder.read_queue)
-            can_read = decoder.description and decoder.description.has_store
+            can_read = decoder.has_store and server.has_store
             reader = decoder if path == "decode" and can_read else server
             # The router cannot see how much is stored. In a long chat nearly all of a prompt is.
             reader.read_queue += length

@@ -11,11 +11,16 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
+from .identity import adapter_identity
+
 
 class Keys:
     """The keys of one request's blocks in the store, under one version of the weights."""
 
     def __init__(self, request: Any, version: str) -> None:
+        if adapter := request.lora_request:
+            # vLLM knows an adapter by its name and path, which may later hold other weights.
+            version += adapter_identity(adapter.lora_path, adapter.lora_int_id)
         self._request, self._root = request, hashlib.sha256(version.encode()).digest()
         self._keys: list[bytes] = []
 

@@ -12,16 +12,17 @@ import aiohttp
 from aiohttp import web
 
 from ..common.log import log, warn_once
+from .bodies import can_use_offer, length_of
 from .fleet import Fleet, NoServerError, Server, now
 from .params import Description, Params
 
 T = TypeVar("T")
 
-# The router has no tokenizer, so it estimates the length of a text.
-_BYTES_PER_TOKEN = 4
 _LONGEST_BODY = 256 << 20
 _RETRY_SECONDS = 0.5
-_PASSED_HEADERS = ("Authorization", "X-Request-Id")
+_PASSED_HEADERS = (
+    "Authorization", "X-Request-Id", "X-Session-ID", "X-Vllm-Priority", "traceparent", "tracestate",
+)  # fmt: skip
 # A prefill server computes the prompt, and one token that nobody reads.
 _FOR_PREFILL = {"max_tokens": 1, "stream": False, "n": 1}
 _NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options")
@@ -58,23 +59,30 @@ class Router:
     async def _watch(self, server: Server) -> None:
         """Asks a quiet server for one token. vLLM's /health would not notice a frozen engine."""
         while True:
-            if not server.description or now() - server.heard_at > self._patience / 4:
-                asked_at = now()
+            is_quiet = now() - server.heard_at > self._patience / 4
+            if is_quiet or server.is_suspect or not server.description:
+                asked_at, server.is_suspect = now(), False
                 try:
                     description = await asyncio.wait_for(self._probe(server), self._patience)
                     self._fleet.mark_up(server, description)
                 except asyncio.TimeoutError:
                     # A busy server may keep the probe in its queue while it answers others.
                     if server.heard_at < asked_at:
-                        self._fleet.mark_down(server, f"it was silent for {self._patience:g} s")
-                        for call in server.calls:
-                            call.cancel()
+                        self._give_up(server)
                 except aiohttp.ClientError as error:
                     self._fleet.mark_down(server, str(error))
+                    # A host that has lost its power or its network closes no connection.
+                    if now() - server.heard_at > self._patience:
+                        self._give_up(server)
                 except ValueError as error:
                     warn_once(f"{server.url} cannot be used: {error}")
                     self._fleet.mark_down(server, str(error))
             await asyncio.sleep(_RETRY_SECONDS)
+
+    def _give_up(self, server: Server) -> None:
+        self._fleet.mark_down(server, f"it was silent for {self._patience:g} s")
+        for call in server.calls:
+            call.cancel()
 
     async def _probe(self, server: Server) -> Description:
         key = os.environ.get("VLLM_API_KEY")
@@ -121,7 +129,7 @@ class Router:
         body.pop("kv_transfer_params", None)
         if isinstance(body.get("vllm_xargs"), dict):
             body["vllm_xargs"].pop("kv_transfer_params", None)
-        length, failed, why = _length(body), list[Server](), "no decode server is up"
+        length, failed, why = length_of(body), list[Server](), "no decode server is up"
         while True:
             try:
                 async with self._fleet.decoder(length, failed) as decoder:
@@ -138,8 +146,8 @@ class Router:
         self, request: web.Request, body: dict[str, Any], length: int, decoder: Server
     ) -> tuple[dict[str, Any], dict[str, str]]:
         """Returns what to add to the decoder's request, and the headers that say who prefilled."""
-        if _is_batch(body) or body.get("use_beam_search"):
-            return {}, {}  # A reply can name the KV of only one sequence.
+        if not can_use_offer(body):
+            return {}, {}
         failed: list[Server] = []
         while True:
             async with self._fleet.prefiller(length, decoder, failed) as chosen:
@@ -167,7 +175,11 @@ class Router:
         short = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
         short["kv_transfer_params"] = Params(do_remote_decode=True, read_via=via).model_dump()
         async with await self._send(request, server, short | _FOR_PREFILL) as reply:
-            return _params_in(await self._await(server, reply.json())) if reply.ok else None
+            if not reply.ok:
+                return None
+            answer = await self._await(server, reply.json())
+        server.heard_at = now()
+        return _params_in(answer)
 
     async def _relay(
         self, request: web.Request, server: Server, body: Any, headers: Mapping[str, str]
@@ -180,6 +192,9 @@ class Router:
             try:
                 await response.prepare(request)
                 while data:
+                    # Headers, refusals and the list of models come even while the engine is frozen.
+                    if reply.ok and body is not None:
+                        server.heard_at = now()
                     await response.write(data)
                     data = await self._await(server, reply.content.readany())
             except (_ServerFailedError, ConnectionError):
@@ -192,13 +207,16 @@ class Router:
         headers = {
             name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers
         }
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            # The failure to send it would be taken for the server's.
+            raise web.HTTPBadRequest(text=f"the headers {', '.join(headers)} must be plain ASCII")
         url = server.url + request.path
         call = self._session.request(request.method, url, json=body, headers=headers)
         reply = await self._await(server, call)
         if reply.status >= 500 and reply.status != 501:
             reply.close()
             # The fault may lie with the request, so the watcher decides whether the server is down.
-            server.heard_at -= self._patience
+            server.is_suspect = True
             log.warning("hetccl: %s answered %s %s", server.url, reply.status, reply.reason)
             raise _ServerFailedError(f"{reply.status} {reply.reason}")
         return reply
@@ -219,24 +237,11 @@ class Router:
         except (aiohttp.ClientError, ValueError) as error:
             self._fleet.mark_down(server, str(error))
             raise _ServerFailedError(type(error).__name__) from error
-        server.heard_at = now()
         return result
 
 
 def _params_in(reply: Any) -> Any:
     return reply.get("kv_transfer_params") if isinstance(reply, dict) else None
-
-
-def _is_batch(body: dict[str, Any]) -> bool:
-    prompt = body.get("prompt")
-    return isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-
-
-def _length(body: dict[str, Any]) -> int:
-    prompt = body.get("prompt") or body.get("messages")
-    if isinstance(prompt, list) and isinstance(prompt[0] if prompt else None, int):
-        return len(prompt)
-    return len(json.dumps(prompt)) // _BYTES_PER_TOKEN + 1
 
 
 def _error(status: int, message: str) -> web.Response:

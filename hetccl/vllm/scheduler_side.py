@@ -23,6 +23,8 @@ from .params import Description, Offered, Params
 
 # How many offers a server remembers having taken. A request for several samples repeats its offer.
 _REMEMBERED = 4096
+# A client chooses its request's id, and an endpoint refuses a long name. Only logs show this much.
+_NAME_LENGTH = 100
 
 
 @dataclass
@@ -58,7 +60,7 @@ class SchedulerSide:
         self, config: Any, options: Options, manager: Any, workers: Sequence[Introduction]
     ) -> None:
         if len({worker.model for worker in workers}) > 1:
-            raise ValueError("the workers have different checkpoints; give all hosts the same one")
+            raise ValueError("the workers have different models; give all hosts the same one")
         self._role, self._options, self._manager = config.kv_transfer_config, options, manager
         self._workers = [worker.address for worker in workers]
         store = workers[0].open_store(options)
@@ -149,7 +151,7 @@ class SchedulerSide:
             size = self._options.store_block_tokens
             keys = state.keys.of_blocks(tokens.stop + -tokens.stop % size, size)
             via = state.params.read_via
-            self._step.reads[name] = kv.Load(name, table, tokens, keys=keys, via=via)
+            self._step.reads[name] = kv.Load(name[:_NAME_LENGTH], table, tokens, keys=keys, via=via)
         self._release(state)
 
     def _release(self, state: _Request) -> None:
@@ -178,7 +180,7 @@ class SchedulerSide:
         if tokens := range(state.saved // size * size, state.computed // size * size):
             name, keys = state.request.request_id, state.keys.of_blocks(tokens.stop, size)
             table, blocks = self._blocks(name, tokens)
-            self._start(kv.Save(name, table, tokens, keys=keys), blocks)
+            self._start(kv.Save(name[:_NAME_LENGTH], table, tokens, keys=keys), blocks)
             state.saved = tokens.stop
 
     def finish(self, request: Any) -> dict[str, Any] | None:

@@ -24,9 +24,7 @@ class WorkerSide:
     ) -> None:
         pages, tp, pp = Pages(config, cache_config), get_tp_group(), get_pp_group()
         first_layer, layers = pages.views(caches)
-        if config.load_config.load_format == "dummy" and not options.model:
-            raise ValueError('with dummy weights, give "model" in kv_connector_extra_config')
-        model = options.model or identity_of(config.model_config)
+        model = identity_of(config, options.model)
         self.introduction = Introduction("", model, pages.stored_layers())
         self.store = self.introduction.open_store(options)
         self.endpoint = kv.Endpoint(

@@ -13,7 +13,8 @@ from support.harness import layout, run
 
 from hetccl.cli.main import main
 from hetccl.vllm import buckets
-from hetccl.vllm.identity import identity_of
+from hetccl.vllm.bodies import can_use_offer, length_of
+from hetccl.vllm.identity import adapter_identity, identity_of
 from hetccl.vllm.lookups import Lookups
 from hetccl.vllm.options import Options
 
@@ -71,19 +72,90 @@ def test_a_bucket_is_under_way_while_the_last_is_packed_or_loaded():
             buckets.send(*arguments, ((name, torch.zeros(64)) for name in wrong))
 
 
-def test_a_model_is_known_by_its_contents_and_not_by_its_path(tmp_path):
-    def identity(folder, last=0.0, config="{}", overrides=None):
-        (folder := tmp_path / folder).mkdir(exist_ok=True)
-        (folder / "config.json").write_text(config)
-        tensors = {"a": torch.ones(5000), "b": torch.full([3], last), "c": torch.ones(5000)}
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        return identity_of(SimpleNamespace(model=folder, hf_overrides=overrides, quantization=None))
+def checkpoint(folder, last=0.0, config="{}", config_name="config.json"):
+    folder.mkdir(exist_ok=True)
+    (folder / config_name).write_text(config)
+    tensors = {"a": torch.ones(5000), "b": torch.full([3], last), "c": torch.ones(5000)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
 
-    assert identity("here") == identity("there")
-    changes = [{}, {"last": 1.0}, {"config": "{ }"}, {"overrides": {"rope_theta": 1}}]
-    assert len({identity("here", **change) for change in changes}) == len(changes)
+
+class Settings(SimpleNamespace):
+    """A part of vLLM's configuration, in which any field that is not given is None."""
+
+    def __getattr__(self, name):
+        return None
+
+
+def identity(folder, name=None, caching=True, lora=None, **model):
+    config = Settings(
+        model_config=Settings(model=str(folder), **model),
+        load_config=Settings(),
+        cache_config=Settings(enable_prefix_caching=caching),
+        lora_config=lora,
+    )
+    return identity_of(config, name)
+
+
+def test_a_model_is_known_by_its_contents_and_not_by_its_path(tmp_path):
+    assert identity(checkpoint(tmp_path / "here")) == identity(checkpoint(tmp_path / "there"))
+    changes = [{}, {"last": 1.0}, {"config": "{ }"}]
+    assert len({identity(checkpoint(tmp_path / "here", **each)) for each in changes}) == 3
     with pytest.raises(ValueError, match="give it a name of its own"):
-        identity_of(SimpleNamespace(model=tmp_path))
+        identity(tmp_path)
+
+
+@pytest.mark.parametrize("name", [None, "named"])
+def test_settings_that_change_the_kv_change_the_identity(tmp_path, name):
+    folder, long_rope = checkpoint(tmp_path), Settings(rope_parameters={"rope_type": "longrope"})
+    changes = [
+        {},
+        {"hf_overrides": {"rope_theta": 1}},
+        {"quantization_config": {"linear": "fp8"}},
+        {"lora": Settings(target_modules=["q_proj"])},
+        *({"hf_text_config": long_rope, "max_model_len": length} for length in (4096, 8192)),
+        *({"multimodal_config": Settings(mm_processor_kwargs={"size": n})} for n in (1, 2)),
+    ]
+    assert len({identity(folder, name, **change) for change in changes}) == len(changes)
+    assert identity(folder, name, max_model_len=8192, lora=Settings()) == identity(folder, name)
+
+
+def test_images_that_vllm_would_only_number_are_refused(tmp_path):
+    identity(tmp_path, "named", False, multimodal_config=Settings(mm_processor_cache_gb=4))
+    with pytest.raises(ValueError, match="one would get another's KV"):
+        identity(tmp_path, "named", False, multimodal_config=Settings(mm_processor_cache_gb=0))
+
+
+def test_an_adapter_that_is_trained_again_at_one_path_has_another_identity(tmp_path):
+    def loaded(number, last):
+        return adapter_identity(checkpoint(tmp_path, last, "{}", "adapter_config.json"), number)
+
+    assert loaded(1, 0.0) == loaded(2, 0.0) != loaded(3, 1.0)
+    (tmp_path / "model.safetensors").write_bytes(b"\xff" * 9)
+    for path in (str(tmp_path), str(tmp_path / "absent")):
+        assert adapter_identity(path, 4) == adapter_identity(path, 4) != adapter_identity(path, 5)
+
+
+def test_a_length_counts_text_by_its_bytes_and_an_image_as_one_image():
+    image = {"image_url": {"url": "data:image/png;base64," + "A" * 1_000_000}}
+    for part in (image, image | {"type": "image_url"}):
+        assert length_of({"messages": [{"content": [part, {"text": "\u597d" * 40}]}]}) == 1030
+    assert length_of({"prompt": [[1, 2, 3], [4]]}) == 4
+    assert length_of({"prompt": "\ud800" * 8, "tools": [{"name": "four"}]}) == 3
+
+
+def test_only_a_request_that_can_use_an_offer_is_prefilled():
+    for body in ({"prompt": [1, 2]}, {"prompt": ["a"], "logprobs": 0}, {"prompt_embeds": "AA"}):
+        assert can_use_offer(body)
+    for body in (
+        {"prompt": ["a", "b"]},
+        {"prompt_embeds": ["AA", "BB"]},
+        {"prompt": "a", "prompt_embeds": "AA"},
+        {"prompt": "a", "echo": True, "logprobs": 0},
+        {"messages": [], "prompt_logprobs": 0},
+        {"prompt": "a", "use_beam_search": True},
+    ):
+        assert not can_use_offer(body)
 
 
 def test_a_store_that_hangs_holds_up_no_step_and_then_no_request(monkeypatch):
@@ -104,7 +176,9 @@ def test_a_bad_option_is_named(given):
         Options.of(given)
 
 
-@pytest.mark.parametrize("url", ["host:8000", "http://", "http://host:port", "ftp://host"])
+@pytest.mark.parametrize(
+    "url", ["host:8000", "http://", "http://host:port", "ftp://host", "http://me:word@host"]
+)
 def test_the_router_refuses_a_bad_url(url, capsys):
     with pytest.raises(SystemExit):
         main(["route", "--prefill", url, "--decode", "http://127.0.0.1:1"])

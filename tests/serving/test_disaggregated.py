@@ -229,6 +229,13 @@ def test_a_request_with_bad_params_is_computed(cluster, single, change):
     decoder.ask(prompt, 2, kv_transfer_params=bad).check(single.ask(prompt, 2))
 
 
+def test_a_long_request_id_is_saved_and_loaded_like_any_other(cluster):
+    prompt = token_ids("long id", BLOCK + 1)
+    for cached in (0, BLOCK):
+        assert cluster.prefill.ask(prompt, 1, request_id="x" * 2000).cached == cached
+        cluster.prefill.forget()
+
+
 def test_the_router_passes_on_streams_samples_batches_and_refusals(cluster, single, tmp_path):
     prompt = token_ids("stream", 20)
     body = {"prompt": prompt, "max_tokens": 4, "temperature": 0}

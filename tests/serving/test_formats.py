@@ -74,12 +74,16 @@ def keys_of_adapters_and_images():
     def image(name):
         return {"mm_features": [Fields(identifier=name, mm_position=Fields(offset=5, length=2))]}
 
+    def adapter(path, number):
+        return {"lora_request": Fields(lora_name="a", lora_path=path, lora_int_id=number)}
+
     unlike = [
         hashes(),
         hashes("updated"),
         hashes(all_token_ids=[99, *range(1, 13)]),
         *(hashes(cache_salt=salt) for salt in ("a", "\ud800")),
-        *(hashes(lora_request=Fields(lora_name="a", lora_path=path)) for path in "xy"),
+        # The last is another load at the same path, which has no files to show that it is the same.
+        *(hashes(**adapter(*load)) for load in [("x", 1), ("y", 1), ("y", 2)]),
         *(hashes(prompt_embeds=torch.full([13, 2], value)) for value in (1.0, 2.0)),
     ]
     assert hashes() == unlike[0] and len({key for keys in unlike for key in keys}) == 4 * len(
@@ -90,6 +94,20 @@ def keys_of_adapters_and_images():
     assert same == [True, False, False, False]
 
 
-@pytest.mark.parametrize("check", [pages_of_gpus, keys_of_adapters_and_images])
+def allocation_of_the_cache():
+    """On GPUs vLLM's default is a cache that cannot be mapped, unless the connector objects."""
+    from vllm.config.kv_transfer import KVCacheAccess, KVTransferConfig
+
+    config = KVTransferConfig(
+        kv_connector="HetcclConnector",
+        kv_connector_module_path="hetccl.vllm.connector",
+        kv_role="kv_both",
+    )
+    assert KVCacheAccess.LEGACY_IPC in config.kv_cache_access()
+
+
+@pytest.mark.parametrize(
+    "check", [pages_of_gpus, keys_of_adapters_and_images, allocation_of_the_cache]
+)
 def test_in_a_worker(single, check):
     assert single.each_worker("run_function", f"{__name__}:{check.__name__}") == [None]

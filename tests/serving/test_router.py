@@ -23,18 +23,27 @@ class Imitation:
         self.gate.set()
         self.app = web.Application()
         self.app.router.add_post("/v1/completions", self.complete)
+        self.app.router.add_get("/v1/models", self.models)
+
+    async def models(self, request):
+        return web.json_response({"data": []})
 
     async def complete(self, request):
         body = await request.json()
         params = body.get("kv_transfer_params", {})
         if params.get("describe"):
             self.probes += 1
+            if self.fault == "unreachable":
+                request.transport.close()
             if self.fault == "frozen":
                 await self.gate.wait()
             flags = dict.fromkeys(["has_store", "is_producer", "is_consumer"], True)
             description = {"workers": [self.name], "room": self.room, **flags}
             return web.json_response({"kv_transfer_params": description})
         self.requests.append(body)
+        self.headers = request.headers
+        if body.get("temperature") == -1:
+            raise web.HTTPBadRequest
         await self.gate.wait()
         if self.fault == "error":
             raise web.HTTPInternalServerError
@@ -120,7 +129,7 @@ async def test_reads_are_spread_over_all_the_servers(client, fleet, prefill, *de
 async def test_requests_wait_in_order_for_room(client, fleet, prefill, decoder):
     decoder.gate.clear()
     asked = []
-    for waiting, tokens in enumerate([20, 40, 1]):
+    for waiting, tokens in enumerate([20, 24, 1]):
         asked.append(ask(client, tokens))
         # The second waits for room, and the third behind it, although it would fit.
         queue = fleet._decode_queue
@@ -128,7 +137,7 @@ async def test_requests_wait_in_order_for_room(client, fleet, prefill, decoder):
     assert len(decoder.requests) == 1
     decoder.gate.set()
     await asyncio.gather(*asked)
-    assert [len(body["prompt"]) for body in decoder.requests] == [20, 40, 1]
+    assert [len(body["prompt"]) for body in decoder.requests] == [20, 24, 1]
 
 
 @routed(prefill=2, decode=1, most_tokens=5)
@@ -158,6 +167,57 @@ async def test_a_silent_servers_requests_are_moved_and_it_is_used_again(client, 
     a.gate.set()
     await until(lambda: fleet.decode[0].description)
     assert (await ask(client))[1]["by"] == a.name
+
+
+@routed(decode=1, room=25)
+async def test_a_request_that_can_never_fit_holds_up_no_other(client, fleet, prefill, decoder):
+    decoder.gate.clear()
+    asked = []
+    for tokens in (20, 26, 5):
+        asked.append(ask(client, tokens))
+        await until(lambda: len(decoder.requests) == len(asked))
+    decoder.gate.set()
+    await asyncio.gather(*asked)
+
+
+@routed()
+async def test_the_requests_of_a_host_that_has_vanished_are_moved(client, fleet, p, a, b):
+    """New connections fail at once, but nothing closes the old ones."""
+    a.gate.clear()
+    asked = ask(client)
+    await until(lambda: a.requests)
+    a.fault = "unreachable"
+    skip_ahead(PATIENCE * 2)
+    await until(asked.done)
+    assert (await asked)[1]["by"] == b.name
+    a.gate.set()
+
+
+@routed(decode=1)
+async def test_only_tokens_show_that_an_engine_runs(client, fleet, *servers):
+    def heard():
+        return [server.heard_at for server in fleet.prefill + fleet.decode]
+
+    before = heard()
+    assert (await client.get("/v1/models")).status == 200
+    assert (await client.post("/v1/completions", json={"temperature": -1})).status == 400
+    assert heard() == before
+    await ask(client)
+    assert all(new > old for new, old in zip(heard(), before, strict=True))
+
+
+@routed(decode=1)
+async def test_headers_are_passed_on_and_a_bad_one_harms_no_server(client, fleet, *servers):
+    passed = {"Authorization": "Bearer key", "X-Vllm-Priority": "3", "traceparent": "00-1-2-01"}
+    await client.post("/v1/completions", json={}, headers=passed | {"Cookie": "a=b"})
+    for server in servers:
+        assert {name: server.headers[name] for name in passed} == passed
+        assert "Cookie" not in server.headers
+    reader, writer = await asyncio.open_connection(client.host, client.port)
+    writer.write(b"GET /v1/models HTTP/1.1\r\nHost: a\r\nX-Request-Id: \xff\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    writer.close()
+    assert all(server.description for server in fleet.prefill + fleet.decode)
 
 
 @routed()
