@@ -8,7 +8,6 @@ import torch
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from ..common.constants import NAME
 from ..common.log import warn_once
 from .messages import Introduction, Report, Step
 from .options import Options
@@ -32,12 +31,7 @@ class HetcclConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = Options.of(self._kv_transfer_config.kv_connector_extra_config)
-        updates = vllm_config.weight_transfer_config
-        if self._options.store and updates is not None and updates.backend != NAME:
-            raise ValueError(
-                f"updates by the weight-transfer backend {updates.backend!r} would leave stale KV "
-                f"in the store; choose the backend {NAME!r}, or give no store"
-            )
+        self._options.check_store(vllm_config)
         fails = self._kv_transfer_config.kv_load_failure_policy != "recompute"
         if fails and role == KVConnectorRole.SCHEDULER:
             warn_once(

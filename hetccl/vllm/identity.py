@@ -43,11 +43,6 @@ def identity_of(config: Any, name: str | None = None) -> str:
         # vLLM chooses LongRoPE's factors, for every position, by the longest length that it serves.
         settings.append(model.max_model_len)
     if media := model.multimodal_config:
-        if not (media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching):
-            raise ValueError(
-                "with --no-enable-prefix-caching and --mm-processor-cache-gb 0, vLLM does not "
-                "hash images, so one would get another's KV; leave out either flag"
-            )
         settings += [getattr(media, field) for field in _MEDIA_SETTINGS]
     return hashlib.sha256(ascii((checkpoint, settings)).encode()).hexdigest()
 

@@ -87,12 +87,9 @@ class Settings(SimpleNamespace):
         return None
 
 
-def identity(folder, name=None, caching=True, lora=None, **model):
+def identity(folder, name=None, lora=None, **model):
     config = Settings(
-        model_config=Settings(model=str(folder), **model),
-        load_config=Settings(),
-        cache_config=Settings(enable_prefix_caching=caching),
-        lora_config=lora,
+        model_config=Settings(model=str(folder), **model), load_config=Settings(), lora_config=lora
     )
     return identity_of(config, name)
 
@@ -120,10 +117,26 @@ def test_settings_that_change_the_kv_change_the_identity(tmp_path, name):
     assert identity(folder, name, max_model_len=8192, lora=Settings()) == identity(folder, name)
 
 
-def test_images_that_vllm_would_only_number_are_refused(tmp_path):
-    identity(tmp_path, "named", False, multimodal_config=Settings(mm_processor_cache_gb=4))
-    with pytest.raises(ValueError, match="one would get another's KV"):
-        identity(tmp_path, "named", False, multimodal_config=Settings(mm_processor_cache_gb=0))
+def test_a_store_is_refused_where_its_kv_could_be_wrong():
+    def check(store="folder", caching=False, chunks=True, media_cache=4, backend="hetccl"):
+        config = Settings(
+            cache_config=Settings(enable_prefix_caching=caching),
+            scheduler_config=Settings(enable_chunked_prefill=chunks),
+            model_config=Settings(multimodal_config=Settings(mm_processor_cache_gb=media_cache)),
+            weight_transfer_config=Settings(backend=backend),
+        )
+        Options(store=store).check_store(config)
+
+    check()
+    check(caching=True, chunks=False, media_cache=0)
+    for change, words in [
+        ({"backend": "nccl"}, "stale KV"),
+        ({"chunks": False}, "each prompt whole"),
+        ({"media_cache": 0}, "does not hash images"),
+    ]:
+        check(store=None, **change)
+        with pytest.raises(ValueError, match=words):
+            check(**change)
 
 
 def test_an_adapter_that_is_trained_again_at_one_path_has_another_identity(tmp_path):
