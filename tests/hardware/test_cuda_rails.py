@@ -14,7 +14,7 @@ def synchronize_with_the_gil():
     assert ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize() == 0
 
 
-def test_slots_in_device_memory_go_over_tcp(tmp_path):
+def test_slots_on_the_card_go_over_tcp(tmp_path):
     """The GPU has one hardware queue, and its rank holds the GIL while it waits for that."""
     ranks = on_devices(layout("ab", ib_route="dma-buf"), "cuda:0", "cpu")
     ranks = with_nics(each_with(ranks, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}), tmp_path)
