@@ -11,7 +11,6 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -139,11 +138,6 @@ class Connection:
 
     def close(self) -> None:
         self.socket.close()
-
-    def hang_up(self) -> None:
-        """Ends the connection, and any other thread's read of it. `close` must still follow."""
-        with suppress(OSError):
-            self.plain_socket.shutdown(socket.SHUT_RDWR)
 
     @property
     def plain_socket(self) -> PlainSocket:

@@ -200,8 +200,5 @@ class HealingConnection(Connection):
         """Lets `carrier` use the sockets itself. The connection must have carried no message."""
         self.socket.hand_over(carrier)
 
-    def hang_up(self) -> None:
-        self.close()
-
     def write(self, data: bytes, gives_up: Callable[[], object]) -> None:
         self.socket.sendall(data)

@@ -48,25 +48,20 @@ class OwnGroups:
             self._timeout = (
                 timeout.total_seconds() if timeout else parent.communicator.health.timeout
             )
-            self._job = parent.job
+            self.job = parent.job
             parent.dependents.append(self)
         else:
             store = store_of_group(parent)
             self.ranks = dist.get_process_group_ranks(parent)
             self._timeout = (timeout or _DEFAULT_TIMEOUT).total_seconds()
             rank = self.ranks[parent.rank()]
-            self._job = Job(store, self.ranks, rank, self._timeout, None, one_launch=False)
+            self.job = Job(store, self.ranks, rank, self._timeout, None, one_launch=False)
 
-    def make(self, members: Sequence[int], nbytes: int, is_bulk: bool = False) -> Communicator:
-        """Makes a communicator whose slots take at most `nbytes`.
-
-        `members` are ranks within the parent. With `is_bulk`, its traffic yields to other traffic.
-        """
+    def make(self, members: Sequence[int], nbytes: int) -> Communicator:
+        """Makes a communicator of the parent's ranks `members`, with at most `nbytes` of slots."""
         world = [self.ranks[member] for member in members]
         budget = Budget(Bytes(nbytes, nbytes), for_one_group=True)
-        self._communicators.append(
-            self._job.make_group(world, self._timeout, None, budget, is_bulk)
-        )
+        self._communicators.append(self.job.make_group(world, self._timeout, None, budget))
         return self._communicators[-1]
 
     def fail(self, what_happened: str) -> None:
@@ -82,4 +77,4 @@ class OwnGroups:
     def _close(self) -> None:
         self.cleanup.close()
         while self._communicators:
-            self._job.destroy_group(self._communicators.pop())
+            self.job.destroy_group(self._communicators.pop())

@@ -108,7 +108,6 @@ class Communicator:
         jobs_store: dist.Store,
         pg_options: Any,
         budget: Budget,
-        is_bulk: bool,
         siblings: dict[str, Leases],
     ) -> None:
         """Agrees on the topology with the other members, and builds the parts that cost little.
@@ -150,7 +149,7 @@ class Communicator:
             meeting(dist.PrefixStore("joined", store)).exchange(self._join_host_library)
         self.links = CountedLinks(
             self.name, peer_infos, rank, bool(self._domain.library), negotiations[0].choices,
-            self.backend, services.listener, health, is_bulk,
+            self.backend, services.listener, health,
         )  # fmt: skip
         self._leases = Leases(
             self.name, peer_infos, rank, negotiations[0], self.backend, services.listener,

@@ -151,16 +151,16 @@ class Job:
             with generation(store, ranks, rank, timeout) as this:
                 start = Startup(this, ranks, rank, timeout, resources, self.place)
                 met = start.meet(self, device_id, one_launch)
-                self._peer_infos = {info.rank: info for info in met}
+                self.peer_infos = {info.rank: info for info in met}
             self._resources = resources.pop_all()
         self._name, self._dump_folder = this.name, start.settings.dump_folder
         self.door = start.door
         # Apart from the resources, since a job that has ended has nothing to dump.
         self._dump_service = ExitStack()
         self._dump_service.enter_context(
-            dump_requests.served(self, self._name, self._peer_infos[rank], self._dump_folder)
+            dump_requests.served(self, self._name, self.peer_infos[rank], self._dump_folder)
         )
-        self._has_classes = start.settings.traffic_classes
+        self.has_classes = start.settings.traffic_classes
         self._services = Services(
             start.backend, start.listener, start.control, self._dump_on_failure
         )
@@ -173,7 +173,7 @@ class Job:
         # Only the first job sizes the thread pool. A later job may know fewer of the ranks that
         # share this host's cores.
         if not _jobs:
-            _core.pool_resize(self._peer_infos[rank].threads)
+            _core.pool_resize(self.peer_infos[rank].threads)
         _jobs.append(self)
         if _destroy_all not in exiting.at_the_end:
             exiting.after_main.append(_after_main)
@@ -186,12 +186,10 @@ class Job:
         timeout: float,
         pg_options: Any,
         own: Budget | None = None,
-        is_bulk: bool = False,
     ) -> Communicator:
         """Makes a group of `ranks`, all of which must call this.
 
-        `own` is a memory budget to use in place of the process's. With `is_bulk`, the group's
-        traffic gives way to that of other groups.
+        `own` is a memory budget to use in place of the process's.
         """
         if os.getpid() != self._pid:
             raise next(iter(self._groups.values())).health.error()
@@ -199,17 +197,16 @@ class Job:
             self._has_dumped = False
             self._made[tuple(ranks)] += 1
             name = f"{name_of(ranks)}.{self._made[tuple(ranks)]}"
-        peer_infos = [self._peer_infos[rank] for rank in ranks]
+        peer_infos = [self.peer_infos[rank] for rank in ranks]
         group = Communicator(name, peer_infos, ranks.index(self._rank), timeout, self._services)
         self._groups[name] = group
         store = PeerStore(self.door, peer_infos[0], name, timeout, group.health.check)
         try:
             for notice in self._services.control.tree.notices():
                 _tell(group, notice)
-            is_bulk = is_bulk and self._has_classes
-            # A lease stays with its budget, and its links in their traffic class.
-            siblings = {} if own or is_bulk else self._siblings[tuple(ranks)]
-            group.assemble(store, pg_options, own or budget, is_bulk, siblings)
+            # A lease stays with its budget.
+            siblings = {} if own else self._siblings[tuple(ranks)]
+            group.assemble(store, pg_options, own or budget, siblings)
         except BaseException as error:
             if isinstance(error, HetcclError) and error.ranks:
                 # Peers that got further must blame the ranks at fault, and not this rank.
@@ -248,7 +245,7 @@ class Job:
 
     def contacts(self) -> list[Contact]:
         """Where each of the job's ranks listens."""
-        return [Contact.read(info.as_json()) for info in self._peer_infos.values()]
+        return [Contact.read(info.as_json()) for info in self.peer_infos.values()]
 
     def fail_every_group(self, failure: Failure) -> None:
         """Fails all of the job's groups on all ranks, including groups that are yet to be made."""
@@ -276,7 +273,7 @@ class Job:
     def dump(self, folder: Path) -> Path:
         with self._lock:
             groups = [group.state() for group in list(self._groups.values())]
-            return dumps.write(folder, self._name, self._peer_infos[self._rank], groups)
+            return dumps.write(folder, self._name, self.peer_infos[self._rank], groups)
 
     def on_notice(self, notice: Message) -> None:
         if "group" not in notice:

@@ -2,7 +2,7 @@
 
 The names in `__all__` are public; see docs/kv.md. `Endpoint` is in the package `engine`. For
 `Connector`, start at connector.py. A prompt then passes through request.py and load_task.py on its
-prefill rank, and through decode_side.py on its decode rank.
+prefill rank, and through decode_side.py on its decode rank. peer.py hands its KV to the engine.
 """
 
 from . import scheduler

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import timedelta
-from itertools import product
 from typing import Any
 
 import torch.distributed as dist
@@ -18,7 +18,7 @@ from ..common.torch_internals import never_traced
 from ..device.memory import HostMemory
 from .decode_side import DecodeSide, Handover
 from .layout import Tokens, ids_of
-from .peer import Peer
+from .peers import Peers
 from .prefill_side import PrefillSide
 from .request import Request
 from .resources import Resources
@@ -26,8 +26,7 @@ from .storage.folder import size_of
 from .store import Store
 
 _PATHS = "auto", "prefill", "decode"
-# Slot memory for each communicator's collectives. It is small, since the connector only sends and
-# receives.
+# Slot memory for the communicator of this rank alone, which makes no call.
 _SLOT_BYTES = 1 << 20
 
 
@@ -55,13 +54,11 @@ class Connector:
         settings = {"prefill": roles[0], "decode": roles[1], **asdict(store.layout)}
         gathered = gather_json({name: str(value) for name, value in settings.items()}, group)
         require_same(gathered, range(group.size()), "hetccl.kv.Connector")
-        block = _allocate(nbytes, group)
         _check_roles(*roles, group.size())
         self._groups, self._is_closed = OwnGroups(group, timeout), False
-        self._peers: dict[int, Peer] = {}
         self._side: PrefillSide | DecodeSide | None = None
         try:
-            self._connect(*roles, block)
+            self._connect(*roles, nbytes, group)
         except BaseException:
             self.close()
             raise
@@ -119,9 +116,8 @@ class Connector:
     def close(self) -> None:
         """Cancels the requests that are under way, and frees the connector's threads and memory."""
         if os.getpid() == self._pid:
-            # When closing because of an exception, fail the communicators first. The peers then see
-            # a crash instead of a normal end, and this rank does not wait for peers that may not
-            # answer.
+            # When closing because of an exception, fail the communicator first. The peers then see
+            # a crash instead of a normal end.
             if error := exiting.error_in_hand():
                 self._groups.fail(f"ended with {error!r}")
             self._groups.close()
@@ -132,28 +128,27 @@ class Connector:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _connect(self, prefill: list[int], decode: list[int], block: HostMemory) -> None:
+    def _connect(
+        self, prefill: list[int], decode: list[int], nbytes: int, group: dist.ProcessGroup
+    ) -> None:
         groups, rank, cleanup = self._groups, self._rank, self._groups.cleanup
-        self._resources = resources = Resources(
-            groups.make([rank], _SLOT_BYTES), self.store._block_folder, block, cleanup
+        solo_group = groups.make([rank], _SLOT_BYTES)
+        self._peers = peers = Peers(
+            groups, solo_group, gather_json(secrets.token_hex(12), group)[0]
         )
-        # All ranks go through the pairs in the same order, since making a pair's communicator
-        # blocks until both ranks arrive.
-        for pair in product(prefill, decode):
-            if rank in pair:
-                other, group = sum(pair) - rank, groups.make(pair, _SLOT_BYTES, is_bulk=True)
-                self._peers[other] = Peer(group, other, resources.copier)
-        if rank in prefill or rank in decode:
-            side = (
-                PrefillSide(resources)
-                if rank in prefill
-                else DecodeSide(resources, [*self._peers.values()])
-            )
-            for peer in self._peers.values():
-                peer.start(side.on_message, side.on_lost)
-                cleanup.callback(peer.close)
-            cleanup.callback(side.close)
-            self._side = side
+        # No rank dials before this has returned, by when every rank has its `Peers` to answer.
+        memory = _allocate(nbytes, group)
+        self._resources = resources = Resources(
+            solo_group, self.store._block_folder, memory, cleanup
+        )
+        if rank in prefill:
+            self._side = PrefillSide(resources)
+            peers.dial(decode, self._side)
+        elif rank in decode:
+            self._side = DecodeSide(resources, peers.values())
+            peers.await_dials(prefill, self._side)
+        if self._side is not None:
+            cleanup.callback(self._side.close)
         cleanup.callback(setattr, self, "_is_closed", True)
         # Close before the interpreter exits, which would stop the connector's threads in mid-work.
         exiting.at_the_end.append(self.close)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import torch
@@ -28,34 +27,25 @@ class Copier:
         if self._backend:
             self._stream = cleanup.enter_context(self._backend.copying_stream())
             cleanup.enter_context(self._backend.pinned(memory))
-        self._worker = Worker("copy", self.enter_thread)
+        self._worker = Worker("copy", self._enter_thread)
         cleanup.callback(self._worker.close, timeout)
-
-    def enter_thread(self) -> None:
-        """Prepares the calling thread to use this rank's device."""
-        if self._backend:
-            self._backend.enter_thread()
 
     def record_event(self) -> Event | None:
         """Records an event on the caller's stream, after which a copy may touch its tensors."""
         return self._backend.record_event() if self._backend else None
 
-    @contextmanager
-    def after(self, event: Event | None) -> Iterator[None]:
-        """Makes the copy stream current for the block, and has that stream wait for `event`."""
-        if event is None:
-            yield
-        else:
-            self._stream.wait_event(event)
-            with self._stream.current():
-                yield
-
     def copy(self, target: Tensor, source: Tensor, event: Event | None, then: Then) -> None:
         """Queues a copy that starts after `event`. Calls `then` once the copy has completed."""
         self._worker.submit(partial(self._copy, target, source, event), then)
 
+    def _enter_thread(self) -> None:
+        if self._backend:
+            self._backend.enter_thread()
+
     def _copy(self, target: Tensor, source: Tensor, event: Event | None) -> None:
-        with self.after(event), torch.inference_mode():
+        if event is not None:
+            self._stream.wait_event(event)
+        with self._stream.current() if self._backend else nullcontext(), torch.inference_mode():
             target.copy_(source, non_blocking=True)
         if self._backend:
             self._stream.synchronize()

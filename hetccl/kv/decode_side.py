@@ -11,7 +11,7 @@ import copy
 import json
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ class DecodeSide:
     All but `accept` and `close` runs on the connector's threads, so the program can go on decoding.
     """
 
-    def __init__(self, resources: Resources, peers: Sequence[Peer]) -> None:
+    def __init__(self, resources: Resources, peers: Collection[Peer]) -> None:
         self._resources, self._peers, self._changed = resources, peers, threading.Condition()
         self._incoming: dict[tuple[Peer, int], _Incoming] = {}
         self._ready: deque[_Incoming] = deque()

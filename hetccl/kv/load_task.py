@@ -117,7 +117,7 @@ class LoadTask:
         self.fail(None if self._is_received else error)
 
     def on_message(self, message: Message) -> None:
-        """Handles a message from the decode rank, on the peer's receiver thread."""
+        """Handles a message from the decode rank."""
         assert self.peer
         kind = message["type"]
         if kind == "layer":

@@ -1,132 +1,156 @@
 """The communication between one prefill rank and one decode rank.
 
-Each pair has its own communicator, so a rank's death fails only the pairs that it belongs to. KV
-travels over the communicator's bulk links, and JSON messages over a separate connection.
-
-A message announces each send of KV. The other rank always posts the matching receive, even for a
-cancelled request, so no send is ever left unmatched.
+KV moves through the rank's engine, and messages over the pair's own line. A message announces each
+offer of KV. The other rank always fetches or releases the offer, even for a cancelled request.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..bootstrap.connection import Message, encode
-from ..comm.communicator import Communicator
-from ..common.worker import Then, Worker
+from ..bootstrap.connection import Message
+from ..bootstrap.peer_info import PeerInfo
+from ..common.log import log
+from ..common.worker import Then
 from ..device.contract import Event
-from ..errors import HetcclError, PeerError
-from .copier import Copier
+from ..errors import CallTimeoutError, HetcclError, PeerError
+from ..fault.health import EXPLANATION_SECONDS, Health
+from .engine import flat
+from .engine.assembly import Engine
+from .engine.transfers import Result, Task, Transfer
+from .pair_line import PairLine
 
 
 class Peer:
-    """The other rank of a pair, and the four threads that communicate with that rank."""
+    """The other rank of a pair. If it is lost, this rank's other pairs go on."""
 
-    def __init__(self, group: Communicator, rank: int, copier: Copier) -> None:
-        """`rank` is the peer's rank in the group that the user gave the connector."""
-        self.rank, self._group, self._copier, self._other = rank, group, copier, 1 - group.rank
-        self.info, self.health = group.peer_infos[self._other], group.health
-        self._connection = group.links.connection(self._other)
-        self._tags, self._lost_lock = itertools.count(), threading.Lock()
+    def __init__(
+        self,
+        rank: int,
+        info: PeerInfo,
+        line: PairLine,
+        engine: Engine,
+        health: Health,
+        on_lost: Callable[[Peer], None],
+    ) -> None:
+        """`rank` is the peer's rank in the group that the user gave the connector.
+
+        `health` is that of this rank alone. `on_lost` may be called on any thread.
+        """
+        self.rank, self.info, self.line = rank, info, line
+        self._engine, self._health, self._on_lost = engine, health, on_lost
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        # The transfers under way, and since when none of them has ended.
+        self._tasks: dict[Transfer, Task] = {}
+        self._quiet_since = 0.0
+        # The transfers that have failed, while the line may yet bring the cause. Each has its time,
+        # its error and its callback.
+        self._unexplained: list[tuple[float, str, Then]] = []
         # `lost` says why the peer can no longer be used. `has_left` is true if the reason is only
         # that one of the two ranks closed its connector.
         self.lost: HetcclError | None = None
         self.has_left = False
 
-    def start(
-        self, on_message: Callable[[Peer, Message], None], on_lost: Callable[[Peer], None]
-    ) -> None:
-        """Starts the threads. `on_message` runs on the receiver thread, and `on_lost` on any."""
-        self._on_message, self._on_lost = on_message, on_lost
-        # Each direction has its own waiting thread. Otherwise a long send would delay the callback
-        # of a finished receive.
-        self._sender, self._receiver, *self._waiters = (
-            Worker(name, self._copier.enter_thread)
-            for name in ("send", "receive", "wait-in", "wait-out")
-        )
-        self._receiver.submit(self._receive_messages, self._lose_on)
-
     def send_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
-        """Queues a message about request `number`. The `attached` bytes follow the JSON."""
-        message = encode({"type": kind, "number": number, "attached": len(attached), **fields})
-        write = partial(self._connection.write, message + attached, lambda: self.lost)
-        self._sender.submit(write, self._lose_on)
+        """Sends a message about request `number`."""
+        self.line.send(kind, attached, number=number, **fields)
 
     def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
-        """Announces and sends a layer's KV. Calls `then` when the send has ended."""
-        tag = next(self._tags)
-        self.send_message("layer", number, layer=layer, tag=tag, nbytes=rows.nbytes)
-        self._sender.submit(partial(self._transfer, rows, True, tag, then), self._lose_on)
+        """Offers and announces a layer's KV. Calls `then` when the offer has ended."""
+        name = f"{self.info.rank} {next(self._numbers)}"
+        self._start(flat.offer(name, rows, partial(self._on_result, then)), None)
+        # The engine remembers no early release, so its own thread announces the offer once made.
+        announce = partial(self.send_message, "layer", number, layer=layer, name=name)
+        self._engine.loop.post(announce)
 
     def receive_layer(
         self, message: Message, target: Tensor, event: Event | None, then: Then
     ) -> None:
-        """Receives the layer that `message` announces. Call it on the receiver thread.
-
-        `target` is written only after `event`.
-        """
-        with self._copier.after(event):
-            self._transfer(target, False, message["tag"], then)
+        """Fetches the layer that `message` announces. `target` is written only after `event`."""
+        on_result = partial(self._on_result, then)
+        self._start(flat.fetch(message["name"], str(self.info.rank), target, on_result), event)
 
     def discard(self, message: Message) -> None:
-        """Ignores a message about an ended request, but still receives any KV that it announces."""
+        """Ignores a message about an ended request, but releases any offer that it announces."""
         if message["type"] == "layer":
-            nowhere = torch.empty(message["nbytes"], dtype=torch.uint8, device="cpu")
-            self.receive_layer(message, nowhere, None, lambda error: None)
+            self._engine.start([flat.release(message["name"], str(self.info.rank))], None)
 
-    def close(self) -> None:
-        self._lose(self.health.local_error(HetcclError, "the KV connector was closed"), True)
-        self._sender.close(self.health.timeout)
-        self._group.leave()
-        self._connection.hang_up()
-        self._receiver.close(self.health.timeout)
-        for waiter in self._waiters:
-            waiter.close(2 * self.health.timeout)
-        self._connection.close()
-
-    def _transfer(self, tensor: Tensor, sends: bool, tag: int, then: Then) -> None:
-        def ended(error: Exception | None) -> None:
-            self._lose_on(error)
-            then(error and self.lost)
-
+    def take_messages(self, on_message: Callable[[Peer, Message], None]) -> None:
+        """Passes on the messages that have arrived. Only one thread may call this."""
         try:
-            pending = self._group.transfer(tensor, sends, self._other, tag)
+            for message in self.line.take():
+                if self.lost:
+                    return
+                if message["type"] != "goodbye":
+                    on_message(self, message)
+                elif cause := message["cause"]:
+                    self._blame(PeerError, cause)
+                else:
+                    cause = f"{self.info} has closed its KV connector"
+                    self.lose(self._health.local_error(PeerError, cause, [self.info.rank]), None)
+        except ConnectionError:
+            self.note_death()
         except Exception as error:
-            return ended(error)
-        self._waiters[sends].submit(pending[0].finish if pending else lambda: None, ended)
+            cause = f"{self._health.me} stopped while moving KV with {self.info}: {error!r}"
+            self.lose(self._health.local_error(HetcclError, cause, [self._health.me.rank]), cause)
 
-    def _receive_messages(self) -> None:
-        self._connection.timeout = math.inf
-        while True:
-            message = self._connection.receive()
-            message["attached"] = self._connection.read(message["attached"])
-            self._on_message(self, message)
+    def expire(self, now: float) -> None:
+        """Gives the peer up if its KV has stood still for the timeout, or has failed to move."""
+        me, timeout = self._health.me, self._health.timeout
+        with self._lock:
+            is_stuck = (self._tasks or self._unexplained) and now - self._quiet_since > timeout
+            failed = [error for at, error, _ in self._unexplained if now - at > EXPLANATION_SECONDS]
+        if is_stuck:
+            self._blame(CallTimeoutError, f"{me} waited {timeout:g} s to move KV with {self.info}")
+        elif failed:
+            self._blame(PeerError, f"{me} cannot move KV with {self.info}: {failed[0]}")
 
-    def _lose_on(self, error: Exception | None) -> None:
-        """On an error, marks the peer as lost, and works out whether the peer closed or failed."""
-        if not error or self.lost:
-            return
-        health, rank = self.health, self.info.rank
-        if not isinstance(error, OSError | HetcclError):
-            health.fail_on(error, f"moving KV with {self.info}")
-        # `failed` is checked again afterwards, because a crashing rank first reports its failure
-        # and then also says goodbye.
-        if not health.failed and health.hears_that_it_left(rank) and not health.failed:
-            cause = f"{self.info} has closed its KV connector"
-            return self._lose(health.local_error(PeerError, cause, [rank]), True)
-        self._lose(health.fail_unless_explained(f"{health.me} lost {self.info}", [rank]), False)
+    def note_death(self) -> None:
+        self._blame(PeerError, f"{self.info} died; its own output may say why")
 
-    def _lose(self, error: HetcclError, has_left: bool) -> None:
-        with self._lost_lock:
+    def lose(self, error: HetcclError, cause: str | None) -> bool:
+        """Ends the pair, unless it has ended, and returns whether this call did that.
+
+        The peer is told the `cause`. None means that a connector was closed in good order.
+        """
+        with self._lock:
             if self.lost:
-                return
-            self.has_left, self.lost = has_left, error
+                return False
+            self.has_left, self.lost = cause is None, error
+            tasks, failed, self._unexplained = [*self._tasks.values()], self._unexplained, []
+        self.line.send("goodbye", cause=cause)
+        self.line.close()
+        for task in tasks:
+            self._engine.cancel(task)
+        for *_, then in failed:
+            then(error)
         self._on_lost(self)
+        return True
+
+    def _blame(self, kind: type[HetcclError], cause: str) -> None:
+        if self.lose(self._health.local_error(kind, cause, [self.info.rank]), cause):
+            log.warning("hetccl: the KV connector of %s lost a peer: %s", self._health.me, cause)
+
+    def _start(self, task: Task, event: Event | None) -> None:
+        with self._lock:
+            if not self._tasks and not self._unexplained:
+                self._quiet_since = time.monotonic()
+            # A task that is already cancelled ends at once, and its callback gets `lost`.
+            self._tasks[task.transfer], task.is_cancelled = task, bool(self.lost)
+        self._engine.start([task], event)
+
+    def _on_result(self, then: Then, result: Result) -> None:
+        with self._lock:
+            del self._tasks[result.transfer]
+            if not result.error:
+                self._quiet_since = time.monotonic()
+            elif not self.lost:
+                return self._unexplained.append((time.monotonic(), result.error, then))
+        then(self.lost if result.error else None)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, get_args
 from weakref import WeakKeyDictionary
 
 from .. import _core
+from ..bootstrap.peer_info import Contact
 from ..common.repairs import Repair
 from ..planner.topology import Lane
 from .links import Links, LinkSet
@@ -78,6 +79,13 @@ class Ledger(dict[LinkName, Amounts]):
 
 readings, of_process = Readings(), Ledger()
 os.register_at_fork(after_in_child=of_process.clear)
+
+
+def count_in_place(peer: Contact, key: str, nbytes: int) -> None:
+    """Adds KV that one process has copied from another's memory to the process's amount `key`."""
+    name = LinkName(peer.rank, peer.host, Lane.P2P.value, "in place")
+    with readings.lock:
+        of_process.setdefault(name, dict.fromkeys(LINK_AMOUNTS, 0))[key] += nbytes
 
 
 class CountedLinks(Links):

@@ -13,7 +13,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -64,6 +64,9 @@ class LinkSet:
 class Links:
     """One rank's links in one group, by peer and lane. Peers are ranks within the group."""
 
+    # The handler, of a peer's listener, that passes a dial on to the peer's `answer`.
+    handler = "link"
+
     def __init__(
         self,
         name: str,
@@ -74,7 +77,7 @@ class Links:
         backend: Backend,
         listener: Listener,
         health: Health,
-        is_bulk: bool,
+        is_bulk: bool = False,
     ) -> None:
         self._name, self._peer_infos, self._rank = name, peer_infos, rank
         self._choices, self._backend, self._listener = choices, backend, listener
@@ -90,9 +93,6 @@ class Links:
         self._sets: dict[str, LinkSet] = {}
         # For each world rank that this group has had a link to, the transport's name.
         self.transports: dict[int, str] = {}
-        # Connections that the peer opened with `connection()`. This is not a SimpleQueue, whose
-        # `get` can miss its timeout in some releases of Python.
-        self._connections: queue.Queue[Connection] = queue.Queue()
         self._closed = False
         # Called with the peer, on the thread that has made a link.
         self.on_new_link: Callable[[int], None] = lambda peer: None
@@ -162,37 +162,11 @@ class Links:
             cause = f"{self._health.me} cannot reach {peer_info}: {error}"
             raise self._health.fail_unless_explained(cause, [peer_info.rank]) from None
 
-    def connection(self, peer: int) -> Connection:
-        """Opens a connection for the caller's own messages, in a group of two.
-
-        Both ranks must call.
-        """
-        health, peer_info = self._health, self._peer_infos[peer]
-        local = self._choices[peer].transport.local
-        if self._rank < peer:
-            hello = {"to": "link", "group": self._name, "lane": None}
-            try:
-                return self._listener.dial(peer_info, local, health.timeout, health.check, **hello)
-            except OSError as error:
-                cause = f"{health.me} cannot reach {peer_info}: {error}"
-                raise health.fail_unless_explained(cause, [peer_info.rank]) from None
-        deadline = time.monotonic() + health.timeout
-        while True:
-            with suppress(queue.Empty):
-                return self._connections.get(timeout=0.1)
-            if time.monotonic() > deadline:
-                health.time_out(f"{peer_info} to connect", health.timeout, [peer_info.rank])
-            health.check()
-
     def answer(self, connection: Connection, hello: Message) -> None:
         """Handles a peer's dial, on a thread of the listener's.
 
         `hello` is the peer's first message.
         """
-        if hello["lane"] is None:
-            connection.timeout, connection.check = self._health.timeout, self._health.check
-            connection.is_kept = True
-            return self._connections.put(connection)
         peer, lane, name = hello["rank"], Lane(hello["lane"]), hello["set"]
         connection.timeout, connection.check = self._health.timeout, self._health.check
         if name == lane.value:
@@ -301,7 +275,7 @@ class Links:
             return connections
 
         hello: Message = {
-            "to": "link",
+            "to": self.handler,
             "group": self._name,
             "rank": self._rank,
             "lane": links.lane.value,

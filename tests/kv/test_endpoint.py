@@ -146,7 +146,7 @@ def test_blocks_that_are_reused_in_mid_read_are_never_taken_for_good(
         if ending == "cancelled":
             source.cancel(lease)
         else:
-            leases = source._senders.leases
+            leases = source._engine._senders.leases
             expire = lambda: leases.expire(time.monotonic() + 500)  # noqa: E731
             if pid:
                 source._loop.post(expire)
@@ -322,7 +322,7 @@ def test_tcp_is_bulk_traffic_and_survives_resets_in_mid_transfer(start, monkeypa
 
     def reset_and_gather(*arguments):
         if next(calls) == 3:
-            mender = source._senders[0].peer.links._listener.mender
+            mender = source._engine._senders[0].peer.links._listener.mender
             broken.append(break_connections(list(mender._lines.values())))
         gather(*arguments)
 

@@ -18,7 +18,7 @@ from support import CHECKOUT
 from support.doubles import needs_vendor
 from support.doubles.nics import with_nics
 from support.harness import SMALL_BUFFERS, each_with, layout, on_doubles, outcomes, run
-from support.scenarios import caches
+from support.scenarios import caches, eventually
 from support.scenarios.caches import (
     LAYOUT,
     accept_all,
@@ -35,8 +35,7 @@ from support.scenarios.caches import (
 from hetccl import kv
 from hetccl.c10d.gathering import gather_json
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
-from hetccl.fault.health import Health
-from hetccl.fault.monitor import Monitor
+from hetccl.kv.pair_line import PairLine
 from hetccl.kv.reader import Reader
 
 EXAMPLES = CHECKOUT / "examples"
@@ -183,6 +182,61 @@ def test_requests_in_any_order_and_cancelled_ones_leak_nothing(transport, turns,
         assert lengths and sorted(lengths) == sorted(first[rank] + second[rank])
 
 
+def with_more_peers(rank, folder):
+    def threads_with(decode):
+        with connect(folder / str(len(decode)), decode=decode) as connector:
+            if rank in decode:
+                return accept_all(connector)
+            for each in decode * (not rank):
+                serve(connector, prompt(100, each), each)
+                serve(connector, prompt(100, each), each, path="decode")
+            # A thread that connects ends a moment later.
+            assert eventually(lambda: not {"hetccl-answer", "hetccl-kv-dial"} & {*thread_names()})
+            return sorted(name for name in thread_names() if name != "hetccl-redial")
+
+    return threads_with([1]), threads_with([1, 2, 3])
+
+
+def thread_names():
+    return [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.slow
+def test_threads_do_not_grow_with_the_peers(tmp_path):
+    with_one, with_three = run(with_more_peers, layout("abbb"), tmp_path)[0]
+    assert "hetccl-kv" in with_one and with_one == with_three
+
+
+def with_a_long_prompt(rank, folder):
+    tokens, store = prompt(300_001), kv.Store(folder, kv.Layout("m", 1, (3,), torch.int8, 1 << 17))
+    rows = (torch.arange(3 * len(tokens)) % 127).to(torch.int8).view(-1, 3)
+    with kv.Connector(store, prefill=[0], decode=[1], memory="4M") as connector:
+        for path in ("prefill", "decode"):
+            if rank:
+                handover = connector.accept(caches.PATIENCE)
+                assert handover.tokens == tokens and handover.layers[0].equal(rows)
+                continue
+            with connector.start_load(tokens, decode=1, path=path) as request:
+                assert request.cached == (1 << 18) * (path == "decode")
+                assert request.wait_for_layer(0).equal(rows[: request.cached])
+                request.save_layer(0, rows[request.cached :])
+                request.wait_for_saves()
+
+
+def test_a_prompt_whose_ids_exceed_a_message_and_whose_kv_has_an_odd_size(tmp_path):
+    run(with_a_long_prompt, layout("ab", transport="tcp"), tmp_path)
+
+
+def without_memory_for_a_link(rank, folder):
+    with connect(folder) as connector, pytest.raises(PeerError, match="HETCCL_HOST_MEMORY"):
+        connector.accept(caches.PATIENCE) if rank else serve(connector, prompt(100))
+
+
+@pytest.mark.slow
+def test_both_ranks_hear_why_their_link_cannot_be_made(tmp_path):
+    run(without_memory_for_a_link, layout("ab", transport="tcp", host_memory="100K"), tmp_path)
+
+
 def loses_a_decode_rank(rank, folder, ending):
     tokens, patience = prompt(300), timedelta(seconds=60 if ending == signal.SIGKILL else 3)
     with connect(folder, decode=[1, 2], timeout=patience) as connector:
@@ -234,17 +288,15 @@ def test_a_dead_prefill_rank_frees_the_decode_rank(tmp_path):
 
 
 def crashes(rank, folder, news_is_late):
-    def delay(owner, name, seconds):
-        method = getattr(owner, name)
-        setattr(owner, name, lambda *given: (time.sleep(seconds), method(*given))[1])
-
     if news_is_late and rank:
-        # The connection ends first, and the cause and the goodbye then come together.
-        delay(Monitor, "on_notice", 0.02)
-        delay(Health, "hears_that_it_left", 1)
+        # A fetch fails first, and its cause and the line's end then come together.
+        take = PairLine.take
+        PairLine.take = lambda line: (time.sleep(0.2), take(line))[1]
     with pytest.raises((KeyError, PeerError), match="a bug"), connect(folder) as connector:
-        dist.barrier()
-        connector.accept() if rank else {}["a bug"]
+        if not rank:
+            compute(request := connector.start_load(prompt(300), decode=1))
+            raise KeyError("a bug", request)
+        connector.accept()
     dist.barrier()
 
 

@@ -171,7 +171,7 @@ def uses_other_groups(launch, folder):
         after = hetccl.stats()
         of_world = after["bytes_received"] - before["bytes_received"]
         total = after["process"]["bytes_received"] - before["process"]["bytes_received"]
-        assert total - of_world >= 4000, use
+        assert total - of_world >= 4000, use.__name__
     return after["process"]
 
 

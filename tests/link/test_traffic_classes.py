@@ -18,21 +18,7 @@ from support.doubles.nics import with_nics
 from support.harness import layout, run
 from support.namespaces import two_hosts
 from support.scenarios import Suite
-
-from hetccl.c10d.own_group import OwnGroups, wait_for
-
-
-def bulk_transfer(rank, count):
-    """Starts one from rank 0 in a new group. The call that is returned ends and checks it."""
-    groups, wanted = OwnGroups(None, None), torch.arange(count)
-    data = torch.zeros_like(wanted) if rank else wanted
-    pending = groups.make([0, 1], 1 << 20, is_bulk=True).transfer(data, not rank, 1 - rank, 0)
-
-    def finish():
-        wait_for(pending)
-        assert data.equal(wanted)
-
-    return pending, finish
+from support.scenarios.caches import BulkTraffic
 
 
 def marked_sockets():
@@ -51,7 +37,7 @@ def marked_sockets():
 def marks(rank):
     Suite().all_reduce(1000)
     assert not marked_sockets()
-    bulk_transfer(rank, 100_000)[1]()
+    BulkTraffic().start(800).result()
     found = {mark for mark, _ in marked_sockets()}
     dist.barrier()
     return found
@@ -67,13 +53,13 @@ def test_only_bulk_sockets_have_the_dscp():
 def queued_beside_collectives(launch, hosts):
     hosts.init(launch, address(0))
     Suite().all_reduce(10)
-    (pending, finish), queued = bulk_transfer(launch.rank, 2 << 20), []
+    transfer, queued = BulkTraffic().start(16 << 10), []
     ended = torch.tensor([False])
     while not ended:
         queued.append(sum(held for _, held in marked_sockets()))
-        dist.all_reduce(ended := torch.tensor([pending[0].ended()]), dist.ReduceOp.MIN)
+        dist.all_reduce(ended := torch.tensor([transfer.done()]), dist.ReduceOp.MIN)
         time.sleep(0.005)
-    finish()
+    transfer.result()
     return sorted(queued)[len(queued) * 3 // 4]
 
 
@@ -86,11 +72,11 @@ def test_bulk_keeps_little_in_its_sockets_while_collectives_run():
 
 
 def while_the_peer_waits_in_a_collective(rank):
-    _, finish = bulk_transfer(rank, 4 << 20)
+    transfer = BulkTraffic().start(32 << 10)
     if rank:
-        finish()
+        transfer.result()
     Suite().all_reduce(8 << 20)
-    finish()
+    transfer.result()
 
 
 @pytest.mark.slow
@@ -99,10 +85,10 @@ def test_a_collective_that_waits_for_bulk_does_not_starve_it():
 
 
 def over_rdma(rank):
-    _, finish = bulk_transfer(rank, 1 << 20)
+    transfer = BulkTraffic().start(8 << 10)
     for _ in range(20):
         Suite().all_reduce(50_000)
-    finish()
+    transfer.result()
     dist.barrier()
 
 

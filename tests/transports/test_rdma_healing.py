@@ -30,13 +30,13 @@ from support.scenarios import (
     same,
     values,
 )
+from support.scenarios.caches import BulkTraffic
 from support.scenarios.rail_faults import links, listen, repairs, repeat, through_an_outage
 from support.scenarios.rdma_scenarios import pose_as_own_host
 from support.scenarios.resets import breaking_connections
 from test_rdma import forced
 from test_rdma_in_place import ROOMY
 
-from hetccl.c10d.own_group import OwnGroups, wait_for
 from hetccl.errors import CallTimeoutError, PeerError
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -313,16 +313,13 @@ def test_a_rail_that_is_only_very_slow_still_delivers(tmp_path):
 
 def among_mishaps(rank, folder, least):
     """Makes calls of every kind, beside bulk transfers, until there have been `least` faults."""
-    suite, bulk = Suite(), OwnGroups(None, None).make([0, 1], 1 << 20, is_bulk=True)
+    suite, bulk = Suite(), BulkTraffic()
     in_place.slots_used_by = lambda call, name: call()
 
     def calls():
-        wanted = values(0, 600_001, salt=suite.salt)
-        data = (torch.zeros_like(wanted) if rank else wanted).to(device(), copy=True)
-        pending = bulk.transfer(data, not rank, 1 - rank, 0)
+        transfer = bulk.start(2401)
         suite.all_reduce(1_000_003, dtype=torch.int32)
-        wait_for(pending)
-        same(data, wanted)
+        transfer.result()
         in_place.every_verb(rank)
         suite.everything(1001)
 

@@ -22,7 +22,7 @@ from ...device.memory import HostMemory, Place
 from ...errors import HetcclError
 from .plans import Plan, aligned
 from .torch_copy import copy_with_torch
-from .transfers import Blocks
+from .transfers import Blocks, Task
 
 THREADS = 256
 SOURCES = [Path(__file__).with_name(name) for name in ("items.cu", "kernel.cu")]
@@ -63,6 +63,14 @@ class HostCopier:
 
     def table(self, array: Blocks) -> Table:
         return Table(array.ctypes.data, array)
+
+    def blocks_of(self, task: Task) -> Table:
+        return self.table(task.blocks)
+
+    @property
+    def can_read(self) -> bool:
+        """Whether it can copy straight from a neighbour's cache."""
+        return True
 
     def gather(self, plan: Plan, blocks: Table, tokens: range, span: range, to: Place) -> None:
         """Copies the wire's bytes `span` from a cache's blocks."""
@@ -124,18 +132,13 @@ class HostCopier:
         )  # fmt: skip
 
 
-class DeviceCopier(HostCopier):
-    """Queues copies on a stream of its own, which never waits for any other work.
-
-    The tensors that it allocates belong to that stream, so they may be freed while still in use.
-    """
+class StreamCopier(HostCopier):
+    """Queues copies on a stream of its own, which never waits for any other work."""
 
     def __init__(self, backend: DeviceBackend, resources: ExitStack) -> None:
         super().__init__()
-        self._backend, self._scratch = backend, torch.empty(0, device="cpu")
+        self._backend, self._has_new_copies = backend, False
         self._stream = resources.enter_context(backend.copying_stream())
-        self.kernel = _kernel_of(backend)
-        self._has_new_copies = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -154,6 +157,30 @@ class DeviceCopier(HostCopier):
             raise ValueError("a graph cannot capture a transfer; submit it after the capture")
         return self._backend.record_event()
 
+    def copy(self, target: Place, source: Place, nbytes: int) -> None:
+        self._has_new_copies = True
+        self._stream.copy(target, source, nbytes)
+
+    def _own_event(self) -> Event | None:
+        # Calls are made in order, so an earlier call's event covers the copies before it.
+        has_new_copies, self._has_new_copies = self._has_new_copies, False
+        return self._stream.record_event() if has_new_copies else None
+
+
+class DeviceCopier(StreamCopier):
+    """Copies a device's pages, with hetccl's kernel if the device can run that.
+
+    The tensors that it allocates belong to its stream, so they may be freed while still in use.
+    """
+
+    def __init__(self, backend: DeviceBackend, resources: ExitStack) -> None:
+        super().__init__(backend, resources)
+        self.kernel, self._scratch = _kernel_of(backend), torch.empty(0, device="cpu")
+
+    @property
+    def can_read(self) -> bool:
+        return bool(self.kernel)
+
     def table(self, array: Blocks) -> Table:
         on_device = torch.from_numpy(array).to(self._backend.device, non_blocking=True)
         return Table(on_device.data_ptr(), array, on_device)
@@ -171,15 +198,6 @@ class DeviceCopier(HostCopier):
         for part, scratch in self._parts(plan, span):
             self.copy(scratch, at.plus(part.start - span.start), len(part))
             self._on_scratch(plan, blocks, tokens, part, gathers=False)
-
-    def copy(self, target: Place, source: Place, nbytes: int) -> None:
-        self._has_new_copies = True
-        self._stream.copy(target, source, nbytes)
-
-    def _own_event(self) -> Event | None:
-        # Calls are made in order, so an earlier call's event covers the copies before it.
-        has_new_copies, self._has_new_copies = self._has_new_copies, False
-        return self._stream.record_event() if has_new_copies else None
 
     def _run(self, words: tuple[int, ...], pid: int = 0) -> None:
         assert self.kernel

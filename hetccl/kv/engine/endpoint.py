@@ -3,43 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...common import exiting
-from ...common.log import show_info
+from ...common.log import log, show_info
 from ...common.settings import Settings
 from ...common.torch_internals import never_traced
-from ...common.worker import Worker
 from ...device import registry
 from ...device.contract import DeviceBackend
 from ...errors import HetcclError
 from ...link import selection
 from ...link.budget import Bytes, budget
 from ..storage import BlockStore
+from .addressing import OwnDoor
+from .assembly import Engine
 from .copiers import DeviceCopier, HostCopier
-from .fetching import Fetches
 from .geometry import Geometry, Layer, whole
-from .handshake import Greeter
-from .leases import Leases
-from .loading import Loads
-from .loop import Loop
 from .overlap import require_no_overlap
 from .owners import Owners
-from .receiver import Receivers
-from .saving import Saves
-from .sender import Senders
-from .staging import Staging, StoredForm
-from .store_reads import StoreReads
+from .staging import StoredForm
 from .transfers import CANCELLED, Blocks, Fetch, Load, Offer, Result, Save, Task, Transfer, cells_of
 
 _LONGEST_NAME = 1000
-_COUNTS = "bytes_sent", "bytes_received", "bytes_read_in_place", "host_staged_bytes"
+# Python handles each message, so a slot should take much longer to copy than that does.
+_SLOT_UNIT = 1 << 20
+# A fetch or its release may come this long before its offer, or after it.
+_NAME_SECONDS = 600.0
 
 
 @never_traced
@@ -87,18 +81,18 @@ class Endpoint:
             )
         budget.limit = Bytes(settings.device_memory, settings.host_memory)
         self._pid, self._tasks, self._offered = os.getpid(), dict[Transfer, Task](), set[str]()
+        self._results: list[Result] = []
         with ExitStack() as held:
-            greeter = Greeter(vendor, backend, settings, geometry, secret or "", seconds)
-            held.callback(greeter.close)
-            copier = HostCopier()
-            if isinstance(backend, DeviceBackend):
-                copier = DeviceCopier(backend, held)
-                greeter.can_read = bool(copier.kernel)
-            self.address = greeter.address
-            self._loop = Loop(copier, geometry.block_tokens, seconds, greeter.name)
-            self._assemble(greeter, held)
-            self._loop.start()
-            held.callback(self._loop.stop, f"{greeter.name} was closed")
+            addressing = OwnDoor(vendor, backend, settings, secret or "", held)
+            self.address = addressing.address
+            copier = (
+                DeviceCopier(backend, held) if isinstance(backend, DeviceBackend) else HostCopier()
+            )
+            self._engine = Engine(
+                addressing, geometry, copier, held, self._form,
+                timeout=seconds, slot_unit=_SLOT_UNIT, name_seconds=_NAME_SECONDS,
+            )  # fmt: skip
+            self._loop = self._engine.loop
             # Close before the interpreter exits, which would stop the threads in mid-work.
             exiting.at_the_end.append(self.close)
             held.callback(exiting.cancel, self.close)
@@ -125,7 +119,7 @@ class Endpoint:
             self._owners.add(tasks)
             self._tasks.update(batch)
             self._offered.update(names)
-            self._loop.post(partial(self._loop.when_reached, event, partial(self._start, tasks)))
+            self._engine.start(tasks, event)
 
     def poll(self, timeout: timedelta | None = None) -> list[Result]:
         """Returns the results that have come since the last call. Each transfer has exactly one.
@@ -137,8 +131,9 @@ class Endpoint:
             raise ValueError(f"timeout={timeout!r} is not a datetime.timedelta")
         with (loop := self._loop).changed:
             if timeout:
-                loop.changed.wait_for(lambda: loop.results or loop.stopped, timeout.total_seconds())
-            results, loop.results = loop.results, []
+                seconds = timeout.total_seconds()
+                loop.changed.wait_for(lambda: self._results or loop.stopped, seconds)
+            results, self._results = self._results, []
         for transfer, *_ in results:
             self._owners.discard(self._tasks.pop(transfer))
             if isinstance(transfer, Offer):
@@ -153,22 +148,13 @@ class Endpoint:
         """
         self._check()
         for task in filter(None, map(self._tasks.get, transfers)):
-            task.is_cancelled = True
+            self._engine.cancel(task)
             if not task.writes:
                 self._owners.discard(task)
-            self._loop.post(partial(_abort_if_cancelled, task))
 
     def stats(self) -> dict[str, Any]:
         """Counts this endpoint's transfers, peers and bytes, and the tokens in its read queue."""
-        sessions = [*self._receivers.copy().values(), *self._senders.copy()]
-        peers = [each.peer for each in sessions if each.peer and not each.error]
-        return {
-            "transfers": len(self._tasks),
-            "read_queue": self._reads.queued_tokens if self._reads else 0,
-            "peers": len({peer.name for peer in peers}),
-            "links": {peer.name: link.transport for peer in peers if (link := peer.link)},
-            **{name: self._loop.counts[name] for name in _COUNTS},
-        }
+        return {"transfers": len(self._tasks), **self._engine.stats()}
 
     def close(self) -> None:
         """Abandons all transfers. When it returns, no copy touches the cache any more."""
@@ -181,43 +167,17 @@ class Endpoint:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _assemble(self, greeter: Greeter, held: ExitStack) -> None:
-        """Makes the loop's parts. `held` gets what must be closed after the loop has stopped."""
-        loop, geometry, form = self._loop, self._geometry, self._form
-
-        def worker(name: str) -> Worker:
-            held.callback((made := Worker(f"kv-{name}", greeter.enter_thread)).close, loop.timeout)
-            return made
-
-        closer, leases = worker("close"), Leases(loop)
-        self._reads = StoreReads(loop, form.store, worker("read")) if form else None
-        self._receivers = Receivers(loop, closer, greeter)
-        self._senders = Senders(loop, closer, geometry, leases, self._reads)
-        fetches = Fetches(loop, geometry, self._receivers)
-        self._starters: dict[type, Callable[[Task], None]] = {
-            Offer: leases.start,
-            Fetch: fetches.start,
-        }
-        loop.parts += fetches, self._receivers, leases, self._senders
-        if form and self._reads:
-            greeter.stored_piece_bytes = form.wire.largest_piece
-            inward, outward = Staging(form, loop.copier), Staging(form, loop.copier)
-            held.callback(inward.close)
-            held.callback(outward.close)
-            gather, scatter = form.plans()
-            loads = Loads(loop, self._reads, inward, scatter, self._receivers, geometry.worker)
-            saves = Saves(loop, outward, gather, worker("write"))
-            self._starters |= {Load: loads.start, Save: saves.start}
-            loop.parts += self._reads, loads, saves
-        greeter.open(lambda peer: loop.post(partial(self._senders.add, peer)))
-
-    def _start(self, tasks: list[Task]) -> None:
-        for task in tasks:
-            self._starters[type(task.transfer)](task)
-            _abort_if_cancelled(task)
+    def _keep(self, result: Result) -> None:
+        """Keeps a result for `poll`. This runs on the engine's thread."""
+        loop, error = self._loop, result.error
+        if error and not (error == CANCELLED or loop.stopped):
+            log.warning("hetccl: %s: %r failed: %s", loop.who, result.transfer, error)
+        with loop.changed:
+            self._results.append(result)
+            loop.changed.notify_all()
 
     def _task_of(self, transfer: Transfer) -> Task:
-        if type(transfer) not in self._starters:
+        if type(transfer) not in self._engine.starters:
             has_kind = isinstance(transfer, Load | Save)
             raise ValueError(f"{transfer!r} {'needs a store' if has_kind else 'is not a transfer'}")
         name, tokens = transfer.name, transfer.tokens
@@ -244,7 +204,8 @@ class Endpoint:
                 raise ValueError(f"{transfer!r} has an address that is not text")
         if isinstance(transfer, Offer) and not isinstance(transfer.lease, timedelta):
             raise ValueError(f"{transfer!r} needs a datetime.timedelta for its lease")
-        return Task(transfer, self._checked_blocks(transfer, tokens), tokens, keys, addresses)
+        blocks = self._checked_blocks(transfer, tokens)
+        return Task(transfer, blocks, tokens, self._keep, keys, addresses)
 
     def _checked_blocks(self, transfer: Transfer, tokens: range) -> Blocks:
         cells, count = cells_of(tokens, self._geometry.block_tokens), self._geometry.blocks
@@ -281,8 +242,3 @@ def _listed(transfer: Transfer, given: Sequence[Any]) -> tuple[Any, ...]:
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         raise ValueError(f"{transfer!r} has {given!r} in place of a list of keys or addresses")
     return tuple(given)
-
-
-def _abort_if_cancelled(task: Task) -> None:
-    if task.is_cancelled and task.abort:
-        task.abort(CANCELLED)

@@ -77,7 +77,7 @@ class Fetches:
                 self._supplies[sources] = self._agree(sources)
         except ValueError as error:
             return self._end(task, sources, [], str(error))
-        blocks, reads = self._loop.copier.table(task.blocks), list[tuple[Receiver, Read]]()
+        blocks, reads = self._loop.copier.blocks_of(task), list[tuple[Receiver, Read]]()
         task.abort = end = partial(self._end, task, sources, reads)
         unfinished = len(supplies := self._supplies[sources])
 

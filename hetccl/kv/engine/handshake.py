@@ -1,51 +1,42 @@
-"""How two endpoints meet. One dials the other's door, and both describe themselves on a line.
+"""How two engines meet. One dials the other's door, and both describe themselves on a line.
 
-The dialer is the one that will receive KV. For links, the two count as ranks 0 and 1 of a group.
+The dialer is the one that will receive KV. For links, the two are the members 0 and 1 of a group.
 Everything here may wait for the peer, and so runs on a thread that ends with the handshake.
 """
 
 from __future__ import annotations
 
-import json
 import os
-import platform
 import secrets
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from ipaddress import ip_address
+from dataclasses import dataclass
 from typing import Any
 
-from ...bootstrap import address
 from ...bootstrap.connection import Connection, Message
-from ...bootstrap.door import Door
 from ...bootstrap.line_socket import HealingConnection
-from ...bootstrap.peer_info import Contact, Interface, PeerInfo, Stated
-from ...common.constants import VERSION
+from ...bootstrap.peer_info import Contact, PeerInfo
+from ...comm import totals
 from ...common.failure import Failure
-from ...common.settings import Settings
-from ...device.contract import Backend, DeviceBackend
-from ...discovery.domains import reconcile
-from ...discovery.hidden_devices import try_mapping
+from ...device.contract import DeviceBackend
 from ...errors import HetcclError
 from ...fault.health import Health
 from ...link import selection
+from ...link.ledger import Amounts, CountedLinks
 from ...link.link import Link
-from ...link.links import Links, LinkSet
+from ...link.links import LinkSet
 from ...planner.topology import Lane
 from . import access
+from .addressing import Addressing
 from .geometry import Geometry
 from .plans import ALIGNMENT
 
-# Python handles each message, so a slot should take much longer to copy than that does.
-_LEAST_SLOT_BYTES = 1 << 20
 # This and the process ID name a process among those of all hosts.
 _TOKEN = secrets.token_hex(12)
 
 
-class PairLinks(Links):
-    """The one link between two endpoints, which is made when it is first needed."""
+class PairLinks(CountedLinks):
+    """The one link between two engines, which is made when it is first needed."""
 
     # Each slot must hold one block of one layer.
     least_slot_bytes = 0
@@ -67,64 +58,39 @@ class _Unobserved:
     def on_mismatch(self) -> None: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Peer:
-    """An endpoint that has been met. Closing `resources` may wait for the device."""
+    """An engine that has been met. Closing `resources` may wait for the device."""
 
     name: str
+    info: PeerInfo
     connection: HealingConnection
     geometry: Geometry
     health: Health
-    links: PairLinks
+    links: CountedLinks
     resources: ExitStack
     access: access.Access | None = None
 
     @property
     def link(self) -> Link | None:
-        return self.links.of_lane(Lane.P2P).links.get(1 - self.health.me.rank)
+        return next(iter(self.links.of_lane(Lane.P2P).links.values()), None)
 
-
-def contact_at(given: str) -> Contact:
-    """Reads an endpoint's address, which may have come from anywhere. Raises ValueError."""
-    try:
-        *fields, listed = json.loads(given)
-        interfaces = tuple(Interface(str(ip), int(port), int(bits)) for ip, port, bits in listed)
-        if list(map(type, fields)) == [str, str, str, str, int, str]:
-            return Contact(1, *fields, interfaces=interfaces)
-    except (TypeError, ValueError, OverflowError, RecursionError):
-        pass
-    raise ValueError(f"{given[:200]!r} is not the address of an endpoint")
-
-
-def name_of(contact: Contact) -> str:
-    return f"the KV endpoint at {contact.address} port {contact.port} on {contact.host}"
+    def amounts(self) -> Amounts:
+        """It makes no calls, so the process's totals have only the amounts of its link."""
+        return {}
 
 
 class Greeter:
-    """An endpoint's door. It makes a `Peer` of each endpoint that it dials, or that dials it."""
+    """Makes a `Peer` of each engine that this one dials, or that dials this one."""
 
     def __init__(
-        self,
-        vendor: str,
-        backend: Backend,
-        settings: Settings,
-        geometry: Geometry,
-        secret: str,
-        timeout: float,
+        self, addressing: Addressing, geometry: Geometry, timeout: float, slot_unit: int
     ) -> None:
-        self._backend, self._geometry, self._timeout = backend, geometry, timeout
-        self._is_bulk = settings.traffic_classes
-        # Whether this endpoint can copy from a neighbour's cache, and its largest stored piece.
+        """The size of a link's slots is at least a multiple of `slot_unit`."""
+        self.addressing, self._listener = addressing, addressing.door.listener
+        self._geometry, self._timeout, self._slot_unit = geometry, timeout, slot_unit
+        # Whether this engine can copy from a neighbour's cache, and its largest stored piece.
         self.can_read, self.stored_piece_bytes = True, 0
-        self._links: dict[str, Links] = {}
-        self._door = Door.open(socket.gethostname(), secret)
-        try:
-            self._me = me = _peer_info(self._door.me, vendor, backend, settings)
-        except BaseException:
-            self._door.close()
-            raise
-        fields = me.version, me.host, me.network, me.address, me.port, me.local_name, me.interfaces
-        self.address, self.name = json.dumps(fields, separators=(",", ":")), name_of(me)
 
     def open(self, on_caller: Callable[[Peer], bool]) -> None:
         """Starts answering. `on_caller` returns whether it has taken the peer over."""
@@ -139,23 +105,13 @@ class Greeter:
             if not on_caller(peer):
                 peer.resources.close()
 
-        def answer_link(connection: Connection, hello: Message) -> None:
-            if links := self._links.get(hello["group"]):
-                links.answer(connection, hello)
-
-        self._door.listener.handlers.update(kv=answer, link=answer_link)
+        self._listener.handlers[self.addressing.handler] = answer
 
     def dial(self, contact: Contact, check: Callable[[], None]) -> Peer:
         """Raises OSError, ValueError or HetcclError. `check` may raise to end a wait."""
-        if contact.version != VERSION:
-            raise ValueError(f"it has hetccl {contact.version}, and this endpoint has {VERSION}")
-        if contact.network != self._me.network and ip_address(contact.address).is_loopback:
-            raise ValueError(
-                "it listens on the loopback interface of another host or container; set "
-                "HETCCL_SOCKET_IFNAME there"
-            )
-        group, listener = secrets.token_hex(12), self._door.listener
-        connection = listener.dial_tcp(contact, None, self._timeout, check, to="kv", group=group)
+        group = secrets.token_hex(12)
+        hello = {"to": self.addressing.handler, "group": group}
+        connection = self._listener.dial_tcp(contact, None, self._timeout, check, **hello)
         try:
             return self._meet(connection, 0, group)
         except BaseException:
@@ -163,76 +119,63 @@ class Greeter:
             raise
 
     def close(self) -> None:
-        self._door.close()
+        self._listener.handlers.pop(self.addressing.handler, None)
 
     def enter_thread(self) -> None:
-        if isinstance(self._backend, DeviceBackend):
-            self._backend.enter_thread()
+        if isinstance(backend := self.addressing.backend, DeviceBackend):
+            backend.enter_thread()
 
-    def _meet(self, connection: HealingConnection, rank: int, group: str) -> Peer:
+    def _meet(self, connection: HealingConnection, side: int, group: str) -> Peer:
         self.enter_thread()
-        connection.timeout, backend = self._timeout, self._backend
+        addressing, listener = self.addressing, self._listener
+        connection.timeout, backend = self._timeout, addressing.backend
 
         def exchange(step: str, prepare: Callable[[], Any]) -> list[Any]:
             connection.send(value=(mine := prepare()))
             if "problem" in (reply := connection.receive()):
                 raise ValueError(reply["problem"])
-            return [reply["value"], mine] if rank else [mine, reply["value"]]
+            return [reply["value"], mine] if side else [mine, reply["value"]]
 
-        infos = exchange("infos", lambda: asdict(replace(self._me, rank=rank)))
-        infos = reconcile([PeerInfo.from_json(info) for info in infos])
+        infos, other = addressing.introduce(side, exchange), 1 - side
         geometries = list(map(Geometry.from_json, exchange("caches", self._geometry.as_json)))
         can_read, stored = exchange("needs", lambda: [self.can_read, self.stored_piece_bytes])[0]
-        infos = try_mapping(infos, infos[rank], backend, exchange)
         failures = {}
         if len(set(exchange("processes", lambda: f"{_TOKEN} {os.getpid()}"))) == 1:
             failures["ipc"] = "a process cannot map its own device memory"
-            can_read &= not self._me.device
+            can_read &= not addressing.me.device
         transports = selection.transports()
-        choice = selection.choose_transport(infos[rank], infos[1 - rank], transports, failures)
-        health = Health(infos, infos[rank], self._timeout, _Unobserved())
+        choice = selection.choose_transport(infos[side], infos[other], transports, failures)
+        health = Health(infos, infos[side], self._timeout, _Unobserved())
         links = PairLinks(
-            group, infos, rank, False, {1 - rank: choice}, backend, self._door.listener, health,
-            self._is_bulk,
+            group, infos, side, False, {other: choice}, backend, listener, health,
+            addressing.is_bulk,
         )  # fmt: skip
-        links.least_slot_bytes = _least_slot_bytes(geometries[0], geometries[1], stored)
-        name, invites = name_of(infos[1 - rank]), can_read and access.are_neighbours(*infos)
+        needed = max(stored, _largest_piece(geometries[0], geometries[1]))
+        links.least_slot_bytes, links.handler = needed + -needed % self._slot_unit, group
+        name, invites = addressing.name_of(infos[other]), can_read and access.are_neighbours(*infos)
         with ExitStack() as held:
-            self._links[group] = links
-            held.callback(self._links.pop, group)
+            peer = Peer(name, infos[other], connection, geometries[other], health, links, held)
+            listener.handlers[group] = links.answer
+            held.callback(listener.handlers.pop, group)
             held.callback(links.close)
-            peer = Peer(name, connection, geometries[1 - rank], health, links, held)
+            totals.include(peer, listener.repairs)
+            held.callback(totals.retire, peer)
             # After this exchange the dialer may ask for the link.
             _, invitation = exchange(
-                "access", lambda: rank and invites and access.invitation(backend, self._geometry)
+                "access", lambda: side and invites and access.invitation(backend, self._geometry)
             )
-            if invitation and not rank:
+            if invitation and not side:
                 peer.access = access.accept(invitation, backend, peer.geometry, name, held)
             held.callback(connection.close)
             peer.resources = held.pop_all()
         return peer
 
 
-def _least_slot_bytes(receiver: Geometry, sender: Geometry, stored_piece_bytes: int) -> int:
-    itemsize, needed = max(plane.itemsize for plane in sender.planes), stored_piece_bytes
+def _largest_piece(receiver: Geometry, sender: Geometry) -> int:
+    """The most bytes that one of the sender's blocks can take on the wire, for one layer."""
+    itemsize, needed = max(plane.itemsize for plane in sender.planes), 0
     for share in receiver.layers.values():
         # Each head may be a plane of its own, with its own padding.
         rows = (plane.width * sender.block_tokens * itemsize + ALIGNMENT for plane in share.planes)
         needed = max(needed, len(share.held) * sum(rows))
-    return needed + -needed % _LEAST_SLOT_BYTES
-
-
-def _peer_info(me: Contact, vendor: str, backend: Backend, settings: Settings) -> PeerInfo:
-    """Describes an endpoint to the transports. It is a domain of its own, and has no library."""
-    device = backend if isinstance(backend, DeviceBackend) else None
-    transports = selection.transports().items()
-    return PeerInfo(
-        **me.as_json(), machine=address.machine_identity(), cores=len(os.sched_getaffinity(0)),
-        machine_cores=os.cpu_count() or 1, vendor=vendor, architecture=platform.machine(),
-        device=device.identity if device else "", reaches=device.reaches if device else [],
-        seat="", library="", library_version="", library_lacks=[], domain=me.local_name,
-        adverts={name: each.advertise(backend, settings.transport) for name, each in transports},
-        wants_library="builtin", wants_transport=settings.transport, wants_reduce="auto",
-        wire_dtype="none", require_direct=settings.require_direct, threads=settings.threads,
-        sockets=settings.sockets, stated=Stated(),
-    )  # fmt: skip
+    return needed

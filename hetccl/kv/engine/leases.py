@@ -13,9 +13,6 @@ from .copiers import Table
 from .loop import Loop
 from .transfers import Offer, Task
 
-# How long a name is remembered after its offer has ended, or after a release that came before it.
-_MEMORY_SECONDS = 600.0
-
 
 class Reader(Protocol):
     """A peer's request for an offer."""
@@ -47,8 +44,9 @@ class Lease:
 class Leases:
     """Matches offers with requests and releases, whichever of them comes first."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._live = loop, dict[str, Lease]()
+    def __init__(self, loop: Loop, name_seconds: float) -> None:
+        """A name is remembered for `name_seconds` after its offer's end, or an early release."""
+        self._loop, self._name_seconds, self._live = loop, name_seconds, dict[str, Lease]()
         self._early = defaultdict[str, set[Reader]](set)
         # By name, and each with when it may be forgotten: the workers that have released an offer,
         # and why an offer has ended.
@@ -59,7 +57,7 @@ class Leases:
         offer = task.transfer
         assert isinstance(offer, Offer)
         expires_at = time.monotonic() + offer.lease.total_seconds()
-        lease = Lease(task, expires_at, partial(self._loop.copier.table, task.blocks))
+        lease = Lease(task, expires_at, partial(self._loop.copier.blocks_of, task))
         self._live[offer.name], task.abort = lease, partial(self._end, offer.name)
         self._ended.pop(offer.name, None)
         for reader in self._early.pop(offer.name, ()):
@@ -87,7 +85,7 @@ class Leases:
     def release(self, name: str, worker: int, workers: int) -> None:
         """Notes that one of a fetching server's `workers` has finished with an offer."""
         if name not in self._ended:
-            until = time.monotonic() + _MEMORY_SECONDS
+            until = time.monotonic() + self._name_seconds
             self._released.setdefault(name, (until, set(), workers))[1].add(worker)
             self._end_if_released(name)
 
@@ -115,7 +113,7 @@ class Leases:
         lease = self._live.pop(name)
         reason = f"the offer is over, as {error or 'it has been released'}"
         self._released.pop(name, None)
-        self._ended[name] = time.monotonic() + _MEMORY_SECONDS, reason
+        self._ended[name] = time.monotonic() + self._name_seconds, reason
         tokens = lease.task.tokens
         self._loop.end(lease.task, tokens.start if error else tokens.stop, error)
         for reader in list(lease.readers):

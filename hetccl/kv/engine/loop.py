@@ -16,7 +16,7 @@ from ...common.log import log
 from ...device.contract import Event
 from ...device.memory import PAGE, HostMemory
 from .copiers import HostCopier
-from .transfers import CANCELLED, Result, Task, cells_of
+from .transfers import Result, Task, cells_of
 
 # Deadlines are checked this often.
 _TICK_SECONDS = 0.05
@@ -39,7 +39,7 @@ class Part(Protocol):
 
 
 class Loop:
-    """Runs what other threads post, drives its parts, and hands results back."""
+    """Runs what other threads post, drives its parts, and reports results."""
 
     def __init__(self, copier: HostCopier, block_tokens: int, timeout: float, who: str) -> None:
         self.copier, self.timeout, self.who = copier, timeout, who
@@ -49,7 +49,7 @@ class Loop:
         # The links that this turn found with no free slot, and with no message.
         self.sending: list[_core.Link] = []
         self.receiving: list[_core.Link] = []
-        self.results: list[Result] = []
+        # Notified if the loop crashes.
         self.changed = threading.Condition()
         # Why the loop takes no more work, and the exception if that was one.
         self.stopped: str | None = None
@@ -97,16 +97,12 @@ class Loop:
             self.copier.after(partial(self._report, task, stop, error))
 
     def _report(self, task: Task, stop: int, error: str | None) -> None:
-        transfer, tokens, bad = task.transfer, task.tokens, []
+        tokens, bad = task.tokens, []
         stop = max(tokens.start, min(stop, tokens.stop))
         if task.writes:
             cells = cells_of(range(stop, tokens.stop), self._block_tokens)
             bad = task.blocks[cells.start : cells.stop].tolist()
-        if error and not (error == CANCELLED or self.stopped):
-            log.warning("hetccl: %s: %r failed: %s", self.who, transfer, error)
-        with self.changed:
-            self.results.append(Result(transfer, range(tokens.start, stop), bad, error))
-            self.changed.notify_all()
+        task.on_result(Result(task.transfer, range(tokens.start, stop), bad, error))
 
     def _run(self) -> None:
         try:

@@ -19,9 +19,10 @@ from ...bootstrap.connection import Message
 from ...bootstrap.redial_threads import on_new_thread
 from ...common.worker import Worker
 from ...device.memory import Place
+from ...link.ledger import count_in_place
 from ...planner.topology import Lane
 from .copiers import Table
-from .handshake import Greeter, Peer, contact_at, name_of
+from .handshake import Greeter, Peer
 from .loop import Loop
 from .plans import Plan
 from .session import IDLE_SECONDS, Session
@@ -68,11 +69,11 @@ class Receiver(Session):
         self._direct: list[Read] = []
         self._has_asked_for_link, self._data_at = False, 0.0
         try:
-            contact = contact_at(address)
+            contact = greeter.addressing.contact_at(address)
         except ValueError as error:
             self.error = str(error)
             return
-        self.name = name_of(contact)
+        self.name = greeter.addressing.name_of(contact)
 
         def dial() -> None:
             peer = greeter.dial(contact, self._check)
@@ -169,6 +170,7 @@ class Receiver(Session):
             copier.read(read.plan, read.peers_blocks, read.blocks, read.tokens, span, pid)
             self._note_copy(read, span)
             self.loop.counts["bytes_read_in_place"] += len(span)
+            count_in_place(peer.info, "bytes_received", len(span))
             if read.rest:
                 return True
             self._after(partial(self.send, "copied", number=read.number))

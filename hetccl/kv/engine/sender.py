@@ -11,6 +11,7 @@ from ... import _core
 from ...bootstrap.connection import Message
 from ...common.worker import Worker
 from ...device.memory import Place
+from ...link.ledger import count_in_place
 from ...link.link import Link
 from .geometry import Geometry, Piece
 from .handshake import Peer
@@ -74,10 +75,12 @@ class _OfferStream(_Stream):
         self._rest = range(0) if self._is_direct else self._plan.wire.span_of(self._tokens)
         self._sender.send("granted", number=self.number, stop=self._tokens.stop, blocks=blocks)
 
-    def confirm(self) -> None:
+    def confirm(self, peer: Peer) -> None:
         """Answers a peer that has finished reading. A lease that has gone will fail it instead."""
         if self._lease and self._lease.is_intact:
-            self._sender.loop.counts["bytes_sent"] += len(self._plan.wire.span_of(self._tokens))
+            nbytes = len(self._plan.wire.span_of(self._tokens))
+            self._sender.loop.counts["bytes_sent"] += nbytes
+            count_in_place(peer.info, "bytes_sent", nbytes)
             self._sender.send("held", number=self.number)
             self.end()
 
@@ -175,7 +178,7 @@ class Sender(Session):
             leases.release(message["name"], peer.geometry.worker, peer.geometry.workers)
         elif stream := self.streams.get(message["number"]):
             if kind == "copied" and isinstance(stream, _OfferStream):
-                stream.confirm()
+                stream.confirm(peer)
             else:
                 stream.end()
 

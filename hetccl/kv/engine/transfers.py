@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 Blocks = NDArray[np.int64]
 CANCELLED = "it was cancelled"
@@ -79,8 +80,12 @@ class Task:
     blocks: Blocks
     # The tokens whose places it reads or writes. A save's are whole stored blocks.
     touched: range
+    # Gets the task's result, on the engine's thread. It must not block.
+    on_result: Callable[[Result], None]
     keys: tuple[Any, ...] = ()
     addresses: tuple[str, ...] = ()
+    # The tensor that the blocks lie in, for an engine without a cache; see flat.py.
+    tensor: Tensor | None = None
     # The caller's thread sets this, and may then overwrite the blocks of an offer or a save. So a
     # copy out of those blocks counts only if this is still False when the copy has completed.
     is_cancelled: bool = False

@@ -1,6 +1,8 @@
 """Scenarios for hetccl.kv, with KV that differs by token, position, layer and column."""
 
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import numpy as np
@@ -101,6 +103,30 @@ def both_paths(rank, folder):
         assert_idle(connector)
     # Each path has read half of all that was cached.
     assert connector.store.stats()["bytes_read"] == (8 + 8 + 296 + 296 + 632 + 640) * 5 * 960
+
+
+class BulkTraffic:
+    """Hands prompts over from rank 0 to rank 1, in the background. None fills a stored block."""
+
+    def __init__(self):
+        layout = kv.Layout("bulk", 1, (256,), torch.int32, block_tokens=1 << 20)
+        self._folder, self._thread = tempfile.TemporaryDirectory(), ThreadPoolExecutor(1)
+        store = kv.Store(self._folder.name, layout)
+        self._connector, self._turn = kv.Connector(store, prefill=[0], decode=[1], memory="40M"), 0
+
+    def start(self, kibibytes):
+        """Returns a future, which fails if the KV is wrong."""
+        connector, self._turn = self._connector, self._turn + 1
+        rows = torch.arange(kibibytes * 256, dtype=torch.int32).view(-1, 256) + self._turn
+
+        def receive():
+            assert connector.accept(PATIENCE).layers[0].cpu().equal(rows)
+
+        if dist.get_rank():
+            return self._thread.submit(receive)
+        request = connector.start_load(prompt(kibibytes), decode=1)
+        request.save_layer(0, rows)
+        return self._thread.submit(request.wait_for_saves)
 
 
 def tiny_llama():

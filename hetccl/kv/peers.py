@@ -1,0 +1,160 @@
+"""Connects a rank of a connector to its peers. Its threads do not grow with their number."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Protocol
+
+from ..bootstrap.connection import Connection, Message
+from ..bootstrap.line_socket import HealingConnection
+from ..bootstrap.peer_info import Contact, PeerInfo
+from ..bootstrap.rendezvous import NextRound
+from ..c10d.own_group import OwnGroups
+from ..comm.communicator import Communicator
+from ..comm.job import Job
+from ..common.worker import Worker
+from ..device.contract import DeviceBackend
+from ..errors import CallTimeoutError, HetcclError, PeerError
+from .engine import flat
+from .engine.addressing import Addressing
+from .engine.assembly import Engine
+from .engine.copiers import HostCopier
+from .pair_line import PairLine
+from .peer import Peer
+
+_POLL_SECONDS = 0.1
+
+
+class Side(Protocol):
+    """A rank's part in its requests, as a prefill rank or as a decode rank."""
+
+    def on_message(self, peer: Peer, message: Message) -> None: ...
+
+    def on_lost(self, peer: Peer) -> None: ...
+
+
+class JobsDoor(Addressing):
+    """A connector's addressing. It shares its job's door, and an address is a world rank."""
+
+    def __init__(self, job: Job, solo_group: Communicator, handler: str) -> None:
+        self.door, self.is_bulk, self._infos = job.door, job.has_classes, job.peer_infos
+        self.me, self.backend, self.handler = solo_group.health.me, solo_group.backend, handler
+
+    def contact_at(self, given: str) -> Contact:
+        return self._infos[int(given)]
+
+    def name_of(self, contact: Contact) -> str:
+        return f"the KV connector of {contact}"
+
+    def introduce(self, side: int, exchange: NextRound) -> list[PeerInfo]:
+        return [self._infos[rank] for rank in exchange("ranks", lambda: self.me.rank)]
+
+
+class Peers(dict[int, Peer]):
+    """A rank's peers, by their ranks in the user's group. They end with `groups`.
+
+    It is a part of the engine's loop, which keeps the pairs' time.
+    """
+
+    def __init__(self, groups: OwnGroups, solo_group: Communicator, name: str) -> None:
+        """Starts taking the lines of prefill ranks. `name` is the connector's, on all its ranks."""
+        self._job, self._cleanup, self._health = groups.job, groups.cleanup, solo_group.health
+        self._infos = [groups.job.peer_infos[rank] for rank in groups.ranks]
+        self._addressing = JobsDoor(groups.job, solo_group, f"engine {name}")
+        self._listener, self._handler = groups.job.door.listener, f"pair {name}"
+        self._dialed: queue.Queue[HealingConnection] = queue.Queue()
+        self._listener.handlers[self._handler] = self._answer
+        self._cleanup.callback(self._stop_answering)
+
+    def dial(self, ranks: Sequence[int], side: Side) -> None:
+        """Connects a prefill rank to the decode ranks."""
+        health = self._health
+        self._start(ranks)
+        for rank in ranks:
+            info = self._infos[rank]
+            try:
+                connection = self._listener.dial_tcp(
+                    info, None, health.timeout, health.check, to=self._handler
+                )
+            except OSError as error:
+                cause = f"it cannot reach {info}: {error}"
+                raise health.local_error(PeerError, cause, [info.rank]) from None
+            self._add(rank, connection, side)
+
+    def await_dials(self, ranks: Sequence[int], side: Side) -> None:
+        """Waits until the prefill ranks have connected to this decode rank."""
+        health, awaited = self._health, {self._infos[rank].rank: rank for rank in ranks}
+        self._start(ranks)
+        deadline = time.monotonic() + health.timeout
+        while awaited:
+            with suppress(queue.Empty):
+                connection = self._dialed.get(timeout=_POLL_SECONDS)
+                self._add(awaited.pop(connection.line.peer.rank), connection, side)
+                continue
+            health.check()
+            if dead := sorted(awaited.keys() & self._job.dead_ranks()):
+                cause = f"{self._job.peer_infos[dead[0]]} died; its own output may say why"
+                raise health.local_error(PeerError, cause, dead)
+            if time.monotonic() > deadline:
+                cause = f"it waited {health.timeout:g} s for the ranks {[*awaited]} to connect"
+                raise health.local_error(CallTimeoutError, cause, awaited)
+
+    def advance(self) -> bool:
+        return False
+
+    def expire(self, now: float) -> None:
+        for peer in [each for each in list(self.values()) if not each.lost]:
+            if failure := self._health.failure:
+                peer.lose(self._health.error(), failure.cause)
+            # Only the control tree notices a host that has vanished while its line was idle.
+            elif self._job.door.knows_gone(peer.info) and peer.info.rank in self._job.dead_ranks():
+                peer.note_death()
+            else:
+                peer.expire(now)
+
+    def close(self, reason: str) -> None:
+        """Ends every pair, as the engine stops. That is an error unless the pairs have ended."""
+        for peer in list(self.values()):
+            peer.lose(self._health.local_error(HetcclError, reason), reason)
+
+    def _start(self, ranks: Sequence[int]) -> None:
+        """Starts the engine and the thread for messages, if this rank is to have any peer."""
+        if not ranks:
+            return
+        cleanup, backend, timeout = self._cleanup, self._addressing.backend, self._health.timeout
+        copier = HostCopier()
+        if isinstance(backend, DeviceBackend):
+            copier = flat.FlatCopier(backend, cleanup)
+        self._engine = Engine(
+            self._addressing, flat.GEOMETRY, copier, cleanup,
+            timeout=timeout, slot_unit=flat.BLOCK_BYTES, name_seconds=0,
+        )  # fmt: skip
+        self._engine.loop.parts.append(self)
+        # A decode rank may have to wait for memory, which the engine's own thread must not do.
+        self._reader = Worker("kv-messages")
+        cleanup.callback(self._reader.close, timeout)
+        cleanup.callback(self._say_goodbye)
+
+    def _add(self, rank: int, connection: HealingConnection, side: Side) -> None:
+        line, info = PairLine(connection.socket), self._infos[rank]
+        self[rank] = peer = Peer(rank, info, line, self._engine, self._health, side.on_lost)
+        line.listen(partial(self._reader.submit, partial(peer.take_messages, side.on_message)))
+
+    def _answer(self, connection: Connection, hello: Message) -> None:
+        assert isinstance(connection, HealingConnection)
+        connection.is_kept = True
+        self._dialed.put(connection)
+
+    def _stop_answering(self) -> None:
+        del self._listener.handlers[self._handler]
+        while not self._dialed.empty():
+            self._dialed.get().close()
+
+    def _say_goodbye(self) -> None:
+        closed = self._health.local_error(HetcclError, "the KV connector was closed")
+        for peer in self.values():
+            peer.lose(closed, failure.cause if (failure := self._health.failure) else None)
