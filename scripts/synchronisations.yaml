@@ -231,6 +231,11 @@ kv/load_task.py:
     instead: resources.copier._stream.record_event()
     fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
 
+kv/peer.py:
+  - remove: self._engine.start([task], event)
+    instead: self._engine.start([task], None)
+    fails: test_kv_is_copied_after_its_producer_and_before_its_consumer
+
 transports/rdma/copier_main.py:
   - remove: stream.synchronize()
     fails: test_slots_in_device_memory_go_over_tcp[cuda:1 cpu]
