@@ -120,6 +120,9 @@ def links_sleep(
 def pages_copy(copy: bytes, pid: int, /) -> None:
     """Copies between paged caches, or raises OSError; see csrc/pages.h."""
 
+def pages_pool_resize(threads: int, /) -> None:
+    """Sets how many threads, counting the caller, may share a long `pages_copy`."""
+
 def link_closed(link: Link, /) -> bool:
     """Whether the peer has gone. Messages that it has already sent can still be read."""
 

@@ -302,5 +302,5 @@ static void fold_piece(const void *job, size_t piece) {
 void fold_run(const Fold *fold) {
     if (!fold->targets) return;
     size_t bytes = fold->count * fold->arithmetic->itemsize;
-    pool_run(fold_piece, fold, (bytes + PIECE_BYTES - 1) / PIECE_BYTES);
+    pool_run(FOR_CALLS, fold_piece, fold, (bytes + PIECE_BYTES - 1) / PIECE_BYTES);
 }

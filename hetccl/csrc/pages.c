@@ -100,6 +100,6 @@ int pages_copy(const long long words[COPY_WORDS], pid_t pid) {
     Job job = {.pid = pid, .error = &error};
     memcpy(&job.copy, words, sizeof job.copy);
     size_t items = (size_t)(job.copy.end - job.copy.first);
-    pool_run(copy_piece, &job, (items + ITEMS_A_PIECE - 1) / ITEMS_A_PIECE);
+    pool_run(FOR_PAGES, copy_piece, &job, (items + ITEMS_A_PIECE - 1) / ITEMS_A_PIECE);
     return error;
 }

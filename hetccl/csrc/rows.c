@@ -40,5 +40,5 @@ static void sum_piece(const void *job, size_t piece) {
 
 void rows_sum(const RowSum *sum) {
     size_t rows = rows_a_piece(sum);
-    pool_run(sum_piece, sum, (sum->rows + rows - 1) / rows);
+    pool_run(FOR_CALLS, sum_piece, sum, (sum->rows + rows - 1) / rows);
 }

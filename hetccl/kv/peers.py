@@ -126,7 +126,7 @@ class Peers(dict[int, Peer]):
         if not ranks:
             return
         cleanup, backend, timeout = self._cleanup, self._addressing.backend, self._health.timeout
-        copier = HostCopier()
+        copier = HostCopier(self._health.me.threads)
         if isinstance(backend, DeviceBackend):
             copier = flat.FlatCopier(backend, cleanup)
         self._engine = Engine(

@@ -26,8 +26,8 @@ TEST(a_bypassing_copy_starts_and_ends_anywhere_in_a_line) {
 }
 
 TEST(the_pool_shares_a_bypassing_copy) {
-    pool_resize(3);
+    pool_resize(FOR_CALLS, 3);
     copy_and_compare(0, 0, 5 * PIECE);
     copy_and_compare(3, 1, 5 * PIECE + 7);
-    pool_resize(1);
+    pool_resize(FOR_CALLS, 1);
 }

@@ -10,7 +10,7 @@ static void count_piece(const void *job, size_t piece) {
 
 static void run_job(void) {
     int *counts = allocate(PIECES * sizeof *counts);
-    pool_run(count_piece, counts, PIECES);
+    pool_run(FOR_CALLS, count_piece, counts, PIECES);
     for (int piece = 0; piece < PIECES; piece++) CHECK(counts[piece] == 1);
     free(counts);
 }
@@ -18,7 +18,7 @@ static void run_job(void) {
 TEST(the_pool_grows_shrinks_and_ends) {
     static const int SIZES[] = {3, 5, 2, 1, 4, 0, 2, 1};
     for (size_t index = 0; index < COUNT(SIZES); index++) {
-        pool_resize(SIZES[index]);
+        pool_resize(FOR_CALLS, SIZES[index]);
         run_job();
         EVENTUALLY(count_threads("hetccl-pool") == (SIZES[index] ? SIZES[index] - 1 : 0));
         /* Long enough for the helpers to fall asleep. */
@@ -36,9 +36,9 @@ TEST(the_pool_is_resized_under_two_callers) {
     atomic_int running = 2;
     pthread_t callers[] = {spawn(run_jobs, &running), spawn(run_jobs, &running)};
     for (int turn = 0; running; turn++) {
-        pool_resize(1 + turn % 4);
+        pool_resize(FOR_CALLS, 1 + turn % 4);
         nap(300 * MICROSECOND);
     }
     for (size_t index = 0; index < COUNT(callers); index++) join(callers[index]);
-    pool_resize(1);
+    pool_resize(FOR_CALLS, 1);
 }

@@ -229,10 +229,10 @@ TEST(an_abort_ends_a_driven_wait) {
 }
 
 TEST(ranks_lend_striped_messages_and_share_the_pool) {
-    pool_resize(3);
+    pool_resize(FOR_CALLS, 3);
     check_calls(3, THREE_STRIPES, 3);
     CHECK(count_threads("hetccl-pool") == 2);
-    pool_resize(1);
+    pool_resize(FOR_CALLS, 1);
 }
 
 TEST(ranks_that_disagree_accept_nothing) {

@@ -49,7 +49,7 @@ void read_from_sender(Mailbox *box, Peer *peer, Pass *pass) {
     Read read = {peer->route.pid, receive->data.address + message->moved,
                  message->address + message->moved, rest < READ_BYTES ? rest : READ_BYTES,
                  &has_failed};
-    pool_run(read_share, &read, (read.bytes + READ_SHARE - 1) / READ_SHARE);
+    pool_run(FOR_CALLS, read_share, &read, (read.bytes + READ_SHARE - 1) / READ_SHARE);
     message->moved += read.bytes;
     peer->route.rx.moved_at = pass->now;
     pass->moved = true;

@@ -4,6 +4,7 @@
 #include <errno.h>
 
 #include "../pages.h"
+#include "../pool.h"
 
 FUNCTION(pages_copy) {
     const char *packed;
@@ -17,6 +18,13 @@ FUNCTION(pages_copy) {
     if (!error) Py_RETURN_NONE;
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+FUNCTION(pages_pool_resize) {
+    int threads;
+    PARSE("i", &threads);
+    WITHOUT_GIL(pool_resize(FOR_PAGES, threads));
+    Py_RETURN_NONE;
 }
 
 FUNCTION(link_room_ahead) {
@@ -81,6 +89,6 @@ FUNCTION(links_sleep) {
 }
 
 PyMethodDef paging_functions[] = {
-    METHOD(pages_copy),  METHOD(link_room_ahead), METHOD(link_peek_ahead),
-    METHOD(links_sleep), {NULL, NULL, 0, NULL},
+    METHOD(pages_copy),      METHOD(pages_pool_resize), METHOD(link_room_ahead),
+    METHOD(link_peek_ahead), METHOD(links_sleep),       {NULL, NULL, 0, NULL},
 };

@@ -70,9 +70,9 @@ PyObject *stream_outcome(const Stream *stream, bool succeeded) {
 }
 
 static int as_capture(PyObject *object, Capture *out) {
-    return object == Py_None || PyArg_ParseTuple(object, "KKIO&O&", &out->bases, &out->alarm,
-                                                 &out->earlier_calls, as_address, &out->channels,
-                                                 as_address, &out->opening);
+    return object == Py_None ||
+           PyArg_ParseTuple(object, "KKIO&O&", &out->bases, &out->alarm, &out->earlier_calls,
+                            as_address, &out->channels, as_address, &out->opening);
 }
 
 FUNCTION(queue_run) {
@@ -194,7 +194,7 @@ static void copy_piece(const void *job, size_t piece) {
 }
 
 static int copy_on_host(char *target, const char *source, size_t bytes) {
-    pool_run(copy_piece, &(HostCopy){target, source, bytes},
+    pool_run(FOR_CALLS, copy_piece, &(HostCopy){target, source, bytes},
              (bytes + PIECE_BYTES - 1) / PIECE_BYTES);
     return 0;
 }

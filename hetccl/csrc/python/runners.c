@@ -5,7 +5,7 @@
 FUNCTION(pool_resize) {
     int threads;
     PARSE("i", &threads);
-    WITHOUT_GIL(pool_resize(threads));
+    WITHOUT_GIL(pool_resize(FOR_CALLS, threads));
     Py_RETURN_NONE;
 }
 

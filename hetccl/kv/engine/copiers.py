@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -33,6 +35,10 @@ _SCRATCH_BYTES = 16 << 20
 _COPY = struct.Struct("13q")
 # A process compiles the kernel once for each device. None records that the device cannot run it.
 _kernels: dict[torch.device, Kernel | None] = {}
+# A few threads are enough to copy at the memory's speed.
+_MOST_THREADS = 4
+# How many threads each running copier wants. They all share the core's pool for pages.
+_threads_of, _pool_lock = WeakKeyDictionary[object, int](), threading.Lock()
 
 
 class Table(NamedTuple):
@@ -44,15 +50,22 @@ class Table(NamedTuple):
 
 
 class HostCopier:
-    """Copies on the calling thread, without the GIL. Only the endpoint's thread may use it."""
+    """Copies on the calling thread, without the GIL. Only the engine's thread may use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = 0) -> None:
+        """A long copy is shared by `threads`, counting the caller. With 0, the cores decide."""
+        self._threads = threads or min(len(os.sched_getaffinity(0)), _MOST_THREADS)
         self._tables = WeakKeyDictionary[Plan, Table]()
         self._waiting: deque[tuple[Event | None, Callable[[], None]]] = deque()
 
-    def running(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def running(self) -> Iterator[None]:
         """Prepares the calling thread to copy, for the length of the `with` block."""
-        return nullcontext()
+        _ask_for_threads(self, self._threads)
+        try:
+            yield
+        finally:
+            _ask_for_threads(self, 0)
 
     def pinned(self, memory: HostMemory) -> AbstractContextManager[object]:
         return nullcontext()
@@ -222,6 +235,12 @@ class DeviceCopier(StreamCopier):
             assert blocks.on_device is not None
             self._has_new_copies = True
             copy_with_torch(plan, blocks.on_device, tokens, span, self._scratch, gathers)
+
+
+def _ask_for_threads(copier: HostCopier, threads: int) -> None:
+    with _pool_lock:
+        _threads_of[copier] = threads
+        _core.pages_pool_resize(max(_threads_of.values()))
 
 
 def _kernel_of(backend: DeviceBackend) -> Kernel | None:

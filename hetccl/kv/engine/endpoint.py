@@ -85,9 +85,9 @@ class Endpoint:
         with ExitStack() as held:
             addressing = OwnDoor(vendor, backend, settings, secret or "", held)
             self.address = addressing.address
-            copier = (
-                DeviceCopier(backend, held) if isinstance(backend, DeviceBackend) else HostCopier()
-            )
+            copier = HostCopier(settings.threads)
+            if isinstance(backend, DeviceBackend):
+                copier = DeviceCopier(backend, held)
             self._engine = Engine(
                 addressing, geometry, copier, held, self._form,
                 timeout=seconds, slot_unit=_SLOT_UNIT, name_seconds=_NAME_SECONDS,
