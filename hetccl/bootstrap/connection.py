@@ -60,7 +60,7 @@ def take_message(buffer: bytearray) -> Message | None:
 
 def _parse(body: bytes | bytearray) -> Message:
     try:
-        message = json.loads(body.decode(), parse_int=_checked_integer)
+        message = _decoder.decode(body.decode())
     except (ValueError, RecursionError) as error:
         raise ConnectionError(f"a control message is malformed: {error}") from None
     if not isinstance(message, dict):
@@ -74,6 +74,9 @@ def _checked_integer(digits: str) -> int:
     if len(digits) > 100:
         raise ValueError(f"an integer has {len(digits)} digits")
     return int(digits)
+
+
+_decoder = json.JSONDecoder(parse_int=_checked_integer)
 
 
 def _checked_length(header: bytes | bytearray) -> int:

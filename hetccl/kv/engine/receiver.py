@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -66,7 +67,7 @@ class Receiver(Session):
     def __init__(self, loop: Loop, closer: Worker, greeter: Greeter, address: str) -> None:
         super().__init__(loop, closer, "a KV endpoint")
         self._greeter, self._reads, self._numbers = greeter, dict[int, Read](), itertools.count(1)
-        self._direct: list[Read] = []
+        self._direct: deque[Read] = deque()
         self._has_asked_for_link, self._data_at = False, 0.0
         try:
             contact = greeter.addressing.contact_at(address)
@@ -160,22 +161,29 @@ class Receiver(Session):
         return self._read_directly(peer) | self._take_slots(peer)
 
     def _read_directly(self, peer: Peer) -> bool:
-        if not self._direct:
+        """Queues a turn's bytes, of as many reads as that takes. Their messages go together."""
+        if not (self._direct and peer.access):
             return False
-        read, copier = self._direct[0], self.loop.copier
-        if read.number in self._reads:
-            assert peer.access and read.rest and read.peers_blocks
-            most = _HOST_TURN_BYTES if (pid := peer.access.pid) else _DEVICE_TURN_BYTES
-            span = read.plan.wire.first_part(read.rest, max(most, read.plan.wire.largest_piece))
-            copier.read(read.plan, read.peers_blocks, read.blocks, read.tokens, span, pid)
-            self._note_copy(read, span)
-            self.loop.counts["bytes_read_in_place"] += len(span)
-            count_in_place(peer.info, "bytes_received", len(span))
-            if read.rest:
-                return True
-            self._after(partial(self.send, "copied", number=read.number))
-        del self._direct[0]
+        pid = peer.access.pid
+        left = _HOST_TURN_BYTES if pid else _DEVICE_TURN_BYTES
+        while self._direct and left > 0:
+            if (read := self._direct[0]).number in self._reads:
+                left -= self._read_part(peer, read, left, pid)
+                if read.rest:
+                    break
+                self._after(partial(self.send, "copied", number=read.number))
+            self._direct.popleft()
         return True
+
+    def _read_part(self, peer: Peer, read: Read, most: int, pid: int) -> int:
+        """Queues the copy of a read's next bytes, at least one piece, and returns how many."""
+        assert read.rest and read.peers_blocks
+        span = read.plan.wire.first_part(read.rest, max(most, read.plan.wire.largest_piece))
+        self.loop.copier.read(read.plan, read.peers_blocks, read.blocks, read.tokens, span, pid)
+        self._note_copy(read, span)
+        self.loop.counts["bytes_read_in_place"] += len(span)
+        count_in_place(peer.info, "bytes_received", len(span))
+        return len(span)
 
     def _take_slots(self, peer: Peer) -> bool:
         if not (link := peer.link):
