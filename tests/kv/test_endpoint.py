@@ -8,17 +8,19 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 from itertools import count
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from support.scenarios import paged
+from support.scenarios import eventually, paged
 from support.scenarios.paged import TOKENS, WIDE_MODEL, Form, carry_out, results_of, succeed
 from support.scenarios.resets import break_connections
 
 from hetccl import _core, kv
 from hetccl.errors import HetcclError
+from hetccl.kv.engine import receiver
 from hetccl.kv.engine.copiers import HostCopier
 
 ALL, WIDE = range(TOKENS), Form(model=WIDE_MODEL)
@@ -306,6 +308,44 @@ def test_threads_do_not_grow_with_the_peers(start):
     for thread in set(threading.enumerate()) - before:
         thread.join(paged.PATIENCE.total_seconds())
         assert not thread.is_alive(), thread
+
+
+def test_a_neighbour_hears_all_that_was_said_while_it_was_busy_though_the_speaker_has_closed(start):
+    (held, source), (cache, endpoint) = start(WIDE, 0), start(WIDE)
+    source.submit([first := offer(held)])
+    succeed(carry_out(endpoint, fetch(cache, [source])) + results_of(source, first))
+    assert endpoint._engine._receivers[source.address]._shortcut
+    # The releases are several times as long as the shortcut's ring.
+    offers = [kv.Offer(f"{number:900}", [0], range(1)) for number in range(500)]
+    source.submit(offers)
+    source._loop.post((is_free := threading.Event()).wait)
+    releases = [kv.Fetch(each.name, [], range(0), [source.address]) for each in offers]
+    try:
+        succeed(carry_out(endpoint, *releases))
+        endpoint.close()
+    finally:
+        is_free.set()
+    succeed(results_of(source, *offers))
+
+
+def test_threads_share_a_copy_in_a_process_without_a_job_and_end_with_the_endpoints(
+    start, monkeypatch
+):
+    def helpers():
+        names = Path("/proc/self/task").glob("*/comm")
+        return [name.read_text() for name in names].count("hetccl-pool\n")
+
+    monkeypatch.setenv("HETCCL_THREADS", "3")
+    monkeypatch.setattr(receiver, "_HOST_TURN_BYTES", 1 << 30)
+    before, (held, source), (cache, endpoint) = helpers(), start(WIDE, 0), start(WIDE)
+    source.submit([offer(held)])
+    succeed(carry_out(endpoint, fetch(cache, [source])))
+    cache.expect(0)
+    cache.check()
+    endpoint.close()
+    assert helpers() == before + 2
+    source.close()
+    assert eventually(lambda: helpers() == before)
 
 
 @slow

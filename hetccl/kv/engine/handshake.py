@@ -31,17 +31,20 @@ from .addressing import Addressing
 from .geometry import Geometry
 from .plans import ALIGNMENT
 
+_SHORTCUT_SLOT_BYTES = 16 << 10
 # This and the process ID name a process among those of all hosts.
 _TOKEN = secrets.token_hex(12)
 
 
 class PairLinks(CountedLinks):
-    """The one link between two engines, which is made when it is first needed."""
+    """The links between two engines: one for KV, made when it is first needed, and a shortcut."""
 
     # Each slot must hold one block of one layer.
     least_slot_bytes = 0
 
     def _slot_bytes(self, peer: int, links: LinkSet) -> int:
+        if links.lane is Lane.CONTROL:
+            return _SHORTCUT_SLOT_BYTES
         return max(super()._slot_bytes(peer, links), self.least_slot_bytes)
 
 
@@ -73,7 +76,11 @@ class Peer:
 
     @property
     def link(self) -> Link | None:
-        return next(iter(self.links.of_lane(Lane.P2P).links.values()), None)
+        """The link for KV, if it has been made."""
+        return self.link_on(Lane.P2P)
+
+    def link_on(self, lane: Lane) -> Link | None:
+        return next(iter(self.links.of_lane(lane).links.values()), None)
 
     def amounts(self) -> Amounts:
         """It makes no calls, so the process's totals have only the amounts of its link."""
@@ -166,6 +173,8 @@ class Greeter:
             )
             if invitation and not side:
                 peer.access = access.accept(invitation, backend, peer.geometry, name, held)
+            if invitation and choice.transport.local:
+                exchange("shortcut", lambda: side or bool(links.get(other, Lane.CONTROL)))
             held.callback(connection.close)
             peer.resources = held.pop_all()
         return peer

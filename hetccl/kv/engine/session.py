@@ -10,7 +10,8 @@ KV flows one way in a session. Two endpoints that fetch from each other have two
     drop     it wants no more of a read
     release  it has finished with an offer
 
-These travel on a line. KV that is not read straight from the cache travels on a link.
+These travel on a line, or between neighbours on a shortcut. KV that is not read straight from the
+cache travels on a link.
 """
 
 from __future__ import annotations
@@ -25,8 +26,10 @@ from ...bootstrap.connection import MAX_MESSAGE_BYTES, Message, encode, take_mes
 from ...common.log import log
 from ...common.worker import Worker
 from ...errors import HetcclError
+from ...planner.topology import Lane
 from .handshake import Peer
 from .loop import Loop
+from .shortcut import Shortcut
 
 # A receiver closes a session that has been unused for this long. The sender waits twice as long, so
 # only the sessions of peers that have vanished end there first.
@@ -46,11 +49,14 @@ class Session(ABC):
         # How many of the link's slots have copies queued, and have not yet been handed over.
         self._ahead = 0
         self._inbox, self._unsent, self._has_news = bytearray(), bytearray(), False
+        self._shortcut: Shortcut | None = None
 
     def attach(self, peer: Peer) -> None:
         if self.error:
             return self._closer.submit(peer.resources.close, _warn_of)
         self.peer, self._has_news = peer, True
+        if link := peer.link_on(Lane.CONTROL):
+            self._shortcut = Shortcut(link, self.loop)
         peer.links.on_new_link = lambda _: self.loop.wake()
         peer.connection.socket.listen(self._note_news)
 
@@ -68,7 +74,9 @@ class Session(ABC):
             return False
         try:
             has_moved = self._take_messages(self.peer) | self._move(self.peer)
-            if self._unsent:
+            if self._shortcut:
+                has_moved |= self._shortcut.put(self._unsent)
+            elif self._unsent:
                 self.peer.connection.socket.sendall(bytes(self._unsent))
                 self._unsent.clear()
                 has_moved = True
@@ -87,6 +95,7 @@ class Session(ABC):
         self.error = reason
         self._abandon(reason)
         if peer := self.peer:
+            # The line takes what a shortcut has not, since it never lacks room.
             with suppress(OSError):
                 peer.connection.socket.sendall(bytes(self._unsent))
             peer.connection.close()
@@ -106,17 +115,21 @@ class Session(ABC):
         self.loop.wake()
 
     def _take_messages(self, peer: Peer) -> bool:
-        if not self._has_news:
-            return False
-        self._has_news, line = False, peer.connection.socket
-        has_ended = line.is_exhausted
-        self._inbox += line.take()
+        has_ended, arrived = False, b""
+        if self._has_news:
+            self._has_news, line = False, peer.connection.socket
+            has_ended = line.is_exhausted
+            arrived = line.take()
+        if self._shortcut:
+            # A peer uses the line only once it has finished with the shortcut.
+            arrived = self._shortcut.take() + arrived
+        self._inbox += arrived
         while message := take_message(self._inbox):
             self.heard_at = time.monotonic()
             self._on_message(peer, message)
         if has_ended:
             raise ConnectionError("it has closed or died")
-        return True
+        return bool(arrived)
 
     @abstractmethod
     def _on_message(self, peer: Peer, message: Message) -> None: ...
