@@ -34,6 +34,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="how long a server may be silent before its requests are moved (default: %(default)s)",
     )
     add(
+        "--retries",
+        type=at_least(0),
+        default=1,
+        metavar="N",
+        help="how often a request is moved after a server that had it fails (default: %(default)s)",
+    )
+    add(
         "--most-tokens",
         type=count,
         default="1024k",
@@ -58,10 +65,10 @@ def run(flags: argparse.Namespace) -> int:
     if settings.choice("DEBUG", ["warn", "info"]) == "info":
         show_info()
     from ..vllm.fleet import Fleet
-    from ..vllm.router import serve
+    from ..vllm.router import Router, serve
 
     fleet = Fleet(flags.prefill, flags.decode, flags.path, flags.short_queue, flags.most_tokens)
-    serve(fleet, flags.patience, flags.host, flags.port)
+    serve(Router(fleet, flags.patience, flags.retries), flags.host, flags.port)
     return 0
 
 

@@ -33,11 +33,34 @@ class _ServerFailedError(Exception):
     """A server died, fell silent or had an error of its own, so another may do better."""
 
 
-class Router:
-    """Routes requests, and watches the servers. `patience` is how long one may be silent."""
+class _NoRetryLeftError(Exception):
+    """So many servers have failed while they had a request that it may be the cause."""
 
-    def __init__(self, fleet: Fleet, patience: float) -> None:
-        self._fleet, self._patience = fleet, patience
+
+class _Attempts:
+    """The servers that have failed one request, which may be moved `retries` times."""
+
+    def __init__(self, retries: int) -> None:
+        self.failed: list[Server] = []
+        self._retries_left = retries
+
+    def note_failure(self, server: Server, error: _ServerFailedError) -> None:
+        self.failed.append(server)
+        # A request cannot have harmed a server that it never reached.
+        if not isinstance(error.__cause__, aiohttp.ClientConnectorError):
+            if not self._retries_left:
+                raise _NoRetryLeftError(error)
+            self._retries_left -= 1
+
+
+class Router:
+    """Routes requests, and watches the servers.
+
+    A server may be silent for `patience` seconds, and a request may be moved `retries` times.
+    """
+
+    def __init__(self, fleet: Fleet, patience: float, retries: int) -> None:
+        self._fleet, self._patience, self._retries = fleet, patience, retries
         self.app = web.Application(client_max_size=_LONGEST_BODY)
         self.app.cleanup_ctx.append(self._connections)
         self.app.router.add_post("/v1/completions", self._complete)
@@ -129,28 +152,43 @@ class Router:
         body.pop("kv_transfer_params", None)
         if isinstance(body.get("vllm_xargs"), dict):
             body["vllm_xargs"].pop("kv_transfer_params", None)
-        length, failed, why = length_of(body), list[Server](), "no decode server is up"
+        try:
+            return await self._route(request, body)
+        except _NoRetryLeftError as error:
+            why = f"a server failed while it had the request ({error}), and --retries is used up"
+            log.warning("hetccl: a request is not moved again, in case it is the cause: %s", why)
+            response = _error(502, why)
+            # OpenAI's clients would otherwise send the request again by themselves.
+            response.headers["X-Should-Retry"] = "false"
+            return response
+
+    async def _route(self, request: web.Request, body: dict[str, Any]) -> web.StreamResponse:
+        length, attempts, why = length_of(body), _Attempts(self._retries), "no decode server is up"
         while True:
             try:
-                async with self._fleet.decoder(length, failed) as decoder:
-                    params, route = await self._prefill(request, body, length, decoder)
+                async with self._fleet.decoder(length, attempts.failed) as decoder:
+                    params, route = await self._prefill(request, body, length, decoder, attempts)
                     route["X-Hetccl-Decode"] = str(self._fleet.decode.index(decoder))
                     return await self._relay(request, decoder, body | params, route)
             except NoServerError:
                 return _error(503, why)
             except _ServerFailedError as error:
-                failed.append(decoder)
+                attempts.note_failure(decoder, error)
                 why = f"no other decode server is up, and the last one failed: {error}"
 
     async def _prefill(
-        self, request: web.Request, body: dict[str, Any], length: int, decoder: Server
+        self,
+        request: web.Request,
+        body: dict[str, Any],
+        length: int,
+        decoder: Server,
+        attempts: _Attempts,
     ) -> tuple[dict[str, Any], dict[str, str]]:
         """Returns what to add to the decoder's request, and the headers that say who prefilled."""
         if not can_use_offer(body):
             return {}, {}
-        failed: list[Server] = []
         while True:
-            async with self._fleet.prefiller(length, decoder, failed) as chosen:
+            async with self._fleet.prefiller(length, decoder, attempts.failed) as chosen:
                 if chosen is None:
                     warn_once("with no prefill server up, decode servers compute their own prompts")
                     return {}, {}
@@ -158,8 +196,8 @@ class Router:
                 via = reader.description.workers if reader is decoder and reader.description else []
                 try:
                     params = await self._ask_for_offer(request, server, body, via)
-                except _ServerFailedError:
-                    failed.append(server)
+                except _ServerFailedError as error:
+                    attempts.note_failure(server, error)
                     continue
             if params is None:
                 return {}, {}
@@ -249,6 +287,6 @@ def _error(status: int, message: str) -> web.Response:
     return web.json_response({"error": {"message": message, "code": status}}, status=status)
 
 
-def serve(fleet: Fleet, patience: float, host: str, port: int) -> None:
+def serve(router: Router, host: str, port: int) -> None:
     """Runs a router until SIGINT or SIGTERM. A client that hangs up cancels its request."""
-    web.run_app(Router(fleet, patience).app, host=host, port=port, handler_cancellation=True)
+    web.run_app(router.app, host=host, port=port, handler_cancellation=True)

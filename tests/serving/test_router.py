@@ -44,6 +44,9 @@ class Imitation:
         self.headers = request.headers
         if body.get("temperature") == -1:
             raise web.HTTPBadRequest
+        if body.get("crashes") in ("any", "decode" if "from" in params else "prefill"):
+            self.fault = "unreachable"
+            request.transport.close()
         await self.gate.wait()
         if self.fault == "error":
             raise web.HTTPInternalServerError
@@ -56,17 +59,19 @@ class Imitation:
         return web.json_response({"by": self.name, "kv_transfer_params": {"from": self.name}})
 
 
-def routed(prefill=1, decode=2, room=1000, most_tokens=1000):
+def routed(prefill=1, decode=2, room=1000, most_tokens=1000, retries=1):
     """Runs a test with a client of a router, the router's fleet, and the servers."""
 
     async def run(test):
         servers = [Imitation(f"server{number}", room) for number in range(prefill + decode)]
         async with contextlib.AsyncExitStack() as stack:
             started = [await stack.enter_async_context(TestServer(each.app)) for each in servers]
+            for server, listener in zip(servers, started, strict=True):
+                server.stop = listener.close
             urls = [str(each.make_url("")) for each in started]
             fleet = Fleet(urls[:prefill], urls[prefill:], "auto", 1000, most_tokens)
             client = TestClient(
-                TestServer(Router(fleet, PATIENCE).app), timeout=aiohttp.ClientTimeout()
+                TestServer(Router(fleet, PATIENCE, retries).app), timeout=aiohttp.ClientTimeout()
             )
             await stack.enter_async_context(client)
             await until(lambda: all(each.description for each in fleet.prefill + fleet.decode))
@@ -220,7 +225,29 @@ async def test_headers_are_passed_on_and_a_bad_one_harms_no_server(client, fleet
     assert all(server.description for server in fleet.prefill + fleet.decode)
 
 
-@routed()
+@pytest.mark.parametrize("retries", [0, 1, 2])
+@pytest.mark.parametrize("crashes", ["prefill", "decode", "any"])
+def test_a_request_that_crashes_engines_leaves_the_others_up(crashes, retries):
+    @routed(prefill=3, decode=4, retries=retries)
+    async def check(client, fleet, *servers):
+        status, reply, headers = await ask(client, crashes=crashes)
+        assert (status, headers["X-Should-Retry"]) == (502, "false")
+        assert "--retries" in reply["error"]["message"]
+        assert sum(server.fault == "unreachable" for server in servers) == 1 + retries
+        assert (await ask(client))[0] == 200
+
+    check()
+
+
+@routed(prefill=2, decode=3, retries=0)
+async def test_servers_that_were_already_dead_use_up_no_retry(client, fleet, *servers):
+    for number in (0, 2, 3):
+        await servers[number].stop()
+    _, reply, headers = await ask(client)
+    assert (reply["by"], headers["X-Hetccl-Prefill"]) == ("server4", "1")
+
+
+@routed(retries=3)
 async def test_each_server_is_tried_once(client, fleet, prefill, first, second):
     prefill.fault = first.fault = "error"
     _, reply, headers = await ask(client)
@@ -229,7 +256,7 @@ async def test_each_server_is_tried_once(client, fleet, prefill, first, second):
     second.fault = "error"
     status, reply, _ = await ask(client)
     assert status == 503 and "500 Internal Server Error" in reply["error"]["message"]
-    assert len(first.requests) == len(second.requests) == 2
+    assert len(prefill.requests) == len(first.requests) == len(second.requests) == 2
 
 
 @routed(decode=1)
