@@ -95,6 +95,10 @@ class WeightSender(base.TrainerWeightTransferEngine):  # type: ignore[misc]
                 )
         self._bridge = ProcessGroupHetccl(store, 0, size, info.timeout)
         _check(replies)
+        if store.add("unfinished", 0):
+            # vLLM starts no update while an earlier one is open, and has no call to cancel one.
+            # But it closes an update that fails, as an empty one does.
+            wait(self._ask_all(lambda client: client.update_weights({})))
 
     def send_weights(self) -> None:
         """Replaces the servers' weights. After an error, call `trainer_init` again."""
@@ -113,7 +117,6 @@ class WeightSender(base.TrainerWeightTransferEngine):  # type: ignore[misc]
         weights = [buckets.Weight.of(w.name, w.dtype, w.shape) for w in self.source.metadata]
         version = secrets.token_hex(16)
         update = {"weights": weights, "bucket_bytes": self._bucket_bytes, "version": version}
-        _check(self._ask_all(lambda client: client.start_weight_update()))
 
         def receive(client: Any) -> None:
             try:
@@ -123,11 +126,15 @@ class WeightSender(base.TrainerWeightTransferEngine):  # type: ignore[misc]
                 bridge.abort()
                 raise
 
-        replies = self._ask_all(receive)
+        replies = self._ask_all(lambda client: client.start_weight_update())
         try:
+            _check(replies)
+            replies = self._ask_all(receive)
             device = torch.device(stats(bridge)["device"])
             buckets.send(bridge, device, weights, self._bucket_bytes, tensors)
             buckets.confirm(bridge)
+            _check(replies)
+            replies = self._ask_all(lambda client: client.finish_weight_update(version))
             _check(replies)
         except BaseException as error:
             self._bridge = None
@@ -136,7 +143,6 @@ class WeightSender(base.TrainerWeightTransferEngine):  # type: ignore[misc]
             wait(replies, _REPLY_SECONDS)
             causes = [reply.exception() for reply in replies if reply.done()]
             raise error from next((cause for cause in causes if cause not in (None, error)), None)
-        _check(self._ask_all(lambda client: client.finish_weight_update(version)))
 
     def shutdown(self) -> None:
         if self._bridge is not None:

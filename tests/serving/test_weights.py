@@ -3,7 +3,10 @@
 import re
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -71,7 +74,7 @@ def test_failed_updates_are_reported_and_a_whole_one_mends_them(servers, single,
     first, second = servers
     prompt = token_ids(2, 70)
     first.ask(prompt)
-    run_to_the_end([Program([Path(__file__), model_folder(), first.url], tmp_path / "log")])
+    run_to_the_end([trainer(send_badly_and_then_well, first, tmp_path)])
     # There was no pause, so only the connector can have emptied vLLM's own cache.
     answer = first.ask(prompt)
     assert answer.cached == 0
@@ -85,45 +88,100 @@ def test_failed_updates_are_reported_and_a_whole_one_mends_them(servers, single,
     first.forget()
 
 
-def send_badly_and_then_well(folder, url):
-    from requests import HTTPError
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_a_whole_update_mends_any_unfinished_one(single, tmp_path, mode):
+    """vLLM reloads layer by layer if a server has LoRA, offloads, or quantises as it loads."""
+    prompt, scenarios = token_ids(4, 20), [vanish_before_sending, leave_weights_out]
+    if mode == "layerwise":
+        scenarios.append(stop_inside_a_layer)
+    with Server(tmp_path / "server", UPDATES, VLLM_RELOAD_MODE=mode) as server:
+        for scenario in scenarios:
+            run_to_the_end([trainer(scenario, server.ready(), tmp_path)])
+            server.forget()
+            server.ask(prompt).check(single.ask(prompt))
+
+
+def trainer(scenario, server, folder):
+    return Program([Path(__file__), scenario.__name__, server.url], folder / scenario.__name__)
+
+
+def weights(change=list):
+    """The checkpoint's weights as a source, after a `change` to the list of them."""
     from transformers import AutoModelForCausalLM
     from vllm.distributed.weight_transfer.base import ModuleSource
+
+    model = AutoModelForCausalLM.from_pretrained(model_folder())
+    kept = change(list(model.named_parameters()))
+    return ModuleSource(SimpleNamespace(named_parameters=lambda: kept))
+
+
+def connect(source, url):
     from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
     from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
-    from hetccl.errors import PeerError
     from hetccl.vllm.trainer import TrainerInitInfo
 
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    info = TrainerInitInfo("127.0.0.1", 2, 0, 8 << 20, timedelta(seconds=LIMIT), rank=0)
+    client = HTTPVLLMWeightSyncClient(url)
+    return WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
 
-    def connect(source, url=url):
-        info = TrainerInitInfo("127.0.0.1", 2, 0, 8 << 20, timedelta(seconds=LIMIT), rank=0)
-        client = HTTPVLLMWeightSyncClient(url)
-        return WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
 
-    with pytest.raises(HTTPError, match="404"):
-        connect(ModuleSource(model), f"{url}/nowhere")
+def send_well(url):
+    sender = connect(weights(), url)
+    sender.send_weights()
+    sender.shutdown()
 
-    sender = connect(ModuleSource(torch.nn.Linear(2, 2)))
+
+def send_in_vain(source, url):
+    from requests import HTTPError
+
+    from hetccl.errors import PeerError
+
+    sender = connect(source, url)
     with pytest.raises((PeerError, HTTPError)):
         sender.send_weights()
     with pytest.raises(RuntimeError, match="call trainer_init again"):
         sender.send_weights()
 
-    class Short(ModuleSource):
-        def iter_full(self):
-            return iter(list(super().iter_full())[:40])
 
+def stop_inside_a_layer(url):
+    """The first update leaves one q_proj behind, which must not complete the second's layer."""
+    send_in_vain(weights(lambda named: [*named[:2], ("unknown", torch.ones(1))]), url)
+    send_in_vain(weights(lambda named: [named[0], *named[2:]]), url)
+    send_well(url)
+
+
+def vanish_before_sending(url):
+    from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
+
+    HTTPVLLMWeightSyncClient(url).start_weight_update()
+    send_well(url)
+
+
+def leave_weights_out(url):
+    """As a trainer might that has changed only the queries. The keys must not become zeros."""
+    send_in_vain(weights(lambda named: [each for each in named if "q_proj" in each[0]]), url)
+    send_well(url)
+
+
+def send_badly_and_then_well(url):
+    from requests import HTTPError
+    from vllm.distributed.weight_transfer.base import ModuleSource
+
+    unknown = ModuleSource(torch.nn.Linear(2, 2))
+    with pytest.raises(HTTPError, match="404"):
+        connect(unknown, f"{url}/nowhere")
+    send_in_vain(unknown, url)
+
+    short = weights()
+    short.iter_full = partial(islice, short.iter_full(), 40)
     with pytest.raises(ValueError, match="but it yielded None"):
-        connect(Short(model)).send_weights()
-
-    sender = connect(ModuleSource(model))
-    sender.send_weights()
-    sender.shutdown()
+        connect(short, url).send_weights()
+    send_well(url)
 
 
 if __name__ == "__main__":
     import sys
 
-    send_badly_and_then_well(*sys.argv[1:])
+    globals()[sys.argv[1]](sys.argv[2])
