@@ -73,6 +73,9 @@ class HetcclConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         return False, self.scheduler.finish(request)
 
+    def has_pending_block_frees(self) -> bool:
+        return self.scheduler.will_free_blocks()
+
     def has_pending_push_work(self) -> bool:
         return self.scheduler.has_work
 

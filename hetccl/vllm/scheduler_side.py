@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
+from time import monotonic
 from typing import Any
 
 from pydantic import ValidationError
@@ -25,6 +27,8 @@ from .params import Description, Offered, Params
 _REMEMBERED = 4096
 # A client chooses its request's id, and an endpoint refuses a long name. Only logs show this much.
 _NAME_LENGTH = 100
+# How long running requests wait for a save's blocks before vLLM may preempt one of them.
+_SAVE_SECONDS = 1.0
 
 
 @dataclass
@@ -51,6 +55,9 @@ class _Job:
 
     blocks: list[Any]
     workers_left: int
+    is_save: bool
+    # When running requests first had to wait for the blocks.
+    awaited_since: float | None = None
 
 
 class SchedulerSide:
@@ -81,6 +88,22 @@ class SchedulerSide:
     @property
     def has_work(self) -> bool:
         return bool(self._jobs)
+
+    def will_free_blocks(self) -> bool:
+        """Whether blocks that only saves hold will be free soon, so that no request need give way.
+
+        A preemption frees no block that is being saved, so vLLM would go on to preempt the next
+        request too. Offers do not count, since they may last for a lease, and nor do slow saves.
+        """
+        now, saves = monotonic(), [job for job in self._jobs.values() if job.is_save]
+        holders = Counter(block.block_id for job in saves for block in job.blocks)
+        waits = []
+        for job in saves:
+            if any(block.ref_cnt == holders[block.block_id] for block in job.blocks):
+                if job.awaited_since is None:
+                    job.awaited_since = now
+                waits.append(now - job.awaited_since)
+        return bool(waits) and max(waits) < _SAVE_SECONDS
 
     def add(self, request: Any) -> None:
         if request.resumable:
@@ -230,7 +253,8 @@ class SchedulerSide:
         # This reference keeps the blocks even if their request ends or is preempted.
         self._manager.block_pool.touch(blocks)
         number = next(self._numbers)
-        self._jobs[number], self._step.jobs[number] = _Job(blocks, len(self._workers)), transfer
+        self._jobs[number] = _Job(blocks, len(self._workers), isinstance(transfer, kv.Save))
+        self._step.jobs[number] = transfer
 
     def take_report(self, report: Report | None) -> None:
         pool = self._manager.block_pool

@@ -331,3 +331,7 @@ def test_a_crowd_of_requests_with_shared_prefixes_leaks_no_block(cluster, single
             for answer, right in zip(at_once(ask, prompts), expected, strict=True):
                 answer.check(right)
             cluster.forget()
+    wait_until(
+        lambda: all(each.each_worker("transfers_remembered") == [0] for each in cluster.servers),
+        "the workers to forget every transfer",
+    )

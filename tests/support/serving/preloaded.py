@@ -17,6 +17,7 @@ import hetccl
 
 class Worker(CPUWorker):
     def init_device(self):
+        Worker.current = self
         # On a cluster the workers' vendors, or each host's HETCCL_DOMAIN, would do this.
         if domains := os.environ.get("WORKER_DOMAINS"):
             os.environ["HETCCL_DOMAIN"] = domains[self.rank]
@@ -34,6 +35,10 @@ class Worker(CPUWorker):
     def kv_stats(self):
         side = get_kv_transfer_group().worker
         return side.endpoint.stats() | (side.store.stats() if side.store else {})
+
+    def transfers_remembered(self):
+        side = get_kv_transfer_group().worker
+        return len(side._transfers) + len(side._owners) + len(side._read) + len(side._bad_blocks)
 
     def cancel_transfers(self):
         side = get_kv_transfer_group().worker
