@@ -73,6 +73,11 @@ def install(replace: bool = False) -> None:
         raise ValueError("Megatron has already looked for deep_ep; call this before importing it")
     if _VLLM in sys.modules:
         warn_once("vLLM may have looked for deep_ep already; call install() before importing it")
+    stand_in()
+
+
+def stand_in() -> None:
+    """The work of `install`, for a caller that itself mends the modules that looked for DeepEP."""
     for name in ("deep_ep.utils", "deep_ep"):
         sys.modules[name] = module = module_from_spec(ModuleSpec(name, None, is_package=True))
         vars(module).update({each: globals()[each] for each in __all__ if each != "install"})

@@ -5,20 +5,24 @@ from __future__ import annotations
 import json
 import os
 import sys
+from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed.device_communicators import all2all, flashinfer_all_reduce
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 from vllm.platforms import current_platform
-from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.utils import import_utils
 
 from .. import stats
 from ..common.log import log, warn_once
+from ..moe import deep_ep
 
+_FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 _DEEP_EP = {
     "deepep_high_throughput": all2all.DeepEPHTAll2AllManager,
     "deepep_low_latency": all2all.DeepEPLLAll2AllManager,
@@ -29,8 +33,10 @@ def choose(*, device_group: dist.ProcessGroup, unique_name: str, **arguments: An
     """Makes a group's communicator. Inside one domain it is vLLM's own, with all its fast paths."""
     domains = {name: domain["ranks"] for name, domain in stats(device_group)["domains"].items()}
     log.info("hetccl: vLLM's group %s has the domains %s", unique_name, domains)
-    vendors = current_platform.vendors_communicator
-    make = MixedCommunicator if len(domains) > 1 else resolve_obj_by_qualname(vendors)
+    is_mixed, vendors = len(domains) > 1, current_platform.vendors_communicator
+    if _uses_deep_ep(arguments["use_all2all"]) and (is_mixed or not import_utils.has_deep_ep()):
+        _stand_in_for_deep_ep()
+    make = MixedCommunicator if is_mixed else import_utils.resolve_obj_by_qualname(vendors)
     return make(device_group=device_group, unique_name=unique_name, **arguments)
 
 
@@ -55,6 +61,11 @@ class MixedCommunicator(CudaCommunicator):  # type: ignore[misc]
     def __init__(self, **arguments: Any) -> None:
         DeviceCommunicatorBase.__init__(self, **arguments)
         kind = self.unique_name.partition(":")[0]
+        if kind != "pp" and envs.VLLM_BATCH_INVARIANT:
+            raise ValueError(
+                f"vLLM's group {kind} spans domains, where the order of a sum depends on the "
+                "batch; unset VLLM_BATCH_INVARIANT, or let only the pipeline span domains"
+            )
         if kind == "tp":
             _turn_off_fused_all_reduce()
         if kind == "pp":
@@ -132,13 +143,35 @@ def _turn_off_copy_engines() -> None:
     os.environ["VLLM_PP_TRANSPORT"] = "nccl"
 
 
+def _uses_deep_ep(use_all2all: bool) -> bool:
+    return use_all2all and get_current_vllm_config().parallel_config.all2all_backend in _DEEP_EP
+
+
+def _stand_in_for_deep_ep() -> None:
+    """Gives vLLM hetccl's `deep_ep`, whether it has so far found the real one or none.
+
+    Only a group's domains show whether the real one can be kept. By the time that they are known,
+    vLLM has looked for it, and has imported or left out the modules that use it.
+    """
+    log.info("hetccl: vLLM's DeepEP backend uses hetccl's Buffer")
+    deep_ep.stand_in()
+    import_utils._has_module.cache_clear()
+    user = import_module(f"{_FUSED_MOE}.all2all_utils")
+    for name, exports in {
+        "deepep_ht": ["DeepEPHTPrepareAndFinalize"],
+        "deepep_ll": ["DeepEPLLPrepareAndFinalize", "DEEPEP_QUANT_BLOCK_SHAPE"],
+    }.items():
+        module = vars(import_module(f"{_FUSED_MOE}.prepare_finalize.{name}"))
+        module["deep_ep"] = sys.modules["deep_ep"]
+        vars(user).update({each: module[each] for each in exports})
+
+
 def _all2all_manager(backend: str) -> Any:
     if backend in ("naive", "allgather_reducescatter"):
         return all2all.AgRsAll2AllManager
-    buffer = getattr(sys.modules.get("deep_ep"), "Buffer", object)
-    if backend in _DEEP_EP and buffer.__module__.startswith("hetccl."):
+    if backend in _DEEP_EP:
         return _DEEP_EP[backend]
     raise ValueError(
-        f"--all2all-backend {backend} cannot cross domains; choose allgather_reducescatter, or "
-        f"call hetccl.moe.deep_ep.install() in each worker and choose {' or '.join(_DEEP_EP)}"
+        f"--all2all-backend {backend} cannot cross domains; choose allgather_reducescatter, "
+        f"{' or '.join(_DEEP_EP)}"
     )

@@ -39,6 +39,7 @@ def other_verbs():
     total = sum(rows(each, 6) for each in range(3))
     same(group.all_reduce(own), total)
     same(own, rows(rank, 6))
+    same(group.all_gather(own.T, 1), torch.cat([rows(each, 6).T for each in range(3)], 1))
     same(group.reduce_scatter(own, 0), total.chunk(3)[rank])
     for sizes in ([1, 0, 5], [2, 2, 2]):
         expected = torch.cat([rows(each, size) for each, size in enumerate(sizes)])
