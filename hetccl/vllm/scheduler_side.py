@@ -6,7 +6,7 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import count
 from time import monotonic
@@ -281,6 +281,11 @@ class SchedulerSide:
             self._step.version, self._is_mixed = version, True
             for state in self._requests.values():
                 state.keys, state.lookup, state.saved = Keys(state.request, version), None, 0
+            # The last step's offers are named for the old weights, but it ran with the new ones.
+            # An empty offer fails its fetch at once, where a missing one would be waited for.
+            for number, job in self._step.jobs.items():
+                if isinstance(job, kv.Offer):
+                    self._step.jobs[number] = replace(job, tokens=range(0))
 
     def expect_new_weights(self) -> None:
         self._is_unsure = self._weights_can_change

@@ -17,7 +17,7 @@ RANKS, EXPERTS, HIDDEN = 3, 6, 2048
 
 
 @contextmanager
-def expert_group(backend):
+def expert_group(backend, ranks=((0, 1, 2),)):
     """The device communicator that vLLM would make for a MoE model with data parallelism."""
     from support.serving.preloaded import Worker
     from vllm.config import set_current_vllm_config
@@ -27,7 +27,7 @@ def expert_group(backend):
     config.parallel_config = copy(config.parallel_config)
     config.parallel_config.all2all_backend = backend
     with set_current_vllm_config(config):
-        ranks = [list(range(RANKS))]
+        ranks = list(map(list, ranks))
         group = init_model_parallel_group(ranks, 0, "hetccl", group_name="ep", use_all2all=True)
         yield group.device_communicator
 
@@ -77,6 +77,8 @@ def low_latency_in_place_of_the_real_deep_ep():
 
     real = module_from_spec(ModuleSpec("deep_ep", None))
     sys.modules["deep_ep"] = deepep_ht.deep_ep = deepep_ll.deep_ep = real
+    with expert_group("deepep_low_latency", ranks=[(0, 1), (2,)]):
+        assert sys.modules["deep_ep"] is real, "a group inside one domain must keep the real DeepEP"
     shape = {
         "max_num_tokens_per_dp_rank": 8, "token_hidden_size": HIDDEN, "num_ep_ranks": RANKS,
         "num_global_experts": EXPERTS, "num_local_experts": 2,

@@ -41,7 +41,7 @@ class Engine:
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): worker})
         # The store is empty, and a look-up could take more than a step.
         self.scheduler.connector.scheduler._lookups = None
-        self.saves = []
+        self.saves, self.offers = [], []
 
     def add(self, name, length, tokens=9, **params):
         from vllm import SamplingParams
@@ -52,8 +52,8 @@ class Engine:
         self.scheduler.add_request(request)
         return request
 
-    def step(self, ended=()):
-        """Returns the requests that ran."""
+    def step(self, ended=(), version=None):
+        """Returns the requests that ran. The worker reports the `ended` jobs and its `version`."""
         from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 
         from hetccl.vllm.messages import Report
@@ -62,10 +62,12 @@ class Engine:
         jobs = step.kv_connector_metadata.jobs
         self.saves = [job for job in self.saves if job not in ended]
         self.saves += [job for job in jobs if isinstance(jobs[job], kv.Save)]
+        self.offers += [job for job in jobs.values() if isinstance(job, kv.Offer)]
         names = list(step.num_scheduled_tokens)
         output = ModelRunnerOutput(names, {name: at for at, name in enumerate(names)})
         output.sampled_token_ids = [[7] for _ in names]
-        output.kv_connector_output = KVConnectorOutput(kv_connector_worker_meta=Report(ended, None))
+        report = Report(ended, version)
+        output.kv_connector_output = KVConnectorOutput(kv_connector_worker_meta=report)
         self.scheduler.update_from_output(step, output)
         return names
 
@@ -113,12 +115,23 @@ def an_offer_is_not_waited_for():
         assert engine.step() == ["first"] and second.num_preemptions and not first.num_preemptions
 
 
+def kv_of_new_weights_is_not_offered_as_that_of_the_old():
+    """A request ends, and names its offer, just before the scheduler reads that step's report."""
+    with engine_and_clock() as (engine, _):
+        for name, version in [("before", None), ("after", "updated")]:
+            engine.add(name, 20, tokens=1, do_remote_decode=True)
+            assert engine.step(version=version) == [name]
+            engine.step()
+        assert [len(offer.tokens) for offer in engine.offers] == [20, 0]
+
+
 @pytest.mark.parametrize(
     "check",
     [
         a_preemption_waits_for_its_victims_save,
         a_save_that_hangs_is_not_waited_for,
         an_offer_is_not_waited_for,
+        kv_of_new_weights_is_not_offered_as_that_of_the_old,
     ],
 )
 def test_in_a_worker(single, check):
