@@ -311,6 +311,27 @@ def test_offers_of_a_server_that_abandons_them_or_dies(cluster, single, tmp_path
 
 
 @pytest.mark.exhaustive
+def test_asynchronous_scheduling_and_data_parallelism(single, tmp_path):
+    """vLLM schedules asynchronously on GPUs. The stored blocks here do not divide the pages."""
+    options = {"store": tmp_path / "store", "store_block_tokens": 24}
+    producer = connector_flag("producer", **options), "--no-enable-prefix-caching"
+    consumer = connector_flag("consumer", **options), "--data-parallel-size=2"
+    # This setting, whatever its value, lets both engines use one NUMA node.
+    one_node = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    prompts = [token_ids("parallel", 100)[:length] for length in (1, 24, 25, 49, 96, 100)]
+    with (
+        Server(tmp_path / "prefill", *producer, "--async-scheduling") as prefill,
+        Server(tmp_path / "decode", *consumer, "--api-server-count=1", **one_node) as decoder,
+        Router(tmp_path / "router", [prefill.ready()], [decoder.ready()]) as router,
+    ):
+        for _ in ("computed", "stored"):
+            for answer, prompt in zip(at_once(router.ready().ask, prompts), prompts, strict=True):
+                answer.check(single.ask(prompt))
+            prefill.forget()
+        assert answer.cached == 96 and decoder.metric("prompt_tokens_cached_total")
+
+
+@pytest.mark.exhaustive
 def test_a_crowd_of_requests_with_shared_prefixes_leaks_no_block(cluster, single, tmp_path):
     choose, stems = random.Random(0), [token_ids(f"stem {n}", 160) for n in range(3)]
     lengths = [1, 31, 32, 33, 63, 64, 65, 96, 127, 128, 129, 160]
