@@ -353,6 +353,6 @@ def test_a_crowd_of_requests_with_shared_prefixes_leaks_no_block(cluster, single
                 answer.check(right)
             cluster.forget()
     wait_until(
-        lambda: all(each.each_worker("transfers_remembered") == [0] for each in cluster.servers),
+        lambda: all(each.each_worker("transfers_remembered") == [[]] for each in cluster.servers),
         "the workers to forget every transfer",
     )

@@ -38,7 +38,7 @@ class Worker(CPUWorker):
 
     def transfers_remembered(self):
         side = get_kv_transfer_group().worker
-        return len(side._transfers) + len(side._owners) + len(side._read) + len(side._bad_blocks)
+        return [*side._transfers, *side._owners, *side._read, *side._bad_blocks]
 
     def cancel_transfers(self):
         side = get_kv_transfer_group().worker
