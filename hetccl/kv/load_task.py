@@ -65,7 +65,7 @@ class LoadTask:
         resources, peer = self._resources, self.peer
         if peer:
             queue = resources.reader.queued_tokens
-            peer.send_message(
+            peer.post_message(
                 "start", self.number, self._ids.tobytes(), hit=self.hit, path=path, queue=queue
             )
             self._await(lambda: bool(self.path), "to take a request", peer)
@@ -105,7 +105,7 @@ class LoadTask:
     def finish(self, note: str) -> None:
         """Waits until the decode rank has received the new KV and the store has been written."""
         if peer := self.peer:
-            peer.send_message("finish", self.number, note=note)
+            peer.post_message("finish", self.number, note=note)
             self._await(lambda: self._is_received, "to receive a prompt's KV", peer)
         self._await(lambda: self._is_stored, "to take a prompt's KV", None)
 
@@ -150,7 +150,7 @@ class LoadTask:
             if self._lease:
                 self._lease.close()
             if self.peer and not self._is_received and not self.peer.lost:
-                self.peer.send_message("close", self.number)
+                self.peer.post_message("close", self.number)
 
     def _check(self) -> None:
         if self._error:
@@ -191,7 +191,7 @@ class LoadTask:
             self._targets[layer] = kv, resources.copier.record_event()
         self._wanted = stop
         if self.peer and self.path == "decode":
-            self.peer.send_message("want", self.number, layers=stop)
+            self.peer.post_message("want", self.number, layers=stop)
         elif self.hit:
             resources.reader.want(self._read_job, stop)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..bootstrap.connection import Message
 from ..bootstrap.peer_info import PeerInfo
 from ..common.log import log
-from ..common.worker import Then
+from ..common.worker import Then, Worker
 from ..device.contract import Event
 from ..errors import CallTimeoutError, HetcclError, PeerError
 from ..fault.health import EXPLANATION_SECONDS, Health
@@ -37,16 +37,18 @@ class Peer:
         info: PeerInfo,
         line: PairLine,
         engine: Engine,
+        messenger: Worker,
         health: Health,
         on_lost: Callable[[Peer], None],
     ) -> None:
         """`rank` is the peer's rank in the group that the user gave the connector.
 
-        `health` is that of this rank alone. `on_lost` may be called on any thread.
+        `messenger` is the rank's thread for messages, and `health` is that of this rank alone.
+        `on_lost` may be called on any thread.
         """
         self.rank, self.info, self.line = rank, info, line
         self._engine, self._health, self._on_lost = engine, health, on_lost
-        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._messenger, self._numbers, self._lock = messenger, itertools.count(), threading.Lock()
         # The transfers under way, and since when none of them has ended.
         self._tasks: dict[Transfer, Task] = {}
         self._quiet_since = 0.0
@@ -59,8 +61,20 @@ class Peer:
         self.has_left = False
 
     def send_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
-        """Sends a message about request `number`."""
+        """Sends a message about request `number`. Only the connector's threads may call this."""
         self.line.send(kind, attached, number=number, **fields)
+
+    def post_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
+        """Has the messenger send a message, for one of the program's threads.
+
+        Such a thread must not write to the line. A signal handler could interrupt the write, and a
+        forked child does not have the line's socket.
+        """
+        self.call_soon(partial(self.send_message, kind, number, attached, **fields))
+
+    def call_soon(self, job: Callable[[], object]) -> None:
+        """Has the messenger run `job`, which must not block. An exception ends the pair."""
+        self._messenger.submit(job, self._lose_on)
 
     def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
         """Offers and announces a layer's KV. Calls `then` when the offer has ended."""
@@ -83,7 +97,7 @@ class Peer:
             self._engine.start([flat.release(message["name"], str(self.info.rank))], None)
 
     def take_messages(self, on_message: Callable[[Peer, Message], None]) -> None:
-        """Passes on the messages that have arrived. Only one thread may call this."""
+        """Passes on the messages that have arrived. Only the messenger may call this."""
         try:
             for message in self.line.take():
                 if self.lost:
@@ -97,9 +111,6 @@ class Peer:
                     self.lose(self._health.local_error(PeerError, cause, [self.info.rank]), None)
         except ConnectionError:
             self.note_death()
-        except Exception as error:
-            cause = f"{self._health.me} stopped while moving KV with {self.info}: {error!r}"
-            self.lose(self._health.local_error(HetcclError, cause, [self._health.me.rank]), cause)
 
     def expire(self, now: float) -> None:
         """Gives the peer up if its KV has stood still for the timeout, or has failed to move."""
@@ -133,6 +144,11 @@ class Peer:
             then(error)
         self._on_lost(self)
         return True
+
+    def _lose_on(self, error: Exception | None) -> None:
+        if error:
+            cause = f"{self._health.me} stopped while moving KV with {self.info}: {error!r}"
+            self.lose(self._health.local_error(HetcclError, cause, [self._health.me.rank]), cause)
 
     def _blame(self, kind: type[HetcclError], cause: str) -> None:
         if self.lose(self._health.local_error(kind, cause, [self.info.rank]), cause):

@@ -135,14 +135,15 @@ class Peers(dict[int, Peer]):
         )  # fmt: skip
         self._engine.loop.parts.append(self)
         # A decode rank may have to wait for memory, which the engine's own thread must not do.
-        self._reader = Worker("kv-messages")
-        cleanup.callback(self._reader.close, timeout)
+        self._messenger = Worker("kv-messages")
+        cleanup.callback(self._messenger.close, timeout)
         cleanup.callback(self._say_goodbye)
 
     def _add(self, rank: int, connection: HealingConnection, side: Side) -> None:
         line, info = PairLine(connection.socket), self._infos[rank]
-        self[rank] = peer = Peer(rank, info, line, self._engine, self._health, side.on_lost)
-        line.listen(partial(self._reader.submit, partial(peer.take_messages, side.on_message)))
+        peer = Peer(rank, info, line, self._engine, self._messenger, self._health, side.on_lost)
+        self[rank] = peer
+        line.listen(partial(peer.call_soon, partial(peer.take_messages, side.on_message)))
 
     def _answer(self, connection: Connection, hello: Message) -> None:
         assert isinstance(connection, HealingConnection)

@@ -5,11 +5,13 @@ import random
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -303,6 +305,38 @@ def crashes(rank, folder, news_is_late):
 @pytest.mark.parametrize("news_is_late", [False, True])
 def test_a_prefill_ranks_exception_is_not_taken_for_the_end_of_the_work(tmp_path, news_is_late):
     run(crashes, layout("ab"), tmp_path, news_is_late)
+
+
+def is_interrupted(rank, folder):
+    """A signal handler or a fork could come in the midst of any write by the main thread."""
+    send, writers = socket.socket.send, set()
+
+    def noting_the_thread(*given):
+        writers.add(threading.current_thread())
+        return send(*given)
+
+    with connect(folder) as connector:
+        if rank:
+            return accept_all(connector)
+        with mock.patch.object(socket.socket, "send", noting_the_thread):
+            serve(connector, prompt(100))
+            serve(connector, prompt(100), path="decode")
+            connector.start_load(prompt(100), decode=1).cancel()
+        assert writers and threading.current_thread() not in writers
+        with connector.start_load(prompt(7), decode=1) as request:
+            if not (child := os.fork()):
+                try:
+                    request.cancel()
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            assert os.waitpid(child, 0)[1] == 0
+            compute(request)
+            request.wait_for_saves({"length": 7})
+
+
+def test_neither_a_signal_handler_nor_a_forked_child_can_disturb_the_messages(tmp_path):
+    assert run(is_interrupted, layout("ab"), tmp_path)[1] == [100, 100, 7]
 
 
 def aborts_beside_a_frozen_rank(rank, folder):
