@@ -111,6 +111,8 @@ class Loop:
                     self._turn_until_stopped()
                 except Exception as error:
                     self._note_crash(error)
+                # These references would keep the memory of closed links mapped.
+                self.sending, self.receiving = [], []
                 self._run_posted()
                 for part in self.parts:
                     part.close(str(self.stopped))

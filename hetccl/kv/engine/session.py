@@ -92,7 +92,8 @@ class Session(ABC):
     def close(self, reason: str) -> None:
         if self.error:
             return
-        self.error = reason
+        # A shortcut's memory and file descriptor last as long as any reference to the shortcut.
+        self.error, self._shortcut = reason, None
         self._abandon(reason)
         if peer := self.peer:
             # The line takes what a shortcut has not, since it never lacks room.
