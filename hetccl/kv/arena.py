@@ -76,10 +76,7 @@ class Arena:
         """
         layout, nbytes = self._layout, tokens * self._layout._row_bytes
         with self.changed:
-            self.changed.wait_for(
-                lambda: self._find(nbytes) or not any(lease.is_closed for lease in self.leases),
-                self._timeout,
-            )
+            self.changed.wait_for(lambda: self._can_answer(nbytes), self._timeout)
             spans = self._find(nbytes)
             if not spans:
                 raise NoRoomError(
@@ -91,6 +88,14 @@ class Arena:
             layers = [tensor_at(at, nbytes, layout.dtype).view(-1, *layout.shape) for at in places]
             self.leases.add(lease := Lease(self, spans, layers))
         return lease
+
+    def lend_at_once(self, tokens: int) -> Lease | None:
+        """Like `lend`, but returns None in place of waiting."""
+        with self.changed:
+            return self.lend(tokens) if self._can_answer(tokens * self._layout._row_bytes) else None
+
+    def _can_answer(self, nbytes: int) -> bool:
+        return bool(self._find(nbytes)) or not any(lease.is_closed for lease in self.leases)
 
     def _find(self, nbytes: int) -> list[range]:
         """Returns a free span of `nbytes` for each layer, or an empty list if they do not all fit.

@@ -66,6 +66,8 @@ class DecodeSide:
         self._resources, self._peers, self._changed = resources, peers, threading.Condition()
         self._incoming: dict[tuple[Peer, int], _Incoming] = {}
         self._ready: deque[_Incoming] = deque()
+        # The requests that are waiting for memory.
+        self._waiting: set[tuple[Peer, int]] = set()
 
     def __len__(self) -> int:
         return len(self._incoming) + len(self._ready)
@@ -102,6 +104,8 @@ class DecodeSide:
             self._resources.reader.want(incoming.read_job, message["layers"])
         elif incoming and kind == "close":
             self._forget(incoming)
+        elif kind == "close":
+            self._waiting.discard((peer, message["number"]))
         elif incoming and kind == "finish":
             with self._changed:
                 incoming.note = message["note"]
@@ -132,13 +136,41 @@ class DecodeSide:
                 self._ready.pop().lease.close()
 
     def _start(self, peer: Peer, message: Message) -> None:
-        """Borrows memory for a new request, chooses its path, and answers the prefill rank."""
-        resources, number, path = self._resources, message["number"], message["path"]
-        ids = np.frombuffer(message["attached"], "<i8")
+        """Borrows memory for a new request, and then opens or refuses the request."""
+        ids, number = np.frombuffer(message["attached"], "<i8"), message["number"]
         try:
-            lease = resources.arena.lend(len(ids))
+            lease = self._resources.arena.lend_at_once(len(ids))
         except NoRoomError as error:
             return peer.send_message("refused", number, cause=str(error))
+        if lease:
+            return self._open(peer, message, ids, lease)
+        # The messenger serves every peer, so the writer waits. A decode rank has nothing to write.
+        self._waiting.add((peer, number))
+        self._resources.writer.submit(partial(self._await_memory, peer, message, ids))
+
+    def _await_memory(self, peer: Peer, message: Message, ids: Ids) -> None:
+        key = peer, message["number"]
+
+        def resume(lease: Lease) -> None:
+            if key not in self._waiting:
+                return lease.close()
+            self._waiting.remove(key)
+            self._open(peer, message, ids, lease)
+
+        try:
+            if key in self._waiting and not peer.lost:
+                lease = self._resources.arena.lend(len(ids))
+                if key in self._waiting:
+                    return peer.call_soon(partial(resume, lease))
+                # The next request would be refused if this lease were still open.
+                lease.close()
+        except NoRoomError as error:
+            peer.send_message("refused", message["number"], cause=str(error))
+        self._waiting.discard(key)
+
+    def _open(self, peer: Peer, message: Message, ids: Ids, lease: Lease) -> None:
+        """Chooses a new request's path, and answers the prefill rank."""
+        resources, number, path = self._resources, message["number"], message["path"]
         if path == "auto":
             path = choose_path(message["queue"], resources.reader.queued_tokens)
         incoming = _Incoming(peer, number, ids, lease, message["hit"] if path == "decode" else 0)

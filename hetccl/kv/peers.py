@@ -134,7 +134,6 @@ class Peers(dict[int, Peer]):
             timeout=timeout, slot_unit=flat.BLOCK_BYTES, name_seconds=0,
         )  # fmt: skip
         self._engine.loop.parts.append(self)
-        # A decode rank may have to wait for memory, which the engine's own thread must not do.
         self._messenger = Worker("kv-messages")
         cleanup.callback(self._messenger.close, timeout)
         cleanup.callback(self._say_goodbye)

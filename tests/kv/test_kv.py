@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
@@ -37,6 +38,7 @@ from support.scenarios.caches import (
 from hetccl import kv
 from hetccl.c10d.gathering import gather_json
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
+from hetccl.kv.block_folder import BlockFolder
 from hetccl.kv.pair_line import PairLine
 from hetccl.kv.reader import Reader
 
@@ -182,6 +184,43 @@ def test_requests_in_any_order_and_cancelled_ones_leak_nothing(transport, turns,
     )
     for rank, lengths in enumerate(got, 2):
         assert lengths and sorted(lengths) == sorted(first[rank] + second[rank])
+
+
+def waits_for_memory(rank, folder):
+    """The decode rank's storage hangs, and so keeps the memory of a cancelled request."""
+    reading, healed, read = folder / "reading", folder / "healed", BlockFolder.read
+
+    def hang(*given):
+        reading.touch()
+        while not healed.exists():
+            time.sleep(0.01)
+        return read(*given)
+
+    with connect(folder / "store", memory="2M" if rank else "16M") as connector:
+        if rank:
+            BlockFolder.read = hang
+            return accept_all(connector)
+        serve(connector, prompt(300), decode=None)
+        with connector.start_load(prompt(300), decode=1, path="decode"):
+            assert eventually(reading.exists)
+        with ThreadPoolExecutor(2) as threads:
+            served = threads.submit(serve, connector, prompt(300), path="prefill")
+            given_up = threads.submit(connector.start_load, prompt(301), decode=1, path="prefill")
+            try:
+                assert eventually(lambda: connector.stats()["requests"] == 2)
+                assert serve(connector, prompt(10, 1)) == [0]
+                # This is what a timeout does to a request that has not yet started.
+                side = connector._side
+                side.end(next(task for task in side._tasks.values() if len(task._ids) == 301))
+                assert serve(connector, prompt(11, 2)) == [0]
+                assert not served.done()
+            finally:
+                healed.touch()
+        assert served.result() == [296] and "has ended" in str(given_up.exception())
+
+
+def test_a_request_that_waits_for_the_decode_ranks_memory_holds_up_no_other(tmp_path):
+    assert run(waits_for_memory, layout("ab"), tmp_path)[1] == [10, 11, 300]
 
 
 def with_more_peers(rank, folder):
