@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import queue
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Protocol
 
@@ -71,18 +71,23 @@ class Peers(dict[int, Peer]):
         self._cleanup.callback(self._stop_answering)
 
     def dial(self, ranks: Sequence[int], side: Side) -> None:
-        """Connects a prefill rank to the decode ranks."""
+        """Connects a prefill rank to the decode ranks, and waits until each has taken its line."""
         health = self._health
         self._start(ranks)
         for rank in ranks:
             info = self._infos[rank]
             try:
-                connection = self._listener.dial_tcp(
-                    info, None, health.timeout, health.check, to=self._handler
-                )
+                with ExitStack() as on_error:
+                    check = partial(self._check_on, [info.rank], counts_exits=False)
+                    connection = on_error.enter_context(
+                        self._listener.dial_tcp(info, None, health.timeout, check, to=self._handler)
+                    )
+                    connection.receive()
+                    on_error.pop_all()
             except OSError as error:
-                cause = f"it cannot reach {info}: {error}"
-                raise health.local_error(PeerError, cause, [info.rank]) from None
+                kind = CallTimeoutError if isinstance(error, TimeoutError) else PeerError
+                cause = f"it cannot connect to {self._addressing.name_of(info)}: {error}"
+                raise health.local_error(kind, cause, [info.rank]) from None
             self._add(rank, connection, side)
 
     def await_dials(self, ranks: Sequence[int], side: Side) -> None:
@@ -93,12 +98,12 @@ class Peers(dict[int, Peer]):
         while awaited:
             with suppress(queue.Empty):
                 connection = self._dialed.get(timeout=_POLL_SECONDS)
+                # A prefill rank waits for this, so one that exits while it is awaited has failed.
+                with suppress(ConnectionError):
+                    connection.send()
                 self._add(awaited.pop(connection.line.peer.rank), connection, side)
                 continue
-            health.check()
-            if dead := sorted(awaited.keys() & self._job.dead_ranks()):
-                cause = f"{self._job.peer_infos[dead[0]]} died; its own output may say why"
-                raise health.local_error(PeerError, cause, dead)
+            self._check_on(awaited, counts_exits=True)
             if time.monotonic() > deadline:
                 cause = f"it waited {health.timeout:g} s for the ranks {[*awaited]} to connect"
                 raise health.local_error(CallTimeoutError, cause, awaited)
@@ -120,6 +125,15 @@ class Peers(dict[int, Peer]):
         """Ends every pair, as the engine stops. That is an error unless the pairs have ended."""
         for peer in list(self.values()):
             peer.lose(self._health.local_error(HetcclError, reason), reason)
+
+    def _check_on(self, world_ranks: Iterable[int], counts_exits: bool) -> None:
+        """Raises if this rank has failed, or if one of `world_ranks` is known to have ended."""
+        self._health.check()
+        for info in map(self._job.peer_infos.__getitem__, world_ranks):
+            has_exited = counts_exits and self._job.door.knows_gone(info)
+            if (has_died := info.rank in self._job.dead_ranks()) or has_exited:
+                cause = f"{info} {'died' if has_died else 'exited'}; its own output may say why"
+                raise self._health.local_error(PeerError, cause, [info.rank])
 
     def _start(self, ranks: Sequence[int]) -> None:
         """Starts the engine and the thread for messages, if this rank is to have any peer."""

@@ -39,6 +39,7 @@ from hetccl import kv
 from hetccl.c10d.gathering import gather_json
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
 from hetccl.kv.block_folder import BlockFolder
+from hetccl.kv.copier import Copier
 from hetccl.kv.pair_line import PairLine
 from hetccl.kv.reader import Reader
 
@@ -326,6 +327,20 @@ def loses_the_prefill_rank(rank, folder):
 
 def test_a_dead_prefill_rank_frees_the_decode_rank(tmp_path):
     assert outcomes(loses_the_prefill_rank, layout("ab"), tmp_path) == ([None, "raised"], [-9, 0])
+
+
+def cannot_pin(rank, folder, failing):
+    if rank == failing:
+        Copier.__init__ = mock.Mock(side_effect=MemoryError)
+    with pytest.raises(MemoryError if rank == failing else PeerError) as raised:
+        connect(folder, timeout=timedelta(seconds=600))
+    assert rank == failing or raised.value.ranks == (failing,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_exits_without_its_connector_fails_its_peers_constructor(failing, tmp_path):
+    run(cannot_pin, layout("ab"), tmp_path, failing)
 
 
 def crashes(rank, folder, news_is_late):
