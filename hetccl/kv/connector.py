@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import timedelta
@@ -133,10 +132,9 @@ class Connector:
     ) -> None:
         groups, rank, cleanup = self._groups, self._rank, self._groups.cleanup
         solo_group = groups.make([rank], _SLOT_BYTES)
-        self._peers = peers = Peers(
-            groups, solo_group, gather_json(secrets.token_hex(12), group)[0]
-        )
-        # No rank dials before this has returned, by when every rank has its `Peers` to answer.
+        others = decode if rank in prefill else prefill if rank in decode else []
+        self._peers = peers = Peers(groups, solo_group, group, len(others))
+        # This is a collective, so no rank dials until every rank has its `Peers` to answer.
         memory = _allocate(nbytes, group)
         self._resources = resources = Resources(
             solo_group, self.store._block_folder, memory, cleanup

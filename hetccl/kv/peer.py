@@ -22,8 +22,8 @@ from ..common.worker import Then, Worker
 from ..device.contract import Event
 from ..errors import CallTimeoutError, HetcclError, PeerError
 from ..fault.health import EXPLANATION_SECONDS, Health
-from .engine import flat
 from .engine.assembly import Engine
+from .engine.flat import Flat
 from .engine.transfers import Result, Task, Transfer
 from .pair_line import PairLine
 
@@ -37,6 +37,7 @@ class Peer:
         info: PeerInfo,
         line: PairLine,
         engine: Engine,
+        flat: Flat,
         messenger: Worker,
         health: Health,
         on_lost: Callable[[Peer], None],
@@ -46,7 +47,7 @@ class Peer:
         `messenger` is the rank's thread for messages, and `health` is that of this rank alone.
         `on_lost` may be called on any thread.
         """
-        self.rank, self.info, self.line = rank, info, line
+        self.rank, self.info, self.line, self._flat = rank, info, line, flat
         self._engine, self._health, self._on_lost = engine, health, on_lost
         self._messenger, self._numbers, self._lock = messenger, itertools.count(), threading.Lock()
         # The transfers under way, and since when none of them has ended.
@@ -79,7 +80,7 @@ class Peer:
     def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
         """Offers and announces a layer's KV. Calls `then` when the offer has ended."""
         name = f"{self.info.rank} {next(self._numbers)}"
-        self._start(flat.offer(name, rows, partial(self._on_result, then)), None)
+        self._start(self._flat.offer(name, rows, partial(self._on_result, then)), None)
         # The engine remembers no early release, so its own thread announces the offer once made.
         announce = partial(self.send_message, "layer", number, layer=layer, name=name)
         self._engine.loop.post(announce)
@@ -88,13 +89,13 @@ class Peer:
         self, message: Message, target: Tensor, event: Event | None, then: Then
     ) -> None:
         """Fetches the layer that `message` announces. `target` is written only after `event`."""
-        on_result = partial(self._on_result, then)
-        self._start(flat.fetch(message["name"], str(self.info.rank), target, on_result), event)
+        source, on_result = str(self.info.rank), partial(self._on_result, then)
+        self._start(self._flat.fetch(message["name"], source, target, on_result), event)
 
     def discard(self, message: Message) -> None:
         """Ignores a message about an ended request, but releases any offer that it announces."""
         if message["type"] == "layer":
-            self._engine.start([flat.release(message["name"], str(self.info.rank))], None)
+            self._engine.start([self._flat.release(message["name"], str(self.info.rank))], None)
 
     def take_messages(self, on_message: Callable[[Peer, Message], None]) -> None:
         """Passes on the messages that have arrived. Only the messenger may call this."""

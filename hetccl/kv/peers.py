@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import queue
+import secrets
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Protocol
 
+import torch.distributed as dist
+
 from ..bootstrap.connection import Connection, Message
 from ..bootstrap.line_socket import HealingConnection
 from ..bootstrap.peer_info import Contact, PeerInfo
 from ..bootstrap.rendezvous import NextRound
+from ..c10d.gathering import gather_json
 from ..c10d.own_group import OwnGroups
 from ..comm.communicator import Communicator
 from ..comm.job import Job
 from ..common.worker import Worker
 from ..device.contract import DeviceBackend
 from ..errors import CallTimeoutError, HetcclError, PeerError
-from .engine import flat
+from ..link.budget import budget
 from .engine.addressing import Addressing
 from .engine.assembly import Engine
 from .engine.copiers import HostCopier
+from .engine.flat import Flat, FlatCopier, block_bytes_for
 from .pair_line import PairLine
 from .peer import Peer
 
@@ -60,8 +65,19 @@ class Peers(dict[int, Peer]):
     It is a part of the engine's loop, which keeps the pairs' time.
     """
 
-    def __init__(self, groups: OwnGroups, solo_group: Communicator, name: str) -> None:
-        """Starts taking the lines of prefill ranks. `name` is the connector's, on all its ranks."""
+    def __init__(
+        self, groups: OwnGroups, solo_group: Communicator, group: dist.ProcessGroup, count: int
+    ) -> None:
+        """Starts taking the lines of prefill ranks. This rank is to have `count` peers.
+
+        Every rank of `group` must call this, to agree on the connector's name and size of block.
+        """
+        device, host = budget.limit.plus(budget.reserved, -1)
+        free = min(device, host) if solo_group.health.me.device else host
+        # A pair may need a link in each direction.
+        proposal = secrets.token_hex(12), block_bytes_for(2 * count, free)
+        names, sizes = zip(*gather_json(proposal, group), strict=True)
+        name, self._flat = names[0], Flat(min(sizes))
         self._job, self._cleanup, self._health = groups.job, groups.cleanup, solo_group.health
         self._infos = [groups.job.peer_infos[rank] for rank in groups.ranks]
         self._addressing = JobsDoor(groups.job, solo_group, f"engine {name}")
@@ -142,10 +158,11 @@ class Peers(dict[int, Peer]):
         cleanup, backend, timeout = self._cleanup, self._addressing.backend, self._health.timeout
         copier = HostCopier(self._health.me.threads)
         if isinstance(backend, DeviceBackend):
-            copier = flat.FlatCopier(backend, cleanup)
+            copier = FlatCopier(backend, cleanup)
+        geometry = self._flat.geometry
         self._engine = Engine(
-            self._addressing, flat.GEOMETRY, copier, cleanup,
-            timeout=timeout, slot_unit=flat.BLOCK_BYTES, name_seconds=0,
+            self._addressing, geometry, copier, cleanup,
+            timeout=timeout, slot_unit=geometry.block_tokens, name_seconds=0,
         )  # fmt: skip
         self._engine.loop.parts.append(self)
         self._messenger = Worker("kv-messages")
@@ -154,7 +171,9 @@ class Peers(dict[int, Peer]):
 
     def _add(self, rank: int, connection: HealingConnection, side: Side) -> None:
         line, info = PairLine(connection.socket), self._infos[rank]
-        peer = Peer(rank, info, line, self._engine, self._messenger, self._health, side.on_lost)
+        peer = Peer(
+            rank, info, line, self._engine, self._flat, self._messenger, self._health, side.on_lost
+        )
         self[rank] = peer
         line.listen(partial(peer.call_soon, partial(peer.take_messages, side.on_message)))
 

@@ -42,6 +42,7 @@ from hetccl.kv.block_folder import BlockFolder
 from hetccl.kv.copier import Copier
 from hetccl.kv.pair_line import PairLine
 from hetccl.kv.reader import Reader
+from hetccl.link.budget import budget
 
 EXAMPLES = CHECKOUT / "examples"
 
@@ -271,12 +272,30 @@ def test_a_prompt_whose_ids_exceed_a_message_and_whose_kv_has_an_odd_size(tmp_pa
 
 def without_memory_for_a_link(rank, folder):
     with connect(folder) as connector, pytest.raises(PeerError, match="HETCCL_HOST_MEMORY"):
+        budget.reserve(budget.limit.plus(budget.reserved, -1))
         connector.accept(caches.PATIENCE) if rank else serve(connector, prompt(100))
 
 
 @pytest.mark.slow
 def test_both_ranks_hear_why_their_link_cannot_be_made(tmp_path):
-    run(without_memory_for_a_link, layout("ab", transport="tcp", host_memory="100K"), tmp_path)
+    run(without_memory_for_a_link, layout("ab", transport="tcp"), tmp_path)
+
+
+def with_links_both_ways(rank, folder):
+    with connect(folder, decode=[1, 2]) as connector:
+        if rank:
+            return accept_all(connector)
+        for decode in (1, 2):
+            assert serve(connector, prompt(100, decode), decode) == [0]
+            assert serve(connector, prompt(100, decode), decode, path="decode") == [96]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("transport", "limit"), [("tcp", "200K"), ("shm", "1M")])
+def test_links_fit_a_small_limit_that_only_one_rank_has(transport, limit, tmp_path):
+    ranks = layout("abb", transport=transport)
+    ranks[0]["HETCCL_HOST_MEMORY"] = limit
+    assert run(with_links_both_ways, ranks, tmp_path)[1:] == [[100, 100]] * 2
 
 
 def loses_a_decode_rank(rank, folder, ending):

@@ -29,7 +29,7 @@ from ...planner.topology import Lane
 from . import access
 from .addressing import Addressing
 from .geometry import Geometry
-from .plans import ALIGNMENT
+from .plans import aligned
 
 _SHORTCUT_SLOT_BYTES = 16 << 10
 # This and the process ID name a process among those of all hosts.
@@ -185,6 +185,6 @@ def _largest_piece(receiver: Geometry, sender: Geometry) -> int:
     itemsize, needed = max(plane.itemsize for plane in sender.planes), 0
     for share in receiver.layers.values():
         # Each head may be a plane of its own, with its own padding.
-        rows = (plane.width * sender.block_tokens * itemsize + ALIGNMENT for plane in share.planes)
+        rows = (aligned(plane.width * sender.block_tokens * itemsize) for plane in share.planes)
         needed = max(needed, len(share.held) * sum(rows))
     return needed
