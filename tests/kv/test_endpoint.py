@@ -1,5 +1,6 @@
 """Offers and fetches between CPU endpoints, all in the test's process."""
 
+import gc
 import json
 import mmap
 import re
@@ -308,6 +309,23 @@ def test_threads_do_not_grow_with_the_peers(start):
     for thread in set(threading.enumerate()) - before:
         thread.join(paged.PATIENCE.total_seconds())
         assert not thread.is_alive(), thread
+
+
+def test_closing_starts_no_thread_and_frees_a_neighbours_shared_memory(start, monkeypatch):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:hetccl")
+
+    gc.collect()
+    before, (held, source), (cache, endpoint) = mappings(), start(WIDE, 0), start(WIDE)
+    source.submit([lease := offer(held)])
+    succeed(carry_out(endpoint, fetch(cache, [source])) + results_of(source, lease))
+    assert mappings() > before
+    # Python 3.12 does this at exit, which closes every endpoint and connector.
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
+    endpoint.close()
+    source.close()
+    assert not (endpoint._loop.crash or source._loop.crash)
+    assert eventually(lambda: mappings() <= before)
 
 
 def test_a_neighbour_hears_all_that_was_said_while_it_was_busy_though_the_speaker_has_closed(start):

@@ -57,6 +57,8 @@ class Engine:
             return made
 
         closer, leases = worker("close"), Leases(loop, name_seconds)
+        # The closer's first real job may come at exit, when Python 3.12 starts no thread.
+        closer.submit(lambda: None)
         self._reads = StoreReads(loop, form.store, worker("read")) if form else None
         self._receivers = Receivers(loop, closer, greeter)
         self._senders = Senders(loop, closer, geometry, leases, self._reads)
