@@ -117,9 +117,10 @@ class Peer:
         """Gives the peer up if its KV has stood still for the timeout, or has failed to move."""
         me, timeout = self._health.me, self._health.timeout
         with self._lock:
-            is_stuck = (self._tasks or self._unexplained) and now - self._quiet_since > timeout
+            is_quiet = (self._tasks or self._unexplained) and now - self._quiet_since > timeout
             failed = [error for at, error, _ in self._unexplained if now - at > EXPLANATION_SECONDS]
-        if is_stuck:
+        # No transfer has ended for the timeout, but a long one may still be moving.
+        if is_quiet and now - self._engine.moved_at(self.info.rank) > timeout:
             self._blame(CallTimeoutError, f"{me} waited {timeout:g} s to move KV with {self.info}")
         elif failed:
             self._blame(PeerError, f"{me} cannot move KV with {self.info}: {failed[0]}")

@@ -40,6 +40,7 @@ from hetccl.c10d.gathering import gather_json
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
 from hetccl.kv.block_folder import BlockFolder
 from hetccl.kv.copier import Copier
+from hetccl.kv.engine.copiers import HostCopier
 from hetccl.kv.pair_line import PairLine
 from hetccl.kv.reader import Reader
 from hetccl.link.budget import budget
@@ -329,6 +330,29 @@ def loses_a_decode_rank(rank, folder, ending):
 def test_a_dead_or_frozen_decode_rank_fails_only_its_own_requests(ending, tmp_path):
     results, codes = outcomes(loses_a_decode_rank, layout("abb"), tmp_path, ending)
     assert results == [[2], None, [300, 300]] and codes == [0, -signal.SIGKILL, 0]
+
+
+def over_a_slow_link(rank, folder):
+    """The one layer fills 35 slots or more, each of which takes a twentieth of the timeout."""
+    store = kv.Store(folder, kv.Layout("m", 1, (1024,), torch.int8, 1 << 20))
+    rows, scatter = torch.full((35, 1024), 7, dtype=torch.int8), HostCopier.scatter
+    HostCopier.scatter = lambda *given: (time.sleep(0.1), scatter(*given))
+    options = {"memory": "1M", "timeout": timedelta(seconds=2)}
+    with kv.Connector(store, prefill=[0], decode=[1], **options) as connector:
+        if rank:
+            assert connector.accept(caches.PATIENCE).layers[0].equal(rows)
+            return
+        with connector.start_load(prompt(35), decode=1) as request:
+            request.save_layer(0, rows)
+            assert eventually(
+                lambda: request._task._whole_layers and not connector._peers[1]._tasks
+            )
+            request.wait_for_saves()
+
+
+@pytest.mark.slow
+def test_a_layer_may_take_longer_than_the_timeout_while_it_moves(tmp_path):
+    run(over_a_slow_link, layout("ab", transport="tcp", host_memory="64K"), tmp_path)
 
 
 def loses_the_prefill_rank(rank, folder):

@@ -28,7 +28,7 @@ _COUNTS = "bytes_sent", "bytes_received", "bytes_read_in_place", "host_staged_by
 
 
 class Engine:
-    """Carries out tasks, which its owner has checked. Any thread may call its methods."""
+    """Carries out tasks, which its owner has checked. Any thread may start or cancel one."""
 
     def __init__(
         self,
@@ -90,6 +90,13 @@ class Engine:
     def cancel(self, task: Task) -> None:
         task.is_cancelled = True
         self.loop.post(partial(_abort_if_cancelled, task))
+
+    def moved_at(self, rank: int) -> float:
+        """When a session with a rank of the job last made progress. Only the loop may call this."""
+        # A receiver's `used_at` would not do, since it also counts requests to a frozen peer.
+        times = [(each.peer, each.heard_at) for each in self._receivers.values()]
+        times += [(each.peer, each.used_at) for each in self._senders]
+        return max((at for peer, at in times if peer and peer.info.rank == rank), default=0.0)
 
     def stats(self) -> dict[str, Any]:
         sessions = [*self._receivers.copy().values(), *self._senders.copy()]
