@@ -50,11 +50,11 @@ class Peer:
         self.rank, self.info, self.line, self._flat = rank, info, line, flat
         self._engine, self._health, self._on_lost = engine, health, on_lost
         self._messenger, self._numbers, self._lock = messenger, itertools.count(), threading.Lock()
-        # The transfers under way, and since when none of them has ended.
+        # The transfers under way, and when one last succeeded or the pair stopped being idle.
         self._tasks: dict[Transfer, Task] = {}
         self._quiet_since = 0.0
-        # The transfers that have failed, while the line may yet bring the cause. Each has its time,
-        # its error and its callback.
+        # The time, error and callback of each failed transfer. The callback waits a moment, since
+        # the line may yet say why the transfer failed: the peer may have closed, or crashed.
         self._unexplained: list[tuple[float, str, Then]] = []
         # `lost` says why the peer can no longer be used. `has_left` is true if the reason is only
         # that one of the two ranks closed its connector.
@@ -81,7 +81,8 @@ class Peer:
         """Offers and announces a layer's KV. Calls `then` when the offer has ended."""
         name = f"{self.info.rank} {next(self._numbers)}"
         self._start(self._flat.offer(name, rows, partial(self._on_result, then)), None)
-        # The engine remembers no early release, so its own thread announces the offer once made.
+        # The engine would forget a release that came before the offer. So the announcement goes
+        # from the engine's thread, after that thread has started the offer.
         announce = partial(self.send_message, "layer", number, layer=layer, name=name)
         self._engine.loop.post(announce)
 

@@ -1,4 +1,4 @@
-"""Connects a rank of a connector to its peers. Its threads do not grow with their number."""
+"""Connects a rank of a connector to its peers, all of which share the rank's threads."""
 
 from __future__ import annotations
 
@@ -60,9 +60,9 @@ class JobsDoor(Addressing):
 
 
 class Peers(dict[int, Peer]):
-    """A rank's peers, by their ranks in the user's group. They end with `groups`.
+    """A rank's peers, by their ranks in the user's group.
 
-    It is a part of the engine's loop, which keeps the pairs' time.
+    The engine's loop drives this object as one of its parts, and so checks the pairs' timeouts.
     """
 
     def __init__(
@@ -71,6 +71,7 @@ class Peers(dict[int, Peer]):
         """Starts taking the lines of prefill ranks. This rank is to have `count` peers.
 
         Every rank of `group` must call this, to agree on the connector's name and size of block.
+        Closing `groups` ends the pairs.
         """
         device, host = budget.limit.plus(budget.reserved, -1)
         free = min(device, host) if solo_group.health.me.device else host
@@ -138,7 +139,7 @@ class Peers(dict[int, Peer]):
                 peer.expire(now)
 
     def close(self, reason: str) -> None:
-        """Ends every pair, as the engine stops. That is an error unless the pairs have ended."""
+        """Called when the engine stops. A pair is still live then only after a crash."""
         for peer in list(self.values()):
             peer.lose(self._health.local_error(HetcclError, reason), reason)
 

@@ -27,7 +27,7 @@ class Addressing(ABC):
     """An engine's door, and the meaning of its peers' addresses."""
 
     door: Door
-    # The listener's handler at which peers ask for the engine. They have the same one.
+    # The name under which the door's listener passes a dial to the engine. Peers use the same name.
     handler: str
     me: PeerInfo
     backend: Backend

@@ -32,7 +32,7 @@ from .geometry import Geometry
 from .plans import aligned
 
 _SHORTCUT_SLOT_BYTES = 16 << 10
-# This and the process ID name a process among those of all hosts.
+# Together with the process ID, this token tells whether two engines are in the same process.
 _TOKEN = secrets.token_hex(12)
 
 
@@ -93,7 +93,7 @@ class Greeter:
     def __init__(
         self, addressing: Addressing, geometry: Geometry, timeout: float, slot_unit: int
     ) -> None:
-        """The size of a link's slots is at least a multiple of `slot_unit`."""
+        """The least size of a link's slots is rounded up to a multiple of `slot_unit`."""
         self.addressing, self._listener = addressing, addressing.door.listener
         self._geometry, self._timeout, self._slot_unit = geometry, timeout, slot_unit
         # Whether this engine can copy from a neighbour's cache, and its largest stored piece.

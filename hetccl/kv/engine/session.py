@@ -96,7 +96,7 @@ class Session(ABC):
         self.error, self._shortcut = reason, None
         self._abandon(reason)
         if peer := self.peer:
-            # The line takes what a shortcut has not, since it never lacks room.
+            # The last messages go on the line, which unlike a shortcut always has room.
             with suppress(OSError):
                 peer.connection.socket.sendall(bytes(self._unsent))
             peer.connection.close()

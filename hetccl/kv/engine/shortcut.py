@@ -1,4 +1,4 @@
-"""The way by which two engines of one host exchange their messages."""
+"""Lets two engines on one host exchange their messages through shared memory."""
 
 from __future__ import annotations
 
