@@ -18,12 +18,12 @@ from torch import Tensor
 from ..bootstrap.connection import Message
 from ..bootstrap.peer_info import PeerInfo
 from ..common.log import log
-from ..common.worker import Then
+from ..common.worker import Then, Worker
 from ..device.contract import Event
 from ..errors import CallTimeoutError, HetcclError, PeerError
 from ..fault.health import EXPLANATION_SECONDS, Health
-from .engine import flat
 from .engine.assembly import Engine
+from .engine.flat import Flat
 from .engine.transfers import Result, Task, Transfer
 from .pair_line import PairLine
 
@@ -37,21 +37,24 @@ class Peer:
         info: PeerInfo,
         line: PairLine,
         engine: Engine,
+        flat: Flat,
+        messenger: Worker,
         health: Health,
         on_lost: Callable[[Peer], None],
     ) -> None:
         """`rank` is the peer's rank in the group that the user gave the connector.
 
-        `health` is that of this rank alone. `on_lost` may be called on any thread.
+        `messenger` is the rank's thread for messages, and `health` is that of this rank alone.
+        `on_lost` may be called on any thread.
         """
-        self.rank, self.info, self.line = rank, info, line
+        self.rank, self.info, self.line, self._flat = rank, info, line, flat
         self._engine, self._health, self._on_lost = engine, health, on_lost
-        self._numbers, self._lock = itertools.count(), threading.Lock()
-        # The transfers under way, and since when none of them has ended.
+        self._messenger, self._numbers, self._lock = messenger, itertools.count(), threading.Lock()
+        # The transfers under way, and when one last succeeded or the pair stopped being idle.
         self._tasks: dict[Transfer, Task] = {}
         self._quiet_since = 0.0
-        # The transfers that have failed, while the line may yet bring the cause. Each has its time,
-        # its error and its callback.
+        # The time, error and callback of each failed transfer. The callback waits a moment, since
+        # the line may yet say why the transfer failed: the peer may have closed, or crashed.
         self._unexplained: list[tuple[float, str, Then]] = []
         # `lost` says why the peer can no longer be used. `has_left` is true if the reason is only
         # that one of the two ranks closed its connector.
@@ -59,14 +62,27 @@ class Peer:
         self.has_left = False
 
     def send_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
-        """Sends a message about request `number`."""
+        """Sends a message about request `number`. Only the connector's threads may call this."""
         self.line.send(kind, attached, number=number, **fields)
+
+    def post_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
+        """Has the messenger send a message, for one of the program's threads.
+
+        Such a thread must not write to the line. A signal handler could interrupt the write, and a
+        forked child does not have the line's socket.
+        """
+        self.call_soon(partial(self.send_message, kind, number, attached, **fields))
+
+    def call_soon(self, job: Callable[[], object]) -> None:
+        """Has the messenger run `job`, which must not block. An exception ends the pair."""
+        self._messenger.submit(job, self._lose_on)
 
     def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
         """Offers and announces a layer's KV. Calls `then` when the offer has ended."""
         name = f"{self.info.rank} {next(self._numbers)}"
-        self._start(flat.offer(name, rows, partial(self._on_result, then)), None)
-        # The engine remembers no early release, so its own thread announces the offer once made.
+        self._start(self._flat.offer(name, rows, partial(self._on_result, then)), None)
+        # The engine would forget a release that came before the offer. So the announcement goes
+        # from the engine's thread, after that thread has started the offer.
         announce = partial(self.send_message, "layer", number, layer=layer, name=name)
         self._engine.loop.post(announce)
 
@@ -74,16 +90,16 @@ class Peer:
         self, message: Message, target: Tensor, event: Event | None, then: Then
     ) -> None:
         """Fetches the layer that `message` announces. `target` is written only after `event`."""
-        on_result = partial(self._on_result, then)
-        self._start(flat.fetch(message["name"], str(self.info.rank), target, on_result), event)
+        source, on_result = str(self.info.rank), partial(self._on_result, then)
+        self._start(self._flat.fetch(message["name"], source, target, on_result), event)
 
     def discard(self, message: Message) -> None:
         """Ignores a message about an ended request, but releases any offer that it announces."""
         if message["type"] == "layer":
-            self._engine.start([flat.release(message["name"], str(self.info.rank))], None)
+            self._engine.start([self._flat.release(message["name"], str(self.info.rank))], None)
 
     def take_messages(self, on_message: Callable[[Peer, Message], None]) -> None:
-        """Passes on the messages that have arrived. Only one thread may call this."""
+        """Passes on the messages that have arrived. Only the messenger may call this."""
         try:
             for message in self.line.take():
                 if self.lost:
@@ -97,17 +113,15 @@ class Peer:
                     self.lose(self._health.local_error(PeerError, cause, [self.info.rank]), None)
         except ConnectionError:
             self.note_death()
-        except Exception as error:
-            cause = f"{self._health.me} stopped while moving KV with {self.info}: {error!r}"
-            self.lose(self._health.local_error(HetcclError, cause, [self._health.me.rank]), cause)
 
     def expire(self, now: float) -> None:
         """Gives the peer up if its KV has stood still for the timeout, or has failed to move."""
         me, timeout = self._health.me, self._health.timeout
         with self._lock:
-            is_stuck = (self._tasks or self._unexplained) and now - self._quiet_since > timeout
+            is_quiet = (self._tasks or self._unexplained) and now - self._quiet_since > timeout
             failed = [error for at, error, _ in self._unexplained if now - at > EXPLANATION_SECONDS]
-        if is_stuck:
+        # No transfer has ended for the timeout, but a long one may still be moving.
+        if is_quiet and now - self._engine.moved_at(self.info.rank) > timeout:
             self._blame(CallTimeoutError, f"{me} waited {timeout:g} s to move KV with {self.info}")
         elif failed:
             self._blame(PeerError, f"{me} cannot move KV with {self.info}: {failed[0]}")
@@ -133,6 +147,11 @@ class Peer:
             then(error)
         self._on_lost(self)
         return True
+
+    def _lose_on(self, error: Exception | None) -> None:
+        if error:
+            cause = f"{self._health.me} stopped while moving KV with {self.info}: {error!r}"
+            self.lose(self._health.local_error(HetcclError, cause, [self._health.me.rank]), cause)
 
     def _blame(self, kind: type[HetcclError], cause: str) -> None:
         if self.lose(self._health.local_error(kind, cause, [self.info.rank]), cause):

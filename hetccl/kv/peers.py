@@ -1,28 +1,33 @@
-"""Connects a rank of a connector to its peers. Its threads do not grow with their number."""
+"""Connects a rank of a connector to its peers, all of which share the rank's threads."""
 
 from __future__ import annotations
 
 import queue
+import secrets
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Protocol
+
+import torch.distributed as dist
 
 from ..bootstrap.connection import Connection, Message
 from ..bootstrap.line_socket import HealingConnection
 from ..bootstrap.peer_info import Contact, PeerInfo
 from ..bootstrap.rendezvous import NextRound
+from ..c10d.gathering import gather_json
 from ..c10d.own_group import OwnGroups
 from ..comm.communicator import Communicator
 from ..comm.job import Job
 from ..common.worker import Worker
 from ..device.contract import DeviceBackend
 from ..errors import CallTimeoutError, HetcclError, PeerError
-from .engine import flat
+from ..link.budget import budget
 from .engine.addressing import Addressing
 from .engine.assembly import Engine
 from .engine.copiers import HostCopier
+from .engine.flat import Flat, FlatCopier, block_bytes_for
 from .pair_line import PairLine
 from .peer import Peer
 
@@ -55,13 +60,25 @@ class JobsDoor(Addressing):
 
 
 class Peers(dict[int, Peer]):
-    """A rank's peers, by their ranks in the user's group. They end with `groups`.
+    """A rank's peers, by their ranks in the user's group.
 
-    It is a part of the engine's loop, which keeps the pairs' time.
+    The engine's loop drives this object as one of its parts, and so checks the pairs' timeouts.
     """
 
-    def __init__(self, groups: OwnGroups, solo_group: Communicator, name: str) -> None:
-        """Starts taking the lines of prefill ranks. `name` is the connector's, on all its ranks."""
+    def __init__(
+        self, groups: OwnGroups, solo_group: Communicator, group: dist.ProcessGroup, count: int
+    ) -> None:
+        """Starts taking the lines of prefill ranks. This rank is to have `count` peers.
+
+        Every rank of `group` must call this, to agree on the connector's name and size of block.
+        Closing `groups` ends the pairs.
+        """
+        device, host = budget.limit.plus(budget.reserved, -1)
+        free = min(device, host) if solo_group.health.me.device else host
+        # A pair may need a link in each direction.
+        proposal = secrets.token_hex(12), block_bytes_for(2 * count, free)
+        names, sizes = zip(*gather_json(proposal, group), strict=True)
+        name, self._flat = names[0], Flat(min(sizes))
         self._job, self._cleanup, self._health = groups.job, groups.cleanup, solo_group.health
         self._infos = [groups.job.peer_infos[rank] for rank in groups.ranks]
         self._addressing = JobsDoor(groups.job, solo_group, f"engine {name}")
@@ -71,18 +88,23 @@ class Peers(dict[int, Peer]):
         self._cleanup.callback(self._stop_answering)
 
     def dial(self, ranks: Sequence[int], side: Side) -> None:
-        """Connects a prefill rank to the decode ranks."""
+        """Connects a prefill rank to the decode ranks, and waits until each has taken its line."""
         health = self._health
         self._start(ranks)
         for rank in ranks:
             info = self._infos[rank]
             try:
-                connection = self._listener.dial_tcp(
-                    info, None, health.timeout, health.check, to=self._handler
-                )
+                with ExitStack() as on_error:
+                    check = partial(self._check_on, [info.rank], counts_exits=False)
+                    connection = on_error.enter_context(
+                        self._listener.dial_tcp(info, None, health.timeout, check, to=self._handler)
+                    )
+                    connection.receive()
+                    on_error.pop_all()
             except OSError as error:
-                cause = f"it cannot reach {info}: {error}"
-                raise health.local_error(PeerError, cause, [info.rank]) from None
+                kind = CallTimeoutError if isinstance(error, TimeoutError) else PeerError
+                cause = f"it cannot connect to {self._addressing.name_of(info)}: {error}"
+                raise health.local_error(kind, cause, [info.rank]) from None
             self._add(rank, connection, side)
 
     def await_dials(self, ranks: Sequence[int], side: Side) -> None:
@@ -93,12 +115,12 @@ class Peers(dict[int, Peer]):
         while awaited:
             with suppress(queue.Empty):
                 connection = self._dialed.get(timeout=_POLL_SECONDS)
+                # A prefill rank waits for this, so one that exits while it is awaited has failed.
+                with suppress(ConnectionError):
+                    connection.send()
                 self._add(awaited.pop(connection.line.peer.rank), connection, side)
                 continue
-            health.check()
-            if dead := sorted(awaited.keys() & self._job.dead_ranks()):
-                cause = f"{self._job.peer_infos[dead[0]]} died; its own output may say why"
-                raise health.local_error(PeerError, cause, dead)
+            self._check_on(awaited, counts_exits=True)
             if time.monotonic() > deadline:
                 cause = f"it waited {health.timeout:g} s for the ranks {[*awaited]} to connect"
                 raise health.local_error(CallTimeoutError, cause, awaited)
@@ -117,9 +139,18 @@ class Peers(dict[int, Peer]):
                 peer.expire(now)
 
     def close(self, reason: str) -> None:
-        """Ends every pair, as the engine stops. That is an error unless the pairs have ended."""
+        """Called when the engine stops. A pair is still live then only after a crash."""
         for peer in list(self.values()):
             peer.lose(self._health.local_error(HetcclError, reason), reason)
+
+    def _check_on(self, world_ranks: Iterable[int], counts_exits: bool) -> None:
+        """Raises if this rank has failed, or if one of `world_ranks` is known to have ended."""
+        self._health.check()
+        for info in map(self._job.peer_infos.__getitem__, world_ranks):
+            has_exited = counts_exits and self._job.door.knows_gone(info)
+            if (has_died := info.rank in self._job.dead_ranks()) or has_exited:
+                cause = f"{info} {'died' if has_died else 'exited'}; its own output may say why"
+                raise self._health.local_error(PeerError, cause, [info.rank])
 
     def _start(self, ranks: Sequence[int]) -> None:
         """Starts the engine and the thread for messages, if this rank is to have any peer."""
@@ -128,21 +159,24 @@ class Peers(dict[int, Peer]):
         cleanup, backend, timeout = self._cleanup, self._addressing.backend, self._health.timeout
         copier = HostCopier(self._health.me.threads)
         if isinstance(backend, DeviceBackend):
-            copier = flat.FlatCopier(backend, cleanup)
+            copier = FlatCopier(backend, cleanup)
+        geometry = self._flat.geometry
         self._engine = Engine(
-            self._addressing, flat.GEOMETRY, copier, cleanup,
-            timeout=timeout, slot_unit=flat.BLOCK_BYTES, name_seconds=0,
+            self._addressing, geometry, copier, cleanup,
+            timeout=timeout, slot_unit=geometry.block_tokens, name_seconds=0,
         )  # fmt: skip
         self._engine.loop.parts.append(self)
-        # A decode rank may have to wait for memory, which the engine's own thread must not do.
-        self._reader = Worker("kv-messages")
-        cleanup.callback(self._reader.close, timeout)
+        self._messenger = Worker("kv-messages")
+        cleanup.callback(self._messenger.close, timeout)
         cleanup.callback(self._say_goodbye)
 
     def _add(self, rank: int, connection: HealingConnection, side: Side) -> None:
         line, info = PairLine(connection.socket), self._infos[rank]
-        self[rank] = peer = Peer(rank, info, line, self._engine, self._health, side.on_lost)
-        line.listen(partial(self._reader.submit, partial(peer.take_messages, side.on_message)))
+        peer = Peer(
+            rank, info, line, self._engine, self._flat, self._messenger, self._health, side.on_lost
+        )
+        self[rank] = peer
+        line.listen(partial(peer.call_soon, partial(peer.take_messages, side.on_message)))
 
     def _answer(self, connection: Connection, hello: Message) -> None:
         assert isinstance(connection, HealingConnection)

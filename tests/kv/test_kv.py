@@ -5,11 +5,14 @@ import random
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -35,8 +38,12 @@ from support.scenarios.caches import (
 from hetccl import kv
 from hetccl.c10d.gathering import gather_json
 from hetccl.errors import CallTimeoutError, HetcclError, PeerError
+from hetccl.kv.block_folder import BlockFolder
+from hetccl.kv.copier import Copier
+from hetccl.kv.engine.copiers import HostCopier
 from hetccl.kv.pair_line import PairLine
 from hetccl.kv.reader import Reader
+from hetccl.link.budget import budget
 
 EXAMPLES = CHECKOUT / "examples"
 
@@ -182,6 +189,43 @@ def test_requests_in_any_order_and_cancelled_ones_leak_nothing(transport, turns,
         assert lengths and sorted(lengths) == sorted(first[rank] + second[rank])
 
 
+def waits_for_memory(rank, folder):
+    """The decode rank's storage hangs, and so keeps the memory of a cancelled request."""
+    reading, healed, read = folder / "reading", folder / "healed", BlockFolder.read
+
+    def hang(*given):
+        reading.touch()
+        while not healed.exists():
+            time.sleep(0.01)
+        return read(*given)
+
+    with connect(folder / "store", memory="2M" if rank else "16M") as connector:
+        if rank:
+            BlockFolder.read = hang
+            return accept_all(connector)
+        serve(connector, prompt(300), decode=None)
+        with connector.start_load(prompt(300), decode=1, path="decode"):
+            assert eventually(reading.exists)
+        with ThreadPoolExecutor(2) as threads:
+            served = threads.submit(serve, connector, prompt(300), path="prefill")
+            given_up = threads.submit(connector.start_load, prompt(301), decode=1, path="prefill")
+            try:
+                assert eventually(lambda: connector.stats()["requests"] == 2)
+                assert serve(connector, prompt(10, 1)) == [0]
+                # This is what a timeout does to a request that has not yet started.
+                side = connector._side
+                side.end(next(task for task in side._tasks.values() if len(task._ids) == 301))
+                assert serve(connector, prompt(11, 2)) == [0]
+                assert not served.done()
+            finally:
+                healed.touch()
+        assert served.result() == [296] and "has ended" in str(given_up.exception())
+
+
+def test_a_request_that_waits_for_the_decode_ranks_memory_holds_up_no_other(tmp_path):
+    assert run(waits_for_memory, layout("ab"), tmp_path)[1] == [10, 11, 300]
+
+
 def with_more_peers(rank, folder):
     def threads_with(decode):
         with connect(folder / str(len(decode)), decode=decode) as connector:
@@ -229,12 +273,30 @@ def test_a_prompt_whose_ids_exceed_a_message_and_whose_kv_has_an_odd_size(tmp_pa
 
 def without_memory_for_a_link(rank, folder):
     with connect(folder) as connector, pytest.raises(PeerError, match="HETCCL_HOST_MEMORY"):
+        budget.reserve(budget.limit.plus(budget.reserved, -1))
         connector.accept(caches.PATIENCE) if rank else serve(connector, prompt(100))
 
 
 @pytest.mark.slow
 def test_both_ranks_hear_why_their_link_cannot_be_made(tmp_path):
-    run(without_memory_for_a_link, layout("ab", transport="tcp", host_memory="100K"), tmp_path)
+    run(without_memory_for_a_link, layout("ab", transport="tcp"), tmp_path)
+
+
+def with_links_both_ways(rank, folder):
+    with connect(folder, decode=[1, 2]) as connector:
+        if rank:
+            return accept_all(connector)
+        for decode in (1, 2):
+            assert serve(connector, prompt(100, decode), decode) == [0]
+            assert serve(connector, prompt(100, decode), decode, path="decode") == [96]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("transport", "limit"), [("tcp", "200K"), ("shm", "1M")])
+def test_links_fit_a_small_limit_that_only_one_rank_has(transport, limit, tmp_path):
+    ranks = layout("abb", transport=transport)
+    ranks[0]["HETCCL_HOST_MEMORY"] = limit
+    assert run(with_links_both_ways, ranks, tmp_path)[1:] == [[100, 100]] * 2
 
 
 def loses_a_decode_rank(rank, folder, ending):
@@ -270,6 +332,29 @@ def test_a_dead_or_frozen_decode_rank_fails_only_its_own_requests(ending, tmp_pa
     assert results == [[2], None, [300, 300]] and codes == [0, -signal.SIGKILL, 0]
 
 
+def over_a_slow_link(rank, folder):
+    """The one layer fills 35 slots or more, each of which takes a twentieth of the timeout."""
+    store = kv.Store(folder, kv.Layout("m", 1, (1024,), torch.int8, 1 << 20))
+    rows, scatter = torch.full((35, 1024), 7, dtype=torch.int8), HostCopier.scatter
+    HostCopier.scatter = lambda *given: (time.sleep(0.1), scatter(*given))
+    options = {"memory": "1M", "timeout": timedelta(seconds=2)}
+    with kv.Connector(store, prefill=[0], decode=[1], **options) as connector:
+        if rank:
+            assert connector.accept(caches.PATIENCE).layers[0].equal(rows)
+            return
+        with connector.start_load(prompt(35), decode=1) as request:
+            request.save_layer(0, rows)
+            assert eventually(
+                lambda: request._task._whole_layers and not connector._peers[1]._tasks
+            )
+            request.wait_for_saves()
+
+
+@pytest.mark.slow
+def test_a_layer_may_take_longer_than_the_timeout_while_it_moves(tmp_path):
+    run(over_a_slow_link, layout("ab", transport="tcp", host_memory="64K"), tmp_path)
+
+
 def loses_the_prefill_rank(rank, folder):
     connector = connect(folder)
     if rank == 0:
@@ -285,6 +370,20 @@ def loses_the_prefill_rank(rank, folder):
 
 def test_a_dead_prefill_rank_frees_the_decode_rank(tmp_path):
     assert outcomes(loses_the_prefill_rank, layout("ab"), tmp_path) == ([None, "raised"], [-9, 0])
+
+
+def cannot_pin(rank, folder, failing):
+    if rank == failing:
+        Copier.__init__ = mock.Mock(side_effect=MemoryError)
+    with pytest.raises(MemoryError if rank == failing else PeerError) as raised:
+        connect(folder, timeout=timedelta(seconds=600))
+    assert rank == failing or raised.value.ranks == (failing,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_exits_without_its_connector_fails_its_peers_constructor(failing, tmp_path):
+    run(cannot_pin, layout("ab"), tmp_path, failing)
 
 
 def crashes(rank, folder, news_is_late):
@@ -303,6 +402,38 @@ def crashes(rank, folder, news_is_late):
 @pytest.mark.parametrize("news_is_late", [False, True])
 def test_a_prefill_ranks_exception_is_not_taken_for_the_end_of_the_work(tmp_path, news_is_late):
     run(crashes, layout("ab"), tmp_path, news_is_late)
+
+
+def is_interrupted(rank, folder):
+    """A signal handler or a fork could come in the midst of any write by the main thread."""
+    send, writers = socket.socket.send, set()
+
+    def noting_the_thread(*given):
+        writers.add(threading.current_thread())
+        return send(*given)
+
+    with connect(folder) as connector:
+        if rank:
+            return accept_all(connector)
+        with mock.patch.object(socket.socket, "send", noting_the_thread):
+            serve(connector, prompt(100))
+            serve(connector, prompt(100), path="decode")
+            connector.start_load(prompt(100), decode=1).cancel()
+        assert writers and threading.current_thread() not in writers
+        with connector.start_load(prompt(7), decode=1) as request:
+            if not (child := os.fork()):
+                try:
+                    request.cancel()
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            assert os.waitpid(child, 0)[1] == 0
+            compute(request)
+            request.wait_for_saves({"length": 7})
+
+
+def test_neither_a_signal_handler_nor_a_forked_child_can_disturb_the_messages(tmp_path):
+    assert run(is_interrupted, layout("ab"), tmp_path)[1] == [100, 100, 7]
 
 
 def aborts_beside_a_frozen_rank(rank, folder):
