@@ -17,8 +17,9 @@ from .. import _core
 from .communicator import Communicator
 
 # One of these modules is on a thread's stack while it starts a send or receive, waits for a call,
-# or makes or ends a group. The core knows whether it is starting a collective.
-_ENGINE = {
+# makes or ends a group, or holds a KV connector's lock. The core knows whether it is starting a
+# collective.
+_UNINTERRUPTIBLE = {
     f"hetccl.{name}"
     for name in (
         "comm.communicator",
@@ -29,6 +30,10 @@ _ENGINE = {
         "p2p.transfer",
         "executor.pending",
         "c10d.work",
+        "kv.arena",
+        "kv.decode_side",
+        "kv.load_task",
+        "kv.reader",
     )
 }
 # How long an interrupted call has to end by itself, before its group is failed.
@@ -53,7 +58,7 @@ def end_safely(end: Callable[[], None], *groups: Communicator) -> None:
 def _has_interrupted_hetccl() -> bool:
     frames = traceback.walk_stack(sys._getframe())
     modules = {frame.f_globals.get("__name__") for frame, _ in frames}
-    return _core.is_launching() or bool(modules & _ENGINE)
+    return _core.is_launching() or bool(modules & _UNINTERRUPTIBLE)
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:

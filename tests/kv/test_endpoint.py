@@ -23,6 +23,7 @@ from hetccl import _core, kv
 from hetccl.errors import HetcclError
 from hetccl.kv.engine import receiver
 from hetccl.kv.engine.copiers import HostCopier
+from hetccl.kv.engine.handshake import Greeter, PairLinks
 
 ALL, WIDE = range(TOKENS), Form(model=WIDE_MODEL)
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -287,6 +288,54 @@ def test_a_peer_that_cannot_be_used_fails_only_its_own_fetches(start):
     succeed([good])
     cache.expect(0)
     cache.check()
+
+
+@slow
+@pytest.mark.parametrize("step", [(Greeter, "_meet"), (PairLinks, "_make")], ids=["line", "link"])
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_fetch_is_tried_once_more_if_a_source_hangs_up(start, monkeypatch, step, failures):
+    holders = [start(form, 0) for form in workers(Form(), 2)]
+    (cache, endpoint), method, calls = start(), getattr(*step), count()
+    port = json.loads(holders[1][1].address)[4]
+
+    def times_out(owner, *arguments):
+        if owner._listener.port == port and next(calls) < failures:
+            raise TimeoutError("timed out")
+        return method(owner, *arguments)
+
+    monkeypatch.setattr(*step, times_out)
+    for held, source in holders:
+        source.submit([offer(held)])
+    (result,) = carry_out(endpoint, fetch(cache, [source for _, source in holders]))
+    if failures > 1:
+        assert result.error.startswith("cannot connect to") and result.bad_blocks
+    else:
+        succeed([result])
+        cache.expect(0)
+        cache.check()
+
+
+def test_a_fetch_of_an_empty_offer_fails_at_once(start):
+    (held, source), (cache, endpoint) = start(Form(), 0), start()
+    source.submit([empty := offer(held, tokens=range(0))])
+    (result,) = carry_out(endpoint, fetch(cache, [source]))
+    assert "the offer has the tokens range(0, 0)" in result.error
+    succeed(results_of(source, empty))
+    cache.check()
+
+
+@slow
+def test_a_signal_handler_can_close_an_endpoint_that_it_has_interrupted(start):
+    held, source = start(Form(), 0)
+    source.submit([offer(held)])
+
+    def close_while_polling():
+        with source._loop.changed:
+            source.close()
+
+    (thread := threading.Thread(target=close_while_polling, daemon=True)).start()
+    thread.join(paged.PATIENCE.total_seconds())
+    assert not thread.is_alive()
 
 
 @slow

@@ -206,4 +206,4 @@ def test_a_save_to_a_folder_that_has_gone_and_keys_that_are_wrong_are_errors(sta
     assert "a key holds a float" in result.error
     (tmp_path / "kv").rename(tmp_path / "elsewhere")
     (result,) = carry_out(endpoint, save(cache))
-    assert (result.tokens, "is full or gone" in result.error) == (range(0), True)
+    assert (result.tokens, "has no room for the blocks" in result.error) == (range(0), True)

@@ -454,6 +454,29 @@ def test_abort_does_not_wait_for_a_frozen_rank(tmp_path):
     assert outcomes(aborts_beside_a_frozen_rank, layout("ab"), tmp_path)[0] == ["aborted", None]
 
 
+def closed_by_a_signal(rank, folder):
+    connector, rows = connect(folder), kv_of(prompt(60))
+    if rank:
+        return accept_all(connector)
+    request, copied = connector.start_load(prompt(60), decode=1), threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: connector.close())
+    lose_peer = request._task.lose_peer
+    # The engine's thread reports the first layer while the second's `save_layer` has the lock.
+    request._task.lose_peer = lambda error: (copied.wait(), lose_peer(error))
+    request.save_layer(0, rows[0])
+    assert eventually(lambda: request._task._whole_layers)
+    connector._resources.copier.record_event = lambda: (
+        copied.set() or signal.raise_signal(signal.SIGUSR1)
+    )
+    request.save_layer(1, rows[1])
+    assert eventually(lambda: "hetccl-kv" not in thread_names())
+
+
+@pytest.mark.slow
+def test_a_signal_handler_can_close_a_connector_that_it_has_interrupted(tmp_path):
+    assert run(closed_by_a_signal, layout("ab"), tmp_path) == [None, []]
+
+
 def misused(launch, folder):
     launch.init("gloo")
     rank, other = launch.rank, kv.Store(folder, kv.Layout("model", 4, (1,), torch.float32))

@@ -6,8 +6,10 @@ import itertools
 import time
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakSet
 
 from ...bootstrap.connection import MAX_MESSAGE_BYTES
+from ...common.log import log
 from .geometry import Geometry, choose_sources, disagreement
 from .loop import Loop
 from .plans import Plan, Route
@@ -38,7 +40,7 @@ class Fetches:
         # The fetches whose sources are being dialed, each with those and with when it started.
         self._waiting: dict[Task, tuple[tuple[Receiver, ...], float]] = {}
         self._supplies: dict[tuple[Receiver, ...], list[_Supply]] = {}
-        self._routes = itertools.count()
+        self._routes, self._retried = itertools.count(), WeakSet[Task]()
 
     def start(self, task: Task) -> None:
         sources = tuple(map(self._receivers.at, sorted(set(task.addresses))))
@@ -121,6 +123,12 @@ class Fetches:
             supplies.append(_Supply(receiver, number, route.scatter, direct))
         return supplies
 
+    def _deserves_retry(self, task: Task, sources: tuple[Receiver, ...]) -> bool:
+        """Whether a fetch has failed for the first time, at a source that may well be alive."""
+        if task.is_cancelled or self._loop.stopped or task in self._retried:
+            return False
+        return any(source.error and source.was_hung_up_on for source in sources)
+
     def _end(
         self,
         task: Task,
@@ -133,6 +141,10 @@ class Fetches:
         self._waiting.pop(task, None)
         for receiver, read in reads:
             receiver.drop(read)
+        if error and self._deserves_retry(task, sources):
+            log.warning("hetccl: %s: %r is tried again: %s", self._loop.who, task.transfer, error)
+            self._retried.add(task)
+            return self.start(task)
         for receiver in sources:
             receiver.send("release", name=task.transfer.name)
         stop = min((read.stop for _, read in reads), default=task.tokens.start)

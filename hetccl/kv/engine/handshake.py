@@ -18,6 +18,7 @@ from ...bootstrap.line_socket import HealingConnection
 from ...bootstrap.peer_info import Contact, PeerInfo
 from ...comm import totals
 from ...common.failure import Failure
+from ...common.log import log
 from ...device.contract import DeviceBackend
 from ...errors import HetcclError
 from ...fault.health import Health
@@ -66,6 +67,8 @@ class Peer:
     """An engine that has been met. Closing `resources` may wait for the device."""
 
     name: str
+    # Which of the session's two sides it is.
+    side: int
     info: PeerInfo
     connection: HealingConnection
     geometry: Geometry
@@ -80,7 +83,7 @@ class Peer:
         return self.link_on(Lane.P2P)
 
     def link_on(self, lane: Lane) -> Link | None:
-        return next(iter(self.links.of_lane(lane).links.values()), None)
+        return self.links.of_lane(lane).links.get(self.side)
 
     def amounts(self) -> Amounts:
         """It makes no calls, so the process's totals have only the amounts of its link."""
@@ -104,10 +107,13 @@ class Greeter:
 
         def answer(connection: Connection, hello: Message) -> None:
             assert isinstance(connection, HealingConnection)
+            caller = self.addressing.name_of(connection.line.peer)
             try:
                 peer = self._meet(connection, 1, hello["group"])
             except (ValueError, HetcclError) as error:
                 return connection.send(problem=str(error))
+            except OSError as error:
+                return log.warning("hetccl: a KV handshake with %s failed: %r", caller, error)
             connection.is_kept = True
             if not on_caller(peer):
                 peer.resources.close()
@@ -161,7 +167,9 @@ class Greeter:
         links.least_slot_bytes, links.handler = needed + -needed % self._slot_unit, group
         name, invites = addressing.name_of(infos[other]), can_read and access.are_neighbours(*infos)
         with ExitStack() as held:
-            peer = Peer(name, infos[other], connection, geometries[other], health, links, held)
+            peer = Peer(
+                name, other, infos[other], connection, geometries[other], health, links, held
+            )
             listener.handlers[group] = links.answer
             held.callback(listener.handlers.pop, group)
             held.callback(links.close)

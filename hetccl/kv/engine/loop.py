@@ -49,11 +49,12 @@ class Loop:
         # The links that this turn found with no free slot, and with no message.
         self.sending: list[_core.Link] = []
         self.receiving: list[_core.Link] = []
-        # Notified if the loop crashes.
+        # Notified when the loop crashes or ends.
         self.changed = threading.Condition()
         # Why the loop takes no more work, and the exception if that was one.
         self.stopped: str | None = None
         self.crash: Exception | None = None
+        self._has_ended = False
         self._posted: deque[Callable[[], object]] = deque()
         self._batches: list[tuple[Event, Callable[[], None]]] = []
         self._bell, self._rings = HostMemory(PAGE), itertools.count(1)
@@ -66,9 +67,10 @@ class Loop:
         """Ends all work, and returns once no copy is under way."""
         with self.changed:
             self.stopped = self.stopped or reason
-        self.wake()
-        if self._thread.is_alive():
-            self._thread.join()
+            self.wake()
+            # Unlike `join`, this frees the lock if a signal handler has interrupted its holder.
+            self.changed.wait_for(lambda: self._has_ended)
+        self._thread.join()
 
     def post(self, work: Callable[[], object]) -> bool:
         """Has the loop's thread call `work`. Returns False instead if the loop has stopped."""
@@ -119,6 +121,10 @@ class Loop:
             self.copier.advance()
         except Exception as error:
             self._note_crash(error)
+        finally:
+            with self.changed:
+                self._has_ended = True
+                self.changed.notify_all()
 
     def _note_crash(self, error: Exception) -> None:
         log.exception("hetccl: %s has stopped", self.who)

@@ -31,6 +31,8 @@ from .transfers import cells_of
 
 # A copy on the CPU takes the endpoint's thread, which sees to other work after this many bytes.
 _HOST_TURN_BYTES, _DEVICE_TURN_BYTES = 32 << 20, 4 << 30
+# A refusal and a wrong secret are other subclasses of ConnectionError.
+_HANG_UPS = ConnectionError, ConnectionResetError, BrokenPipeError
 
 
 @dataclass(eq=False)
@@ -69,6 +71,8 @@ class Receiver(Session):
         self._greeter, self._reads, self._numbers = greeter, dict[int, Read](), itertools.count(1)
         self._direct: deque[Read] = deque()
         self._has_asked_for_link, self._data_at = False, 0.0
+        # Whether the peer took a dial and then hung up, as it does if its own timeout is shorter.
+        self.was_hung_up_on = False
         try:
             contact = greeter.addressing.contact_at(address)
         except ValueError as error:
@@ -120,6 +124,7 @@ class Receiver(Session):
                 self._greeter.enter_thread()
                 connect()
             except Exception as error:
+                self.was_hung_up_on = type(error) in _HANG_UPS
                 cause = error.__cause__ if isinstance(error, TimeoutError) else None
                 self.loop.post(
                     partial(self.close, f"cannot connect to {self.name}: {cause or error}")

@@ -86,7 +86,7 @@ class Saves:
             before, first = store.stats()["blocks_unsaved"], form.first_layer
             store.save(keys, buffer.caches, pages, first_layer=first, shard=form.shard, skip=skip)
             if store.stats()["blocks_unsaved"] > before:
-                raise OSError(f"{store.folder} is full or gone")
+                raise OSError(f"{store.folder} has no room for the blocks, or has gone")
 
         def then(error: Exception | None) -> None:
             problem = f"writing to the store failed: {error}" if error else None

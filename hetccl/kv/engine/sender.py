@@ -9,6 +9,7 @@ from functools import partial
 
 from ... import _core
 from ...bootstrap.connection import Message
+from ...common.log import log
 from ...common.worker import Worker
 from ...device.memory import Place
 from ...link.ledger import count_in_place
@@ -217,6 +218,8 @@ class Sender(Session):
             self.loop.counts["host_staged_bytes"] += len(span)
 
     def _abandon(self, reason: str) -> None:
+        if self._stalled_at and not self.loop.stopped:
+            log.warning("hetccl: %s could not send KV: %s", self.loop.who, reason)
         for stream in list(self.streams.values()):
             stream.end()
 
