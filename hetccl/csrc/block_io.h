@@ -20,7 +20,8 @@ typedef struct {
     int64_t first_token; /* where the block begins, counted through the block table */
     int64_t used_ns;     /* unless 0, this becomes the file's modification time when it is read */
     int64_t size;        /* out: the size of a file that was opened here */
-    int64_t error;       /* out: 0, an errno, or -1 if the file ended early */
+    /* This starts as 0. A failure makes it an errno, or -1 if the file ended early. */
+    _Atomic int64_t error;
 } BlockFile;
 
 typedef struct {

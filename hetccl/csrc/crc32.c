@@ -1,6 +1,7 @@
 #include "crc32.h"
 
 #include <pthread.h>
+#include <string.h>
 
 /* A remainder is a polynomial with its bits reflected: the highest bit stands for x^0. */
 #define POLYNOMIAL UINT32_C(0xEDB88320)
@@ -25,6 +26,21 @@ static uint32_t by_tables(uint32_t remainder, const uint8_t *data, size_t size) 
     return remainder;
 }
 
+/* A copy into runs of memory that is under way. `done` bytes of the first run have been written. */
+typedef struct {
+    const uint8_t *from;
+    const struct iovec *run, *end;
+    size_t done;
+} Scatter;
+
+static void copy_rest(Scatter *copy) {
+    for (; copy->run != copy->end; copy->run++, copy->done = 0) {
+        size_t bytes = copy->run->iov_len - copy->done;
+        memcpy((char *)copy->run->iov_base + copy->done, copy->from, bytes);
+        copy->from += bytes;
+    }
+}
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 
@@ -37,7 +53,46 @@ static int widest;
 
 #define NARROW __attribute__((target("pclmul")))
 #define WIDE __attribute__((target("pclmul,avx512f,vpclmulqdq")))
+#define INLINE __attribute__((always_inline)) inline
 #define LOAD_16(at) _mm_loadu_si128((const __m128i *)(at))
+#define LOAD_64(at) _mm512_loadu_si512(at)
+
+/* A copy gets about STEP bytes ahead of its checksum. So few stores wait in the processor's buffer
+ * without stalling it, and go to memory while the multiplier works. */
+enum { LINE = 64, STEP = 512 };
+
+static INLINE void stream_16(char *line, const uint8_t *from) {
+    for (int at = 0; at < LINE; at += 16)
+        _mm_stream_si128((__m128i *)(line + at), LOAD_16(from + at));
+}
+
+WIDE static INLINE void stream_64(char *line, const uint8_t *from) {
+    _mm512_stream_si512((void *)line, LOAD_64(from));
+}
+
+/* A call to memcpy would make the compiler keep the checksum's vectors in memory. */
+static INLINE void copy_part_of_line(char *to, const uint8_t *from, size_t bytes) {
+    __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+}
+
+/* Copies at least the bytes before `until`. Whole cache lines bypass the caches, so that the
+ * processor need not first fetch what they overwrite. */
+static INLINE void copy_until(Scatter *copy, const uint8_t *until,
+                              void (*stream)(char *, const uint8_t *)) {
+    while (copy->from < until) {
+        char *to = (char *)copy->run->iov_base + copy->done;
+        size_t left = copy->run->iov_len - copy->done, bytes = -(uintptr_t)to % LINE;
+        if (bytes || left < LINE) {
+            if (!bytes || bytes > left) bytes = left;
+            copy_part_of_line(to, copy->from, bytes);
+        } else {
+            bytes = left < STEP ? left - left % LINE : STEP;
+            for (size_t at = 0; at < bytes; at += LINE) stream(to + at, copy->from + at);
+        }
+        copy->from += bytes, copy->done += bytes;
+        if (bytes == left) copy->run++, copy->done = 0;
+    }
+}
 
 static __m128i factors_over(int bytes) {
     return _mm_set_epi64x((int64_t)times_x_to(8 * bytes - 32, ONE) << 1,
@@ -64,24 +119,40 @@ NARROW static inline uint32_t finish(__m128i carried[4], const uint8_t *data, si
     return by_tables(by_tables(0, (const uint8_t *)&last, sizeof last), data, size);
 }
 
-NARROW static uint32_t by_narrow_vectors(uint32_t remainder, const uint8_t *data, size_t size) {
-    __m128i carried[4];
-    for (int i = 0; i < 4; i++) carried[i] = LOAD_16(data + 16 * i);
-    carried[0] ^= _mm_cvtsi32_si128((int)remainder);
-    return finish(carried, data + 64, size - 64);
+/* These two functions also make most of `copy`. They work on local variables, since any other
+ * store would take a place in the processor's buffer. */
+NARROW static uint32_t by_narrow_vectors(uint32_t remainder, const uint8_t *data, size_t size,
+                                         Scatter *copy) {
+    Scatter own = *copy;
+    __m128i a = LOAD_16(data) ^ _mm_cvtsi32_si128((int)remainder), b = LOAD_16(data + 16);
+    __m128i c = LOAD_16(data + 32), d = LOAD_16(data + 48), factors = over_64;
+    for (data += 64, size -= 64; size >= 64; data += 64, size -= 64) {
+        copy_until(&own, data + 64, stream_16);
+        a = carry_16(a, factors) ^ LOAD_16(data);
+        b = carry_16(b, factors) ^ LOAD_16(data + 16);
+        c = carry_16(c, factors) ^ LOAD_16(data + 32);
+        d = carry_16(d, factors) ^ LOAD_16(data + 48);
+    }
+    *copy = own;
+    return finish((__m128i[]){a, b, c, d}, data, size);
 }
 
-WIDE static uint32_t by_wide_vectors(uint32_t remainder, const uint8_t *data, size_t size) {
-    __m512i carried[4];
-    for (int i = 0; i < 4; i++) carried[i] = _mm512_loadu_si512(data + 64 * i);
-    carried[0] ^= _mm512_maskz_set1_epi32(1, (int)remainder);
-    for (data += 256, size -= 256; size >= 256; data += 256, size -= 256)
-        for (int i = 0; i < 4; i++)
-            carried[i] = carry_64(carried[i], over_256) ^ _mm512_loadu_si512(data + 64 * i);
-    __m512i last = carried[0];
-    for (int i = 1; i < 4; i++) last = carry_64(last, over_64) ^ carried[i];
-    __m128i quarters[4];
-    _mm512_storeu_si512(quarters, last);
+WIDE static uint32_t by_wide_vectors(uint32_t remainder, const uint8_t *data, size_t size,
+                                     Scatter *copy) {
+    Scatter own = *copy;
+    __m512i a = LOAD_64(data) ^ _mm512_maskz_set1_epi32(1, (int)remainder), b = LOAD_64(data + 64);
+    __m512i c = LOAD_64(data + 128), d = LOAD_64(data + 192);
+    __m128i factors = over_256, quarters[4];
+    for (data += 256, size -= 256; size >= 256; data += 256, size -= 256) {
+        copy_until(&own, data + 256, stream_64);
+        a = carry_64(a, factors) ^ LOAD_64(data);
+        b = carry_64(b, factors) ^ LOAD_64(data + 64);
+        c = carry_64(c, factors) ^ LOAD_64(data + 128);
+        d = carry_64(d, factors) ^ LOAD_64(data + 192);
+    }
+    *copy = own;
+    b ^= carry_64(a, over_64), c ^= carry_64(b, over_64), d ^= carry_64(c, over_64);
+    _mm512_storeu_si512(quarters, d);
     return finish(quarters, data, size);
 }
 #endif
@@ -98,17 +169,34 @@ static void prepare(void) {
 #endif
 }
 
-uint32_t crc32_update_within(int bits, uint32_t crc, const void *data, size_t size) {
+static uint32_t update(int bits, uint32_t crc, const void *data, size_t size, Scatter *copy) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, prepare);
 #if defined(__x86_64__)
     if (bits > widest) bits = widest;
-    if (bits >= 512 && size >= 256) return ~by_wide_vectors(~crc, data, size);
-    if (bits >= 128 && size >= 64) return ~by_narrow_vectors(~crc, data, size);
+    if (bits >= 512 && size >= 256) return ~by_wide_vectors(~crc, data, size, copy);
+    if (bits >= 128 && size >= 64) return ~by_narrow_vectors(~crc, data, size, copy);
 #endif
     return ~by_tables(~crc, data, size);
 }
 
-uint32_t crc32_update(uint32_t crc, const void *data, size_t size) {
-    return crc32_update_within(512, crc, data, size);
+uint32_t crc32_update(int bits, uint32_t crc, const void *data, size_t size) {
+    Scatter finished = {.from = (const uint8_t *)data + size};
+    return update(bits, crc, data, size, &finished);
+}
+
+uint32_t crc32_scatter(int bits, uint32_t crc, const void *data, const struct iovec *runs,
+                       size_t count) {
+    Scatter copy = {data, runs, runs + count, 0};
+    size_t size = 0;
+    for (size_t run = 0; run < count; run++) size += runs[run].iov_len;
+    crc = update(bits, crc, data, size, &copy);
+    copy_rest(&copy);
+    return crc;
+}
+
+void crc32_fence(void) {
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
 }

@@ -15,6 +15,9 @@ from .blockfile import Block
 from .errors import CacheMiss
 from .layout import Layout, Tokens, ids_of
 
+# torch aligns its own tensors to a cache line, and numpy does not.
+_ALIGNMENT = 64
+
 
 class Store:
     """Saves and loads the KV of one model in a folder.
@@ -74,5 +77,7 @@ def _empty(layout: Layout, tokens: int) -> Tensor:
     if not tokens:
         return torch.empty(shape, dtype=layout.dtype, device="cpu")
     # numpy asks for huge pages, and torch does not. Page faults would take longer than the read.
-    memory = np.empty(layout.layers * tokens * layout._row_bytes, np.uint8)
-    return torch.from_numpy(memory).view(layout.dtype).view(shape)
+    nbytes = layout.layers * tokens * layout._row_bytes
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes]
+    return torch.from_numpy(aligned).view(layout.dtype).view(shape)

@@ -11,7 +11,17 @@ import safetensors
 import torch
 from support import DATA
 from support.scenarios.caches import flip_a_bit, prompt
-from support.scenarios.paged_store import KEYS, LAYERS, Rank, bytes_of, files_of, ranks_of, store_in
+from support.scenarios.paged_store import (
+    KEYS,
+    LAYERS,
+    ORDERS,
+    Rank,
+    assert_read_once_in_parallel,
+    bytes_of,
+    files_of,
+    ranks_of,
+    store_in,
+)
 
 from hetccl import _core
 from hetccl.kv.storage import BlockStore
@@ -100,6 +110,32 @@ def test_long_pieces_are_moved_in_batches_by_several_threads(order, tmp_path):
     assert rank.save() == rank.load() == 4
     flip_a_bit(files_of(store, KEYS[2])[0], 300_000)
     assert rank.load() == 2
+
+
+@pytest.mark.parametrize("width", [1, 63, 64, 200, 512, 656, 1152, 70_000])
+@pytest.mark.parametrize("skew", [0, 1, 48])
+def test_rows_of_any_length_and_alignment_are_loaded_exactly(width, skew, tmp_path):
+    store = store_in(tmp_path, layers=[(2, width, torch.uint8)], block_tokens=5)
+    values = torch.randint(255, (2, 2, 5, width), dtype=torch.uint8)
+    assert store.save(["a", "b"], [values]) == 2
+    for gap in (0, 3, 64):
+        got, wanted = (torch.full((skew + 20 * (width + gap) + 64,), 255).byte() for _ in range(2))
+        rows = [each[skew:-64].view(2, 2, 5, -1)[..., :width] for each in (got, wanted)]
+        rows[1].copy_(values)
+        assert store.load(["a", "b"], rows[:1]) == 2 and got.equal(wanted)
+
+
+@pytest.mark.parametrize("blocks", [1, 3, 11])
+def test_a_load_reads_each_byte_once_on_several_threads(blocks, tmp_path):
+    store = store_in(tmp_path, layers=[(1, 1 << 16, torch.uint8)] * 7, block_tokens=8)
+    keys, values = range(blocks), torch.randint(256, (7, blocks, 1, 8, 1 << 16), dtype=torch.uint8)
+    store.save(keys, values)
+    got = torch.zeros_like(values)
+    assert_read_once_in_parallel(lambda: store.load(keys, got), tmp_path)
+    assert got.equal(values)
+    # Another thread than the one that has the header reads the file's end.
+    flip_a_bit(files_of(store, blocks - 1)[0], -1)
+    assert store.load(keys, got) == blocks - 1 and store.stats()["blocks_corrupt"] == 1
 
 
 def test_skipped_blocks_are_not_written_and_need_no_pages(tmp_path):
@@ -208,11 +244,20 @@ def test_every_bad_block_of_a_load_is_reported(tmp_path, caplog):
     assert Rank(store, KEYS).save() == 3
 
 
-def test_pages_that_overlap_cost_the_store_no_block(tmp_path, caplog):
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_load_refuses_pages_that_overlap(order, tmp_path):
     store = saved(tmp_path)
-    caches = (rank := Rank(store, KEYS)).caches(0)
-    assert store.load(KEYS, [*caches[:3], caches[0]], rank.table) == 0
-    assert "its pages overlap" in caplog.text and rank.load() == 6
+    rank = Rank(store, KEYS, order=order)
+    *others, last = rank.caches(0)
+    longer = torch.cat([last, last])
+    expanded = [last.narrow(dim, 0, 1).expand_as(last) for dim in range(4)]
+    for first, fourth in [(last, last), (longer, longer[1:]), *((others[0], x) for x in expanded)]:
+        with pytest.raises(ValueError, match="share memory"):
+            store.load(KEYS, [first, *others[1:], fourth], rank.table)
+    # Layers may be interleaved in one tensor, page by page.
+    both = torch.stack([last, last], 1)
+    assert store.load(KEYS, [both[:, 0], *others[1:], both[:, 1]], rank.table) == 6
+    assert both[:, 1].view(torch.uint8).equal(rank.caches(6)[3].contiguous().view(torch.uint8))
 
 
 @pytest.mark.slow
@@ -232,8 +277,11 @@ def test_bad_arguments_name_their_cause(tmp_path):
     store = saved(tmp_path)
     rank = Rank(store, KEYS)
     caches, table = rank.caches(0), rank.table
+    (freed := caches[3].clone()).untyped_storage().resize_(0)
     for cause, call in {
         "keys is one str": lambda: store.lookup("key"),
+        "keys is one set": lambda: store.load({*KEYS}, caches, table),
+        "layer 3 has no memory": lambda: store.load(KEYS, [*caches[:3], freed], table),
         "holds a float": lambda: store.lookup([("key", 1.5)]),
         "page 14 is not among": lambda: store.load(KEYS, caches, [14, *table[1:]]),
         "page -1 is not among": lambda: store.save(KEYS, caches, [-1, *table[1:]]),

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support import DATA
 from support.harness import outcomes, run
 from support.scenarios.caches import LAYOUT, blocks_of, flip_a_bit, kv_of, prompt
+from support.scenarios.paged_store import assert_read_once_in_parallel
 
 from hetccl import kv
 from hetccl.kv import block_folder
@@ -79,6 +80,7 @@ def test_a_long_layer_is_read_by_several_threads(tmp_path):
     store = kv.Store(tmp_path, layout)
     store.save(tokens, kv_of(tokens, layout))
     assert loaded(store, tokens) == 240
+    assert_read_once_in_parallel(lambda: store.load(tokens), tmp_path)
     for index in (21, 13):
         flip_a_bit(blocks_of(store, tokens)[index], -1)
     assert loaded(store, tokens) == 13 * 8

@@ -20,9 +20,9 @@ FUNCTION(crc32) {
     unsigned int crc;
     void *data;
     Py_ssize_t size;
-    int bits = 512;
+    int bits = CRC32_WIDEST;
     PARSE("IO&n|i", &crc, as_address, &data, &size, &bits);
-    WITHOUT_GIL(crc = crc32_update_within(bits, crc, data, size));
+    WITHOUT_GIL(crc = crc32_update(bits, crc, data, size));
     return PyLong_FromUnsignedLong(crc);
 }
 

@@ -66,7 +66,7 @@ def move(
     headers = np.zeros((len(files), header_bytes), np.uint8)
     nbytes = len(files) * memory.block_tokens * int(pieces[:, 3].sum())
     _core.block_io(
-        writes, min(len(files), nbytes // _BYTES_A_THREAD, 1024),
+        writes, min(nbytes // _BYTES_A_THREAD, 1024),
         table.ctypes.data, len(files), pieces.ctypes.data, len(pieces),
         pages.ctypes.data, memory.page_tokens, memory.block_tokens,
         places.ctypes.data, checksums.ctypes.data, headers.ctypes.data, header_bytes,

@@ -32,7 +32,8 @@ def encode(key: object) -> bytes:
 
 def digests_of(fingerprint: str, keys: Sequence[Key]) -> list[str]:
     """Returns the hash that names each key's block."""
-    if isinstance(keys, str | bytes | bytearray):
+    # A set has no order, and yet the order says which pages each block has.
+    if isinstance(keys, str | bytes | bytearray | set | frozenset):
         raise ValueError(
             f"keys is one {type(keys).__name__}; give a list with a key for each block"
         )

@@ -97,6 +97,8 @@ def check_caches(caches: Sequence[Tensor], layers: Sequence[LayerShape], part: P
                 f"{part.size} needs {layer.dtype} [pages, {heads}, {page_tokens or 'page_tokens'}, "
                 f"{layer.width}]"
             )
+        if cache.is_cpu and cache.numel() and not cache.data_ptr():
+            raise ValueError(f"layer {number} has no memory of its own; give a plain tensor")
 
 
 def checked_table(
@@ -118,6 +120,28 @@ def checked_table(
     used = table[entries.start : entries.stop]
     if len(outside := used[(used < 0) | (used >= count)]):
         raise ValueError(f"page {outside[0]} is not among the cache's {count} pages")
-    if is_written and len(set(used.tolist())) < len(used):
-        raise ValueError("a page is named twice, so one block would overwrite another")
+    if is_written:
+        _check_apart(caches, used.astype(np.int64))
     return table.astype(np.int64)
+
+
+def _check_apart(caches: Sequence[Tensor], pages: NDArray[np.int64]) -> None:
+    """Raises ValueError if a load would overwrite its own KV, which no checksum would reveal."""
+    if _has_repeats(pages):
+        raise ValueError("a page is named twice, so one block would overwrite another")
+    for shape, strides in {(cache.shape, cache.stride()) for cache in caches}:
+        reach = 1
+        for stride, size in sorted(zip(strides, shape, strict=True)):
+            if size > 1 and stride < reach:
+                raise ValueError(
+                    f"a layer of {list(shape)} has the strides {list(strides)}, so its elements "
+                    "share memory; give a tensor that is not expanded"
+                )
+            reach += (size - 1) * stride
+    starts = [cache.data_ptr() + pages * (cache.stride(0) * cache.itemsize) for cache in caches]
+    if _has_repeats(np.concatenate(starts)):
+        raise ValueError("two layers share memory, so one would overwrite the other")
+
+
+def _has_repeats(numbers: NDArray[np.int64]) -> bool:
+    return not np.diff(np.sort(numbers)).all()

@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 import json
 import os
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -85,8 +84,6 @@ class PartFile:
                 check_size(moved.sizes[index], self.nbytes)
                 if error:
                     raise BadBlock("torn", "was cut short while it was read")
-                if is_wrong and self._is_intact(paths[index], digests[index]):
-                    raise OSError(errno.EBUSY, "its pages overlap, or changed during the load")
                 if is_wrong:
                     layer, head = self._parts.locate(int(pieces[wrong[index].argmax()]))
                     cause = f"has the wrong checksum in head {head} of layer {layer}"
@@ -99,17 +96,6 @@ class PartFile:
 
     def _header(self, digest: str) -> bytes:
         return digest.encode().join(self._around_key)
-
-    def _is_intact(self, path: str, digest: str) -> bool:
-        """Verifies a file in memory of its own, so that a caller's fault never gets it deleted."""
-        try:
-            content = np.fromfile(path, np.uint8, self.nbytes)
-        except OSError:
-            return False
-        pieces = [piece.data for piece in np.split(content, self._offsets)[1:]]
-        seeds = _seeds([digest], self._pieces)[0].tolist()
-        found = np.array([*map(zlib.crc32, pieces, seeds)], "<u4")
-        return found.tobytes() == content[self._table_at : self._kv_at].tobytes()
 
     def _diagnose(self, path: str, digest: str) -> BadBlock:
         """Raises or returns the reason why a file's header is not the expected one."""

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from pathlib import Path
 
 import torch
 
@@ -29,6 +30,26 @@ def files_of(store, key):
     [digest] = digests_of(store.fingerprint, [key])
     parent = store.folder / digest[:2]
     return sorted([*parent.glob(f"{digest}.*"), *parent.glob(f"{digest}/*")])
+
+
+def assert_read_once_in_parallel(load, folder):
+    """Checks by the kernel's counts that `load` reads the block files once, on several threads."""
+
+    def bytes_read():
+        texts = [Path(f"/proc/{who}/io").read_text() for who in ("self", "thread-self")]
+        return torch.tensor([int(text.split()[1]) for text in texts])
+
+    stored, tries = sum(path.stat().st_size for path in folder.glob("??/*.safetensors")), []
+    # On a busy machine, the caller may do all the work before another thread gets a core.
+    for _ in range(1000):
+        before = bytes_read()
+        load()
+        process, caller = (bytes_read() - before).tolist()
+        # The counts include those of the files in /proc.
+        if 0 <= process - stored < 1000 and caller < stored:
+            return
+        tries.append((process, caller))
+    raise AssertionError(f"of {stored} bytes, the process and the caller read {tries[-5:]}")
 
 
 def bytes_of(store, keys, layer):
