@@ -1,5 +1,6 @@
 """A store's limit: the journal, eviction, and writers that are killed."""
 
+import errno
 import itertools
 import os
 import random
@@ -14,7 +15,7 @@ from support.harness import run
 from support.scenarios.caches import flip_a_bit
 from support.scenarios.paged_store import Rank, files_of, ranks_of, store_in
 
-from hetccl.kv.storage import eviction, journal, locks
+from hetccl.kv.storage import eviction, journal, locks, partfile
 from hetccl.kv.storage.journal import Journal
 
 LAYERS = [(2, 40, torch.uint8)]
@@ -176,6 +177,30 @@ def test_a_block_that_cannot_be_deleted_does_not_stop_eviction(tmp_path, caplog)
     assert "cannot be evicted" in caplog.text
     make_undeletable("d"), make_undeletable("e")
     assert save(store, "fg") == 0 and "leaves no room" in caplog.text
+
+
+@pytest.mark.parametrize("room", [1, 5, 20])
+def test_a_disk_that_fills_keeps_the_beginning_of_the_prompt(room, tmp_path, monkeypatch, caplog):
+    store, write_all = limited(tmp_path, 100), partfile.write_all
+
+    def write_within_room(fd, header):
+        if len(sizes(tmp_path)) + len(os.listdir(tmp_path / "drafts")) > room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write_all(fd, header)
+
+    monkeypatch.setattr(partfile, "write_all", write_within_room)
+    assert save(store, range(40)) == store.lookup(range(40)) == len(sizes(tmp_path)) == room
+    assert store.stats()["blocks_unsaved"] == 40 - room and "No space left" in caplog.text
+    assert_accounted(tmp_path, 100)
+
+
+def test_a_save_that_fails_in_mid_batch_counts_what_it_saved(tmp_path):
+    store = limited(tmp_path, None)
+    save(store, "a")
+    [path] = files_of(store, "a")
+    shutil.rmtree(path.parent), path.parent.touch()
+    assert save(store, "abc") == 2 and present(store, "abc") == [*"bc"]
+    assert store.stats()["blocks_unsaved"] == 1
 
 
 def killed_at_each_step(launch, folder):

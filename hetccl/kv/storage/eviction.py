@@ -7,7 +7,6 @@ has done. A record leaves the queue only after its file has gone, so a killed pr
 
 from __future__ import annotations
 
-import errno
 import os
 import threading
 from collections.abc import Iterator
@@ -70,7 +69,7 @@ class Evictor:
         with suppress(BlockingIOError), locked(self._lock, gives_up=fits):
             # Listing the folder is slow, so it is followed by enough evictions to make it rare.
             if not self._evict_for(nbytes, is_ahead=self._recount()):
-                raise OSError(errno.ENOSPC, f"its limit of {self._limit} bytes leaves no room")
+                raise OSError(f"its limit of {self._limit} bytes leaves no room")
 
     def _evict_ahead(self, nbytes: int) -> None:
         try:

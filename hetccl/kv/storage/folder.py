@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from collections import Counter
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from ...common.log import warn_once
 from ...common.settings import parse_bytes
-from .drafts import Draft, new_draft, remove_orphans
+from .drafts import Draft, new_draft, remove, remove_orphans
 from .eviction import Evictor
 from .header import BadBlock
 from .journal import Journal, Record, Usage
@@ -101,17 +102,27 @@ class Folder:
         a warning.
         """
         most = self._limit and int(_ONE_PROMPT * self._limit / block_bytes)
-        # The last block goes first, so that it is also the first to be evicted.
-        waiting = sorted((index for index in names if most is None or index < most), reverse=True)
-        step = max(1, min(_BATCH_FILES, _BATCH_BYTES // file_bytes))
-        unsaved, saved, cause = len(names), 0, "the prompt is longer than its limit"
+        wanted = [(n, name) for n, name in sorted(names.items()) if most is None or n < most]
+        added: list[str] = []
+
+        def add(blocks: Sequence[tuple[int, str]], step: int) -> None:
+            for start in range(0, len(blocks), step):
+                self._add(dict(blocks[start : start + step]), now, file_bytes, write, added)
+
+        unsaved, cause = len(names) - len(wanted), "the prompt is longer than its limit"
         try:
-            for start in range(0, len(waiting), step):
-                batch = {index: names[index] for index in waiting[start : start + step]}
-                saved += self._add(batch, now, file_bytes, write)
-                unsaved -= len(batch)
+            try:
+                # The last block goes first, so that it is also the first to be evicted.
+                add(wanted[::-1], max(1, min(_BATCH_FILES, _BATCH_BYTES // file_bytes)))
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                # The prompt's end is useless without its beginning, so it gives up its room.
+                while added:
+                    remove(f"{self.path}/{added.pop()}")
+                add(wanted, 1)
         except OSError as error:
-            cause = str(error)
+            unsaved, cause = sum(not self.has(name) for name in names.values()), str(error)
         if unsaved:
             self.count("blocks_unsaved", unsaved)
             warn_once(
@@ -119,8 +130,8 @@ class Folder:
                 f"again: {cause}",
                 topic=f"saving to {self.path}",
             )
-        self.count("blocks_saved", saved)
-        return saved
+        self.count("blocks_saved", len(added))
+        return len(added)
 
     def report(self, name: str, error: BadBlock | OSError, tokens: int) -> str:
         """Counts and logs a file that could not be loaded, and returns the message."""
@@ -147,7 +158,10 @@ class Folder:
         counts = {name: self._counts[name] for name in _COUNTS}
         return counts | {"blocks_evicted": self._evictor.evicted}
 
-    def _add(self, names: dict[int, str], now: int, file_bytes: int, write: Write) -> int:
+    def _add(
+        self, names: dict[int, str], now: int, file_bytes: int, write: Write, added: list[str]
+    ) -> None:
+        """Writes and publishes a batch, and appends each new file's name to `added`."""
         self._evictor.start(len(names), file_bytes)
         with ExitStack() as held:
             drafts = [new_draft(self.path, file_bytes, held) for _ in names]
@@ -158,12 +172,11 @@ class Folder:
                 # The file system may round the time.
                 found = os.fstat(draft.fd)
                 written[draft] = Record(found.st_mtime_ns, found.st_size, name)
-            while (added := self._publish(written)) is None:
+            while not self._publish(written, added):
                 self._evictor.make_room(sum(record.nbytes for record in written.values()))
-        return added
 
-    def _publish(self, written: dict[Draft, Record]) -> int | None:
-        """Turns drafts into blocks, and returns how many. Returns None if there is no room."""
+    def _publish(self, written: dict[Draft, Record], added: list[str]) -> bool:
+        """Turns drafts into blocks. Returns False if there is no room."""
         with self._journal.locked() as (fd, usage):
             # Never replace a block. Another writer's copy may differ in its bits, and a reader may
             # already hold that copy's checksums.
@@ -172,13 +185,14 @@ class Folder:
             records = [written[draft] for draft in new.values()]
             nbytes = sum(record.nbytes for record in records)
             if usage.total is None or not self._evictor.fits(usage, nbytes):
-                return None
+                return False
             # The records go first, so that no file is ever uncounted.
             queue = None if usage.queue is None else self._journal.append(usage.queue, records)
             Usage(usage.total + nbytes, queue).write(fd)
             for name, draft in new.items():
                 self._rename(draft, name)
-        return len(new)
+                added.append(name)
+        return True
 
     def _rename(self, draft: Draft, name: str) -> None:
         # The evictor deletes a block's folder when it is empty, so this may take several tries.
