@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from hetccl import kv
 from hetccl.kv.storage import BlockStore
@@ -161,14 +162,14 @@ def timed_alone(call: Callable[[], object]) -> tuple[float, float, float]:
     return wall, cpu, min(wall, time.perf_counter() - start - waits)
 
 
-def report(name: str, trials: Sequence[tuple[float, float, float]]) -> None:
+def report(name: str, trials: ArrayLike) -> None:
     wall, cpu, alone = np.array(trials).T * 1e3
     figures = np.median(wall), np.percentile(wall, 99.9), wall.max(), alone.max(), cpu.max()
-    print(f"{name:38}" + "".join(f"{each:10.2f}" for each in figures), flush=True)
+    print(f"{name:46}" + "".join(f"{each:10.2f}" for each in figures), flush=True)
 
 
 def evicting(folder: Path, flags: argparse.Namespace) -> None:
-    space, most = os.statvfs(folder), int(1.2 * flags.blocks) + flags.saves
+    space, most = os.statvfs(folder), int(1.2 * flags.blocks) + 3 * flags.saves
     if (space.f_files and space.f_favail < most) or space.f_bavail * space.f_frsize < most * 4096:
         raise SystemExit(f"{folder} lacks the inodes or the space for {most} small files")
     layers, page = [(1, 8, torch.uint8)], [torch.ones(1000, 1, 1, 8, dtype=torch.uint8)]
@@ -187,27 +188,37 @@ def evicting(folder: Path, flags: argparse.Namespace) -> None:
         (others / "draft").write_bytes(bytes(nbytes))
         (others / "draft").rename(others / str(number))
 
-    def run(name: str) -> None:
-        before, ours, theirs = store.stats(), [], []
-        for key in range(first := flags.blocks + before["blocks_saved"], first + flags.saves):
-            ours.append(timed_alone(partial(store.save, [key], page)))
-            theirs.append(timed_alone(partial(plain_write, key)))
+    def run(name: str, blocks: int = 1) -> None:
+        before, saves = store.stats(), flags.saves // blocks
+        # A growing list would make Python's garbage collector stop the process now and then.
+        ours, theirs = np.zeros((2, saves, 3))
+        for turn in range(saves):
+            key = flags.blocks + before["blocks_saved"] + turn * blocks
+            ours[turn] = timed_alone(partial(store.save, range(key, key + blocks), page))
+            theirs[turn] = timed_alone(partial(plain_write, key))
         for thread in threading.enumerate():
             if thread.name == "hetccl-evict":
                 thread.join()
         done = {count: value - before[count] for count, value in store.stats().items()}
-        assert done["blocks_saved"] == flags.saves
+        assert done["blocks_saved"] == saves * blocks
         report(f"{name}: {done['blocks_evicted']} evicted", ours)
-        report("  a plain write and rename", theirs)
+        report("  a plain write and rename of one file", theirs)
 
-    print(f"# {flags.saves} saves of one block in each row, in ms.")
+    def use(keys: range) -> None:
+        for first in range(0, len(keys), 1000):
+            store.save(keys[first : first + 1000], page, skip=1000)
+
+    room = int(flags.blocks * (1 / 0.95 - 1))
+    print(f"# Each row adds {flags.saves} blocks; {room} would fit without eviction. In ms.")
     print("# 'unqueued' is the longest without its waits for a core, which other programs cause.")
-    print(f"{'':38}{'median':>10}{'99.9%':>10}{'longest':>10}{'unqueued':>10}{'most CPU':>10}")
+    print(f"{'':46}{'median':>10}{'99.9%':>10}{'longest':>10}{'unqueued':>10}{'most CPU':>10}")
     run("no block used")
-    # Eviction now finds only used blocks for a long way, which is its worst case.
-    for keys in prompts[: len(prompts) // 4]:
-        store.save(keys, page, skip=len(keys))
+    # Eviction now finds only used blocks for a long way.
+    use(range(flags.saves + flags.blocks // 4))
     run("oldest quarter used")
+    # In the worst case it finds no others, and the writer is quicker than it.
+    use(range(flags.blocks + 2 * flags.saves))
+    run("all used, 16 blocks a save", 16)
     listing = timed_alone(
         lambda: sorted(path.stat().st_mtime_ns for path in block_files(store.folder))
     )
@@ -223,7 +234,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=9, help="load: the turns of each reader")
     parser.add_argument("--cold", action="store_true", help="load: empty the page cache each time")
     parser.add_argument("--blocks", type=int, default=1_000_000, help="evict: the blocks stored")
-    parser.add_argument("--saves", type=int, default=20_000, help="evict: the saves timed")
+    parser.add_argument("--saves", type=int, default=100_000, help="evict: blocks added a row")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=flags.folder) as folder:
         (loading if flags.what == "load" else evicting)(Path(folder), flags)

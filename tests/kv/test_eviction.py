@@ -91,6 +91,18 @@ def test_used_blocks_stay_and_a_prompt_goes_from_its_end(tmp_path):
     assert present(store, "abcde") == [*"abcde"]
 
 
+@pytest.mark.parametrize(("blocks", "kept"), [(2, 64), (16, 52)], ids=["with room", "without"])
+def test_a_writer_without_room_does_not_wait_for_a_long_search(blocks, kept, tmp_path, monkeypatch):
+    monkeypatch.setattr(eviction, "_RECORDS_A_TURN", 4)
+    monkeypatch.setattr(eviction, "_MOST_SPARED", 8)
+    store = limited(tmp_path, 100)
+    save(store, range(64)), save(store, range(100, 131)), save(store, range(64))
+    assert save(store, range(200, 200 + blocks)) == blocks
+    # Used blocks are given up only until the new ones fit: 11 of them, in turns of 4.
+    assert len(present(store, range(64))) == kept
+    assert_accounted(tmp_path, 100)
+
+
 def test_writers_go_on_while_another_process_evicts(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(locks, "_LOCK_SECONDS", 0)
     store = limited(tmp_path, 40)

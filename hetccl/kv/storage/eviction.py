@@ -25,6 +25,9 @@ _AHEAD = 0.01
 # A limit of fewer files than this leaves too little room for a thread to get ahead of the writers.
 _FEW_FILES = 1280
 _RECORDS_A_TURN = 32
+# When room has run out, eviction stops sparing used files once it has met this many in a row. A
+# writer would otherwise wait for a search whose length grows with the store.
+_MOST_SPARED = _FEW_FILES
 
 
 class Evictor:
@@ -84,7 +87,7 @@ class Evictor:
 
         Returns False if they cannot be made to fit.
         """
-        fruitless = 0
+        fruitless = spared = 0
         while True:
             with self._journal.locked() as (_, usage):
                 fits = self.fits(usage, nbytes)
@@ -93,8 +96,10 @@ class Evictor:
             if fruitless >= 2 * len(usage.queue):
                 return fits
             # Readers could use every file again and again, so only one round spares them.
-            has_freed = self._evict(usage, nbytes, spares=fruitless < len(usage.queue))
+            spares = fruitless < len(usage.queue) and (fits or spared < _MOST_SPARED)
+            has_freed = self._evict(usage, nbytes, spares)
             fruitless = 0 if has_freed else fruitless + min(_RECORDS_A_TURN, len(usage.queue))
+            spared = fruitless if spares else spared
 
     def _excess(self, usage: Usage, nbytes: int) -> float:
         if not self._limit or usage.total is None or usage.queue is None:
