@@ -10,6 +10,8 @@ import json
 import os
 import zlib
 from collections.abc import Sequence
+from functools import cache
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -37,20 +39,21 @@ class Block(NamedTuple):
     checksums: list[int]
 
 
-def _name(layer: int) -> str:
-    return f"layer.{layer:04}"
+@cache
+def _names(layers: int) -> list[str]:
+    return [f"layer.{layer:04}" for layer in range(layers)]
 
 
-def _seed(key: str, layer: int) -> int:
-    # The checksum covers the key and the layer too, so that valid bytes in the wrong place fail.
-    return zlib.crc32(f"{key}.{layer}".encode())
+def _seeds(keys: Sequence[str], layers: range) -> list[list[int]]:
+    """Seeds each checksum by its key and layer, so that valid bytes in the wrong place fail."""
+    numbers = [b"%d" % layer for layer in layers]
+    return [[*map(zlib.crc32, numbers, repeat(zlib.crc32(f"{key}.".encode())))] for key in keys]
 
 
 def encode(layout: Layout, key: str, layers: Sequence[Tensor]) -> bytes:
     """Returns the contents of a block's file. The layers are contiguous, and on the CPU."""
-    checksums = [
-        _core.crc32(_seed(key, n), kv.data_ptr(), kv.nbytes) for n, kv in enumerate(layers)
-    ]
+    [seeds] = _seeds([key], range(len(layers)))
+    checksums = [_core.crc32(seeds[n], kv.data_ptr(), kv.nbytes) for n, kv in enumerate(layers)]
     metadata = {
         "format": FORMAT,
         "version": _VERSION,
@@ -58,7 +61,7 @@ def encode(layout: Layout, key: str, layers: Sequence[Tensor]) -> bytes:
         "key": key,
         "crc32": json.dumps(checksums),
     }
-    return safetensors.torch.save({_name(n): kv for n, kv in enumerate(layers)}, metadata)
+    return safetensors.torch.save(dict(zip(_names(len(layers)), layers, strict=True)), metadata)
 
 
 def inspect(fd: int, layout: Layout, key: str) -> Block:
@@ -67,7 +70,7 @@ def inspect(fd: int, layout: Layout, key: str) -> Block:
     header, first = read_header(fd, most_bytes, fingerprint=layout.fingerprint, key=key)
     layer_bytes = layout.block_tokens * layout._row_bytes
     with parsing():
-        starts = [header[_name(layer)]["data_offsets"][0] for layer in range(layout.layers)]
+        starts = [header[name]["data_offsets"][0] for name in _names(layout.layers)]
         checksums = json.loads(header["__metadata__"]["crc32"])
         if sorted(starts) != [*range(0, len(checksums) * layer_bytes, layer_bytes)]:
             raise ValueError
@@ -93,7 +96,7 @@ def read_layers(
         Memory(pieces, np.zeros(1, np.int64), tokens, size),
         np.arange(0, tokens, size),
         [block.offsets[first:stop] for block in blocks],
-        [[_seed(block.key, layer) for layer in range(first, stop)] for block in blocks],
+        _seeds([block.key for block in blocks], range(first, stop)),
     )
     faults: dict[int, BadBlock | OSError] = {}
     for index, found in enumerate(moved.checksums.tolist()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -37,13 +38,18 @@ class Pages:
 
     def memory(self, rows: NDArray[np.intp]) -> Memory:
         """Describes some pieces for the core. `rows` counts through every head of every tensor."""
-        fields = [(c.data_ptr(), c.element_size(), *c.shape, *c.stride()) for c in self._caches]
-        address, size, _, heads, _, width, page, head, token, _ = np.array(fields, np.int64).T
+        address, size, _, heads, _, width, page, head, token, _ = self._fields
         layers = np.stack([address, page * size, token * size, width * size], axis=1)
         layer = np.searchsorted(heads.cumsum(), rows, "right")
         pieces = layers[layer]
         pieces[:, 0] += (rows - (heads.cumsum() - heads)[layer]) * (head * size)[layer]
         return Memory(pieces, self._table, self._page_tokens, self._block_tokens)
+
+    @cached_property
+    def _fields(self) -> NDArray[np.int64]:
+        """The address, element size, shape and strides of each tensor, as columns."""
+        fields = [(c.data_ptr(), c.element_size(), *c.shape, *c.stride()) for c in self._caches]
+        return np.array(fields, np.int64).T
 
     def on_host(self, count: int) -> Pages:
         """Returns empty host memory for `count` blocks, as one page."""

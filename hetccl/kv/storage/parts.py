@@ -67,11 +67,11 @@ class Parts:
         self.piece_bytes = np.repeat(sizes, [layer.heads for layer in layers])
         # A folder has few kinds of part, and every block asks the same questions about them.
         self.held, self.saved = lru_cache(256)(self._held), lru_cache(256)(self._saved)
-        self.cover = lru_cache(256)(self._cover)
+        self.cover, self._ending = lru_cache(256)(self._cover), lru_cache(256)(self._ending_of)
 
     def name(self, digest: str, part: Part) -> str:
         """Returns the name of a part's file, within the store's folder."""
-        return f"{digest[:2]}/{digest}{'' if part == self.whole else f'/{part}'}{SUFFIX}"
+        return f"{digest[:2]}/{digest}{self._ending(part)}"
 
     def simplest(self, part: Part) -> Part:
         """Returns `part` without its rank, if the rank saves every head, as with MLA."""
@@ -82,6 +82,9 @@ class Parts:
         """Returns a piece's layer and head."""
         layer = int(np.searchsorted(self._firsts, piece, "right")) - 1
         return layer, piece - self._firsts[layer]
+
+    def _ending_of(self, part: Part) -> str:
+        return SUFFIX if part == self.whole else f"/{part}{SUFFIX}"
 
     def _held(self, part: Part, only_saved: bool = False) -> Pieces:
         pieces = [
