@@ -1,5 +1,6 @@
 """A store's limit: the journal, eviction, and writers that are killed."""
 
+import errno
 import itertools
 import os
 import random
@@ -14,7 +15,7 @@ from support.harness import run
 from support.scenarios.caches import flip_a_bit
 from support.scenarios.paged_store import Rank, files_of, ranks_of, store_in
 
-from hetccl.kv.storage import eviction, journal, locks
+from hetccl.kv.storage import eviction, journal, locks, partfile
 from hetccl.kv.storage.journal import Journal
 
 LAYERS = [(2, 40, torch.uint8)]
@@ -88,6 +89,18 @@ def test_used_blocks_stay_and_a_prompt_goes_from_its_end(tmp_path):
     save(store, range(100, 135))
     assert present(store, range(40)) == [*range(17)]
     assert present(store, "abcde") == [*"abcde"]
+
+
+@pytest.mark.parametrize(("blocks", "kept"), [(2, 64), (16, 52)], ids=["with room", "without"])
+def test_a_writer_without_room_does_not_wait_for_a_long_search(blocks, kept, tmp_path, monkeypatch):
+    monkeypatch.setattr(eviction, "_RECORDS_A_TURN", 4)
+    monkeypatch.setattr(eviction, "_MOST_SPARED", 8)
+    store = limited(tmp_path, 100)
+    save(store, range(64)), save(store, range(100, 131)), save(store, range(64))
+    assert save(store, range(200, 200 + blocks)) == blocks
+    # Used blocks are given up only until the new ones fit: 11 of them, in turns of 4.
+    assert len(present(store, range(64))) == kept
+    assert_accounted(tmp_path, 100)
 
 
 def test_writers_go_on_while_another_process_evicts(tmp_path, monkeypatch, caplog):
@@ -176,6 +189,30 @@ def test_a_block_that_cannot_be_deleted_does_not_stop_eviction(tmp_path, caplog)
     assert "cannot be evicted" in caplog.text
     make_undeletable("d"), make_undeletable("e")
     assert save(store, "fg") == 0 and "leaves no room" in caplog.text
+
+
+@pytest.mark.parametrize("room", [1, 5, 20])
+def test_a_disk_that_fills_keeps_the_beginning_of_the_prompt(room, tmp_path, monkeypatch, caplog):
+    store, write_all = limited(tmp_path, 100), partfile.write_all
+
+    def write_within_room(fd, header):
+        if len(sizes(tmp_path)) + len(os.listdir(tmp_path / "drafts")) > room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write_all(fd, header)
+
+    monkeypatch.setattr(partfile, "write_all", write_within_room)
+    assert save(store, range(40)) == store.lookup(range(40)) == len(sizes(tmp_path)) == room
+    assert store.stats()["blocks_unsaved"] == 40 - room and "No space left" in caplog.text
+    assert_accounted(tmp_path, 100)
+
+
+def test_a_save_that_fails_in_mid_batch_counts_what_it_saved(tmp_path):
+    store = limited(tmp_path, None)
+    save(store, "a")
+    [path] = files_of(store, "a")
+    shutil.rmtree(path.parent), path.parent.touch()
+    assert save(store, "abc") == 2 and present(store, "abc") == [*"bc"]
+    assert store.stats()["blocks_unsaved"] == 1
 
 
 def killed_at_each_step(launch, folder):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -37,13 +38,18 @@ class Pages:
 
     def memory(self, rows: NDArray[np.intp]) -> Memory:
         """Describes some pieces for the core. `rows` counts through every head of every tensor."""
-        fields = [(c.data_ptr(), c.element_size(), *c.shape, *c.stride()) for c in self._caches]
-        address, size, _, heads, _, width, page, head, token, _ = np.array(fields, np.int64).T
+        address, size, _, heads, _, width, page, head, token, _ = self._fields
         layers = np.stack([address, page * size, token * size, width * size], axis=1)
         layer = np.searchsorted(heads.cumsum(), rows, "right")
         pieces = layers[layer]
         pieces[:, 0] += (rows - (heads.cumsum() - heads)[layer]) * (head * size)[layer]
         return Memory(pieces, self._table, self._page_tokens, self._block_tokens)
+
+    @cached_property
+    def _fields(self) -> NDArray[np.int64]:
+        """The address, element size, shape and strides of each tensor, as columns."""
+        fields = [(c.data_ptr(), c.element_size(), *c.shape, *c.stride()) for c in self._caches]
+        return np.array(fields, np.int64).T
 
     def on_host(self, count: int) -> Pages:
         """Returns empty host memory for `count` blocks, as one page."""
@@ -97,6 +103,8 @@ def check_caches(caches: Sequence[Tensor], layers: Sequence[LayerShape], part: P
                 f"{part.size} needs {layer.dtype} [pages, {heads}, {page_tokens or 'page_tokens'}, "
                 f"{layer.width}]"
             )
+        if cache.is_cpu and cache.numel() and not cache.data_ptr():
+            raise ValueError(f"layer {number} has no memory of its own; give a plain tensor")
 
 
 def checked_table(
@@ -118,6 +126,28 @@ def checked_table(
     used = table[entries.start : entries.stop]
     if len(outside := used[(used < 0) | (used >= count)]):
         raise ValueError(f"page {outside[0]} is not among the cache's {count} pages")
-    if is_written and len(set(used.tolist())) < len(used):
-        raise ValueError("a page is named twice, so one block would overwrite another")
+    if is_written:
+        _check_apart(caches, used.astype(np.int64))
     return table.astype(np.int64)
+
+
+def _check_apart(caches: Sequence[Tensor], pages: NDArray[np.int64]) -> None:
+    """Raises ValueError if a load would overwrite its own KV, which no checksum would reveal."""
+    if _has_repeats(pages):
+        raise ValueError("a page is named twice, so one block would overwrite another")
+    for shape, strides in {(cache.shape, cache.stride()) for cache in caches}:
+        reach = 1
+        for stride, size in sorted(zip(strides, shape, strict=True)):
+            if size > 1 and stride < reach:
+                raise ValueError(
+                    f"a layer of {list(shape)} has the strides {list(strides)}, so its elements "
+                    "share memory; give a tensor that is not expanded"
+                )
+            reach += (size - 1) * stride
+    starts = [cache.data_ptr() + pages * (cache.stride(0) * cache.itemsize) for cache in caches]
+    if _has_repeats(np.concatenate(starts)):
+        raise ValueError("two layers share memory, so one would overwrite the other")
+
+
+def _has_repeats(numbers: NDArray[np.int64]) -> bool:
+    return not np.diff(np.sort(numbers)).all()
