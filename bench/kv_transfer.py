@@ -6,7 +6,8 @@
 Rank 1 fetches from rank 0, whose offers are already made. A fetch is timed from `submit` until its
 result, and a broadcast until the slower rank's device is idle. The cases take turns, and each is
 checked once. With --slots, KV takes the way that it does if a rank cannot read its peer's cache.
-NIXL reads the same pages as vLLM has it do, from descriptors that are prepared once.
+NIXL reads the same pages as vLLM has it do, from descriptors that are prepared once. It goes last,
+since its progress thread takes a core from the moment that it starts.
 
 It then times the engine's own thread, for steps that each have 32 requests of 80 layers.
 """
@@ -141,7 +142,9 @@ class Nixl:
     def __init__(self, cache: Cache) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         api, self._cache = import_module("nixl_cu13._api"), cache
-        self._agent = agent = api.nixl_agent(f"rank{cache.rank}", api.nixl_agent_config())
+        # The reader polls by itself, and a second polling thread would only slow it.
+        config = api.nixl_agent_config(enable_prog_thread=not cache.rank)
+        self._agent = agent = api.nixl_agent(f"rank{cache.rank}", config)
         kind, index = (
             ("VRAM", cache.pages[0].get_device()) if cache.pages[0].is_cuda else ("DRAM", 0)
         )
@@ -192,7 +195,7 @@ def pages_beside_peers(options: argparse.Namespace, held: ExitStack) -> None:
     cache = Cache(max(options.tokens), options.device)
     group = dist.new_group(backend="hetccl")
     endpoint = held.enter_context(kv.Endpoint(cache.layers, model="8B"))
-    peer, nixl = swap(endpoint.address), Nixl(cache) if options.against else None
+    peer, seconds = swap(endpoint.address), dict[int, dict[str, float]]()
     for tokens in options.tokens:
         cases = {
             "fetch": fetches(cache, endpoint, peer, tokens),
@@ -200,17 +203,21 @@ def pages_beside_peers(options: argparse.Namespace, held: ExitStack) -> None:
         }
         if options.busy:
             cases["fetch, by a busy caller"] = fetches(cache, endpoint, peer, tokens, is_busy=True)
-        if nixl:
-            cases["NIXL"] = nixl.reads(tokens)
         for case in cases.values():
             cache.check(case, tokens)
         cases = {"broadcast": broadcasts(cache, group, tokens), **cases}
-        seconds = medians(cache, cases, options.turns)
+        seconds[tokens] = medians(cache, cases, options.turns)
+    if options.against:
+        nixl = Nixl(cache)
+        for tokens in options.tokens:
+            cache.check(case := nixl.reads(tokens), tokens)
+            seconds[tokens] |= medians(cache, {"NIXL": case}, options.turns)
+    for tokens, by_case in seconds.items() if cache.rank else ():
         nbytes = LAYERS * PAGE_BYTES * tokens // BLOCK_TOKENS
-        for name, each in seconds.items() if cache.rank else ():
+        for name, each in by_case.items():
             print(
                 f"{tokens} tokens, {nbytes >> 20} MiB, {name}: {each * 1e3:.2f} ms, "
-                f"{nbytes / each / 1e9:.1f} GB/s, {seconds['broadcast'] / each:.0%} of a broadcast",
+                f"{nbytes / each / 1e9:.1f} GB/s, {by_case['broadcast'] / each:.0%} of a broadcast",
                 flush=True,
             )
     finish(endpoint)
