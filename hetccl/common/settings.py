@@ -21,14 +21,14 @@ _NAMES = (
     "DUMP_DIR", "TOPOLOGY", "TRAFFIC_CLASSES",
 )  # fmt: skip
 _WIRE_DTYPES = {"none": "none", "bf16": "bf16", "bfloat16": "bf16"}
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 T = TypeVar("T")
 
 
 def parse_bytes(size: str) -> int:
     """Parses a size such as 4096, 256M, 1.5 GiB or 64kb. Units are binary, as in nccl-tests."""
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", size.strip().lower())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", size.strip().lower())
     if not match:
         raise ValueError(f"{size!r} is not a size; write it like 4096, 64K, 256M or 1G")
     return int(float(match[1]) * _UNITS[match[2] or ""])

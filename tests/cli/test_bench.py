@@ -170,6 +170,7 @@ def test_bad_flags_are_named(flags, words, capsys):
 
 def test_sizes_as_people_write_them():
     sizes = {"8": 8, "64k": 65536, "256M": 1 << 28, " 1.5 GiB": 3 << 29, "2MB": 2 << 20, "7 b": 7}
+    sizes |= {"2T": 2 << 40, "0.5 TiB": 1 << 39}
     assert {text: parse_bytes(text) for text in sizes} == sizes
 
 

@@ -6,6 +6,7 @@ import ctypes
 
 from ... import _core
 from ...link.link import Link
+from ...planner.topology import RING_SLOTS
 from .loop import Loop
 
 
@@ -18,13 +19,16 @@ class Shortcut:
 
     def __init__(self, link: Link, loop: Loop) -> None:
         self._link, self._slot_bytes, self._loop = link.core, link.slot_bytes, loop
+        # `ctypes.memmove` would give up the GIL, which a busy program is slow to give back.
+        ring = (ctypes.c_char * (RING_SLOTS * link.slot_bytes)).from_address(link.tx.address)
+        self._ring, self._first_slot = memoryview(ring).cast("B"), link.tx.address
 
     def put(self, unsent: bytearray) -> bool:
         """Removes and sends as many bytes as there is room for. Returns whether there were any."""
         before = len(unsent)
         while unsent and (slot := _core.link_room(self._link)):
-            part = bytes(unsent[: self._slot_bytes])
-            ctypes.memmove(slot, part, len(part))
+            part, start = unsent[: self._slot_bytes], slot - self._first_slot
+            self._ring[start : start + len(part)] = part
             _core.link_publish(self._link, len(part), 0, 0, 0, 0)
             del unsent[: len(part)]
         if unsent:
