@@ -144,7 +144,7 @@ class DecodeSide:
             return peer.send_message("refused", number, cause=str(error))
         if lease:
             return self._open(peer, message, ids, lease)
-        # The messenger serves every peer, so the writer waits. A decode rank has nothing to write.
+        # This thread serves every peer, so the writer waits. A decode rank has nothing to write.
         self._waiting.add((peer, number))
         self._resources.writer.submit(partial(self._await_memory, peer, message, ids))
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..bootstrap.connection import Message
 from ..bootstrap.peer_info import PeerInfo
 from ..common.log import log
-from ..common.worker import Then, Worker
+from ..common.worker import Then
 from ..device.contract import Event
 from ..errors import CallTimeoutError, HetcclError, PeerError
 from ..fault.health import EXPLANATION_SECONDS, Health
@@ -38,18 +38,16 @@ class Peer:
         line: PairLine,
         engine: Engine,
         flat: Flat,
-        messenger: Worker,
         health: Health,
         on_lost: Callable[[Peer], None],
     ) -> None:
         """`rank` is the peer's rank in the group that the user gave the connector.
 
-        `messenger` is the rank's thread for messages, and `health` is that of this rank alone.
-        `on_lost` may be called on any thread.
+        `health` is that of this rank alone. `on_lost` may be called on any thread.
         """
         self.rank, self.info, self.line, self._flat = rank, info, line, flat
         self._engine, self._health, self._on_lost = engine, health, on_lost
-        self._messenger, self._numbers, self._lock = messenger, itertools.count(), threading.Lock()
+        self._numbers, self._lock = itertools.count(), threading.Lock()
         # The transfers under way, and when one last succeeded or the pair stopped being idle.
         self._tasks: dict[Transfer, Task] = {}
         self._quiet_since = 0.0
@@ -66,16 +64,16 @@ class Peer:
         self.line.send(kind, attached, number=number, **fields)
 
     def post_message(self, kind: str, number: int, attached: bytes = b"", **fields: Any) -> None:
-        """Has the messenger send a message, for one of the program's threads.
+        """Has the engine's thread send a message, after what it has been given so far.
 
-        Such a thread must not write to the line. A signal handler could interrupt the write, and a
-        forked child does not have the line's socket.
+        The program's threads must not write to the line themselves. A signal handler could
+        interrupt the write, and a forked child does not have the line's socket.
         """
         self.call_soon(partial(self.send_message, kind, number, attached, **fields))
 
     def call_soon(self, job: Callable[[], object]) -> None:
-        """Has the messenger run `job`, which must not block. An exception ends the pair."""
-        self._messenger.submit(job, self._lose_on)
+        """Has the engine's thread run `job`, which must not block. An exception ends the pair."""
+        self._engine.loop.post(partial(self._run, job))
 
     def send_layer(self, number: int, layer: int, rows: Tensor, then: Then) -> None:
         """Offers and announces a layer's KV. Calls `then` when the offer has ended."""
@@ -83,8 +81,7 @@ class Peer:
         self._start(self._flat.offer(name, rows, partial(self._on_result, then)), None)
         # The engine would forget a release that came before the offer. So the announcement goes
         # from the engine's thread, after that thread has started the offer.
-        announce = partial(self.send_message, "layer", number, layer=layer, name=name)
-        self._engine.loop.post(announce)
+        self.post_message("layer", number, layer=layer, name=name)
 
     def receive_layer(
         self, message: Message, target: Tensor, event: Event | None, then: Then
@@ -99,7 +96,7 @@ class Peer:
             self._engine.start([self._flat.release(message["name"], str(self.info.rank))], None)
 
     def take_messages(self, on_message: Callable[[Peer, Message], None]) -> None:
-        """Passes on the messages that have arrived. Only the messenger may call this."""
+        """Passes on the messages that have arrived. Only the engine's thread may call this."""
         try:
             for message in self.line.take():
                 if self.lost:
@@ -148,8 +145,10 @@ class Peer:
         self._on_lost(self)
         return True
 
-    def _lose_on(self, error: Exception | None) -> None:
-        if error:
+    def _run(self, job: Callable[[], object]) -> None:
+        try:
+            job()
+        except Exception as error:
             cause = f"{self._health.me} stopped while moving KV with {self.info}: {error!r}"
             self.lose(self._health.local_error(HetcclError, cause, [self._health.me.rank]), cause)
 

@@ -20,7 +20,6 @@ from ..c10d.gathering import gather_json
 from ..c10d.own_group import OwnGroups
 from ..comm.communicator import Communicator
 from ..comm.job import Job
-from ..common.worker import Worker
 from ..device.contract import DeviceBackend
 from ..errors import CallTimeoutError, HetcclError, PeerError
 from ..link.budget import budget
@@ -153,28 +152,22 @@ class Peers(dict[int, Peer]):
                 raise self._health.local_error(PeerError, cause, [info.rank])
 
     def _start(self, ranks: Sequence[int]) -> None:
-        """Starts the engine and the thread for messages, if this rank is to have any peer."""
+        """Starts the engine, if this rank is to have any peer."""
         if not ranks:
             return
         cleanup, backend, timeout = self._cleanup, self._addressing.backend, self._health.timeout
         copier = HostCopier(self._health.me.threads)
         if isinstance(backend, DeviceBackend):
             copier = FlatCopier(backend, cleanup)
-        geometry = self._flat.geometry
         self._engine = Engine(
-            self._addressing, geometry, copier, cleanup,
-            timeout=timeout, slot_unit=geometry.block_tokens, name_seconds=0,
-        )  # fmt: skip
+            self._addressing, self._flat.geometry, copier, cleanup, timeout=timeout, name_seconds=0
+        )
         self._engine.loop.parts.append(self)
-        self._messenger = Worker("kv-messages")
-        cleanup.callback(self._messenger.close, timeout)
         cleanup.callback(self._say_goodbye)
 
     def _add(self, rank: int, connection: HealingConnection, side: Side) -> None:
         line, info = PairLine(connection.socket), self._infos[rank]
-        peer = Peer(
-            rank, info, line, self._engine, self._flat, self._messenger, self._health, side.on_lost
-        )
+        peer = Peer(rank, info, line, self._engine, self._flat, self._health, side.on_lost)
         self[rank] = peer
         line.listen(partial(peer.call_soon, partial(peer.take_messages, side.on_message)))
 

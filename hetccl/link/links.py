@@ -66,6 +66,8 @@ class Links:
 
     # The handler, of a peer's listener, that passes a dial on to the peer's `answer`.
     handler = "link"
+    # Slots for send and receive are at least this large, if memory and the traffic class allow.
+    wanted_slot_bytes = 0
 
     def __init__(
         self,
@@ -306,7 +308,7 @@ class Links:
             return links.slot_bytes[peer]
         if links.lane is not Lane.P2P:
             return _FIXED_SLOT_BYTES
-        best = choice.transport.best_slot_bytes(me, peer_info)
+        best = max(choice.transport.best_slot_bytes(me, peer_info), self.wanted_slot_bytes)
         if self._is_bulk and (uplinks := choice.transport.uplinks(me)):
             rate = sum(uplink.gigabits for uplink in uplinks) * 1e9 / 8
             best = min(best, int(rate * _BULK_SECONDS_IN_FLIGHT / RING_SLOTS))

@@ -21,7 +21,7 @@ from support.scenarios.resets import break_connections
 
 from hetccl import _core, kv
 from hetccl.errors import HetcclError
-from hetccl.kv.engine import receiver
+from hetccl.kv.engine import receiver, sender
 from hetccl.kv.engine.copiers import HostCopier
 from hetccl.kv.engine.handshake import Greeter, PairLinks
 
@@ -413,6 +413,22 @@ def test_threads_share_a_copy_in_a_process_without_a_job_and_end_with_the_endpoi
     assert helpers() == before + 2
     source.close()
     assert eventually(lambda: helpers() == before)
+
+
+def test_a_short_fetch_does_not_wait_behind_a_long_one(start, monkeypatch):
+    monkeypatch.setattr(sender, "SLOT_BYTES", 20 << 10)
+    (held, source), (cache, endpoint) = start(Form(), 0, 1), start()
+    source.submit([offer(held, 0), offer(held, 1)])
+    endpoint.submit(
+        [long := fetch(cache, [source], 0), short := fetch(cache, [source], 1, range(9))]
+    )
+    results = []
+    while len(results) < 2:
+        results += endpoint.poll(paged.PATIENCE)
+    succeed(results)
+    assert [result.transfer for result in results] == [short, long]
+    cache.expect(0), cache.expect(1, range(9))
+    cache.check()
 
 
 @slow

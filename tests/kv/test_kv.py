@@ -389,8 +389,10 @@ def test_a_rank_that_exits_without_its_connector_fails_its_peers_constructor(fai
 def crashes(rank, folder, news_is_late):
     if news_is_late and rank:
         # A fetch fails first, and its cause and the line's end then come together.
-        take = PairLine.take
-        PairLine.take = lambda line: (time.sleep(0.2), take(line))[1]
+        listen = PairLine.listen
+        PairLine.listen = lambda line, on_news: listen(
+            line, lambda: threading.Timer(0.2, on_news).start()
+        )
     with pytest.raises((KeyError, PeerError), match="a bug"), connect(folder) as connector:
         if not rank:
             compute(request := connector.start_load(prompt(300), decode=1))

@@ -39,16 +39,15 @@ class Engine:
         form: StoredForm | None = None,
         *,
         timeout: float,
-        slot_unit: int,
         name_seconds: float,
     ) -> None:
         """Starts the engine, which runs until `held` is closed. Loads and saves need a `form`.
 
-        `slot_unit` is as for `Greeter`, and `name_seconds` as for `Leases`.
+        `name_seconds` is as for `Leases`.
         """
         name = addressing.name_of(addressing.me)
         self.loop = loop = Loop(copier, geometry.block_tokens, timeout, name)
-        greeter = Greeter(addressing, geometry, timeout, slot_unit)
+        greeter = Greeter(addressing, geometry, timeout)
         greeter.can_read = copier.can_read
         held.callback(greeter.close)
 

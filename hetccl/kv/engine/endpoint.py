@@ -30,8 +30,6 @@ from .staging import StoredForm
 from .transfers import CANCELLED, Blocks, Fetch, Load, Offer, Result, Save, Task, Transfer, cells_of
 
 _LONGEST_NAME = 1000
-# Python handles each message, so a slot should take much longer to copy than that does.
-_SLOT_UNIT = 1 << 20
 # A fetch or its release may come this long before its offer, or after it.
 _NAME_SECONDS = 600.0
 
@@ -90,7 +88,7 @@ class Endpoint:
                 copier = DeviceCopier(backend, held)
             self._engine = Engine(
                 addressing, geometry, copier, held, self._form,
-                timeout=seconds, slot_unit=_SLOT_UNIT, name_seconds=_NAME_SECONDS,
+                timeout=seconds, name_seconds=_NAME_SECONDS,
             )  # fmt: skip
             self._loop = self._engine.loop
             # Close before the interpreter exits, which would stop the threads in mid-work.

@@ -32,7 +32,9 @@ from .addressing import Addressing
 from .geometry import Geometry
 from .plans import aligned
 
-_SHORTCUT_SLOT_BYTES = 16 << 10
+# Python handles each slot, so a slot should take much longer to copy than that does.
+SLOT_BYTES = 1 << 20
+_SLOT_UNIT, _SHORTCUT_SLOT_BYTES = 1 << 10, 16 << 10
 # Together with the process ID, this token tells whether two engines are in the same process.
 _TOKEN = secrets.token_hex(12)
 
@@ -40,6 +42,7 @@ _TOKEN = secrets.token_hex(12)
 class PairLinks(CountedLinks):
     """The links between two engines: one for KV, made when it is first needed, and a shortcut."""
 
+    wanted_slot_bytes = SLOT_BYTES
     # Each slot must hold one block of one layer.
     least_slot_bytes = 0
 
@@ -93,12 +96,9 @@ class Peer:
 class Greeter:
     """Makes a `Peer` of each engine that this one dials, or that dials this one."""
 
-    def __init__(
-        self, addressing: Addressing, geometry: Geometry, timeout: float, slot_unit: int
-    ) -> None:
-        """The least size of a link's slots is rounded up to a multiple of `slot_unit`."""
+    def __init__(self, addressing: Addressing, geometry: Geometry, timeout: float) -> None:
         self.addressing, self._listener = addressing, addressing.door.listener
-        self._geometry, self._timeout, self._slot_unit = geometry, timeout, slot_unit
+        self._geometry, self._timeout = geometry, timeout
         # Whether this engine can copy from a neighbour's cache, and its largest stored piece.
         self.can_read, self.stored_piece_bytes = True, 0
 
@@ -164,7 +164,7 @@ class Greeter:
             addressing.is_bulk,
         )  # fmt: skip
         needed = max(stored, _largest_piece(geometries[0], geometries[1]))
-        links.least_slot_bytes, links.handler = needed + -needed % self._slot_unit, group
+        links.least_slot_bytes, links.handler = needed + -needed % _SLOT_UNIT, group
         name, invites = addressing.name_of(infos[other]), can_read and access.are_neighbours(*infos)
         with ExitStack() as held:
             peer = Peer(

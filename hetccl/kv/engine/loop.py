@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -73,11 +74,16 @@ class Loop:
         self._thread.join()
 
     def post(self, work: Callable[[], object]) -> bool:
-        """Has the loop's thread call `work`. Returns False instead if the loop has stopped."""
-        with self.changed:
-            if self.stopped:
+        """Has the loop's thread call `work`. Returns False instead if the loop has stopped.
+
+        It takes no lock, which a signal handler or a forked child could find held.
+        """
+        self._posted.append(work)
+        if self.stopped:
+            # The loop's last turn may have taken the work already.
+            with suppress(ValueError):
+                self._posted.remove(work)
                 return False
-            self._posted.append(work)
         self.wake()
         return True
 
@@ -158,7 +164,11 @@ class Loop:
 
     def _run_posted(self) -> bool:
         for _ in range(count := len(self._posted)):
-            self._posted.popleft()()
+            try:
+                work = self._posted.popleft()
+            except IndexError:
+                break  # The loop has stopped, and `post` has taken its work back.
+            work()
         return bool(count)
 
     def _start_batches(self) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 from ... import _core
 from ...bootstrap.connection import Message
@@ -15,7 +17,7 @@ from ...device.memory import Place
 from ...link.ledger import count_in_place
 from ...link.link import Link
 from .geometry import Geometry, Piece
-from .handshake import Peer
+from .handshake import SLOT_BYTES, Peer
 from .leases import Lease, Leases
 from .loop import Loop
 from .plans import Plan, Route
@@ -75,6 +77,8 @@ class _OfferStream(_Stream):
         blocks = lease.task.blocks[:needed].tolist() if self._is_direct else None
         self._rest = range(0) if self._is_direct else self._plan.wire.span_of(self._tokens)
         self._sender.send("granted", number=self.number, stop=self._tokens.stop, blocks=blocks)
+        if 0 < len(self._rest) <= SLOT_BYTES:
+            self._sender.short_streams.append(self)
 
     def confirm(self, peer: Peer) -> None:
         """Answers a peer that has finished reading. A lease that has gone will fail it instead."""
@@ -151,6 +155,8 @@ class Sender(Session):
     def __init__(self, senders: Senders, closer: Worker, name: str) -> None:
         super().__init__(senders.loop, closer, name)
         self._senders, self.streams = senders, dict[int, _Stream]()
+        # The streams that need about one slot. They do not wait behind longer ones.
+        self.short_streams: deque[_Stream] = deque()
         self._plans: dict[int, Plan] = {}
         self._staging: Staging | None = None
         # Since when KV has been waiting for a slot.
@@ -197,7 +203,7 @@ class Sender(Session):
 
     def _move(self, peer: Peer) -> bool:
         link, before = peer.link, self._ahead
-        while stream := next((each for each in self.streams.values() if each.is_ready), None):
+        while stream := self._next_stream():
             if not (link and (address := _core.link_room_ahead(link.core, self._ahead))):
                 break
             span = stream.fill(Place(address, link.tx.base), link.slot_bytes)
@@ -208,6 +214,12 @@ class Sender(Session):
         is_stalled = stream and not self._ahead
         self._stalled_at = (self._stalled_at or time.monotonic()) if is_stalled else None
         return self._ahead > before
+
+    def _next_stream(self) -> _Stream | None:
+        short = self.short_streams
+        while short and not (short[0].is_ready and short[0].number in self.streams):
+            short.popleft()
+        return next((each for each in chain(short, self.streams.values()) if each.is_ready), None)
 
     def _publish(self, peer: Peer, link: Link, stream: _Stream, span: range) -> None:
         self._ahead -= 1
@@ -222,6 +234,7 @@ class Sender(Session):
             log.warning("hetccl: %s could not send KV: %s", self.loop.who, reason)
         for stream in list(self.streams.values()):
             stream.end()
+        self.short_streams.clear()
 
 
 class Senders(list[Sender]):

@@ -19,7 +19,7 @@ import torch
 
 from hetccl import kv
 from hetccl.device.registry import open_backend
-from hetccl.kv.engine import access, copiers, endpoint, handshake, receiver, staging
+from hetccl.kv.engine import access, copiers, handshake, receiver, staging
 from support.doubles import graphs, streams
 from support.harness import store_of
 
@@ -139,7 +139,7 @@ class Cache:
 
 def use_small_buffers(patch=setattr):
     """Makes slots and turns so small that a request takes many, and that they divide its cells."""
-    patch(endpoint, "_SLOT_UNIT", 16 << 10)
+    patch(handshake, "_SLOT_UNIT", 16 << 10)
     patch(handshake.PairLinks, "_slot_bytes", lambda links, *_: links.least_slot_bytes)
     patch(copiers, "_SCRATCH_BYTES", 10 << 10)
     patch(staging, "CHUNK_BYTES", 48 << 10)
