@@ -57,13 +57,13 @@ TEST(the_pools_last_piece_wakes_a_caller_that_may_not_yield) {
     enum { JOBS = 40, PIECES = 4 };
     int counts[PIECES] = {0};
     crowd_core();
-    pool_resize(PIECES);
+    pool_resize(FOR_CALLS, PIECES);
     int64_t start = now_ns();
     for (int job = 1; job <= JOBS; job++) {
-        pool_run(count_slowly, counts, PIECES);
+        pool_run(FOR_CALLS, count_slowly, counts, PIECES);
         for (int piece = 0; piece < PIECES; piece++) CHECK(counts[piece] == job);
         CHECK(now_ns() - start < PATIENCE_NS);
     }
-    pool_resize(1);
+    pool_resize(FOR_CALLS, 1);
     free_core();
 }
