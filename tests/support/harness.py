@@ -39,10 +39,14 @@ _plug_ins = [
 _built_on_torch = [
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
+    "torch.distributed.optim",
     "torch.distributed.pipelining",
+    "torch.distributed.tensor.parallel",
     "transformers.models.llama.modeling_llama",
 ]
-_context.set_forkserver_preload(["hetccl.c10d.creation", "pytest", *_plug_ins, *_built_on_torch])
+_context.set_forkserver_preload(
+    ["hetccl.c10d.creation", "hetccl.kv", "hypothesis", "pytest", *_plug_ins, *_built_on_torch]
+)
 
 needs_nvidia = pytest.mark.skipif(
     not (torch.version.cuda and torch.cuda.is_available()), reason="needs an NVIDIA GPU"

@@ -42,7 +42,9 @@ def values(rank, count, dtype=torch.float32, salt=0):
     """Random data on the CPU, which any rank can make again. Another `salt` gives other data."""
     generator = torch.Generator().manual_seed(1000 * salt + rank)
     if dtype.is_floating_point:
-        return torch.randn(count, generator=generator, dtype=torch.float64).to(dtype)
+        # torch draws float32 several times quicker than float64.
+        drawn = torch.float64 if dtype == torch.float64 else torch.float32
+        return torch.randn(count, generator=generator, dtype=drawn).to(dtype)
     return torch.randint(-100, 100, (count,), generator=generator).to(dtype)
 
 
