@@ -48,13 +48,15 @@ static void copy_rest(Scatter *copy) {
  * to the bytes that lie n further on. Carrying bytes forward like this shortens the message to 16
  * bytes and a tail, which the tables finish. Four vectors are carried at once, to hide the
  * multiplier's latency. These are the factors for each n. */
-static __m128i over_16, over_64, over_256;
+static __m128i over_16, over_64, over_128, over_256;
 static int widest;
 
 #define NARROW __attribute__((target("pclmul")))
+#define MEDIUM __attribute__((target("pclmul,avx2,vpclmulqdq")))
 #define WIDE __attribute__((target("pclmul,avx512f,vpclmulqdq")))
 #define INLINE __attribute__((always_inline)) inline
 #define LOAD_16(at) _mm_loadu_si128((const __m128i *)(at))
+#define LOAD_32(at) _mm256_loadu_si256((const __m256i *)(at))
 #define LOAD_64(at) _mm512_loadu_si512(at)
 
 /* A copy gets about STEP bytes ahead of its checksum. So few stores wait in the processor's buffer
@@ -64,6 +66,11 @@ enum { LINE = 64, STEP = 512 };
 static INLINE void stream_16(char *line, const uint8_t *from) {
     for (int at = 0; at < LINE; at += 16)
         _mm_stream_si128((__m128i *)(line + at), LOAD_16(from + at));
+}
+
+MEDIUM static INLINE void stream_32(char *line, const uint8_t *from) {
+    for (int at = 0; at < LINE; at += 32)
+        _mm256_stream_si256((__m256i *)(line + at), LOAD_32(from + at));
 }
 
 WIDE static INLINE void stream_64(char *line, const uint8_t *from) {
@@ -103,6 +110,12 @@ NARROW static inline __m128i carry_16(__m128i bytes, __m128i factors) {
     return _mm_clmulepi64_si128(bytes, factors, 0x00) ^ _mm_clmulepi64_si128(bytes, factors, 0x11);
 }
 
+MEDIUM static inline __m256i carry_32(__m256i bytes, __m128i factors) {
+    __m256i each = _mm256_broadcastsi128_si256(factors);
+    return _mm256_clmulepi64_epi128(bytes, each, 0x00) ^
+           _mm256_clmulepi64_epi128(bytes, each, 0x11);
+}
+
 WIDE static inline __m512i carry_64(__m512i bytes, __m128i factors) {
     __m512i each = _mm512_broadcast_i32x4(factors);
     return _mm512_clmulepi64_epi128(bytes, each, 0x00) ^
@@ -119,7 +132,7 @@ NARROW static inline uint32_t finish(__m128i carried[4], const uint8_t *data, si
     return by_tables(by_tables(0, (const uint8_t *)&last, sizeof last), data, size);
 }
 
-/* These two functions also make most of `copy`. They work on local variables, since any other
+/* These three functions also make most of `copy`. They work on local variables, since any other
  * store would take a place in the processor's buffer. */
 NARROW static uint32_t by_narrow_vectors(uint32_t remainder, const uint8_t *data, size_t size,
                                          Scatter *copy) {
@@ -135,6 +148,25 @@ NARROW static uint32_t by_narrow_vectors(uint32_t remainder, const uint8_t *data
     }
     *copy = own;
     return finish((__m128i[]){a, b, c, d}, data, size);
+}
+
+MEDIUM static uint32_t by_medium_vectors(uint32_t remainder, const uint8_t *data, size_t size,
+                                         Scatter *copy) {
+    Scatter own = *copy;
+    __m256i a = LOAD_32(data) ^ _mm256_setr_epi32((int)remainder, 0, 0, 0, 0, 0, 0, 0);
+    __m256i b = LOAD_32(data + 32), c = LOAD_32(data + 64), d = LOAD_32(data + 96);
+    __m128i factors = over_128, quarters[4];
+    for (data += 128, size -= 128; size >= 128; data += 128, size -= 128) {
+        copy_until(&own, data + 128, stream_32);
+        a = carry_32(a, factors) ^ LOAD_32(data);
+        b = carry_32(b, factors) ^ LOAD_32(data + 32);
+        c = carry_32(c, factors) ^ LOAD_32(data + 64);
+        d = carry_32(d, factors) ^ LOAD_32(data + 96);
+    }
+    *copy = own;
+    _mm256_storeu_si256((__m256i *)quarters, c ^ carry_32(a, over_64));
+    _mm256_storeu_si256((__m256i *)(quarters + 2), d ^ carry_32(b, over_64));
+    return finish(quarters, data, size);
 }
 
 WIDE static uint32_t by_wide_vectors(uint32_t remainder, const uint8_t *data, size_t size,
@@ -162,10 +194,11 @@ static void prepare(void) {
         for (uint32_t byte = 0; byte < 256; byte++)
             tables[zeros][byte] = times_x_to(8 * (zeros + 1), byte);
 #if defined(__x86_64__)
-    over_16 = factors_over(16), over_64 = factors_over(64), over_256 = factors_over(256);
-    if (__builtin_cpu_supports("pclmul"))
-        widest =
-            __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq") ? 512 : 128;
+    over_16 = factors_over(16), over_64 = factors_over(64);
+    over_128 = factors_over(128), over_256 = factors_over(256);
+    if (__builtin_cpu_supports("pclmul")) widest = 128;
+    if (widest && __builtin_cpu_supports("vpclmulqdq") && __builtin_cpu_supports("avx2"))
+        widest = __builtin_cpu_supports("avx512f") ? 512 : 256;
 #endif
 }
 
@@ -175,6 +208,7 @@ static uint32_t update(int bits, uint32_t crc, const void *data, size_t size, Sc
 #if defined(__x86_64__)
     if (bits > widest) bits = widest;
     if (bits >= 512 && size >= 256) return ~by_wide_vectors(~crc, data, size, copy);
+    if (bits >= 256 && size >= 128) return ~by_medium_vectors(~crc, data, size, copy);
     if (bits >= 128 && size >= 64) return ~by_narrow_vectors(~crc, data, size, copy);
 #endif
     return ~by_tables(~crc, data, size);

@@ -29,6 +29,6 @@ static void scatter_at_random(int bits, uint64_t *chance) {
 
 TEST(every_method_scatters_and_checksums_alike) {
     uint64_t chance = 1;
-    for (int turn = 0; turn < 3000; turn++)
-        scatter_at_random((int[]){0, 128, 512}[turn % 3], &chance);
+    for (int turn = 0; turn < 4000; turn++)
+        scatter_at_random((int[]){0, 128, 256, 512}[turn % 4], &chance);
 }

@@ -36,7 +36,7 @@ def saved(folder, size=1, stages=None, keys=KEYS, **options):
     return store
 
 
-@pytest.mark.parametrize("bits", [0, 128, 512])
+@pytest.mark.parametrize("bits", [0, 128, 256, 512])
 def test_the_checksum_is_zlibs(bits):
     chance = random.Random(bits)
     data = np.frombuffer(chance.randbytes(70_000), np.uint8)
