@@ -174,14 +174,14 @@ def evicting(folder: Path, flags: argparse.Namespace) -> None:
         raise SystemExit(f"{folder} lacks the inodes or the space for {most} small files")
     layers, page = [(1, 8, torch.uint8)], [torch.ones(1000, 1, 1, 8, dtype=torch.uint8)]
     store = BlockStore(folder / "store", "bench", layers, 1)
-    prompts = [range(n, min(n + 1000, flags.blocks)) for n in range(0, flags.blocks, 1000)]
+    # The first row adds the rest.
+    next_key = max(1, flags.blocks - flags.saves)
+    prompts = [range(n, min(n + 1000, next_key)) for n in range(0, next_key, 1000)]
     store.save([0], page)
     nbytes = block_files(store.folder)[0].stat().st_size
     wall, cpu = timed(lambda: [store.save(keys, page) for keys in prompts])
-    print(f"# Saving {flags.blocks} blocks of {nbytes} B took {wall:.0f} s, {cpu:.0f} s of CPU.")
+    print(f"# Saving {next_key} blocks of {nbytes} B took {wall:.0f} s, {cpu:.0f} s of CPU.")
     os.sync()
-    # A store begins to evict at 95% of its limit.
-    store = BlockStore(store.folder, "bench", layers, 1, int(flags.blocks * nbytes / 0.95))
     (others := folder / "plain").mkdir()
 
     def plain_write(number: int) -> None:
@@ -189,11 +189,12 @@ def evicting(folder: Path, flags: argparse.Namespace) -> None:
         (others / "draft").rename(others / str(number))
 
     def run(name: str, blocks: int = 1) -> None:
+        nonlocal next_key
         before, saves = store.stats(), flags.saves // blocks
         # A growing list would make Python's garbage collector stop the process now and then.
         ours, theirs = np.zeros((2, saves, 3))
         for turn in range(saves):
-            key = flags.blocks + before["blocks_saved"] + turn * blocks
+            key, next_key = next_key, next_key + blocks
             ours[turn] = timed_alone(partial(store.save, range(key, key + blocks), page))
             theirs[turn] = timed_alone(partial(plain_write, key))
         for thread in threading.enumerate():
@@ -212,6 +213,10 @@ def evicting(folder: Path, flags: argparse.Namespace) -> None:
     print(f"# Each row adds {flags.saves} blocks; {room} would fit without eviction. In ms.")
     print("# 'unqueued' is the longest without its waits for a core, which other programs cause.")
     print(f"{'':46}{'median':>10}{'99.9%':>10}{'longest':>10}{'unqueued':>10}{'most CPU':>10}")
+    # This row shows the stalls that the disk causes by itself.
+    run("no limit")
+    # A store begins to evict at 95% of its limit.
+    store = BlockStore(store.folder, "bench", layers, 1, int(flags.blocks * nbytes / 0.95))
     run("no block used")
     # Eviction now finds only used blocks for a long way.
     use(range(flags.saves + flags.blocks // 4))
