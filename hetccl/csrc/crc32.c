@@ -132,38 +132,39 @@ NARROW static inline uint32_t finish(__m128i carried[4], const uint8_t *data, si
     return by_tables(by_tables(0, (const uint8_t *)&last, sizeof last), data, size);
 }
 
-/* These three functions also make most of `copy`. They work on local variables, since any other
- * store would take a place in the processor's buffer. */
+/* The loop of the three functions below, for vectors of `width` bytes. It carries their variables
+ * a to d, which hold the first four vectors of `data`, as far as whole sets of four go. It leaves
+ * the rest in `data` and `size`, and also makes most of `copy`. It works on local variables, since
+ * any other store would take a place in the processor's buffer. */
+#define CARRY_FORWARD(width, over_four_vectors)                                 \
+    do {                                                                        \
+        enum { SET = 4 * width };                                               \
+        Scatter own = *copy;                                                    \
+        __m128i factors = over_four_vectors;                                    \
+        for (data += SET, size -= SET; size >= SET; data += SET, size -= SET) { \
+            copy_until(&own, data + SET, stream_##width);                       \
+            a = carry_##width(a, factors) ^ LOAD_##width(data);                 \
+            b = carry_##width(b, factors) ^ LOAD_##width(data + width);         \
+            c = carry_##width(c, factors) ^ LOAD_##width(data + 2 * width);     \
+            d = carry_##width(d, factors) ^ LOAD_##width(data + 3 * width);     \
+        }                                                                       \
+        *copy = own;                                                            \
+    } while (0)
+
 NARROW static uint32_t by_narrow_vectors(uint32_t remainder, const uint8_t *data, size_t size,
                                          Scatter *copy) {
-    Scatter own = *copy;
     __m128i a = LOAD_16(data) ^ _mm_cvtsi32_si128((int)remainder), b = LOAD_16(data + 16);
-    __m128i c = LOAD_16(data + 32), d = LOAD_16(data + 48), factors = over_64;
-    for (data += 64, size -= 64; size >= 64; data += 64, size -= 64) {
-        copy_until(&own, data + 64, stream_16);
-        a = carry_16(a, factors) ^ LOAD_16(data);
-        b = carry_16(b, factors) ^ LOAD_16(data + 16);
-        c = carry_16(c, factors) ^ LOAD_16(data + 32);
-        d = carry_16(d, factors) ^ LOAD_16(data + 48);
-    }
-    *copy = own;
+    __m128i c = LOAD_16(data + 32), d = LOAD_16(data + 48);
+    CARRY_FORWARD(16, over_64);
     return finish((__m128i[]){a, b, c, d}, data, size);
 }
 
 MEDIUM static uint32_t by_medium_vectors(uint32_t remainder, const uint8_t *data, size_t size,
                                          Scatter *copy) {
-    Scatter own = *copy;
     __m256i a = LOAD_32(data) ^ _mm256_setr_epi32((int)remainder, 0, 0, 0, 0, 0, 0, 0);
     __m256i b = LOAD_32(data + 32), c = LOAD_32(data + 64), d = LOAD_32(data + 96);
-    __m128i factors = over_128, quarters[4];
-    for (data += 128, size -= 128; size >= 128; data += 128, size -= 128) {
-        copy_until(&own, data + 128, stream_32);
-        a = carry_32(a, factors) ^ LOAD_32(data);
-        b = carry_32(b, factors) ^ LOAD_32(data + 32);
-        c = carry_32(c, factors) ^ LOAD_32(data + 64);
-        d = carry_32(d, factors) ^ LOAD_32(data + 96);
-    }
-    *copy = own;
+    CARRY_FORWARD(32, over_128);
+    __m128i quarters[4];
     _mm256_storeu_si256((__m256i *)quarters, c ^ carry_32(a, over_64));
     _mm256_storeu_si256((__m256i *)(quarters + 2), d ^ carry_32(b, over_64));
     return finish(quarters, data, size);
@@ -171,19 +172,11 @@ MEDIUM static uint32_t by_medium_vectors(uint32_t remainder, const uint8_t *data
 
 WIDE static uint32_t by_wide_vectors(uint32_t remainder, const uint8_t *data, size_t size,
                                      Scatter *copy) {
-    Scatter own = *copy;
     __m512i a = LOAD_64(data) ^ _mm512_maskz_set1_epi32(1, (int)remainder), b = LOAD_64(data + 64);
     __m512i c = LOAD_64(data + 128), d = LOAD_64(data + 192);
-    __m128i factors = over_256, quarters[4];
-    for (data += 256, size -= 256; size >= 256; data += 256, size -= 256) {
-        copy_until(&own, data + 256, stream_64);
-        a = carry_64(a, factors) ^ LOAD_64(data);
-        b = carry_64(b, factors) ^ LOAD_64(data + 64);
-        c = carry_64(c, factors) ^ LOAD_64(data + 128);
-        d = carry_64(d, factors) ^ LOAD_64(data + 192);
-    }
-    *copy = own;
+    CARRY_FORWARD(64, over_256);
     b ^= carry_64(a, over_64), c ^= carry_64(b, over_64), d ^= carry_64(c, over_64);
+    __m128i quarters[4];
     _mm512_storeu_si512(quarters, d);
     return finish(quarters, data, size);
 }
