@@ -37,6 +37,7 @@ from support.scenarios.resets import breaking_connections
 from test_rdma import forced
 from test_rdma_in_place import ROOMY
 
+from hetccl._core import RING_SLOTS
 from hetccl.errors import CallTimeoutError, PeerError
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -119,16 +120,24 @@ def test_no_write_lands_late_or_twice_and_an_idle_link_moves_too(fault, tmp_path
         assert len(failovers) == 2 and all(failovers)
 
 
-def sends_through(rank, folder, fault):
-    suite = Suite()
-    suite.broadcast(1000, root=0)
+@contextmanager
+def broadcasts_in_an_outage(rank, folder, fault):
+    """Gives the first rail a fault, and yields a function that makes and checks a broadcast."""
+    broadcast = partial(Suite().broadcast, 1000, root=0)
+    broadcast()
     meet()
     with nullcontext() if rank else outage(folder, fault, "mlx5_0"):
         meet("the outage begins")
-        for _ in range(8):
-            suite.broadcast(1000, root=0)
-        dist.barrier()
+        yield broadcast
         meet("the outage ends")
+
+
+def sends_through(rank, folder, fault):
+    with broadcasts_in_an_outage(rank, folder, fault) as broadcast:
+        repeat(broadcast, lambda: repairs()["failovers"])
+        # Twice round the ring, which stalls if a credit has not been made good.
+        for _ in range(2 * RING_SLOTS):
+            broadcast()
     return repairs()["failovers"]
 
 
@@ -139,13 +148,24 @@ def test_a_message_that_was_acknowledged_is_kept_though_its_flush_fails(tmp_path
 
 
 @slow
+def test_a_credit_that_is_acknowledged_and_lost_costs_only_its_rail(tmp_path):
+    assert all(heal(sends_through, two_hosts(tmp_path, 2), tmp_path, "swallowed-empty"))
+
+
+def sends_until_it_raises(rank, folder, fault):
+    with broadcasts_in_an_outage(rank, folder, fault) as broadcast:
+        for _ in range(2000):
+            broadcast()
+
+
+@slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [("swallowed", "acknowledged a message, and then lost it"), ("denied", "reach the memory")],
 )
 def test_a_fault_that_no_other_rail_can_mend_fails_the_group(fault, cause, tmp_path):
     ranks = two_hosts(tmp_path, 2)
-    for raised in outcomes(hurried, ranks, sends_through, tmp_path, fault, init=False)[0]:
+    for raised in outcomes(hurried, ranks, sends_until_it_raises, tmp_path, fault, init=False)[0]:
         assert isinstance(raised.error, PeerError) and cause in str(raised.error), raised.trace
 
 

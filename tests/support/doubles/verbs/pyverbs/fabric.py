@@ -233,7 +233,8 @@ class QP:
             return RETRY_EXCEEDED, b""
         if fault == faults.DENIED and packet[0] == WRITE:
             return REMOTE_ACCESS, b""
-        if fault == faults.SWALLOWED and packet[0] == WRITE_WITH_IMMEDIATE:
+        swallowing = faults.SWALLOWED if packet[3] else faults.SWALLOWED_EMPTY
+        if fault == swallowing and packet[0] == WRITE_WITH_IMMEDIATE:
             self._fail()
             return 0, b""
         # A packet that a switch has held is delivered even if its sender has given up on it.

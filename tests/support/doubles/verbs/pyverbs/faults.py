@@ -23,8 +23,10 @@ MISHAPS = LOST, UNACKNOWLEDGED, LATE, SILENT, MUTE, REFUSING
 DENIED = "denied"
 # Flushes are lost, and writes are not.
 UNFLUSHED = "unflushed"
-# A write is acknowledged and never delivered, and its queue pair then fails.
+# The write that ends a message is acknowledged and never delivered, and its queue pair then fails.
 SWALLOWED = "swallowed"
+# The same happens to an empty write, which is a credit or a marker.
+SWALLOWED_EMPTY = "swallowed-empty"
 # No request can be posted.
 REFUSED = "refused"
 
