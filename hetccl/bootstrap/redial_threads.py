@@ -71,7 +71,8 @@ class RedialThreads:
             # A line that only wanted to go home still works where it is.
             line.wants_home = False
             broken = [each for each in lines if each.broken_at is not None]
-            for each in filter(redial.has_gone, broken):
+            gone = [each for each in broken if redial.has_gone(each)]
+            for each in broken if any(each.is_tripwire for each in gone) else gone:
                 each.end()
             if time.monotonic() > next_request:
                 next_request = time.monotonic() + CALL_BACK_SECONDS

@@ -29,6 +29,7 @@ from ..bootstrap.peer_info import Contact
 from ..common.log import log
 from . import goodbyes
 from .rulings import Docket
+from .tripwires import Tripwires
 
 FAN_OUT = 4
 HOUSEKEEPING_SECONDS = 0.2
@@ -116,6 +117,7 @@ class Tree:
         self._lock = threading.RLock()
         self._neighbours: list[_Neighbour] = []
         self._parent: _Neighbour | None = None
+        self._tripwires = Tripwires(listener)
         self.ever_joined: set[int] = set()
         # Recent notices, by their JSON. They stop repeats, and bring new neighbours up to date.
         self._notices: dict[str, Message] = {}
@@ -217,6 +219,7 @@ class Tree:
             neighbour.send_goodbyes()
             neighbour.socket.close()
         self._neighbours.clear()
+        self._tripwires.close()
         self._parent = None
         self._wake_reader.close()
         self._wake_writer.close()
@@ -246,6 +249,7 @@ class Tree:
             # The empty message is the greeting.
             neighbour.send({})
         self._wake()
+        self._tripwires.lay_beside(connection.line)
 
     def _route(self, message: Message, origin: _Neighbour | None) -> None:
         """Passes a message one step towards the rank that it is for."""

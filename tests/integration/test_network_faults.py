@@ -14,7 +14,7 @@ import torch.distributed as dist
 from support.harness import layout, run
 from support.namespaces import command, two_hosts
 from support.scenarios import Suite, meet, poison
-from support.scenarios.faults import raised_by, survivors_of
+from support.scenarios.faults import die_with_unread_messages, raised_by, survivors_of
 
 from hetccl.errors import PeerError
 
@@ -155,3 +155,25 @@ def test_a_host_that_accepts_no_connections_joins_heals_and_dies(hosts, closed, 
     ranks = layout("abc")
     results = survivors_of(closed, behind_a_firewall, ranks, hosts, closed, action, init=False)
     assert results == [None if rank == closed else (closed,) for rank in range(3)]
+
+
+def dies_unread(launch, hosts, victim, action):
+    hosts.enter(launch.rank)
+    if launch.rank == victim:
+        firewall(f"iif rail0 tcp dport != 29500 tcp flags == syn {action}")
+    hosts.init(launch, STORE)
+    Suite().all_reduce(COUNT)
+    meet("before the kill")
+    time.sleep(0.2)
+    if launch.rank == victim:
+        die_with_unread_messages()
+    time.sleep(0.3)
+    # The control tree's connection gets unread bytes too.
+    dist.group.WORLD.job._services.control.tree.tell_neighbours("no group", (0, ""))
+    return raised_by(PeerError, "died", dist.all_reduce, poison(COUNT)).ranks
+
+
+@pytest.mark.parametrize(("victim", "action"), [(1, "reject with tcp reset"), (0, "drop")])
+def test_a_death_that_resets_the_connections_is_seen_behind_a_firewall(hosts, victim, action):
+    results = survivors_of(victim, dies_unread, layout("ab"), hosts, victim, action, init=False)
+    assert results[1 - victim] == (victim,)

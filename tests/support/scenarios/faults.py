@@ -44,6 +44,12 @@ def freeze_for(seconds):
     waker.wait()
 
 
+def die_with_unread_messages():
+    """Freezes, and is killed a second later. Its sockets that have unread bytes are then reset."""
+    subprocess.Popen(["sh", "-c", f"sleep 1; kill -KILL {os.getpid()}"])
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 def signal_later(seconds, number):
     threading.Timer(seconds, os.kill, (os.getpid(), number)).start()
 
