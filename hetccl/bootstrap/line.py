@@ -67,7 +67,7 @@ class Line:
         self.has_ended = False
         # Whether this end has said goodbye, and stays only until the peer has heard it.
         self.lingers = False
-        # Whether the line lasts as long as the peer's job, so that its loss speaks for all lines.
+        # Whether the line is there only to show the peer's death; see fault/tripwires.py.
         self.is_tripwire = False
         self._carrier: Carrier | None = None
         self._is_suspended, self._carrier_has_socket = True, False

@@ -71,9 +71,7 @@ class RedialThreads:
             # A line that only wanted to go home still works where it is.
             line.wants_home = False
             broken = [each for each in lines if each.broken_at is not None]
-            gone = [each for each in broken if redial.has_gone(each)]
-            for each in broken if any(each.is_tripwire for each in gone) else gone:
-                each.end()
+            self._end_if_gone(broken, redial)
             if time.monotonic() > next_request:
                 next_request = time.monotonic() + CALL_BACK_SECONDS
                 for each in filter(lambda each: each.wants_dial, broken):
@@ -83,6 +81,15 @@ class RedialThreads:
             elif not line.has_ended:
                 # The peer's own dial has mended the line, so the failures say nothing of the peer.
                 redial = Redial(self._dialer, peer)
+
+    def _end_if_gone(self, broken: list[Line], redial: Redial) -> None:
+        """Ends each broken line that shows its peer to have gone, or all if a tripwire does."""
+        gone = [line for line in broken if redial.has_gone(line)]
+        for line in broken if any(each.is_tripwire for each in gone) else gone:
+            # A tripwire stays until the death has been reported, since a live peer will mend it.
+            # Meanwhile its requests for a dial make a dead peer's host reset the tree's line.
+            if not line.is_tripwire or line.lingers or line.peer.rank in self._dialer.reach.gone:
+                line.end()
 
     def _deference(self, line: Line) -> float:
         """How much longer to leave a line to the peer, who may be working through many."""

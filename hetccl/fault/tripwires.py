@@ -1,15 +1,14 @@
-"""Tripwires: lines that carry nothing, and so show when a process on another host has ended.
+"""Tripwires: lines that carry no messages, and so show when a process on another host has ended.
 
 When a process ends, its kernel closes each of its sockets, but resets those that have unread bytes.
 A network fault also resets, so a reset proves little, and nothing at all if the host accepts no
-connections. A tripwire has no unread bytes, and so is always closed.
+connections. A tripwire has no unread bytes, so the kernel closes it.
 """
 
 from __future__ import annotations
 
 import math
 import threading
-from contextlib import suppress
 from functools import partial
 
 from ..bootstrap.connection import Connection, Message
@@ -18,6 +17,7 @@ from ..bootstrap.line_socket import HealingConnection
 from ..bootstrap.listener import Listener
 from ..bootstrap.peer_info import Contact
 from ..bootstrap.redial_threads import on_new_thread
+from ..common.log import log
 
 
 class Tripwires:
@@ -41,9 +41,11 @@ class Tripwires:
             self._connections.pop().close()
 
     def _dial(self, peer: Contact) -> None:
-        # The dial fails only if the peer has gone, or if this rank is leaving.
-        with suppress(OSError):
+        try:
             self._keep(self._listener.dial_tcp(peer, None, math.inf, self._check, to="tripwire"))
+        except OSError as error:
+            # Usually one of the two ranks has left already.
+            log.info("hetccl: %s has no tripwire to %s: %s", self._listener.contact, peer, error)
 
     def _check(self) -> None:
         if self._is_closed:

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from support.harness import layout, run
 from support.namespaces import command, two_hosts
-from support.scenarios import Suite, meet, poison
+from support.scenarios import Suite, eventually, meet, poison
 from support.scenarios.faults import die_with_unread_messages, raised_by, survivors_of
+from support.scenarios.resets import break_connections, hang_up
 
 from hetccl.errors import PeerError
 
@@ -157,11 +158,17 @@ def test_a_host_that_accepts_no_connections_joins_heals_and_dies(hosts, closed, 
     assert results == [None if rank == closed else (closed,) for rank in range(3)]
 
 
-def dies_unread(launch, hosts, victim, action):
+def dies_unread(launch, hosts, victim, action, mishap):
     hosts.enter(launch.rank)
-    if launch.rank == victim:
+    if launch.rank == victim and action:
         firewall(f"iif rail0 tcp dport != 29500 tcp flags == syn {action}")
     hosts.init(launch, STORE)
+    tree = dist.group.WORLD.job._services.control.tree
+    assert eventually(lambda: tree._tripwires._connections)
+    if launch.rank == victim and mishap == "a closed tripwire":
+        break_connections([tree._tripwires._connections[0].line], hang_up)
+        # Meanwhile this rank mends nothing, and the tripwire takes it for dead.
+        ctypes.PyDLL(None).sleep(2)
     Suite().all_reduce(COUNT)
     meet("before the kill")
     time.sleep(0.2)
@@ -169,11 +176,20 @@ def dies_unread(launch, hosts, victim, action):
         die_with_unread_messages()
     time.sleep(0.3)
     # The control tree's connection gets unread bytes too.
-    dist.group.WORLD.job._services.control.tree.tell_neighbours("no group", (0, ""))
+    tree.tell_neighbours("no group", (0, ""))
+    if mishap == "lost packets":
+        # TCP repeats a close that was lost, but not a reset.
+        threading.Timer(0.4, firewall, ["iif rail0 drop"]).start()
+        threading.Timer(1, firewall).start()
     return raised_by(PeerError, "died", dist.all_reduce, poison(COUNT)).ranks
 
 
-@pytest.mark.parametrize(("victim", "action"), [(1, "reject with tcp reset"), (0, "drop")])
-def test_a_death_that_resets_the_connections_is_seen_behind_a_firewall(hosts, victim, action):
-    results = survivors_of(victim, dies_unread, layout("ab"), hosts, victim, action, init=False)
+@pytest.mark.parametrize(
+    ("victim", "action", "mishap"),
+    [(0, "drop", ""), (1, "reject with tcp reset", "a closed tripwire"), (1, "", "lost packets")],
+)
+def test_a_death_that_resets_the_connections_is_seen(hosts, victim, action, mishap):
+    results = survivors_of(
+        victim, dies_unread, layout("ab"), hosts, victim, action, mishap, init=False
+    )
     assert results[1 - victim] == (victim,)
