@@ -168,6 +168,33 @@ def test_blocks_that_are_reused_in_mid_read_are_never_taken_for_good(
     assert ending in (results or results_of(source, lease))[0].error
 
 
+@pytest.mark.parametrize("turn_reads", [3, pytest.param(2, marks=slow)])
+def test_a_cancelled_offer_fails_only_its_own_read_among_those_of_a_turn(
+    start, monkeypatch, turn_reads
+):
+    (held, source), (cache, endpoint) = start(WIDE, 0, 1, 2), start(WIDE)
+    offers, run = [offer(held, n) for n in range(3)], HostCopier._run
+
+    def cancel_and_run(copier, words, pid):
+        source.cancel(offers[1])
+        run(copier, words, pid)
+
+    monkeypatch.setattr(receiver, "_HOST_TURN_BYTES", 1 << 30)
+    monkeypatch.setattr(receiver, "_TURN_READS", turn_reads)
+    monkeypatch.setattr(HostCopier, "_run", cancel_and_run)
+    # With this, the source still has the lease when it is asked to confirm the reads.
+    monkeypatch.setattr(source._engine, "cancel", lambda task: setattr(task, "is_cancelled", True))
+    source.submit(offers)
+    endpoint.submit(fetches := [fetch(cache, [source], n) for n in range(3)])
+    succeed(results_of(endpoint, fetches[0], fetches[2]))
+    source._loop.post(lambda: source._engine._senders.leases.expire(time.monotonic() + 500))
+    (result,) = results_of(endpoint, fetches[1])
+    assert (result.tokens, result.bad_blocks) == (range(0), cache.blocks(1))
+    for request in range(3):
+        cache.expect(request)
+    cache.check()
+
+
 @slow
 def test_an_abandoned_offer_expires_and_a_late_fetch_is_told_so(start):
     (held, source), (cache, endpoint) = start(Form(), 0), start()

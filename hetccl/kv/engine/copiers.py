@@ -9,10 +9,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,11 +42,14 @@ _MOST_THREADS = 4
 _threads_of, _pool_lock = WeakKeyDictionary[object, int](), threading.Lock()
 
 
-class Table(NamedTuple):
+@dataclass(eq=False)
+class Table:
     """An array of int64 that copies can read, for as long as this object lives."""
 
+    # On a device, this is 0 until the table has been uploaded.
     address: int
     array: Blocks
+    # The device's tensor that `address` lies in. It may hold other tables too.
     on_device: Tensor | None = None
 
 
@@ -79,6 +83,9 @@ class HostCopier:
 
     def blocks_of(self, task: Task) -> Table:
         return self.table(task.blocks)
+
+    def upload_tables(self) -> None:
+        """Sends all new tables to the device. A copy does so itself, if nothing has yet."""
 
     @property
     def can_read(self) -> bool:
@@ -136,6 +143,7 @@ class HostCopier:
         """The fields of the `Copy` of items.cu."""
         if plan not in self._tables:
             self._tables[plan] = self.table(plan.table)
+        self.upload_tables()
         return (
             self._tables[plan].address, len(plan.pairs),
             source.address if source else 0, plan.source_tokens,
@@ -189,14 +197,26 @@ class DeviceCopier(StreamCopier):
     def __init__(self, backend: DeviceBackend, resources: ExitStack) -> None:
         super().__init__(backend, resources)
         self.kernel, self._scratch = _kernel_of(backend), torch.empty(0, device="cpu")
+        self._new_tables: list[Table] = []
 
     @property
     def can_read(self) -> bool:
         return bool(self.kernel)
 
     def table(self, array: Blocks) -> Table:
-        on_device = torch.from_numpy(array).to(self._backend.device, non_blocking=True)
-        return Table(on_device.data_ptr(), array, on_device)
+        self._new_tables.append(table := Table(0, array))
+        return table
+
+    def upload_tables(self) -> None:
+        # An upload takes as long as a launch, however short it is. So the tables share one.
+        if tables := self._new_tables:
+            self._new_tables = []
+            joined = torch.from_numpy(np.concatenate([table.array for table in tables], axis=None))
+            on_device = joined.to(self._backend.device, non_blocking=True)
+            address = on_device.data_ptr()
+            for table in tables:
+                table.address, table.on_device = address, on_device
+                address += table.array.nbytes
 
     def gather(self, plan: Plan, blocks: Table, tokens: range, span: range, to: Place) -> None:
         if self.kernel and to.base is not None:
@@ -232,9 +252,13 @@ class DeviceCopier(StreamCopier):
             source, target = (blocks, None) if gathers else (None, blocks)
             self._run(self._words(plan, source, target, tokens, span, self._scratch.data_ptr()))
         else:
-            assert blocks.on_device is not None
+            self.upload_tables()
+            joined = blocks.on_device
+            assert joined is not None
+            first = (blocks.address - joined.data_ptr()) // joined.itemsize
+            own = joined.narrow(0, first, len(blocks.array))
             self._has_new_copies = True
-            copy_with_torch(plan, blocks.on_device, tokens, span, self._scratch, gathers)
+            copy_with_torch(plan, own, tokens, span, self._scratch, gathers)
 
 
 def _ask_for_threads(copier: HostCopier, threads: int) -> None:

@@ -27,7 +27,19 @@ from .geometry import Geometry, Layer, whole
 from .overlap import require_no_overlap
 from .owners import Owners
 from .staging import StoredForm
-from .transfers import CANCELLED, Blocks, Fetch, Load, Offer, Result, Save, Task, Transfer, cells_of
+from .transfers import (
+    CANCELLED,
+    Blocks,
+    Fetch,
+    Load,
+    Offer,
+    Result,
+    Save,
+    Task,
+    Transfer,
+    are_below,
+    cells_of,
+)
 
 _LONGEST_NAME = 1000
 # A fetch or its release may come this long before its offer, or after it.
@@ -218,10 +230,10 @@ class Endpoint:
                 f"{transfer!r} needs the numbers of its first {cells.stop} blocks, in a list or an "
                 "array on the CPU"
             )
-        used = blocks[cells.start :]
-        if used.min() < 0 or used.max() >= count:
+        blocks = blocks.astype(np.int64)
+        if not are_below(blocks[cells.start :], count):
             raise ValueError(f"{transfer!r} names a block that is not among the cache's {count}")
-        return blocks.astype(np.int64)
+        return blocks
 
     def _check(self) -> None:
         if os.getpid() != self._pid:

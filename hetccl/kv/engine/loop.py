@@ -149,6 +149,8 @@ class Loop:
             has_moved = self._run_posted() | self._start_batches()
             for part in self.parts:
                 has_moved |= part.advance()
+            # This turn's requests have gone, so the upload takes place while peers answer them.
+            self.copier.upload_tables()
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + _TICK_SECONDS
                 for part in self.parts:

@@ -27,10 +27,12 @@ from .handshake import Greeter, Peer
 from .loop import Loop
 from .plans import Plan
 from .session import IDLE_SECONDS, Session
-from .transfers import cells_of
+from .transfers import are_below, cells_of
 
 # A copy on the CPU takes the endpoint's thread, which sees to other work after this many bytes.
 _HOST_TURN_BYTES, _DEVICE_TURN_BYTES = 32 << 20, 4 << 30
+# One message names all the reads that a turn has copied, so their number has a limit too.
+_TURN_READS = 1000
 # A refusal and a wrong secret are other subclasses of ConnectionError.
 _HANG_UPS = ConnectionError, ConnectionResetError, BrokenPipeError
 
@@ -133,16 +135,16 @@ class Receiver(Session):
         on_new_thread("hetccl-kv-dial", run)
 
     def _on_message(self, peer: Peer, message: Message) -> None:
-        kind, read = message["type"], self._reads.get(message["number"])
-        if not read:
-            return
-        if kind == "granted":
-            self._on_grant(peer, read, message)
-        elif kind == "held":
-            read.is_confirmed = True
-            self._end(read, None)
-        elif kind == "failed":
-            self._end(read, f"{self.name}: {message['error']}")
+        kind = message["type"]
+        numbers = message["numbers"] if kind == "held" else [message["number"]]
+        for read in filter(None, map(self._reads.get, numbers)):
+            if kind == "granted":
+                self._on_grant(peer, read, message)
+            elif kind == "held":
+                read.is_confirmed = True
+                self._end(read, None)
+            elif kind == "failed":
+                self._end(read, f"{self.name}: {message['error']}")
 
     def _on_grant(self, peer: Peer, read: Read, message: Message) -> None:
         read.tokens = range(read.tokens.start, min(read.tokens.stop, message["stop"]))
@@ -151,10 +153,10 @@ class Receiver(Session):
         if not read.rest:
             self._end(read, None)
         elif read.is_direct:
-            blocks = np.array(message["blocks"], dtype=np.int64)
+            blocks = np.frombuffer(bytes.fromhex(message["blocks"]), np.int64)
             needed = cells_of(read.tokens, peer.geometry.block_tokens).stop
             used = blocks[read.tokens.start // peer.geometry.block_tokens : needed]
-            if len(blocks) < needed or used.min() < 0 or used.max() >= peer.geometry.blocks:
+            if len(blocks) < needed or not are_below(used, peer.geometry.blocks):
                 raise ValueError("it named blocks that its cache does not have")
             read.peers_blocks = self.loop.copier.table(blocks)
             self._direct.append(read)
@@ -166,18 +168,20 @@ class Receiver(Session):
         return self._read_directly(peer) | self._take_slots(peer)
 
     def _read_directly(self, peer: Peer) -> bool:
-        """Queues a turn's bytes, of as many reads as that takes. Their messages go together."""
+        """Queues a turn's bytes, of as many reads as that takes."""
         if not (self._direct and peer.access):
             return False
-        pid = peer.access.pid
+        pid, copied = peer.access.pid, list[int]()
         left = _HOST_TURN_BYTES if pid else _DEVICE_TURN_BYTES
-        while self._direct and left > 0:
+        while self._direct and left > 0 and len(copied) < _TURN_READS:
             if (read := self._direct[0]).number in self._reads:
                 left -= self._read_part(peer, read, left, pid)
                 if read.rest:
                     break
-                self._after(partial(self.send, "copied", number=read.number))
+                copied.append(read.number)
             self._direct.popleft()
+        if copied:
+            self._after(partial(self.send, "copied", numbers=copied))
         return True
 
     def _read_part(self, peer: Peer, read: Read, most: int, pid: int) -> int:

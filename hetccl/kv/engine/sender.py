@@ -16,6 +16,7 @@ from ...common.worker import Worker
 from ...device.memory import Place
 from ...link.ledger import count_in_place
 from ...link.link import Link
+from .copiers import Table
 from .geometry import Geometry, Piece
 from .handshake import SLOT_BYTES, Peer
 from .leases import Lease, Leases
@@ -66,6 +67,7 @@ class _OfferStream(_Stream):
         self.name, self._is_direct = request["name"], request["is_direct"]
         self._plan, self._leases, self._rest = plan, leases, range(0)
         self._lease: Lease | None = None
+        self._blocks: Table | None = None
 
     def grant(self, lease: Lease) -> None:
         offered, wanted = lease.task.tokens, self._tokens
@@ -73,35 +75,39 @@ class _OfferStream(_Stream):
             return self.fail(f"the offer has the tokens {offered}, and not token {wanted.start}")
         self._lease, self._tokens = lease, range(wanted.start, min(wanted.stop, offered.stop))
         lease.readers.add(self)
-        needed = cells_of(self._tokens, self._plan.source_tokens).stop
-        blocks = lease.task.blocks[:needed].tolist() if self._is_direct else None
-        self._rest = range(0) if self._is_direct else self._plan.wire.span_of(self._tokens)
+        blocks = None
+        if self._is_direct:
+            # A neighbour has this host's byte order, and JSON is slow to parse a list of numbers.
+            needed = cells_of(self._tokens, self._plan.source_tokens).stop
+            blocks = lease.task.blocks[:needed].tobytes().hex()
+        else:
+            self._rest, self._blocks = self._plan.wire.span_of(self._tokens), lease.blocks
         self._sender.send("granted", number=self.number, stop=self._tokens.stop, blocks=blocks)
         if 0 < len(self._rest) <= SLOT_BYTES:
             self._sender.short_streams.append(self)
 
-    def confirm(self, peer: Peer) -> None:
-        """Answers a peer that has finished reading. A lease that has gone will fail it instead."""
-        if self._lease and self._lease.is_intact:
-            nbytes = len(self._plan.wire.span_of(self._tokens))
-            self._sender.loop.counts["bytes_sent"] += nbytes
-            count_in_place(peer.info, "bytes_sent", nbytes)
-            self._sender.send("held", number=self.number)
-            self.end()
+    @property
+    def is_intact(self) -> bool:
+        """Whether its lease has lasted until now. One that has gone will fail the stream."""
+        return bool(self._lease and self._lease.is_intact)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._plan.wire.span_of(self._tokens))
 
     @property
     def is_ready(self) -> bool:
         return bool(self._rest)
 
     def fill(self, slot: Place, nbytes: int) -> range:
-        assert self._lease
+        assert self._blocks
         span = self._plan.wire.first_part(self._rest, nbytes)
-        self._copier.gather(self._plan, self._lease.blocks, self._tokens, span, slot)
+        self._copier.gather(self._plan, self._blocks, self._tokens, span, slot)
         self._rest = range(span.stop, self._rest.stop)
         return span
 
     def may_send(self, span: range) -> bool:
-        if not (self._lease and self._lease.is_intact):
+        if not self.is_intact:
             return False
         if span.stop == self._rest.stop:
             self.end()
@@ -183,11 +189,20 @@ class Sender(Session):
             self._forward(peer, message)
         elif kind == "release":
             leases.release(message["name"], peer.geometry.worker, peer.geometry.workers)
+        elif kind == "copied":
+            self._confirm(peer, message["numbers"])
         elif stream := self.streams.get(message["number"]):
-            if kind == "copied" and isinstance(stream, _OfferStream):
-                stream.confirm(peer)
-            else:
-                stream.end()
+            stream.end()
+
+    def _confirm(self, peer: Peer, numbers: list[int]) -> None:
+        """Tells a peer which of the reads that it has copied had their leases throughout."""
+        streams = map(self.streams.get, numbers)
+        held = [each for each in streams if isinstance(each, _OfferStream) and each.is_intact]
+        self.send("held", numbers=[stream.number for stream in held])
+        self.loop.counts["bytes_sent"] += (nbytes := sum(stream.nbytes for stream in held))
+        count_in_place(peer.info, "bytes_sent", nbytes)
+        for stream in held:
+            stream.end()
 
     def _forward(self, peer: Peer, request: Message) -> None:
         reads = self._senders.reads

@@ -6,7 +6,7 @@ KV flows one way in a session. Two endpoints that fetch from each other have two
     select   pieces, for a route's number
     read     tokens of an offer, by a route       waits, granted or failed
     forward  tokens from the sender's store       granted, and again if the store has fewer
-    copied   it has read the sender's cache       held, if the lease lasted that long; or failed
+    copied   some reads, from the sender's cache  held, for each whose lease lasted; or failed
     drop     it wants no more of a read
     release  it has finished with an offer
 

@@ -102,6 +102,12 @@ class Task:
         return isinstance(self.transfer, Fetch | Load)
 
 
+def are_below(blocks: Blocks, count: int) -> bool:
+    """Whether all the blocks, of which there is at least one, are among a cache's `count`."""
+    # Without their sign, negative numbers are too large as well.
+    return int(blocks.view(np.uint64).max()) < count
+
+
 def cells_of(tokens: range, cell_tokens: int) -> range:
     """The runs of `cell_tokens` tokens, counted from token 0, that hold any of `tokens`."""
     return (
