@@ -35,7 +35,9 @@ ranks 2 graphs.py --alone
 ranks 8 graphs.py --alone --moe
 ranks 16 graphs.py --alone --moe
 ranks 2 llama_step.py
-ranks 2 kv_transfer.py --device cuda:0 --tokens 2048 8192
+ranks 2 kv_transfer.py --device cuda:0 --tokens 2048 8192 --turns 31
+ranks 2 kv_transfer.py --device cuda:0 --tokens 2048 8192 --slots
+HETCCL_TRANSPORT=tcp ranks 2 kv_transfer.py --device cuda:0 --tokens 2048 8192 --turns 5
 for mode in high_throughput low_latency; do
     timeout 120 python -m hetccl bench moe --devices cuda,cuda --mode $mode --fp8
 done
