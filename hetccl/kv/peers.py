@@ -47,6 +47,7 @@ class JobsDoor(Addressing):
     def __init__(self, job: Job, solo_group: Communicator, handler: str) -> None:
         self.door, self.is_bulk, self._infos = job.door, job.has_classes, job.peer_infos
         self.me, self.backend, self.handler = solo_group.health.me, solo_group.backend, handler
+        self.address = str(self.me.rank)
 
     def contact_at(self, given: str) -> Contact:
         return self._infos[int(given)]

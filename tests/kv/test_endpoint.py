@@ -342,6 +342,21 @@ def test_a_fetch_is_tried_once_more_if_a_source_hangs_up(start, monkeypatch, ste
         cache.check()
 
 
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=slow)])
+def test_a_server_that_fetches_from_itself_is_refused_and_its_offer_is_released(start, shards):
+    server = [start(form, 0) for form in workers(Form(), shards)]
+    sources, batches = [endpoint for _, endpoint in server], []
+    for cache, endpoint in server:
+        own = replace(fetch(cache, sources), blocks=cache.blocks(1))
+        batches.append([offer(cache), own])
+        endpoint.submit(batches[-1])
+    for (cache, endpoint), batch in zip(server, batches, strict=True):
+        released, refused = results_of(endpoint, *batch)
+        succeed([released])
+        assert "that is this endpoint" in refused.error and refused.bad_blocks == cache.blocks(1)
+        cache.check()
+
+
 def test_a_fetch_of_an_empty_offer_fails_at_once(start):
     (held, source), (cache, endpoint) = start(Form(), 0), start()
     source.submit([empty := offer(held, tokens=range(0))])
@@ -509,6 +524,8 @@ def test_a_bad_transfer_raises_and_none_of_its_batch_starts(start):
         "not among the cache's 55": kv.Fetch("", [55], range(1), []),
         "not among": kv.Fetch("", [0, -1], range(17), []),
         "in a list or an array on the CPU": kv.Offer("", None, ALL),
+        "numbers of its first 1 blocks": kv.Offer("", np.int64(3), range(1)),
+        "numbers of its first 2 blocks": kv.Offer("", torch.ones(2).requires_grad_(), range(17)),
         "would write twice to a block": kv.Fetch("", [blocks[0]] * 2, range(17), []),
         "use the same tokens of block": fetch(cache, [], 1, range(199, 200)),
         "goes up by 1": kv.Offer("", blocks, range(0, 9, 2)),

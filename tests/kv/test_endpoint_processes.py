@@ -116,6 +116,22 @@ def test_two_endpoints_of_one_process_map_nothing_and_a_capture_is_refused():
     run(paged.within_one_process, running_late(on_doubles(layout("a"), "cuda:0")), init=False)
 
 
+def bytes_kept_for_plans(launch, folder):
+    worker = paged.Worker(launch, form := Form())
+    cache = worker.cache
+    with worker.held, cache.open(store=paged.store_for(folder, form)) as endpoint:
+        cache.hold(0)
+        succeed(carry_out(endpoint, kv.Save("", cache.blocks(0), range(192), keys_of(0))))
+        (table,) = endpoint._loop.copier._tables.values()
+        return table.on_device.nbytes, table.array.nbytes
+
+
+@needs_compiler
+def test_a_plan_keeps_no_transfers_block_table_on_the_device(tmp_path):
+    ((kept, needed),) = run(bytes_kept_for_plans, gpus("cuda:0 cuda:1")[:1], tmp_path, init=False)
+    assert kept == needed
+
+
 class Gates:
     """Holds streams up until the host asks about them. Work that nobody awaits thus never runs."""
 

@@ -30,6 +30,8 @@ class Addressing(ABC):
     # The name under which the door's listener passes a dial to the engine. Peers use the same name.
     handler: str
     me: PeerInfo
+    # What a transfer names this engine by.
+    address: str
     backend: Backend
     # Whether the engine's links give way to the process's other traffic.
     is_bulk: bool
@@ -64,7 +66,9 @@ class OwnDoor(Addressing):
 
     def contact_at(self, given: str) -> Contact:
         contact = _read_address(given)
-        if contact.version != VERSION:
+        if given == self.address:
+            problem = "that is this endpoint, which has the KV already; name another server's"
+        elif contact.version != VERSION:
             problem = f"it has hetccl {contact.version}, and this endpoint has {VERSION}"
         elif contact.network != self.me.network and ip_address(contact.address).is_loopback:
             problem = (

@@ -61,7 +61,7 @@ class Engine:
         self._reads = StoreReads(loop, form.store, worker("read")) if form else None
         self._receivers = Receivers(loop, closer, greeter)
         self._senders = Senders(loop, closer, geometry, leases, self._reads)
-        fetches = Fetches(loop, geometry, self._receivers)
+        fetches = Fetches(loop, geometry, self._receivers, leases, addressing.address)
         # What starts a task, for each kind of transfer that the engine can make.
         self.starters: dict[type, Callable[[Task], None]] = {
             Offer: leases.start,

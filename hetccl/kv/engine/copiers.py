@@ -141,9 +141,11 @@ class HostCopier:
         dense: int,
     ) -> tuple[int, ...]:
         """The fields of the `Copy` of items.cu."""
-        if plan not in self._tables:
-            self._tables[plan] = self.table(plan.table)
         self.upload_tables()
+        if plan not in self._tables:
+            # A plan outlives its transfers. In their upload, it would keep their tables' memory.
+            self._tables[plan] = self.table(plan.table)
+            self.upload_tables()
         return (
             self._tables[plan].address, len(plan.pairs),
             source.address if source else 0, plan.source_tokens,

@@ -223,7 +223,7 @@ class Endpoint:
             return np.zeros(1, np.int64)
         try:
             blocks = np.asarray(transfer.blocks[: cells.stop])
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, LookupError, RuntimeError):
             blocks = np.zeros(0)
         if blocks.shape != (cells.stop,) or blocks.dtype.kind not in "iu":
             raise ValueError(

@@ -11,6 +11,7 @@ from weakref import WeakSet
 from ...bootstrap.connection import MAX_MESSAGE_BYTES
 from ...common.log import log
 from .geometry import Geometry, choose_sources, disagreement
+from .leases import Leases
 from .loop import Loop
 from .plans import Plan, Route
 from .receiver import Read, Receiver, Receivers
@@ -35,8 +36,12 @@ class _Supply(NamedTuple):
 class Fetches:
     """An endpoint's fetches, from their start until their sources have been met."""
 
-    def __init__(self, loop: Loop, geometry: Geometry, receivers: Receivers) -> None:
+    def __init__(
+        self, loop: Loop, geometry: Geometry, receivers: Receivers, leases: Leases, address: str
+    ) -> None:
+        """`leases` and `address` are this endpoint's own."""
         self._loop, self._geometry, self._receivers = loop, geometry, receivers
+        self._leases, self._address = leases, address
         # The fetches whose sources are being dialed, each with those and with when it started.
         self._waiting: dict[Task, tuple[tuple[Receiver, ...], float]] = {}
         self._supplies: dict[tuple[Receiver, ...], list[_Supply]] = {}
@@ -147,6 +152,10 @@ class Fetches:
             return self.start(task)
         for receiver in sources:
             receiver.send("release", name=task.transfer.name)
+        if self._address in task.addresses:
+            # An endpoint has no session with itself, and its offer would last for the whole lease.
+            me = self._geometry
+            self._leases.release(task.transfer.name, me.worker, me.workers)
         stop = min((read.stop for _, read in reads), default=task.tokens.start)
         if not error and task.tokens and stop < task.tokens.stop:
             error = f"the offer ends at token {stop}"
