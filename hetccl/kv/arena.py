@@ -65,8 +65,8 @@ class Arena:
 
     @property
     def used(self) -> int:
-        with self.changed:
-            return sum(len(span) for lease in self.leases for span in lease.spans)
+        # This takes no lock, which a forked child could find held.
+        return sum(len(span) for lease in self.leases.copy() for span in lease.spans)
 
     def lend(self, tokens: int) -> Lease:
         """Lends memory for the KV of `tokens` tokens, or raises NoRoomError.

@@ -46,9 +46,9 @@ class Reader:
     @property
     def queued_tokens(self) -> int:
         """The reading that remains, in tokens. A partly read job counts in proportion."""
-        layers = self._layout.layers
-        with self._lock:
-            pieces = sum(len(read_job.keys) * (layers - read_job.read) for read_job in self._queue)
+        # This takes no lock, which a forked child could find held.
+        layers, queue = self._layout.layers, self._queue.copy()
+        pieces = sum(len(read_job.keys) * (layers - read_job.read) for read_job in queue)
         return pieces * self._layout.block_tokens // layers
 
     def add(self, read_job: ReadJob) -> None:

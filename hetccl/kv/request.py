@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -35,7 +36,7 @@ class Request:
     def __init__(self, prefill_side: PrefillSide, ids: Ids, peer: Peer | None, path: str) -> None:
         self._side, self._layout, self._ids = prefill_side, prefill_side.resources.layout, ids
         self._peer, self._path, self._keys = peer, path, self._layout._keys(ids)
-        self._task = self._begin(len(ids) - 1)
+        self._pid, self._task = os.getpid(), self._begin(len(ids) - 1)
         self._has_ended = False
 
     @property
@@ -96,7 +97,9 @@ class Request:
     def cancel(self) -> None:
         """Frees all that the request holds on both ranks. Does nothing if the request has ended."""
         self._has_ended = True
-        self._side.end(self._task)
+        # A forked child could find the connector's locks held, by threads that it does not have.
+        if os.getpid() == self._pid:
+            self._side.end(self._task)
 
     def __enter__(self) -> Request:
         return self
@@ -105,7 +108,7 @@ class Request:
         self.cancel()
 
     def __del__(self) -> None:
-        if not self._has_ended:
+        if not self._has_ended and os.getpid() == self._pid:
             # End the task on another thread: the garbage collector can run `__del__` while this
             # thread holds any of the connector's locks.
             end = partial(self._side.end, self._task)
@@ -124,6 +127,8 @@ class Request:
             self.cancel()
 
     def _current(self, layer: int) -> LoadTask:
+        if os.getpid() != self._pid:
+            raise ValueError("a forked child cannot use its parent's KV request")
         if self._has_ended:
             raise ValueError("the request has ended, or was cancelled; start another")
         if not 0 <= operator.index(layer) < self._layout.layers:

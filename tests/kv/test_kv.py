@@ -406,6 +406,18 @@ def test_a_prefill_ranks_exception_is_not_taken_for_the_end_of_the_work(tmp_path
     run(crashes, layout("ab"), tmp_path, news_is_late)
 
 
+def use_in_a_child(connector, request):
+    signal.alarm(30)
+    try:
+        assert connector.stats()["requests"] == 1
+        with pytest.raises(ValueError, match="a forked child cannot use"):
+            request.wait_for_layer(0)
+        request.cancel()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
 def is_interrupted(rank, folder):
     """A signal handler or a fork could come in the midst of any write by the main thread."""
     send, writers = socket.socket.send, set()
@@ -423,12 +435,16 @@ def is_interrupted(rank, folder):
             connector.start_load(prompt(100), decode=1).cancel()
         assert writers and threading.current_thread() not in writers
         with connector.start_load(prompt(7), decode=1) as request:
-            if not (child := os.fork()):
-                try:
-                    request.cancel()
-                    os._exit(0)
-                finally:
-                    os._exit(1)
+            # The connector's threads take these locks, so a child may inherit them held.
+            resources = connector._resources
+            locks = request._task._changed, resources.arena.changed, resources.reader._lock
+            with ThreadPoolExecutor(1) as holder:
+                for lock in locks:
+                    holder.submit(lock.acquire).result()
+                if not (child := os.fork()):
+                    use_in_a_child(connector, request)
+                for lock in locks:
+                    holder.submit(lock.release).result()
             assert os.waitpid(child, 0)[1] == 0
             compute(request)
             request.wait_for_saves({"length": 7})
