@@ -11,6 +11,7 @@ import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from ..bootstrap.connection import Message
@@ -75,9 +76,9 @@ class Signatures:
         with self._lock:
             known = self._groups.setdefault(group, deque())
             self._groups.move_to_end(group)
-            for earlier in reversed(known):
-                if earlier.end <= run.first:
-                    break
+            overlapping = list(takewhile(lambda each: each.end > run.first, reversed(known)))
+            # The oldest goes first, since one wrong call usually makes all later ones differ too.
+            for earlier in reversed(overlapping):
                 if disagreement := _disagreement(earlier, run):
                     return disagreement
             first = max(run.first, known[-1].end if known else 0)

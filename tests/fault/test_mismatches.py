@@ -121,6 +121,14 @@ def test_a_difference_is_found_however_the_reports_are_cut(calls, data):
         assert 1 in failures[0].ranks
 
 
+def test_the_first_of_several_differences_is_named_though_they_were_reported_apart():
+    signatures = Signatures()
+    for first, calls in [(1, ["a"]), (2, ["sum"]), (3, ["sum", "sum"])]:
+        signatures.compare("g", Run(0, first, calls))
+    failure = signatures.compare("g", Run(1, 1, ["a", "max", "max", "max"]))
+    assert "number 2: rank 0 called sum, but rank 1 called max" in failure.cause
+
+
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(
     st.lists(st.lists(st.integers(0, 9), min_size=3, max_size=3), min_size=3, max_size=3), st.data()
