@@ -29,10 +29,11 @@ def registered(data, skip=0):
 
 
 def used_no_long_lane():
-    return {lane.value for _, lane in dist.group.WORLD.communicator.links.existing()} <= {
-        "short",
-        "prelude",
-    }
+    """Every rank must call this."""
+    lanes = {lane.value for _, lane in dist.group.WORLD.communicator.links.existing()}
+    # A peer that went on to a long call would dial this rank, which makes the link here too.
+    dist.barrier()
+    return lanes <= {"short", "prelude"}
 
 
 def every_verb(rank, async_op):
