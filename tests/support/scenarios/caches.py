@@ -1,6 +1,7 @@
 """Scenarios for hetccl.kv, with KV that differs by token, position, layer and column."""
 
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -66,6 +67,10 @@ def serve(connector, tokens, decode=1, path="auto"):
         tries = compute(request, connector.device)
         request.wait_for_saves(note={"length": len(tokens)})
     return tries
+
+
+def thread_names():
+    return [thread.name for thread in threading.enumerate()]
 
 
 def accept_all(connector):

@@ -147,6 +147,14 @@ def use_small_buffers(patch=setattr):
         patch(receiver, name, 100 << 10)
 
 
+def offer(cache, request=0, tokens=range(TOKENS), **options):
+    return kv.Offer(str(request), cache.blocks(request), tokens, **options)
+
+
+def fetch(cache, sources, request=0, tokens=range(TOKENS)):
+    return kv.Fetch(str(request), cache.blocks(request), tokens, [each.address for each in sources])
+
+
 def results_of(endpoint, *transfers):
     """Waits for the results of transfers, which must be all that the endpoint has under way."""
     found, deadline = {}, time.monotonic() + 2 * PATIENCE.total_seconds()
